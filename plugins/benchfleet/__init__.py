@@ -1,0 +1,1 @@
+"""Benchmarks ML training on a fleet of GPU hosts, with Apache Airflow."""
