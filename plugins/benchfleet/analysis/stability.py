@@ -1,0 +1,50 @@
+"""Whether a case's durations in one campaign can be summed up by their mean."""
+
+import math
+from collections.abc import Iterable
+from statistics import median
+
+# Fewer trials than this share of the campaign are spikes, not a group.
+SMALLEST_GROUP_SHARE = 0.15
+
+
+def is_unstable(durations_s: Iterable[float], threshold_pct: float = 20.0) -> bool:
+    """True if the durations, in time order, drift or split into groups. A lone spike is neither."""
+    logs = [math.log(duration_s) for duration_s in durations_s if 0 < duration_s < math.inf]
+    if len(logs) < 3:
+        return False
+    threshold = math.log1p(threshold_pct / 100)
+    return _splits(sorted(logs), threshold) or _drift(_without_spikes(logs)) > threshold
+
+
+def _splits(ordered: list[float], threshold: float) -> bool:
+    smallest_group = max(2, math.ceil(SMALLEST_GROUP_SHARE * len(ordered)))
+    for cut in range(smallest_group, len(ordered) - smallest_group + 1):
+        # Without empty space between them, the two sides are one wide group.
+        separate = ordered[cut] - ordered[cut - 1] > threshold / 2
+        if separate and median(ordered[cut:]) - median(ordered[:cut]) > threshold:
+            return True
+    return False
+
+
+def _without_spikes(logs: list[float]) -> list[float]:
+    """Drop an extreme that is far further from its neighbour than the others are from each other."""
+    ordered = sorted(logs)
+    low, high = ordered[0], ordered[-1]
+    if high - ordered[-2] > 2 * (ordered[-2] - low):
+        return [value for value in logs if value < high]
+    if ordered[1] - low > 2 * (high - ordered[1]):
+        return [value for value in logs if value > low]
+    return logs
+
+
+def _drift(logs: list[float]) -> float:
+    """How far the durations move from first to last, by the median slope between the two halves."""
+    if len(logs) < 3:
+        return 0.0
+    lag = len(logs) // 2
+    slope = median(later - earlier for earlier, later in zip(logs, logs[lag:], strict=False)) / lag
+    ordered = sorted(logs)
+    spikes = len(logs) // 10
+    # A step in the middle would otherwise be extrapolated to twice its size.
+    return min(abs(slope) * (len(logs) - 1), ordered[-1 - spikes] - ordered[spikes])
