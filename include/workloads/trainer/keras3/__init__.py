@@ -1,0 +1,1 @@
+"""The Keras 3 models, and the engines that run them on JAX and TensorFlow."""

@@ -1,0 +1,129 @@
+"""Steps of a Keras model on JAX: compiled by XLA, with each batch sharded over the devices."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer.data.examples import Array, Batch, Data
+from trainer.engine import Engine
+from trainer.errors import BadInputError
+from trainer.keras3.models import mean_loss
+from trainer.keras3.setup import build_model, build_optimizer, with_weight_decay
+from trainer.options import Options
+
+
+class State(NamedTuple):
+    trainable: list[Any]
+    fixed: list[Any]
+    optimizer: list[Any]
+    loss_sum: Any
+
+
+def find_devices(options: Options) -> list[Any]:
+    if not options.gpus:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", options.cpu_replicas)
+        return list(jax.devices())
+    # By default JAX takes 75% of the memory at once, which hides its use and caps the batch size.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    gpus = [device for device in jax.devices() if device.platform == "gpu"]
+    if options.gpus > len(gpus):
+        raise BadInputError(f"--gpus {options.gpus}, but JAX {jax.__version__} sees {len(gpus)} GPUs")
+    if options.precision == "tf32" and float(gpus[0].compute_capability) < 8:
+        raise BadInputError(f"{gpus[0].device_kind} has no TF32")
+    return gpus[: options.gpus]
+
+
+class JaxEngine(Engine):
+    def __init__(self, options: Options) -> None:
+        self.version = f"{jax.__version__} (Keras {keras.__version__})"
+        self._options = options
+        mesh = Mesh(np.array(find_devices(options)), ("batch",))
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
+        # Left alone, JAX computes float32 products in TF32.
+        jax.config.update("jax_default_matmul_precision", "highest" if options.precision == "fp32" else None)
+        self._outputs: Any = None
+
+    def build(self, data: Data) -> None:
+        self._model = build_model(self._options, data)
+        self._optimizer, self._rate_variable = build_optimizer(self._options, self._model)
+        groups = (
+            self._model.trainable_variables,
+            self._model.non_trainable_variables,
+            self._optimizer.variables,
+        )
+        trainable, fixed, optimizer = ([variable.numpy() for variable in group] for group in groups)
+        self._state = jax.device_put(State(trainable, fixed, optimizer, np.float32(0)), self._replicated)
+        for variable in (variable for group in groups for variable in group):
+            variable.value.delete()  # the state has a copy, and the device's memory is for batches
+        self._rate: tuple[float | None, Any] = None, None
+        self._compiled_update = jax.jit(self._update, donate_argnums=0, out_shardings=self._replicated)
+        self._compiled_forward = jax.jit(self._forward)
+
+    def _update(self, state: State, batch: Any, learning_rate: Any) -> State:
+        variables = self._optimizer.variables
+        optimizer = [
+            learning_rate if variable is self._rate_variable else value
+            for variable, value in zip(variables, state.optimizer, strict=True)
+        ]
+
+        def objective(trainable: list[Any]) -> tuple[Any, Any]:
+            outputs, fixed = self._model.stateless_call(
+                trainable, state.fixed, batch["inputs"], training=True
+            )
+            loss = mean_loss(self._options, batch["labels"], outputs)
+            with keras.StatelessScope(list(zip(variables, optimizer, strict=True))):
+                scaled = self._optimizer.scale_loss(with_weight_decay(self._options, loss, trainable))
+            return scaled, (loss, fixed)
+
+        gradients, (loss, fixed) = jax.grad(objective, has_aux=True)(state.trainable)
+        trainable, optimizer = self._optimizer.stateless_apply(optimizer, gradients, state.trainable)
+        return State(list(trainable), list(fixed), list(optimizer), state.loss_sum + loss)
+
+    def _forward(self, trainable: list[Any], fixed: list[Any], inputs: Any) -> Any:
+        return self._model.stateless_call(trainable, fixed, inputs, training=False)[0]
+
+    def place(self, batch: Batch) -> Any:
+        return jax.device_put(batch, self._sharded)
+
+    def train_step(self, batch: Any, learning_rate: float) -> None:
+        if learning_rate != self._rate[0]:  # spares most steps a copy to the device
+            self._rate = learning_rate, jax.device_put(np.float32(learning_rate), self._replicated)
+        self._state = self._compiled_update(self._state, batch, self._rate[1])
+
+    def inference_step(self, batch: Any) -> None:
+        earlier = self._outputs
+        self._outputs = self._compiled_forward(self._state.trainable, self._state.fixed, batch["inputs"])
+        if earlier is not None and not self._options.gpus:
+            earlier.block_until_ready()  # a GPU finishes independent steps in order; a CPU needn't
+
+    def predict(self, batch: Any) -> Array:
+        self.inference_step(batch)
+        return np.asarray(self._outputs).astype(np.float32)
+
+    def synchronise(self) -> float:
+        jax.block_until_ready((self._state, self._outputs))  # type: ignore[no-untyped-call]
+        loss_sum = float(self._state.loss_sum)
+        self._state = self._state._replace(loss_sum=jax.device_put(np.float32(0), self._replicated))
+        return loss_sum
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[None]:
+        saved = jax.tree.map(np.array, self._state)
+        yield
+        self._state = jax.device_put(saved, self._replicated)
+
+    def save_weights(self, path: Path) -> None:
+        variables = self._model.trainable_variables + self._model.non_trainable_variables
+        for variable, value in zip(variables, self._state.trainable + self._state.fixed, strict=True):
+            variable.assign(value)
+        self._model.save_weights(path)

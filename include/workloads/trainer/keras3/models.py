@@ -1,0 +1,88 @@
+"""Keras models with the same layers and parameter counts as their PyTorch namesakes."""
+
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from trainer.data.examples import Data
+from trainer.options import Options
+from trainer.sizes import LSTM_EMBEDDING, LSTM_UNITS, NCF_FACTORS, NCF_LAYERS
+
+
+def lenet(images: Any, classes: int) -> Any:
+    features = layers.MaxPooling2D(2)(layers.Conv2D(6, 5, padding="same", activation="relu")(images))
+    features = layers.MaxPooling2D(2)(layers.Conv2D(16, 5, activation="relu")(features))
+    features = layers.Dense(120, activation="relu")(layers.Flatten()(features))
+    return layers.Dense(classes)(layers.Dense(84, activation="relu")(features))
+
+
+def alexnet(images: Any, classes: int) -> Any:
+    features = layers.Conv2D(64, 11, strides=4, activation="relu")(layers.ZeroPadding2D(2)(images))
+    features = layers.MaxPooling2D(3, 2)(features)
+    features = layers.MaxPooling2D(3, 2)(layers.Conv2D(192, 5, padding="same", activation="relu")(features))
+    for filters in (384, 256, 256):
+        features = layers.Conv2D(filters, 3, padding="same", activation="relu")(features)
+    features = layers.MaxPooling2D(3, 2)(features)
+    if features.shape[1] == 1:  # what torchvision's adaptive pooling does to a small input
+        features = layers.UpSampling2D(6)(features)
+    features = layers.Flatten()(features)
+    for _ in range(2):
+        features = layers.Dense(4096, activation="relu")(layers.Dropout(0.5)(features))
+    return layers.Dense(classes)(features)
+
+
+def as_in_torchvision(layer: Any) -> Any:
+    """Keras ships ResNet v1. Version 1.5 strides in the 3×3 convolution, and does more work per image."""
+    config = layer.get_config()
+    if isinstance(layer, layers.Conv2D):
+        config["use_bias"] = False
+        config["kernel_initializer"] = keras.initializers.VarianceScaling(2, "fan_out", "untruncated_normal")
+        if layer.name.startswith(("conv3_block1_", "conv4_block1_", "conv5_block1_")):
+            config["strides"] = 2 if layer.name.endswith(("_0_conv", "_2_conv")) else 1
+    if isinstance(layer, layers.BatchNormalization):
+        config["momentum"] = 0.9
+    return type(layer).from_config(config)
+
+
+def resnet50(images: Any, classes: int) -> Any:
+    original = keras.applications.ResNet50(
+        weights=None, input_shape=images.shape[1:], classes=classes, classifier_activation=None
+    )
+    return keras.models.clone_model(original, clone_function=as_in_torchvision)(images)
+
+
+def ncf(pairs: Any, users: int, items: int) -> Any:
+    def embed(width: int) -> list[Any]:
+        return [layers.Embedding(users, width)(pairs[..., 0]), layers.Embedding(items, width)(pairs[..., 1])]
+
+    hidden = layers.Concatenate()(embed(NCF_LAYERS[0] // 2))
+    for width in NCF_LAYERS[1:]:
+        hidden = layers.Dense(width, activation="relu")(hidden)
+    return layers.Dense(1)(layers.Concatenate()([layers.Multiply()(embed(NCF_FACTORS)), hidden]))[..., 0]
+
+
+def lstm(tokens: Any, vocabulary: int, classes: int) -> Any:
+    features = layers.Bidirectional(layers.LSTM(LSTM_UNITS))(
+        layers.Embedding(vocabulary, LSTM_EMBEDDING)(tokens)
+    )
+    return layers.Dense(classes)(layers.Dropout(0.5)(features))
+
+
+def build_network(options: Options, data: Data) -> Any:
+    if options.model == "ncf":
+        pairs = keras.Input((None, 2), dtype="int32")
+        return keras.Model(pairs, ncf(pairs, data.users, data.items))
+    if options.model == "lstm":
+        tokens = keras.Input((None,), dtype="int32")
+        return keras.Model(tokens, lstm(tokens, data.vocabulary, data.classes))
+    images = keras.Input(options.image_shape, dtype="uint8")
+    classifier = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]
+    return keras.Model(images, classifier(layers.Rescaling(1 / 127.5, -1)(images), data.classes))
+
+
+def mean_loss(options: Options, labels: Any, outputs: Any) -> Any:
+    logits = ops.cast(outputs, "float32")
+    if options.model == "ncf":
+        return ops.mean(ops.binary_crossentropy(labels, logits, from_logits=True))
+    return ops.mean(ops.sparse_categorical_crossentropy(labels, logits, from_logits=True))

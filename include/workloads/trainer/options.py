@@ -1,0 +1,74 @@
+"""What one run was asked to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.catalogue import MODELS, ModelSpec
+
+
+@dataclass(frozen=True)
+class Options:
+    framework: str
+    model: str
+    mode: str
+    precision: str
+    small: bool
+    seed: int
+    gpus: int
+    cpu_replicas: int
+    batch_size: int
+    eval_batch_size: int
+    data: str
+    data_fraction: float
+    distortions: bool
+    workers: int
+    epochs: int
+    steps: int | None
+    warmup_steps: int
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    lr_warmup_steps: int
+    lr_decay_epochs: tuple[int, ...]
+    target_accuracy: float | None
+    eval_steps: tuple[int, ...]
+    eval_epochs: tuple[int, ...]
+    no_eval: bool
+    mlperf_log: Path | None
+    weights: Path | None
+    backbone_weights: Path | None
+    save_weights: Path | None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return MODELS[self.model]
+
+    @property
+    def replicas(self) -> int:
+        return self.gpus or self.cpu_replicas
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.replicas
+
+    @property
+    def synthetic(self) -> bool:
+        return self.data == "synthetic"
+
+    @property
+    def training(self) -> bool:
+        return self.mode == "train"
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        spec = self.spec
+        if self.small:
+            return spec.small_image_px, spec.small_image_px, spec.image_shape[2]
+        return spec.image_shape
+
+    @property
+    def evaluates(self) -> bool:
+        """Accuracy on made-up data or of untrained weights means nothing, so it has to be asked for."""
+        if self.eval_steps or self.eval_epochs or self.target_accuracy is not None:
+            return True
+        return not (self.no_eval or self.synthetic) and (self.training or self.weights is not None)
