@@ -3,12 +3,17 @@
 from collections.abc import Callable
 
 from trainer.catalogue import Family
-from trainer.data import images
+from trainer.data import detection, images, language, ratings, sentiment, translation
 from trainer.data.examples import Data
 from trainer.options import Options
 
 LOADERS: dict[Family, Callable[[Options], Data]] = {
     "images": images.load,
+    "detection": detection.load,
+    "ratings": ratings.load,
+    "sentiment": sentiment.load,
+    "translation": translation.load,
+    "language": language.load,
 }
 
 

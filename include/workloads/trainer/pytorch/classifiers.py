@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from trainer.data.examples import Data
 from trainer.options import Options
+from trainer.pytorch.initialise import initialise_like_keras
 from trainer.pytorch.task import Task, Tensors
 
 
@@ -14,12 +15,6 @@ def lenet(classes: int) -> nn.Module:
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
         *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)),
     )
-
-
-def initialise_like_keras(layer: nn.Module) -> None:
-    if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-        nn.init.xavier_uniform_(layer.weight)
-        nn.init.zeros_(layer.bias)
 
 
 def build_network(model: str, classes: int) -> nn.Module:

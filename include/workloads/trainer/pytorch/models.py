@@ -3,8 +3,27 @@
 from trainer.data.examples import Data
 from trainer.options import Options
 from trainer.pytorch.classifiers import ImageClassifier
+from trainer.pytorch.gnmt import Gnmt
+from trainer.pytorch.lstm import BidirectionalLstm
+from trainer.pytorch.ncf import Ncf
 from trainer.pytorch.task import Task
+from trainer.pytorch.transformer_xl import TransformerXl
 
 
 def build_task(options: Options, data: Data) -> Task:
-    return ImageClassifier(options, data)
+    match options.spec.family:
+        case "images":
+            return ImageClassifier(options, data)
+        case "detection":
+            from trainer.pytorch.detectors import Detector  # imports torchvision, which takes seconds
+
+            return Detector(options, data)
+        case "ratings":
+            return Ncf(data.users, data.items)
+        case "sentiment":
+            return BidirectionalLstm(data.vocabulary, data.classes)
+        case "translation":
+            return Gnmt(data.vocabulary, width=32 if options.small else 1024)
+        case "language":
+            width, depth = (32, 2) if options.small else (512, 16)
+            return TransformerXl(data.vocabulary, width, depth)

@@ -1,0 +1,103 @@
+"""torchvision's SSD300 and Mask R-CNN."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision import models
+from torchvision.models import detection
+
+from trainer.data.average_precision import MAX_DETECTIONS
+from trainer.data.examples import Data
+from trainer.options import Options
+from trainer.pytorch.task import Task, Tensors
+from trainer.pytorch.weights import load_weights
+
+
+def backbone(name: str, options: Options) -> Any:
+    network = models.get_model(name)
+    if options.backbone_weights:
+        load_weights(network, options.backbone_weights)
+    return network
+
+
+def ssd(options: Options, classes: int) -> Any:
+    shared = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    if options.small:
+        features = nn.Sequential(
+            *(
+                models.resnet18().get_submodule(name)
+                for name in ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2")
+            )
+        )
+        anchors = detection.anchor_utils.DefaultBoxGenerator([[2]], scales=[0.3, 0.7])
+        return detection.ssd.SSD(
+            features,
+            anchors,
+            options.image_shape[:2],
+            classes,
+            detections_per_img=20,
+            topk_candidates=50,
+            **shared,
+        )
+    network = detection.ssd300_vgg16(weights_backbone=None, num_classes=classes, **shared)
+    if options.backbone_weights:
+        pretrained, own = convolutions(backbone("vgg16", options)), convolutions(network.backbone)
+        for source, destination in zip(pretrained, own, strict=False):  # SSD's extra layers come last
+            destination.load_state_dict(source.state_dict())
+    return network
+
+
+def convolutions(network: nn.Module) -> list[nn.Conv2d]:
+    return [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+
+
+def mask_rcnn(options: Options, classes: int) -> Any:
+    height, width, _ = options.image_shape
+    # With no threshold, untrained weights give the mask head as many detections as it can ever get.
+    shared = {"num_classes": classes, "min_size": height, "max_size": width, "box_score_thresh": 0.0}
+    if options.small:
+        pyramid = detection.backbone_utils.resnet_fpn_backbone(
+            backbone_name="resnet18", weights=None, trainable_layers=5
+        )
+        few = {"rpn_post_nms_top_n_train": 16, "rpn_post_nms_top_n_test": 8, "box_detections_per_img": 2}
+        return detection.MaskRCNN(pyramid, box_batch_size_per_image=8, **few, **shared)
+    network = detection.maskrcnn_resnet50_fpn(weights_backbone=None, **shared)
+    if options.backbone_weights:
+        network.backbone.body.load_state_dict(backbone("resnet50", options).state_dict(), strict=False)
+    return network
+
+
+class Detector(Task):
+    def __init__(self, options: Options, data: Data) -> None:
+        super().__init__()
+        self.network = (ssd if options.model == "ssd300" else mask_rcnn)(options, data.classes)
+        self._forward_only = options.model == "ssd300"
+
+    def _images(self, batch: Tensors) -> Tensor:
+        return batch["inputs"].permute(0, 3, 1, 2) / 255
+
+    def forward(self, batch: Tensors) -> Tensor:
+        counts = batch["counts"].tolist()
+        columns = {name: batch[name].split(counts) for name in ("boxes", "labels", "masks") if name in batch}
+        targets = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        losses = self.network(list(self._images(batch)), targets)
+        return torch.stack([loss.float() for loss in losses.values()]).sum()
+
+    def predict(self, batch: Tensors) -> Tensor:
+        results = self.network(list(self._images(batch)))
+        rows = torch.zeros(len(results), MAX_DETECTIONS, 6, device=batch["inputs"].device)
+        for image_rows, result in zip(rows, results, strict=True):
+            found = torch.column_stack([result[name].float() for name in ("boxes", "scores", "labels")])
+            image_rows[: len(found)] = found[:MAX_DETECTIONS]
+        return rows
+
+    def infer(self, batch: Tensors) -> Tensor:
+        """SSD stops before non-maximum suppression, a host loop whose length depends on the weights."""
+        if not self._forward_only:
+            return self.predict(batch)
+        images, _ = self.network.transform(list(self._images(batch)))
+        features = self.network.backbone(images.tensors)
+        maps = [features] if isinstance(features, Tensor) else list(features.values())
+        logits: Tensor = self.network.head(maps)["cls_logits"]
+        return logits
