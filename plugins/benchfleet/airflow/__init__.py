@@ -1,0 +1,1 @@
+"""Operators, the DAG factory, the plugin and the embedded Airflow."""

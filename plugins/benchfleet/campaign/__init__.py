@@ -1,0 +1,1 @@
+"""A campaign away from the hosts: planning, dispatching, validating, loading and analysing."""

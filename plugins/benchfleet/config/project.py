@@ -1,0 +1,34 @@
+"""The suites and the fleet in a project's `include/` folder."""
+
+from pathlib import Path
+
+from benchfleet.config.yaml_file import read_block
+from benchfleet.model.errors import BadInput, suggest
+from benchfleet.model.fleet import Fleet
+from benchfleet.model.suite import Suite
+
+
+def suite_files(include: Path) -> list[Path]:
+    # Editors leave hidden lock and backup files beside the one being edited.
+    files = (include / "suites").glob("[!.]*")
+    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
+
+
+def find_suite(name_or_path: str, include: Path) -> Path:
+    if Path(name_or_path).is_file():
+        return Path(name_or_path).absolute()
+    files = suite_files(include)
+    for path in files:
+        if name_or_path in (path.stem, path.name):
+            return path
+    names = suggest(name_or_path, (path.stem for path in files))
+    raise BadInput(f"{name_or_path}: no such file, and no such suite in {include / 'suites'}; {names}")
+
+
+def read_suite(path: Path) -> Suite:
+    return read_block(path, Suite)
+
+
+def read_fleet(include: Path) -> Fleet:
+    path = include / "fleet.yaml"
+    return read_block(path, Fleet) if path.exists() else Fleet()

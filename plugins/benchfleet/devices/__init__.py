@@ -1,0 +1,1 @@
+"""Sensors: one file per vendor, behind one interface."""

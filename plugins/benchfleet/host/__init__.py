@@ -1,0 +1,1 @@
+"""The machine that a trial runs on: its lock, its settings and its record."""

@@ -1,0 +1,1 @@
+"""The steps of one trial on one host."""

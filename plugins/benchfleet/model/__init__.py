@@ -1,0 +1,1 @@
+"""Suites, campaigns, measurements and findings: types and their rules, with no I/O."""

@@ -1,0 +1,56 @@
+"""How a campaign went. This is the format of `outcome.json`, and a row of `campaigns`."""
+
+from pydantic import AwareDatetime, BaseModel
+
+
+class Stop(BaseModel, use_attribute_docstrings=True):
+    case_id: str
+    """A case that was repeated until precise."""
+    host: str
+    """Each host decides for itself."""
+    repetitions: int
+    """How many had finished when it was decided."""
+    reason: str
+    """Why there were no more."""
+
+
+class HostProgress(BaseModel):
+    """How far the dispatch to one host has got. Positions count trials in the host's order."""
+
+    next_position: int = 0
+    waiting_for: list[int] = []
+    loaded_up_to: int = 0
+    loaded_at: AwareDatetime | None = None
+    values: dict[str, list[float | None]] = {}
+    """For cases that repeat until precise: each finished trial's metric, or None if it is not usable."""
+    stops: dict[str, Stop] = {}
+    last_repetition: dict[str, int] = {}
+    """For stopped cases: later repetitions were never meant to run."""
+    ended_early: str | None = None
+
+
+class CampaignRecord(BaseModel, use_attribute_docstrings=True):
+    campaign_id: str
+    """As in `results`."""
+    suite: str
+    """The suite's name."""
+    started_at: AwareDatetime
+    """UTC."""
+    finished_at: AwareDatetime | None = None
+    """NULL while it runs."""
+    started_by: str
+    """`scheduled`, `manual`, or another of Airflow's run types."""
+    seed: int
+    """Of the order of trials."""
+    note: str | None = None
+    """From the trigger form."""
+    planned_trials: int
+    """Less those that a precise case didn't need."""
+    usable_trials: int | None = None
+    """`trusted` or `suspect`."""
+    problem: str | None = None
+    """Why the campaign failed, or NULL."""
+
+
+class Outcome(CampaignRecord):
+    stops: list[Stop] = []

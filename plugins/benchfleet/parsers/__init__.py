@@ -1,0 +1,1 @@
+"""Turning a job's output into events."""

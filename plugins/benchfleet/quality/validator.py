@@ -1,0 +1,117 @@
+"""Giving measurements their verdicts. Importing this takes seconds and hundreds of megabytes."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import great_expectations as gx
+import pandas as pd
+from great_expectations.data_context.types.base import ProgressBarsConfig
+from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
+
+from benchfleet.model.errors import BadInput, located
+from benchfleet.model.finding import Finding, verdict_of
+from benchfleet.model.measurement import Measurement
+from benchfleet.model.result import METRICS, Result
+from benchfleet.quality.outliers import rate_throughputs
+from benchfleet.quality.rules import Rule, read_rules
+
+_REMEDIES = {
+    "failed": "Read the job's output in output.log.",
+    "timed_out": "Raise timeout_s, or find out from output.log where the job hangs.",
+    "out_of_memory": "Lower the batch size, or let `largest_that_fits` choose it.",
+    "cancelled": "Resume the campaign once the cause is gone.",
+}
+
+
+class Validator:
+    """Raises BadInput for an expectation that Great Expectations can't build or run."""
+
+    def __init__(self, include: Path) -> None:
+        os.environ["GX_ANALYTICS_ENABLED"] = "false"
+        logging.getLogger("great_expectations").setLevel(logging.ERROR)
+        context = gx.get_context(mode="ephemeral")
+        context.variables.progress_bars = ProgressBarsConfig(globally=False)
+        asset = context.data_sources.add_pandas("benchfleet").add_dataframe_asset("measurements")
+        self._batches = asset.add_batch_definition_whole_dataframe("all")
+        self._rules = read_rules(include)
+        self._suites = {}
+        for path, rules in self._rules.items():
+            with located(path):
+                expectations = [_build(rule, number) for number, rule in enumerate(rules.expectations)]
+            self._suites[path] = gx.ExpectationSuite(rules.name, expectations)
+
+    def validate(self, measurements: Sequence[Measurement]) -> None:
+        """Adds findings, and sets each verdict. Pass a case's trials together, so that outliers show."""
+        if not measurements:
+            # Great Expectations passes every value check on an empty frame.
+            raise BadInput("there is no measurement to validate")
+        rate_throughputs(measurements)
+        frame = _frame(measurements)
+        failures = [failure for path in self._rules for failure in self._failures(path, frame)]
+        for row, finding in failures:
+            measurements[row].findings.append(finding)
+        for trial in measurements:
+            if trial.status not in ("succeeded", None):
+                evidence = trial.status_reason or f"The trial's status is {trial.status}."
+                remedy = _REMEDIES[trial.status]
+                finding = Finding(code=trial.status, verdict="rejected", evidence=evidence, remedy=remedy)
+                trial.findings.insert(0, finding)
+            trial.findings = list(dict.fromkeys(trial.findings))
+            trial.verdict = verdict_of(trial.findings)
+
+    def _failures(self, path: Path, frame: pd.DataFrame) -> Iterator[tuple[int, Finding]]:
+        rules = self._rules[path]
+        for column, allowed in rules.applies_to.items():
+            frame = frame[frame[column].isin(allowed) | (frame[column].isna() & (None in allowed))]
+        if frame.empty or not rules.expectations:
+            return
+        batch = self._batches.get_batch({"dataframe": frame})
+        for result in batch.validate(self._suites[path], result_format="COMPLETE").results:
+            assert result.expectation_config is not None
+            number = result.expectation_config.meta["number"]
+            rule = rules.expectations[number]
+            if message := _exception_message(result.exception_info):
+                raise BadInput(f"{path}: expectations[{number}]: {message}")
+            if not result.success:
+                # An expectation of the whole column, such as its mean, names no rows: all of them fail.
+                for row in result.result.get("unexpected_index_list") or frame.index:
+                    evidence = _evidence(rule, frame, row, result.result)
+                    yield row, Finding(evidence=evidence, **rule.meta.model_dump())
+
+
+def _build(rule: Rule, number: int) -> Any:
+    try:
+        return ExpectationConfiguration(rule.type, rule.kwargs, meta={"number": number}).to_domain_obj()
+    except Exception as error:  # Great Expectations raises its own errors, pydantic's and plain ones.
+        raise BadInput(f"expectations[{number}]: {rule.type}: {error}") from None
+
+
+def _frame(measurements: Sequence[Measurement]) -> pd.DataFrame:
+    frame = pd.DataFrame([vars(trial) for trial in measurements], columns=list(Result.model_fields))
+    frame = frame.astype(dict.fromkeys(METRICS, "float64"))
+    return frame.assign(metrics_measured=frame[list(METRICS)].notna().sum(axis=1))
+
+
+def _exception_message(info: Any) -> str | None:
+    # One entry for the expectation, or one for each metric that it needed.
+    entries = [info] if not info or "raised_exception" in info else info.values()
+    return next(
+        (entry["exception_message"] for entry in entries if entry and entry["raised_exception"]), None
+    )
+
+
+def _evidence(rule: Rule, frame: pd.DataFrame, row: int, observed: dict[str, Any]) -> str:
+    columns = [rule.kwargs[key] for key in ("column", "column_A", "column_B") if key in rule.kwargs]
+    if "observed_value" in observed or not columns:
+        found = f"{' and '.join(columns) or 'The batch'} gave {observed.get('observed_value')}"
+    else:
+        found = " and ".join(f"{column} is {_show(frame.at[row, column])}" for column in columns)
+    limits = ", ".join(f"{key} {value}" for key, value in rule.kwargs.items() if not key.startswith("column"))
+    return f"{found}; expected {limits or rule.type.removeprefix('expect_').replace('_', ' ')}."
+
+
+def _show(value: Any) -> str:
+    return "NULL" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)

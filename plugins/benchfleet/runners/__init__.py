@@ -1,0 +1,1 @@
+"""Starting a job, following its output and stopping all of it."""

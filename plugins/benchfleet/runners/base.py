@@ -1,0 +1,56 @@
+"""What every runner is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+TRIAL_ID_VARIABLE = "BENCHFLEET_TRIAL_ID"
+"""In the environment of everything that a trial starts, which is how its leftovers are found."""
+STOP_GRACE_S = 2.0
+"""Between SIGTERM and SIGKILL. Airflow gives a task five seconds to clean up."""
+
+Stream = Literal["stdout", "stderr"]
+Sink = Callable[[Stream, bytes], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A command with nothing left to fill in."""
+
+    trial_id: str
+    command: Sequence[str]
+    env: Mapping[str, str]
+    """The whole environment."""
+    workdir: Path
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    """Negative for a signal."""
+    started_s: float
+    ended_s: float
+    """Both on the monotonic clock."""
+    cpu_s: float | None
+    """Used by the job and its children."""
+    killed_for_memory: bool = False
+
+
+class Runner(Protocol):
+    """Whatever is slow, such as creating a container, is done when the runner is made."""
+
+    def start(self, sink: Sink) -> None:
+        """Output goes to the sink from one other thread. Raises BenchfleetError if the job can't start."""
+
+    def wait(self, timeout_s: float) -> Exit | None:
+        """None while the job still runs."""
+
+    def owns(self, pid: int) -> bool:
+        """Whether a process, as the GPU driver numbers it, is the job's."""
+
+    def stop(self) -> None:
+        """Ends the job and all that it started, within the grace. `wait` then has its exit."""
+
+    def close(self) -> None:
+        """Stops the job, delivers its last output and frees everything. Safe to call at any time."""

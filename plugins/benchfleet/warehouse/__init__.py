@@ -1,0 +1,1 @@
+"""The SQL warehouse: its schema, migrations, loading and queries."""

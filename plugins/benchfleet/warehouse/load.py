@@ -1,0 +1,121 @@
+"""Putting measurements into the warehouse. Loading the same ones again changes nothing."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from datetime import UTC
+from itertools import groupby, islice
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from benchfleet.model.base import digest
+from benchfleet.model.measurement import Measurement
+from benchfleet.model.outcome import Outcome
+from benchfleet.model.result import Result
+from benchfleet.warehouse import schema
+from benchfleet.warehouse.case_statistics import CASE_COLUMNS, SUMMARISED_COLUMNS, CaseStatistics
+from benchfleet.warehouse.connection import Warehouse
+
+Item = TypeVar("Item")
+
+
+def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
+    """All or none of them, in bounded memory. Returns how many were new or changed."""
+    changed = 0
+    campaign_ids: set[str] = set()
+    with warehouse.writing() as connection:
+        for batch in batched(measurements, 2000):
+            for measurement in _store_batch(connection, batch):
+                campaign_ids.add(measurement.campaign_id)
+                changed += 1
+        for campaign_id in campaign_ids:
+            _summarise(connection, campaign_id, warehouse.unstable_pct)
+    return changed
+
+
+def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
+    stops = [{"campaign_id": outcome.campaign_id, **stop.model_dump()} for stop in outcome.stops]
+    with warehouse.writing() as connection:
+        for table, rows in (
+            (schema.campaigns, [outcome.model_dump(exclude={"stops"})]),
+            (schema.stops, stops),
+        ):
+            connection.execute(table.delete().where(table.c.campaign_id == outcome.campaign_id))
+            insert(connection, table, rows)
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    if rows:  # With no rows, SQLAlchemy inserts one of defaults.
+        connection.execute(table.insert(), rows)
+
+
+def _store_batch(connection: sa.Connection, batch: list[Measurement]) -> list[Measurement]:
+    trials = schema.trials
+    by_id = {measurement.trial_id: measurement for measurement in batch}
+    content_ids = {key: hashlib.sha1(m.model_dump_json().encode()).hexdigest() for key, m in by_id.items()}
+    query = sa.select(trials.c.trial_id, trials.c.content_id).where(trials.c.trial_id.in_(by_id))
+    stored = {row.trial_id: row.content_id for row in connection.execute(query)}
+    changed = [measurement for key, measurement in by_id.items() if stored.get(key) != content_ids[key]]
+    if outdated := [measurement.trial_id for measurement in changed if measurement.trial_id in stored]:
+        for table in (trials, *schema.DETAILS.values()):
+            connection.execute(table.delete().where(table.c.trial_id.in_(outdated)))
+    reasons_ids = _store_reasons(connection, changed)
+    rows = [
+        _result_row(measurement) | {"reasons_id": reasons_id, "content_id": content_ids[measurement.trial_id]}
+        for measurement, reasons_id in zip(changed, reasons_ids, strict=True)
+    ]
+    insert(connection, trials, rows)
+    for field, table in schema.DETAILS.items():
+        details = [
+            {"trial_id": measurement.trial_id, "position": position, **vars(detail)}
+            for measurement in changed
+            for position, detail in enumerate(getattr(measurement, field))
+        ]
+        insert(connection, table, details)
+    return changed
+
+
+def _result_row(measurement: Measurement) -> dict[str, Any]:
+    if measurement.verdict is None:
+        raise ValueError(f"trial {measurement.trial_id} has no verdict; validate it before loading it")
+    fields = vars(measurement)
+    row = {name: fields[name] for name in Result.model_fields}
+    # SQLite stores the digits and drops the zone.
+    row["started_at"] = measurement.started_at and measurement.started_at.astimezone(UTC)
+    return row
+
+
+def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -> list[str]:
+    table = schema.null_reasons
+    reason_sets = [tuple(measurement.unmeasured.items()) for measurement in measurements]
+    ids = {reasons: digest(reasons) for reasons in set(reason_sets)}
+    known = set(connection.scalars(sa.select(table.c.reasons_id).where(table.c.reasons_id.in_(ids.values()))))
+    rows = [
+        {"reasons_id": reasons_id, "metric": metric, "reason": reason}
+        for reasons, reasons_id in ids.items()
+        if reasons_id not in known
+        for metric, reason in reasons
+    ]
+    insert(connection, table, rows)
+    return [ids[reasons] for reasons in reason_sets]
+
+
+def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float) -> None:
+    trials, table = schema.trials, schema.case_statistics
+    query = (
+        sa.select(*(trials.c[name] for name in (*CASE_COLUMNS, *SUMMARISED_COLUMNS)))
+        .where(trials.c.campaign_id == campaign_id)
+        .order_by(
+            trials.c.case_id, trials.c.host, trials.c.started_at, trials.c.repetition, trials.c.trial_id
+        )
+    )
+    groups = groupby(connection.execute(query), key=lambda trial: (trial.case_id, trial.host))
+    rows = [CaseStatistics.of(list(group), unstable_pct).model_dump() for _, group in groups]
+    connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
+    insert(connection, table, rows)

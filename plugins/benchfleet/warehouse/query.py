@@ -1,0 +1,20 @@
+"""Reading the warehouse."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from benchfleet.model.errors import BadInput
+from benchfleet.warehouse.connection import Warehouse
+
+
+def run_sql(warehouse: Warehouse, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
+    """A user's own query, which can only read: its column names and rows."""
+    with warehouse.reading() as connection:
+        try:
+            result = connection.exec_driver_sql(query, execution_options={"no_parameters": True})
+            if not result.returns_rows:
+                raise BadInput("the statement returns no rows; give a SELECT")
+            return list(result.keys()), [tuple(row) for row in result]
+        except sa.exc.DBAPIError as error:
+            raise BadInput(f"the query failed: {error.orig}") from None
