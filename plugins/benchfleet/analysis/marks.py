@@ -1,0 +1,58 @@
+"""Recognising a change that was seen before, although its estimated night and size shift as data arrives."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from math import log1p
+from typing import Literal
+
+Scope = Literal["host", "fleet"]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What to store about a change that was accepted or alerted on. `first_at` has a time zone."""
+
+    case_id: str
+    host: str | None
+    metric: str
+    first_at: datetime
+    change_pct: float
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A change as it looks now, and the span in which an earlier look may have placed it."""
+
+    mark: Mark
+    earliest_at: datetime
+    latest_at: datetime
+
+    def matches(self, seen: Mark) -> bool:
+        now = self.mark
+        return (
+            (seen.case_id, seen.metric) == (now.case_id, now.metric)
+            and (seen.host == now.host or seen.scope == now.scope == "fleet")
+            and self.earliest_at <= seen.first_at <= self.latest_at
+            and seen.change_pct * now.change_pct > 0
+            # Accepting a small step must not hide a large one that lands beside it.
+            and abs(log1p(now.change_pct / 100)) <= 2.5 * abs(log1p(seen.change_pct / 100))
+        )
+
+
+class Marks:
+    """Marks by case and metric, so that a look-up doesn't read them all."""
+
+    def __init__(self, marks: Iterable[Mark]) -> None:
+        self._by_case: dict[tuple[str, str], list[Mark]] = {}
+        for mark in marks:
+            self.add(mark)
+
+    def add(self, mark: Mark) -> None:
+        self._by_case.setdefault((mark.case_id, mark.metric), []).append(mark)
+
+    def __contains__(self, identity: Identity) -> bool:
+        return any(
+            map(identity.matches, self._by_case.get((identity.mark.case_id, identity.mark.metric), ()))
+        )
