@@ -1,0 +1,1 @@
+"""Running a job under a tracer."""
