@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["steps", "nightly", "real", "speed"])
     parser.add_argument("--seed", type=int, default=2026)
-    parser.add_argument("--histories", type=int, default=5000)
+    parser.add_argument("--histories", type=int, default=3000)
     parser.add_argument("--otava-python", help="a Python that has apache-otava, to run on the same histories")
     args = parser.parse_args()
     if args.part == "real":

@@ -60,6 +60,10 @@ def test_common_spikes_that_fall_in_a_row_are_not_a_change(generator):
     assert find_changes(as_results(values)) == []
 
 
+def test_a_stray_among_two_trials_does_not_move_its_night(generator):
+    assert sum(map(bool, benchfleet(noise(generator, 400, trials=2)))) <= 2
+
+
 def test_values_without_noise():
     assert benchfleet(np.ones((1, 20, 1))) == [[]]
     assert benchfleet(stepped(np.ones((1, 20, 1)), 8, 5)) == [[8]]

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.ndimage import median_filter
 
 from benchfleet.analysis.cuts import LASTING_NIGHTS, LEAST_NOISE, Floats, without_spikes
 from benchfleet.analysis.metrics import Metric
@@ -121,7 +122,11 @@ def _night_levels(levels: Floats, firsts: Ints) -> tuple[Floats, Floats]:
     # Half of all moves of normal noise are under 0.954 standard deviations.
     noise = max(float(np.median(np.abs(np.diff(levels)[same_night]))) / 0.954, LEAST_NOISE)
     ordered = levels[np.lexsort((levels, nights))]
-    medians = (ordered[firsts + (counts - 1) // 2] + ordered[firsts + counts // 2]) / 2
+    lows, highs = ordered[firsts + (counts - 1) // 2], ordered[firsts + counts // 2]
+    medians = (lows + highs) / 2
+    # When a night's two middle trials disagree, the nights around it say which is the stray.
+    nearer = np.where(median_filter(medians, 5, mode="mirror") > medians, highs, lows)
+    medians = np.where(highs - lows > 1.5 * STRAY_TRIAL_SIGMAS * noise, nearer, medians)
     deviations = levels - medians[nights]
     kept = np.abs(deviations) <= STRAY_TRIAL_SIGMAS * noise
     kept_counts = np.maximum(np.bincount(nights, kept), 1)
