@@ -31,7 +31,7 @@ class ModelSpec:
 
 MODELS = {
     "lenet": ModelSpec("images", 32, "adam", 1e-3, (28, 28, 1), 28, in_keras=True),
-    "alexnet": ModelSpec("images", 256, "momentum", 1e-3, in_keras=True),
+    "alexnet": ModelSpec("images", 256, "momentum", 1e-2, in_keras=True),
     "vgg16": ModelSpec("images", 64, "momentum", 1e-3),
     "resnet50": ModelSpec("images", 64, "momentum", 1e-3, in_keras=True),
     "resnet101": ModelSpec("images", 64, "momentum", 1e-3),

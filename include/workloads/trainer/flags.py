@@ -95,7 +95,8 @@ def parse(arguments: list[str]) -> Options:
         "optimizer": spec.optimizer,
         "learning_rate": spec.learning_rate,
     }
-    options = Options(**given | {name: value for name, value in defaults.items() if given[name] is None})
+    given.update({name: value for name, value in defaults.items() if given[name] is None})
+    options = Options(**given)
     check_combination(options)
     check_paths(options)
     return options

@@ -32,7 +32,11 @@ def run(options: Options, engine: Engine) -> None:
         loop.warm_up()
         report.mlperf("init_stop")
         report.mlperf("run_start")
+        if options.target_accuracy is not None:
+            report.line(clock="start")
         reached_target = any(loop.run_epoch(epoch) for epoch in range(1, options.epochs + 1))
+        if options.target_accuracy is not None:
+            report.line(clock="stop", converged=reached_target)
         report.mlperf("run_stop", status="success" if reached_target else "aborted")
         report.line(phase="teardown")
     if options.save_weights and engine.rank == 0:

@@ -18,6 +18,8 @@ def launch(options: Options) -> None:
         return
     os.environ["KERAS_BACKEND"] = options.framework
     if options.framework == "jax":
+        # Keras imports TensorFlow wherever it is installed, which would charge JAX seconds and joules.
+        sys.modules["tensorflow"] = None  # type: ignore[assignment]
         from trainer.keras3.jax_engine import JaxEngine
 
         run(options, JaxEngine(options))

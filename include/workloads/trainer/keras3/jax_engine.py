@@ -1,7 +1,7 @@
 """Steps of a Keras model on JAX: compiled by XLA, with each batch sharded over the devices."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,9 @@ from trainer.keras3.models import mean_loss
 from trainer.keras3.setup import build_model, build_optimizer, with_weight_decay
 from trainer.options import Options
 
+configure: Callable[[str, object], None] = jax.config.update
+partition: Callable[..., PartitionSpec] = PartitionSpec
+
 
 class State(NamedTuple):
     trainable: list[Any]
@@ -28,8 +31,8 @@ class State(NamedTuple):
 
 def find_devices(options: Options) -> list[Any]:
     if not options.gpus:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", options.cpu_replicas)
+        configure("jax_platforms", "cpu")
+        configure("jax_num_cpu_devices", options.cpu_replicas)
         return list(jax.devices())
     # By default JAX takes 75% of the memory at once, which hides its use and caps the batch size.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -47,10 +50,10 @@ class JaxEngine(Engine):
         self.version = f"{jax.__version__} (Keras {keras.__version__})"
         self._options = options
         mesh = Mesh(np.array(find_devices(options)), ("batch",))
-        self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
+        self._replicated = NamedSharding(mesh, partition())
+        self._sharded = NamedSharding(mesh, partition("batch"))
         # Left alone, JAX computes float32 products in TF32.
-        jax.config.update("jax_default_matmul_precision", "highest" if options.precision == "fp32" else None)
+        configure("jax_default_matmul_precision", "highest" if options.precision == "fp32" else None)
         self._outputs: Any = None
 
     def build(self, data: Data) -> None:

@@ -62,11 +62,12 @@ def ncf(pairs: Any, users: int, items: int) -> Any:
     return layers.Dense(1)(layers.Concatenate()([layers.Multiply()(embed(NCF_FACTORS)), hidden]))[..., 0]
 
 
-def lstm(tokens: Any, vocabulary: int, classes: int) -> Any:
-    features = layers.Bidirectional(layers.LSTM(LSTM_UNITS))(
-        layers.Embedding(vocabulary, LSTM_EMBEDDING)(tokens)
-    )
-    return layers.Dense(classes)(layers.Dropout(0.5)(features))
+def lstm(tokens: Any, options: Options, data: Data) -> Any:
+    # JAX's cuDNN LSTM has no 16-bit form, and can't be split among GPUs.
+    cudnn = options.framework == "tensorflow" or (options.precision in ("fp32", "tf32") and options.gpus == 1)
+    recurrent = layers.Bidirectional(layers.LSTM(LSTM_UNITS, use_cudnn="auto" if cudnn else False))
+    features = recurrent(layers.Embedding(data.vocabulary, LSTM_EMBEDDING)(tokens))
+    return layers.Dense(data.classes)(layers.Dropout(0.5)(features))
 
 
 def build_network(options: Options, data: Data) -> Any:
@@ -75,7 +76,7 @@ def build_network(options: Options, data: Data) -> Any:
         return keras.Model(pairs, ncf(pairs, data.users, data.items))
     if options.model == "lstm":
         tokens = keras.Input((None,), dtype="int32")
-        return keras.Model(tokens, lstm(tokens, data.vocabulary, data.classes))
+        return keras.Model(tokens, lstm(tokens, options, data))
     images = keras.Input(options.image_shape, dtype="uint8")
     classifier = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]
     return keras.Model(images, classifier(layers.Rescaling(1 / 127.5, -1)(images), data.classes))

@@ -42,7 +42,7 @@ class ImageClassifier(Task):
     def __init__(self, options: Options, data: Data) -> None:
         super().__init__()
         self._format = memory_format(options)
-        self.network = build_network(options.model, data.classes).to(memory_format=self._format)  # type: ignore[call-overload]
+        self.network = build_network(options.model, data.classes).to(memory_format=self._format)
 
     def predict(self, batch: Tensors) -> Tensor:
         images = batch["inputs"].permute(0, 3, 1, 2).contiguous(memory_format=self._format)

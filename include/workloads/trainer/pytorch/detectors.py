@@ -79,7 +79,9 @@ class Detector(Task):
 
     def forward(self, batch: Tensors) -> Tensor:
         counts = batch["counts"].tolist()
-        columns = {name: batch[name].split(counts) for name in ("boxes", "labels", "masks") if name in batch}
+        columns = {
+            name: torch.split(batch[name], counts) for name in ("boxes", "labels", "masks") if name in batch
+        }
         targets = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         losses = self.network(list(self._images(batch)), targets)
         return torch.stack([loss.float() for loss in losses.values()]).sum()

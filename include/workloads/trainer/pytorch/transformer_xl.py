@@ -27,7 +27,7 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, memory: Tensor, encodings: Tensor, distances: Tensor) -> Tensor:
         def by_head(features: Tensor) -> Tensor:
-            return features.unflatten(-1, (HEADS, -1)).transpose(-2, -3)
+            return torch.unflatten(features, -1, (HEADS, -1)).transpose(-2, -3)
 
         keys, values = map(by_head, self.key_value(torch.cat([memory, hidden], dim=1)).chunk(2, dim=2))
         queries = by_head(self.query(hidden))
@@ -66,8 +66,7 @@ class TransformerXl(Task):
         for depth, layer in enumerate(self.layers):
             memory, self._memories[depth] = self._memories[depth], hidden.detach()
             hidden = layer(hidden, memory, encodings, distances)
-        hidden = self.dropout(hidden)
-        return hidden
+        return nn.functional.dropout(hidden, DROPOUT, self.training)
 
     def forward(self, batch: Tensors) -> Tensor:
         # The module's own loss skips clusters that a batch lacks, which stalls DistributedDataParallel.
