@@ -1,0 +1,68 @@
+"""Real servers, started once for all tests, on loopback or their own sockets."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.servers.process import Exited, Server, free_port, listens, program
+
+_REFUSALS = ("root privileges", "permission denied", "operation not permitted", "read-only file system")
+
+
+@pytest.fixture(scope="session")
+def server_folder():
+    """Makes folders with paths short enough for sockets, which pytest's own are not."""
+    with ExitStack() as folders:
+        yield lambda: Path(
+            folders.enter_context(tempfile.TemporaryDirectory(prefix="bf-", ignore_cleanup_errors=True))
+        )
+
+
+@pytest.fixture(scope="session")
+def postgres(server_folder):
+    from tests.servers.postgres import Postgres
+
+    with Postgres(server_folder()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_url(server_folder):
+    folder, port = server_folder(), free_port()
+    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    with Server(command, folder / "redis.log", lambda: listens(port), cwd=folder):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@pytest.fixture(scope="session")
+def docker_engine(server_folder):
+    from tests.servers.docker_engine import DockerEngine
+
+    with ExitStack() as stack:
+        try:
+            engine = stack.enter_context(DockerEngine(server_folder()))
+        except Exited as error:
+            ending = " ".join(str(error).splitlines()[-3:])
+            if any(refusal in ending.lower() for refusal in _REFUSALS):
+                pytest.skip(f"this machine refuses to start a Docker engine: {ending}")
+            raise
+        engine.import_image(engine.image)
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def registry(server_folder, docker_engine):
+    from tests.servers.docker_engine import Registry
+
+    with Registry(server_folder(), docker_engine) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(server_folder):
+    from tests.servers.s3 import S3
+
+    with S3(server_folder()) as server:
+        yield server

@@ -1,0 +1,121 @@
+"""A server that a test starts and ends."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+_CONDA = Path(__file__).parents[2] / ".venv/servers/bin"
+_given_ports = set()
+
+
+def program(name, *folders):
+    search = os.pathsep.join(map(str, [*folders, _CONDA, os.environ["PATH"], "/usr/sbin"]))
+    if found := shutil.which(name, path=search):
+        return found
+    message = f"{name} is not installed; run .ci/install-servers"
+    return pytest.fail(message) if os.environ.get("CI") == "true" else pytest.skip(message)
+
+
+def free_port():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Exited(RuntimeError):
+    """A server ended before it was ready."""
+
+
+class Server:
+    def __init__(self, command, log, ready=lambda: True, stop_signal=signal.SIGTERM, **popen_options):
+        self.command, self.log, self.ready = [str(word) for word in command], log, ready
+        self.stop_signal, self.popen_options = stop_signal, popen_options
+        self.process = None
+        self._orphans = []
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def start(self, wait=True):
+        if not self.running:
+            with self.log.open("ab") as log:
+                self.process = subprocess.Popen(
+                    self.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    **self.popen_options,
+                )
+        if wait:
+            self.wait_until_ready()
+
+    def wait_until_ready(self, timeout_s=300):
+        deadline = time.monotonic() + timeout_s
+        while not self.ready():
+            if not self.running:
+                raise Exited(f"{self.command[0]} exited:\n{self.last_output()}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.command[0]} is not ready:\n{self.last_output()}")
+            time.sleep(0.1)
+
+    def stop(self, grace_s=20):
+        """Asks first. Nothing that the server started is left."""
+        self._orphans += self._descendants()
+        if self.running:
+            self.process.send_signal(self.stop_signal)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace_s)
+        self.kill()
+        _kill(self._orphans)
+        self._orphans = []
+
+    def kill(self, spare=lambda process: False):
+        """`kill -9` of the server and its descendants. Those spared are ended by `stop`."""
+        descendants = self._descendants()
+        doomed = [process for process in descendants if not spare(process)]
+        self._orphans += descendants
+        if self.running:
+            self.process.kill()
+            _kill(doomed)
+            self.process.wait()
+
+    def last_output(self):
+        return self.log.read_text(errors="replace")[-3000:]
+
+    def _descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.running else []
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def _kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
