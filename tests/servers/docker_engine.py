@@ -93,7 +93,7 @@ class Registry(Server):
         return f"docker://{self.username}:{self.password}@{self.address}"
 
     def push(self, name, files=None):
-        """Moves a tag, such as `model:latest`, to a new image that only the registry has. Returns its digest."""
+        """Moves a tag, such as `model:latest`, to a new image in the registry alone. Returns its digest."""
         image, client = f"{self.address}/{name}", self._engine.client
         image_id = self._engine.import_image(image, files)
         login = {"username": self.username, "password": self.password}

@@ -46,7 +46,7 @@ class Server:
     def __init__(self, command, log, ready=lambda: True, stop_signal=signal.SIGTERM, **popen_options):
         self.command, self.log, self.ready = [str(word) for word in command], log, ready
         self.stop_signal, self.popen_options = stop_signal, popen_options
-        self.process = None
+        self.process, self._log_start = None, 0
         self._orphans = []
 
     @property
@@ -56,6 +56,7 @@ class Server:
     def start(self, wait=True):
         if not self.running:
             with self.log.open("ab") as log:
+                self._log_start = log.tell()
                 self.process = subprocess.Popen(
                     self.command,
                     stdin=subprocess.DEVNULL,
@@ -71,9 +72,9 @@ class Server:
         deadline = time.monotonic() + timeout_s
         while not self.ready():
             if not self.running:
-                raise Exited(f"{self.command[0]} exited:\n{self.last_output()}")
+                raise Exited(f"{self.command[0]} exited:\n{self.output_since_start()[-3000:]}")
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{self.command[0]} is not ready:\n{self.last_output()}")
+                raise TimeoutError(f"{self.command[0]} is not ready:\n{self.output_since_start()[-3000:]}")
             time.sleep(0.1)
 
     def stop(self, grace_s=20):
@@ -97,8 +98,8 @@ class Server:
             _kill(doomed)
             self.process.wait()
 
-    def last_output(self):
-        return self.log.read_text(errors="replace")[-3000:]
+    def output_since_start(self):
+        return self.log.read_bytes()[self._log_start :].decode(errors="replace")
 
     def _descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True) if self.running else []

@@ -32,7 +32,7 @@ def pin(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, 
                 continue
             if isinstance(resource, Venv) and one_host and LOCAL not in campaign.hosts:
                 continue  # That host knows best what its own Python can install.
-            ready = resource
+            ready: Resource = resource
             try:
                 ready = _with_inputs(resource, case, {**case.values, **values}, pins, site)
                 pins[key] = _resolve(ready, site)

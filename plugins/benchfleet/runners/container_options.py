@@ -17,7 +17,7 @@ _FIXES = {
     "bind source path does not exist": (
         "make the folder or correct container.mounts; a worker in a container needs the same path outside it"
     ),
-    "executable file not found": "correct the command or container.entrypoint, or add the program to the image",
+    "executable file not found": "correct the command or the entrypoint, or add the program to the image",
     "unknown runtime": "remove container.runtime, or register that runtime with Docker",
     "invalid runtime": "remove container.runtime, or register that runtime with Docker",
     "unable to find user": "give container.user as a number, or as a user that the image has",
