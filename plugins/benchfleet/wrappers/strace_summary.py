@@ -76,7 +76,7 @@ class Summary:
         return {
             "calls": dict(self._calls),
             "failed_calls": dict(self._failed_calls),
-            "files": {_unescape(name): asdict(traffic) for name, traffic in self._files.items()},
+            "files": {name: asdict(traffic) for name, traffic in self._files.items()},
             "sockets": {name: asdict(traffic) for name, traffic in self._sockets.items()},
             "most_repeated": [
                 {"file": _unescape(name), "signature": signature, "bytes": size, "reads": reads}
@@ -94,7 +94,7 @@ class Summary:
         target = _TARGET.match(after if call in _OPENS else arguments)
         if not target or call not in (*_OPENS, *_READS, *_WRITES):
             return
-        name, size = target[1], int(returned)
+        name, size = _unescape(target[1]), int(returned)
         is_socket = _SOCKET.match(name) is not None
         if not is_socket and self._folders and not f"{name}/".startswith(self._folders):
             return
@@ -128,6 +128,8 @@ class Summary:
 
 
 def _unescape(name: str) -> str:
+    if "\\" not in name:
+        return name
     return codecs.decode(name, "unicode_escape").encode("latin-1").decode(errors="backslashreplace")
 
 

@@ -1,0 +1,67 @@
+"""`benchfleet import`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+from zoneinfo import ZoneInfo
+
+import typer
+
+from benchfleet.model.errors import BadInput, suggest
+
+Choice = TypeVar("Choice")
+_MODES: dict[str, Literal["train", "inference"]] = {"train": "train", "inference": "inference"}
+_DATE_ORDERS: dict[str, Literal["dmy", "mdy"]] = {"dmy": "dmy", "mdy": "mdy"}
+_DECIMAL_MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
+
+
+def import_results(
+    format: Annotated[str, typer.Argument(help="green-ai, lambda, mlperf, cat, report-json or csv.")],
+    path: Annotated[Path, typer.Argument(help="A file, or a folder to search.")],
+    host: Annotated[str | None, typer.Option(help="The host that ran these trials.")] = None,
+    mode: Annotated[str | None, typer.Option(help="train or inference, for green-ai and csv.")] = None,
+    timezone: Annotated[str, typer.Option(help="Of times that name none, in cat and csv.")] = "UTC",
+    date_order: Annotated[str | None, typer.Option(help="dmy or mdy, for a CSV's 01/02/2024.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="point or comma, for a CSV's 1,234.")] = None,
+) -> None:
+    """Bring earlier results into the warehouse. Importing them again changes nothing."""
+    from benchfleet.artifacts.store import Store
+    from benchfleet.importers.base import Options
+    from benchfleet.importers.run import check_request, import_path
+    from benchfleet.settings import Settings
+    from benchfleet.warehouse.migrate import open_warehouse
+
+    options = Options(
+        host=host,
+        mode=_chosen("--mode", mode, _MODES),
+        timezone=_zone(timezone),
+        date_order=_chosen("--date-order", date_order, _DATE_ORDERS),
+        decimal_mark=_chosen("--decimal", decimal, _DECIMAL_MARKS),
+    )
+    check_request(format, path, options)
+    settings = Settings.from_env()
+    store, warehouse = Store.of(settings), open_warehouse(settings)
+
+    from benchfleet.quality.validator import Validator  # Takes seconds, so mistakes are reported first.
+
+    imported = import_path(format, path, options, store, warehouse, Validator(settings.include))
+    for notice in imported.messages.notices:
+        typer.echo(notice, err=True)
+    verdicts = ", ".join(f"{imported.verdicts[name]:,} {name}" for name in ("trusted", "suspect", "rejected"))
+    typer.echo(
+        f"Trials read: {imported.verdicts.total():,} ({verdicts}). New or changed: {imported.changed:,}."
+    )
+    if imported.messages.problems:
+        raise BadInput("\n".join(("these were not imported:", *imported.messages.problems)))
+
+
+def _chosen(flag: str, text: str | None, choices: dict[str, Choice]) -> Choice | None:
+    if text is not None and text not in choices:
+        raise BadInput(f"{flag} is {text!r}; {suggest(text, choices)}")
+    return None if text is None else choices[text]
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise BadInput(f"--timezone is {name!r}; use a name such as Europe/Paris") from None

@@ -1,0 +1,1 @@
+"""Bringing other tools' results into the store and the warehouse."""

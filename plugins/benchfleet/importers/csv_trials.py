@@ -1,0 +1,130 @@
+"""Trials from CSV files with the columns of `results`, in bounded memory however many there are."""
+
+import hashlib
+import json
+import pickle
+import sqlite3
+import unicodedata
+from collections.abc import Container, Iterator, Sequence
+from contextlib import closing
+from datetime import time
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from benchfleet.importers.base import Messages, Options
+from benchfleet.importers.csv_rows import read_rows
+from benchfleet.model.base import canonical_json
+from benchfleet.model.case import case_id
+from benchfleet.model.finding import Finding
+from benchfleet.model.measurement import Measurement
+
+LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper")
+_IDENTITY = (
+    "case_id",
+    "campaign_id",
+    "trial_id",
+    "host",
+    "repetition",
+    "gpu_name",
+    "gpu_uuids",
+    "driver_version",
+)
+BATCH_TRIALS = 10_000
+
+
+def read_batches(
+    files: Sequence[Path], options: Options, messages: Messages, other_trial_ids: Container[str]
+) -> Iterator[list[Measurement]]:
+    """A case's trials on one host in one campaign stay in one batch, because they are validated together.
+
+    `other_trial_ids` are in the warehouse from other sources: an export of them is not imported beside them.
+    """
+    # A nameless SQLite database sorts on disk, and deletes itself.
+    with closing(sqlite3.connect("")) as spool:
+        spool.execute("CREATE TABLE spool (peers TEXT, identity TEXT, file INTEGER, fields BLOB)")
+        jobs: set[str] = set()
+        for number, path in enumerate(files):
+            with messages.reading(path), spool:
+                rows = _new_rows(path, options, messages, other_trial_ids, jobs)
+                spool.executemany(
+                    "INSERT INTO spool VALUES (?, ?, ?, ?)", (_spooled(number, row) for row in rows)
+                )
+        _notice_near_names(jobs, messages)
+        batch: list[Measurement] = []
+        ordered = spool.execute("SELECT * FROM spool ORDER BY peers, identity, file, rowid")
+        for _, peers in groupby(ordered, key=itemgetter(0)):
+            batch += _trials(peers, messages)
+            if len(batch) >= BATCH_TRIALS:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+
+def _new_rows(
+    path: Path, options: Options, messages: Messages, other_trial_ids: Container[str], jobs: set[str]
+) -> Iterator[dict[str, Any]]:
+    given = {name: value for name, value in (("host", options.host), ("mode", options.mode)) if value}
+    for fields in read_rows(path, options, messages):
+        if fields.get("trial_id") in other_trial_ids:
+            messages.notice(f"{path}: rows whose trial_id is already in the warehouse were passed over")
+        else:
+            jobs.add(fields["job"])
+            yield given | fields
+
+
+def _spooled(file: int, fields: dict[str, Any]) -> tuple[str, str, int, bytes]:
+    labels = tuple(map(fields.get, LABELS))
+    case = _case(fields.get("suite"), fields["job"], fields.get("parameters", "{}"), labels)
+    fields["case_id"], fields["parameters"] = case
+    started_at = fields["started_at"]
+    fields.setdefault("campaign_id", f"csv-{started_at.date()}")
+    identity = [started_at.isoformat(), *map(fields.get, _IDENTITY)]
+    # A time of day tells trials apart, so that a corrected row replaces its old self. A bare date doesn't.
+    if started_at.time() == time.min and fields.keys().isdisjoint(("trial_id", "repetition")):
+        identity += sorted((name, value) for name, value in fields.items() if isinstance(value, float))
+    peers = f"{fields['campaign_id']} {fields['case_id']} {fields.get('host')}"
+    return peers, json.dumps(identity), file, pickle.dumps(fields)
+
+
+@lru_cache(maxsize=65_536)
+def _case(suite: str | None, job: str, given: str, labels: tuple[Any, ...]) -> tuple[str, str]:
+    named = {name: label for name, label in zip(LABELS, labels, strict=True) if label is not None}
+    parameters = named | json.loads(given)
+    return case_id(suite, job, parameters), canonical_json(parameters)
+
+
+def _trials(peers: Iterator[tuple[str, str, int, bytes]], messages: Messages) -> Iterator[Measurement]:
+    for identity, alike in groupby(peers, key=itemgetter(1)):
+        # Within a file each row is a trial. A later file repeats or corrects an earlier one.
+        trials: dict[int, dict[str, Any]] = {}
+        for _, rows in groupby(alike, key=itemgetter(2)):
+            trials |= enumerate(pickle.loads(row[3]) for row in rows)
+        if len(trials) > 1 and trials[0] == trials[1]:
+            messages.notice("some rows are exact repeats of others; each was imported as a trial")
+        for occurrence, fields in trials.items():
+            yield _trial(fields, hashlib.sha256(f"{identity}{occurrence}".encode()).hexdigest()[:20])
+
+
+def _trial(fields: dict[str, Any], key: str) -> Measurement:
+    if "trial_id" in fields:  # Two files may both number their rows from 1.
+        fields["environment"] = {"trial_id": fields["trial_id"]}
+    if (verdict := fields.pop("verdict", "trusted")) != "trusted":
+        evidence, remedy = f"The imported file says {verdict}.", "Ask the file's author why."
+        fields["findings"] = [
+            Finding(code="imported_verdict", verdict=verdict, evidence=evidence, remedy=remedy)
+        ]
+    return Measurement.model_validate(fields | {"trial_id": f"csv-{key}", "source": "csv"})
+
+
+def _notice_near_names(jobs: set[str], messages: Messages) -> None:
+    first_spelling: dict[str, str] = {}
+    for job in sorted(jobs):
+        folded = unicodedata.normalize("NFKC", job).casefold().rstrip(".")
+        if (other := first_spelling.setdefault(folded, job)) != job:
+            messages.notice(
+                f"{other!r} and {job!r} were imported as two jobs; spell them alike if they are one"
+            )

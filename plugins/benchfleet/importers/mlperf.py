@@ -1,0 +1,156 @@
+"""MLPerf Training's `results/SYSTEM/BENCHMARK/result_*.txt`, with `scaling.json` and `power/` beside them."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial
+from benchfleet.importers.mlperf_power import entries_in, node_energy_j
+from benchfleet.model.event import Event
+from benchfleet.model.finding import Finding
+from benchfleet.model.measurement import Epoch, Measurement
+from benchfleet.parsers.mlperf import MlPerf, is_number
+
+_LOG_NAME = r"result.*\.(txt|log)"
+
+
+@dataclass
+class Run:
+    path: Path
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The first value of each key."""
+    first_time: float | None = None
+    start: float | None = None
+    stop: float | None = None
+    converged: bool = False
+    evaluations: list[Event] = field(default_factory=list)
+
+
+def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+    folders: dict[Path, list[Run]] = defaultdict(list)
+    for log in files_under(path, _LOG_NAME) if path.is_dir() else [path]:
+        if log.parent.parent.name != "power":
+            with messages.reading(log):
+                run = _read_run(log)
+                folders[log.parent].append(run)
+    for folder, runs in folders.items():
+        # A score without its factor would be wrong, so a bad scaling.json holds back the whole folder.
+        with messages.reading(folder / "scaling.json"):
+            yield from _trials(folder, runs, _scaling_factor(folder / "scaling.json"), messages)
+
+
+def _read_run(path: Path) -> Run:
+    run, parser = Run(path), MlPerf()
+    for number, entry in entries_in(path):
+        run.settings.setdefault(entry.key, entry.value)
+        run.first_time = run.first_time or entry.time
+        if "benchmark" in entry.metadata:
+            run.settings.setdefault("submission_benchmark", entry.metadata["benchmark"])
+        try:
+            event = parser.event_of(entry)
+        except ValueError as error:
+            raise BadFile(path, number, error) from None
+        if event and event.clock == "start":
+            run.start = event.time
+        elif event and event.clock == "stop":
+            if run.start is None or event.time is None or event.time <= run.start:
+                raise BadFile(path, number, "run_stop has no run_start before it")
+            run.stop, run.converged = event.time, bool(event.converged)
+        elif event and event.accuracy is not None and math.isfinite(event.accuracy):
+            run.evaluations.append(event)
+    if not run.settings:
+        raise BadFile(path, 1, "no line starts with :::MLLOG, :::MLL or :::MLPv0.5.0")
+    return run
+
+
+def _scaling_factor(path: Path) -> float | None:
+    if not path.exists():
+        return None
+    content = json.loads(path.read_bytes())
+    factor: Any = content.get("scaling_factor") if isinstance(content, dict) else None
+    if not is_number(factor) or not 0 < factor < math.inf:
+        raise ValueError(f"scaling_factor is {factor!r}; expected a number above 0")
+    return float(factor)
+
+
+def _trials(
+    folder: Path, runs: list[Run], scaling_factor: float | None, messages: Messages
+) -> Iterator[Found]:
+    # A folder is one case, though a run that died early logs none of its settings.
+    settings = {key: value for run in reversed(runs) for key, value in run.settings.items()}
+    job = str(settings.get("submission_benchmark") or folder.name)
+    versions = re.findall(r"v\d+\.\d+", str(folder))
+    global_batch, local_batch = settings.get("global_batch_size"), settings.get("local_batch_size")
+    # A benchmark's name outlives its model: `ssd` became RetinaNet.
+    parameters = {"version": versions[-1] if versions else None, "global_batch_size": global_batch}
+    in_layout = folder.parent.parent.name == "results" or folder.name == job
+    host = folder.parent.name if in_layout else settings.get("submission_platform")
+    power_logs = {run.path: files_under(folder / "power" / run.path.stem, r".*\.(txt|log)") for run in runs}
+    nodes = max(map(len, power_logs.values()))
+    for repetition, run in enumerate(runs, 1):
+        with messages.reading(run.path):
+            trial = new_trial(
+                "mlperf",
+                [run.path.stem, run.first_time, run.start, run.stop, run.settings.get("seed")],
+                job,
+                parameters,
+                model=job,
+                mode="train",
+                host=host,
+                repetition=repetition,
+                batch_size=local_batch,
+                scaling_factor=scaling_factor,
+                **_outcome(run),
+            )
+            _add_energy(trial, power_logs[run.path], nodes, messages)
+            files = {"output.log": run.path} | {f"power-{log.name}": log for log in power_logs[run.path]}
+            yield Found(trial, files, folder)
+
+
+def _outcome(run: Run) -> dict[str, Any]:
+    started = run.start or run.first_time
+    target = run.settings.get("eval_target")
+    by_epoch = {event.epoch: event.accuracy for event in run.evaluations if event.epoch is not None}
+    fields = {
+        "started_at": datetime.fromtimestamp(started, UTC) if started else None,
+        "converged": run.converged,
+        "target_accuracy": target if is_number(target) else None,
+        "accuracy": run.evaluations[-1].accuracy if run.evaluations else None,
+        "epochs": [Epoch(epoch=epoch, accuracy=accuracy) for epoch, accuracy in by_epoch.items()],
+    }
+    if run.start is None or run.stop is None:
+        reason = "The log ends without run_stop."
+        unmeasured = dict.fromkeys(("duration_s", "time_to_target_s"), reason)
+        return fields | {"status": "failed", "status_reason": reason, "unmeasured": unmeasured}
+    run_s = round(run.stop - run.start, 6)  # A Unix time in a float has no more digits.
+    fields |= {"status": "succeeded", "duration_s": run_s}
+    if run.converged:
+        return fields | {"time_to_target_s": run_s}
+    reason, remedy = "The run stopped before it reached its target.", "It counts as the score's slowest run."
+    finding = Finding(code="not_converged", verdict="suspect", evidence=reason, remedy=remedy)
+    return fields | {"unmeasured": {"time_to_target_s": reason}, "findings": [finding]}
+
+
+def _add_energy(trial: Measurement, logs: list[Path], nodes: int, messages: Messages) -> None:
+    metered = [log for log in logs if not log.name.startswith("sw_")]
+    if not metered or trial.duration_s is None:
+        trial.unmeasured["system_energy_j"] = "The run has no power log, or no end."
+        return
+    if len(logs) < nodes:
+        trial.unmeasured["system_energy_j"] = f"The run has {len(logs)} power logs, and others have {nodes}."
+        return
+    trial.unmeasured["system_energy_j"] = "A power log of the run can't be read."
+    with messages.reading(logs[0].parent):
+        trial.system_energy_j = sum(node_energy_j(log, trial.duration_s) for log in metered)
+    if metered != logs:
+        evidence = "The switches' power logs hold estimates, and only the nodes' metered energy is counted."
+        remedy = "Expect MLPerf's published energy to be higher by that estimate."
+        trial.findings.append(
+            Finding(code="switches_left_out", verdict="trusted", evidence=evidence, remedy=remedy)
+        )

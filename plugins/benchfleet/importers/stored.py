@@ -1,0 +1,89 @@
+"""Imported trials in the store, so that the warehouse can be rebuilt without the files that they came from.
+
+imports/batches/TIME-DIGEST.jsonl.gz   the format's version, then one trial a line, before validation
+imports/trials/TRIAL/                  the trial's own files, as they were
+imports/csv/DIGEST.csv                 each CSV file that changed the warehouse
+"""
+
+import gzip
+import hashlib
+import json
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from benchfleet.artifacts.raw_format import DamagedFile, check_version
+from benchfleet.artifacts.store import Store
+from benchfleet.model.measurement import FORMAT_VERSION, Measurement
+
+_BATCHES = "imports/batches"
+
+
+def stored_measurements(store: Store) -> Iterator[list[Measurement]]:
+    """Validate each batch by itself, and load them in this order: a later one corrects an earlier one."""
+    for name in store.children(_BATCHES):
+        key = f"{_BATCHES}/{name}"
+        try:
+            header, *lines = gzip.decompress(store.read(key)).splitlines()
+            check_version(json.loads(header)["format_version"], store.uri(key))
+            batch = [Measurement.model_validate_json(line) for line in lines]
+        except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise DamagedFile(f"{store.uri(key)} is damaged or cut short: {error}") from None
+        yield _completed(batch, store)
+
+
+class Shelf:
+    """Writes one import to the store. What is there already is not written again."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._names = {name.partition("-")[2]: name for name in store.children(_BATCHES)}
+        self._last_ns = max((int(name.partition("-")[0]) for name in self._names.values()), default=0)
+        self._reused: list[str] = []
+
+    def keep(self, batch: list[Measurement]) -> list[Measurement]:
+        """Returns the batch as `stored_measurements` will."""
+        header = json.dumps({"format_version": FORMAT_VERSION})
+        lines = (trial.model_dump_json(exclude_defaults=True) for trial in batch)
+        content = "\n".join((header, *lines)).encode()
+        ending = f"{hashlib.sha256(content).hexdigest()[:32]}.jsonl.gz"
+        if ending in self._names:
+            self._reused.append(ending)
+        else:
+            self._write_last(ending, gzip.compress(content, compresslevel=3, mtime=0))
+        return _completed(batch, self._store)
+
+    def move_reused_last(self) -> None:
+        """For an import that undid a later one, so that a rebuild undoes it too."""
+        for ending in self._reused:
+            key = f"{_BATCHES}/{self._names[ending]}"
+            self._write_last(ending, self._store.read(key))
+            self._store.delete(key)
+
+    def attach(self, trial_id: str, files: Mapping[str, Path]) -> None:
+        present = self._store.children(_trial_key(trial_id))
+        for name in files.keys() - set(present):
+            self._store.upload(files[name], f"{_trial_key(trial_id)}/{name}")
+
+    def attach_csv(self, path: Path) -> None:
+        with path.open("rb") as file:
+            name = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        self._store.upload(path, f"imports/csv/{name}.csv")
+
+    def _write_last(self, ending: str, content: bytes) -> None:
+        self._last_ns = max(time.time_ns(), self._last_ns + 1)
+        self._store.write(f"{_BATCHES}/{self._last_ns:020}-{ending}", content)
+
+
+def _trial_key(trial_id: str) -> str:
+    return f"imports/trials/{trial_id}"
+
+
+def _completed(batch: list[Measurement], store: Store) -> list[Measurement]:
+    """Adds what is the same for every trial, or depends on where the store is."""
+    for trial in batch:
+        trial.explain_nulls(f"The imported {trial.source} files don't have it.")
+        if trial.source != "csv":
+            trial.raw_uri = store.uri(_trial_key(trial.trial_id))
+    return batch

@@ -1,0 +1,78 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchfleet.artifacts.store import Store
+from benchfleet.importers.base import Options
+from benchfleet.importers.run import import_path
+from benchfleet.settings import SHIPPED, Settings
+from benchfleet.warehouse.migrate import open_warehouse
+from benchfleet.warehouse.query import run_sql
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).resolve().parents[3] / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the studies' published files are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(data):
+    return json.loads((data / "expected.json").read_text())
+
+
+class Home:
+    """A store and a warehouse of their own."""
+
+    def __init__(self, folder, validator):
+        settings = Settings(home=folder, include=SHIPPED / "include")
+        self.store, self.warehouse, self.validator = Store.of(settings), open_warehouse(settings), validator
+
+    def take(self, source, path, **options):
+        return import_path(source, path, Options(**options), self.store, self.warehouse, self.validator)
+
+    def rows(self, query="SELECT * FROM results ORDER BY started_at, repetition, trial_id"):
+        columns, rows = run_sql(self.warehouse, query)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def reason(self, metric):
+        return self.rows(f"SELECT DISTINCT reason FROM unmeasured WHERE metric = '{metric}'")[0]["reason"]
+
+    def findings(self):
+        return [row["code"] for row in self.rows("SELECT code FROM findings ORDER BY code")]
+
+
+@pytest.fixture(scope="session")
+def validator():
+    from benchfleet.quality.validator import Validator
+
+    return Validator(SHIPPED / "include")
+
+
+@pytest.fixture(scope="session")
+def new_home(tmp_path_factory, validator):
+    migrated = tmp_path_factory.mktemp("migrated")
+    Home(migrated, validator)
+    return lambda: Home(
+        shutil.copytree(migrated, tmp_path_factory.mktemp("home"), dirs_exist_ok=True), validator
+    )
+
+
+@pytest.fixture
+def home(new_home):
+    return new_home()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+        return path
+
+    return write

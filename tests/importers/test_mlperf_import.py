@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import pytest
+from pytest import approx
+
+from benchfleet.importers.mlperf_power import node_energy_j
+from benchfleet.model.measurement import Measurement
+from benchfleet.warehouse.load import load
+
+FOLDER = "v9.0/acme/results/box/ssd"
+
+
+def entry(time_s, key, value=None, **metadata):
+    body = {"time_ms": (1_700_000_000 + time_s) * 1000, "key": key, "value": value, "metadata": metadata}
+    return f":::MLLOG {json.dumps(body)}\n"
+
+
+@pytest.fixture
+def submit(write):
+    def submit(*runs):
+        for number, (run_s, status, *nodes_w) in enumerate(runs):
+            log = entry(0, "submission_benchmark", "ssd") + entry(0, "run_start")
+            log += entry(run_s, "run_stop", status=status) if status else ""
+            path = write(f"{FOLDER}/result_{number}.txt", log)
+            for node, power_w in enumerate(nodes_w):
+                power = entry(0, "power_measurement_start") + entry(run_s, "power_reading", power_w)
+                write(f"{FOLDER}/power/result_{number}/node_{node}.txt", power)
+        return path.parent
+
+    return submit
+
+
+def score(home):
+    (row,) = home.rows("SELECT * FROM mlperf_scores")
+    return row
+
+
+def test_energy_keeps_the_runs_that_time_kept_and_both_are_scaled(home, submit, write):
+    folder = submit(
+        (10, "success", 9, 1), (20, "success", 1, 1), (30, "success", 90, 10), (70, "success", 5, 5)
+    )
+    home.take("mlperf", folder)
+    assert (score(home)["score_s"], score(home)["energy_j"]) == (25, (40 + 3000) / 2)
+    write(f"{FOLDER}/scaling.json", '{"scaling_factor": 1.5}')
+    home.take("mlperf", folder)
+    assert (score(home)["score_s"], score(home)["energy_j"], score(home)["runs"]) == (37.5, 2280, 4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "score_s"),
+    [("aborted", "success", 30), (None, "success", 30), ("aborted", None, None)],
+)
+def test_one_run_that_did_not_converge_is_the_slowest_and_two_void(home, submit, first, second, score_s):
+    home.take("mlperf", submit((1, first), (10, second), (20, "success"), (30, "success"), (40, "success")))
+    assert score(home)["score_s"] == score_s
+    assert (score(home)["void_reason"] is None) == (score_s is not None)
+
+
+def test_a_kept_run_that_lacks_a_node_voids_only_the_energy(home, submit):
+    home.take("mlperf", submit((10, "success", 5, 5), (20, "success", 5), (30, "success", 5, 5)))
+    assert (score(home)["score_s"], score(home)["energy_j"]) == (20, None)
+
+
+def test_a_copy_elsewhere_changes_nothing(home, submit, tmp_path):
+    folder = submit((10, "success"), (20, "success"))
+    home.take("mlperf", folder)
+    assert home.take("mlperf", shutil.copytree(folder, tmp_path / "copy")).changed == 0
+    assert home.take("mlperf", folder / "result_1.txt").changed == 0
+
+
+def test_a_damaged_log_is_named_and_a_bad_factor_gives_no_score(home, submit, write):
+    folder = submit((10, "success"))
+    write(f"{FOLDER}/result_7.txt", entry(0, "run_start") + entry(5, "run_stop")[:-20])
+    imported = home.take("mlperf", folder)
+    assert imported.changed == 1
+    assert "result_7.txt, line 2: the run_stop entry is damaged" in imported.messages.problems[0]
+    write(f"{FOLDER}/scaling.json", '{"scaling_factor": "big"}')
+    imported = home.take("mlperf", folder)
+    assert not imported.verdicts
+    assert "scaling.json: scaling_factor is 'big'" in imported.messages.problems[1]
+
+
+@pytest.mark.parametrize(
+    ("stop_s", "mean_w"), [(4, 175), (-1_698_300_000, 287.5), (1_700_000_000_000, 287.5), (None, 287.5)]
+)
+def test_readings_are_weighed_by_the_time_since_the_one_before(write, stop_s, mean_w):
+    log = (
+        entry(-1, "power_reading", 999)
+        + entry(0, "power_measurement_start")
+        + entry(0, "conversion_eff", 0.5)
+    )
+    log += entry(1, "power_reading", 100) + entry(4, "power_reading", 200) + entry(8, "power_reading", 400)
+    log += entry(stop_s, "power_measurement_stop") if stop_s else ""
+    assert node_energy_j(write("node_0.txt", log), run_s=10) == approx(mean_w * 10 * 0.5)
+
+
+def test_measured_trials_have_a_score_and_no_power_supply_energy(home):
+    case = {"campaign_id": "night", "case_id": "ssd", "job": "ssd", "verdict": "trusted", "converged": True}
+    trials = [
+        Measurement(trial_id=f"{run_s}", time_to_target_s=run_s, gpu_energy_to_target_j=7 * run_s, **case)
+        for run_s in (1, 10, 20, 30)
+    ]
+    trials[0].verdict = "rejected"
+    trials.append(Measurement(trial_id="cancelled", status="cancelled", **case | {"converged": False}))
+    trials.append(Measurement(trial_id="no target", **case | {"converged": None}))
+    load(home.warehouse, trials)
+    assert (score(home)["score_s"], score(home)["gpu_energy_j"], score(home)["energy_j"]) == (25, 175, None)
