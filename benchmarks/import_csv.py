@@ -36,7 +36,7 @@ def time_import(rows: int) -> None:
         home = Path(folder)
         write_history(home / "history.csv", rows)
         env = {name: value for name, value in os.environ.items() if not name.startswith("BENCHFLEET_")}
-        command = [Path(sys.executable).with_name("benchfleet"), "import", "csv", home / "history.csv"]
+        command = [str(Path(sys.executable).with_name("benchfleet")), "import", "csv", f"{home}/history.csv"]
         started_s = time.monotonic()
         process = subprocess.Popen(command, env=env | {"BENCHFLEET_HOME": folder}, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

@@ -53,6 +53,7 @@ def test_files_as_people_save_them(read, text):
         ("job,started_at,seconds\na,2024-01-02,1", "no column is a metric"),
         ("job,date,duration_s\na,2024-01-02,1", "no column started_at"),
         ("job,started_at,loss,Loss\na,2024-01-02,1,2", "two columns"),
+        ('job,started_at,loss,note\na,2024-01-02,1,"open\na,2024-01-03,1,\n', "check the quotes"),
         (HEADER, "no rows"),
         ("", "empty"),
     ],

@@ -6,7 +6,10 @@ from pytest import approx
 
 from benchfleet.importers.mlperf_power import node_energy_j
 from benchfleet.model.measurement import Measurement
+from benchfleet.settings import Settings
+from benchfleet.warehouse.connection import Warehouse
 from benchfleet.warehouse.load import load
+from benchfleet.warehouse.migrate import migrate
 
 FOLDER = "v9.0/acme/results/box/ssd"
 
@@ -106,3 +109,11 @@ def test_measured_trials_have_a_score_and_no_power_supply_energy(home):
     trials.append(Measurement(trial_id="no target", **case | {"converged": None}))
     load(home.warehouse, trials)
     assert (score(home)["score_s"], score(home)["gpu_energy_j"], score(home)["energy_j"]) == (25, 175, None)
+
+
+def test_the_score_on_postgresql(home, submit, postgres, tmp_path):
+    home.warehouse = Warehouse.of(Settings(tmp_path, tmp_path, warehouse_url=postgres.new_database()))
+    migrate(home.warehouse)
+    folder = submit((1, "aborted", 9), (10, "success", 1), (20, "success", 2), (30, "success", 4))
+    assert [home.take("mlperf", folder).changed for _ in range(2)] == [4, 0]
+    assert (score(home)["score_s"], score(home)["energy_j"], score(home)["converged_runs"]) == (25, 80, 3)

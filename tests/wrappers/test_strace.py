@@ -23,7 +23,7 @@ def test_a_recorded_threaded_reader(data, expected):
     assert report["files"]["/data/model.ckpt"]["bytes_written"] == 300
     traffic = sorted((socket["bytes_read"], socket["bytes_written"]) for socket in report["sockets"].values())
     assert traffic == [(3, 9), (9, 3)]
-    assert report["most_repeated"] == []
+    assert [(read["file"], read["reads"]) for read in report["most_repeated"]] == [("/data/job.py", 3)]
 
 
 def test_content_that_looks_like_a_result_and_calls_that_fail():

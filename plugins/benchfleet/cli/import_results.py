@@ -1,5 +1,6 @@
 """`benchfleet import`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 from zoneinfo import ZoneInfo
@@ -43,7 +44,10 @@ def import_results(
 
     from benchfleet.quality.validator import Validator  # Takes seconds, so mistakes are reported first.
 
-    imported = import_path(format, path, options, store, warehouse, Validator(settings.include))
+    validator = Validator(settings.include)
+    # Trials hold no cycles, and at its usual pace the collector would walk each of them many times.
+    gc.set_threshold(200_000)
+    imported = import_path(format, path, options, store, warehouse, validator)
     for notice in imported.messages.notices:
         typer.echo(notice, err=True)
     verdicts = ", ".join(f"{imported.verdicts[name]:,} {name}" for name in ("trusted", "suspect", "rejected"))

@@ -12,6 +12,7 @@ _WITH_MARK = {
     ".": re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"[-+]?(\d{1,3}(\.\d{3})+|\d*)(,\d*)?([eE][-+]?\d+)?"),
 }
+_COMPACT_ISO = re.compile(r"\d{8}([T ].+)?")
 _YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4})(?!\d)")
 _DATE_AND_TIME = re.compile(
     r"(.+?)(?:(?:,? +|T)(\d{1,2})(:[\d:.]+) ?([AP]M)? ?(Z|UTC|GMT|[-+][\d:]+)?)?", re.I
@@ -55,11 +56,11 @@ def date_order_of(text: str) -> str | None:
 
 
 def read_time(text: str, file_order: str | None, timezone: tzinfo) -> datetime:
-    if re.fullmatch(r"\d{10}(\.\d+)?", text):
-        return datetime.fromtimestamp(float(text), UTC)
-    if not re.fullmatch(r"[\d.]{9,}", text) or _YEAR_LAST.match(text):
+    if text[4:5] == "-" or _COMPACT_ISO.fullmatch(text):
         with suppress(ValueError):
             return _in_utc(datetime.fromisoformat(text), timezone)
+    if re.fullmatch(r"\d{10}(\.\d+)?", text):
+        return datetime.fromtimestamp(float(text), UTC)
     if (parts := _DATE_AND_TIME.fullmatch(text)) and (day := _read_date(parts[1], file_order)):
         hour = int(parts[2] or 0)
         if parts[4]:

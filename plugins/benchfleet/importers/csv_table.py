@@ -49,7 +49,7 @@ class Table:
         """Each row that isn't empty, with the line that it starts on."""
         with _open(self.path) as file:
             lines = islice(file, self.header_line, None)
-            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
             number = self.header_line + 1
             try:
                 for cells in reader:
@@ -57,7 +57,7 @@ class Table:
                         yield number, stripped
                     number = self.header_line + reader.line_num + 1
             except csv.Error as error:
-                raise BadFile(self.path, number, f"{error}; look for a quote that isn't closed") from None
+                raise BadFile(self.path, number, f"{error}; check the quotes in this row") from None
 
 
 def _open(path: Path) -> TextIO:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import pickle
+import marshal
 import sqlite3
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
@@ -32,6 +32,11 @@ _IDENTITY = (
     "gpu_uuids",
     "driver_version",
 )
+_COLLECTIONS = {
+    name: type(field.default)
+    for name, field in Measurement.model_fields.items()
+    if isinstance(field.default, list | dict)
+}
 BATCH_TRIALS = 10_000
 
 
@@ -82,12 +87,13 @@ def _spooled(file: int, fields: dict[str, Any]) -> tuple[str, str, int, bytes]:
     fields["case_id"], fields["parameters"] = case
     started_at = fields["started_at"]
     fields.setdefault("campaign_id", f"csv-{started_at.date()}")
-    identity = [started_at.isoformat(), *map(fields.get, _IDENTITY)]
+    fields["started_at"] = started_at.isoformat()
+    identity = [fields["started_at"], *map(fields.get, _IDENTITY)]
     # A time of day tells trials apart, so that a corrected row replaces its old self. A bare date doesn't.
     if started_at.time() == time.min and fields.keys().isdisjoint(("trial_id", "repetition")):
         identity += sorted((name, value) for name, value in fields.items() if isinstance(value, float))
     peers = f"{fields['campaign_id']} {fields['case_id']} {fields.get('host')}"
-    return peers, json.dumps(identity), file, pickle.dumps(fields)
+    return peers, ascii(identity), file, marshal.dumps(fields)
 
 
 @lru_cache(maxsize=65_536)
@@ -102,7 +108,7 @@ def _trials(peers: Iterator[tuple[str, str, int, bytes]], messages: Messages) ->
         # Within a file each row is a trial. A later file repeats or corrects an earlier one.
         trials: dict[int, dict[str, Any]] = {}
         for _, rows in groupby(alike, key=itemgetter(2)):
-            trials |= enumerate(pickle.loads(row[3]) for row in rows)
+            trials |= enumerate(marshal.loads(row[3]) for row in rows)
         if len(trials) > 1 and trials[0] == trials[1]:
             messages.notice("some rows are exact repeats of others; each was imported as a trial")
         for occurrence, fields in trials.items():
@@ -117,7 +123,9 @@ def _trial(fields: dict[str, Any], key: str) -> Measurement:
         fields["findings"] = [
             Finding(code="imported_verdict", verdict=verdict, evidence=evidence, remedy=remedy)
         ]
-    return Measurement.model_validate(fields | {"trial_id": f"csv-{key}", "source": "csv"})
+    # Left out, these would be deep-copied from their defaults, which takes longer than all the rest.
+    empty: dict[str, Any] = {name: kind() for name, kind in _COLLECTIONS.items()}
+    return Measurement.model_validate(empty | fields | {"trial_id": f"csv-{key}", "source": "csv"})
 
 
 def _notice_near_names(jobs: set[str], messages: Messages) -> None:
