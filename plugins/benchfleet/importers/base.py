@@ -1,6 +1,5 @@
 """What the importers share."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -106,8 +105,3 @@ def files_under(path: Path, name: str) -> list[Path]:
 def read_lines(path: Path) -> list[str]:
     """A log can hold any bytes that its job printed."""
     return path.read_text(encoding="utf-8-sig", errors="replace").replace("\0", "").split("\n")
-
-
-def words_digest(lines: list[str]) -> str:
-    """The same for a log whatever its line ends and blank lines."""
-    return hashlib.sha256(" ".join(" ".join(lines).split()).encode()).hexdigest()

@@ -5,16 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.importers.base import (
-    BadFile,
-    Found,
-    Messages,
-    Options,
-    files_under,
-    new_trial,
-    read_lines,
-    words_digest,
-)
+from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial, read_lines
 from benchfleet.importers.tensorflow_log import record_failure, record_progress, replay
 from benchfleet.model.measurement import Measurement
 from benchfleet.parsers.tf_cnn_benchmarks import TfCnnBenchmarks
@@ -25,6 +16,7 @@ _FOLDERS = re.compile(
 )
 _DEVICE = re.compile(r"device: \d+, name: (.+?), pci bus id")
 _STEP_TIME = re.compile(r"images/sec: .* (\d{10})\s*$", re.M)
+_TIMES_AND_RATES = re.compile(r"\d\d:\d\d:\d\d\.\d+|\b\d{10}\b|images/sec: \S+")
 _THERMAL_ROW = re.compile(r"(\d{10}), *[^,]*,(.*)")
 
 
@@ -72,7 +64,7 @@ def _trial(log: Path, lines: list[str]) -> Measurement:
     first_step = _STEP_TIME.search(text)
     trial = new_trial(
         "lambda",
-        [case[0], log.name, words_digest(lines)],
+        [case[0], log.name, _TIMES_AND_RATES.findall(text)],
         case["model"],
         parameters,
         model=case["model"],

@@ -31,9 +31,9 @@ def _trial(report: Any) -> Measurement:
     if (duration_s := _number(report.get("time"), "time")) is None:
         raise ValueError("`time` is missing or not a number")
     epochs = list(_epochs(report["epoch_stats"]))
-    machine = f"{report.get('gpuinfo', '')}, {report.get('systeminfo', '')}"
+    machine = " ".join(f"{report.get('gpuinfo', '')}, {report.get('systeminfo', '')}".split())
 
-    def listed(label: str, value: str = r"[^\n]*?(?=, |,?\s*$)") -> str | None:
+    def listed(label: str, value: str = r".*?(?=, |,?\s*$)") -> str | None:
         found = re.search(rf"{re.escape(label)} *: *({value})", machine)
         return found[1] if found else None
 
