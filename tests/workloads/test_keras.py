@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from trainer import flags, main
 from trainer.data.loading import load
@@ -40,7 +41,7 @@ def describe_in_pytorch(name):
             layer.register_forward_hook(
                 lambda conv, _, out: products.append(out[0, 0].numel() * conv.weight.numel())
             )
-    task.predict({"inputs": torch.from_numpy(data.train.batch([0], 0)["inputs"])})
+    task.predict({"inputs": torch.from_numpy(data.train.batch(np.arange(1), 0)["inputs"])})
     # PyTorch's LSTM has two biases that only ever appear as their sum.
     parameters = sum(weight.numel() for name, weight in task.named_parameters() if "bias_hh" not in name)
     return [parameters, sum(products)]

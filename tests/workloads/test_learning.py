@@ -15,7 +15,7 @@ LEARNING = {
     "ssd300": "--steps 8",
     "maskrcnn": "--steps 4 --batch-size 2",
     "alexnet": f"{DEEP} --optimizer adam --learning-rate 1e-4",
-    "vgg16": f"{DEEP} --optimizer adam --learning-rate 1e-4",
+    "vgg16": f"{DEEP} --steps 12 --optimizer adam --learning-rate 1e-4",
     **dict.fromkeys(["resnet50", "resnet101", "resnet152", "inception3", "inception4"], DEEP),
 }
 FAST = ["lenet", "ncf", "lstm", "gnmt", "transformer-xl", "ssd300"]
@@ -66,3 +66,24 @@ def test_keras_reads_held_out_digits(script, framework):
 def test_ssd_finds_held_out_objects(pytorch):
     before, after = pytorch("ssd300 --small --steps 128 --eval-steps 1,128").values("accuracy")
     assert before < 0.1 < 0.3 < after
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "backbone", "theirs", "ours"),
+    [
+        ("ssd300", "vgg16", "features.28.weight", "network.backbone.extra.0.5.weight"),
+        ("maskrcnn", "resnet50", "layer4.2.conv3.weight", "network.backbone.body.layer4.2.conv3.weight"),
+    ],
+)
+def test_backbone_weights_reach_the_backbone_s_last_layer(tmp_path, model, backbone, theirs, ours):
+    import torch
+    import torchvision
+    from trainer import flags
+    from trainer.data.loading import load
+    from trainer.pytorch.models import build_task
+
+    weights, path = torchvision.models.get_model(backbone).state_dict(), tmp_path / "backbone.pt"
+    torch.save(weights, path)
+    options = flags.parse(["--framework=pytorch", f"--model={model}", f"--backbone-weights={path}"])
+    assert torch.equal(build_task(options, load(options)).state_dict()[ours], weights[theirs])

@@ -8,6 +8,7 @@ from trainer.engine import Engine
 from trainer.schedule import Schedule
 
 from benchfleet.parsers.jsonl import JsonLines
+from benchfleet.parsers.mlperf import MlPerf
 
 DIGITS = "lenet --data digits"
 
@@ -54,6 +55,8 @@ def test_stops_at_the_target_and_logs_success(pytorch, tmp_path):
     assert [event["value"] for event in events if event["key"] == "eval_accuracy"] == [*earlier, last]
     assert [event["key"] for event in events if event["key"].startswith("run_")] == ["run_start", "run_stop"]
     assert events[-1]["metadata"] == {"status": "success"}
+    *_, stop = MlPerf().parse((tmp_path / "result_0.txt").read_text())
+    assert (stop.clock, stop.converged) == ("stop", True)
 
 
 def test_a_missed_target_is_logged_as_aborted(pytorch, tmp_path):

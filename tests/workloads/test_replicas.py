@@ -12,7 +12,7 @@ def assert_same_training(one, two):
     assert two.epoch_losses == pytest.approx(one.epoch_losses, rel=1e-3)
     assert two.values("validation_loss") == pytest.approx(one.values("validation_loss"), rel=1e-3)
     assert sum(two.values("samples")) == sum(one.values("samples")) == 2 * 8 * 32
-    assert two.values("phase") == one.values("phase")
+    assert two.values("epoch") == one.values("epoch")
 
 
 def test_two_pytorch_replicas_train_like_one(pytorch, script):

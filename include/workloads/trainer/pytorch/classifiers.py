@@ -34,7 +34,7 @@ def build_network(model: str, classes: int) -> nn.Module:
 
 
 def memory_format(options: Options) -> torch.memory_format:
-    """Tensor cores want channels last; cuDNN's plain fp32 kernels want them first."""
+    """Channels last is for tensor cores, which plain fp32 does not use."""
     return torch.contiguous_format if options.precision == "fp32" else torch.channels_last
 
 
