@@ -1,6 +1,5 @@
 """Lasting changes in each case's history on each host, and whether the rest of the fleet moved too."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -115,7 +114,7 @@ def _change(
     mark = Mark(str(case_id), host, metric.name, history.started_at(night), step.change_pct, scope)
     identity = Identity(mark, *step.span)
     return Change(
-        change_id=hashlib.sha256(f"{case_id} {host} {metric.name} {mark.first_at}".encode()).hexdigest()[:12],
+        change_id=mark.change_id,
         case_id=mark.case_id,
         suite=suite,
         job=str(job),

@@ -62,10 +62,13 @@ def histories(
         return
     times_us = np.asarray(trials["started_at"].astype("int64"), dtype=np.int64)
     usable = trials["usable"].to_numpy()
-    nights = _nights(trials, _numbered(trials, ["case_id", "host"]), times_us)
+    # A trial without a time has no place in a history.
+    timed = trials["started_at"].notna().to_numpy()
+    times_us = np.where(timed, times_us, 0)
+    nights = _nights(trials, _numbered(trials, ["case_id", "host"]), times_us, timed)
     for metric in metrics:
         values = trials[metric.name].to_numpy()
-        rows = np.flatnonzero(usable & ~np.isnan(values))
+        rows = np.flatnonzero(usable & timed & ~np.isnan(values))
         if not len(rows):
             continue
         # A throughput in another unit is another quantity.
@@ -96,14 +99,14 @@ def _numbered(trials: pd.DataFrame, keys: list[str]) -> Ints:
     return np.asarray(trials.groupby(keys, dropna=False, sort=False).ngroup(), dtype=np.int64)
 
 
-def _nights(trials: pd.DataFrame, owners: Ints, times_us: Ints) -> Ints:
+def _nights(trials: pd.DataFrame, owners: Ints, times_us: Ints, timed: NDArray[np.bool_]) -> Ints:
     """Number the nights in time order: the trials of one campaign within one day.
 
     The day is centred on the hour at which the history usually runs, so midnight doesn't cut a night in two.
     """
     angles = times_us % DAY_US * (2 * np.pi / DAY_US)
-    clock = np.bincount(owners, np.cos(angles)) + 1j * np.bincount(owners, np.sin(angles))
-    has_usual_hour = np.abs(clock) > np.bincount(owners) / 2
+    clock = np.bincount(owners, np.cos(angles) * timed) + 1j * np.bincount(owners, np.sin(angles) * timed)
+    has_usual_hour = np.abs(clock) > np.bincount(owners, timed) / 2
     centres_us = np.where(has_usual_hour, np.angle(clock) * DAY_US / (2 * np.pi), DAY_US / 2).astype(np.int64)
     days = (times_us - centres_us[owners] + DAY_US // 2) // DAY_US
     return _numbered(trials[["campaign_id"]].assign(owner=owners, day=days), ["owner", "day", "campaign_id"])

@@ -1,5 +1,6 @@
 """Recognising a change that was seen before, although its estimated night and size shift as data arrives."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,6 +20,12 @@ class Mark:
     first_at: datetime
     change_pct: float
     scope: Scope
+
+    @property
+    def change_id(self) -> str:
+        return hashlib.sha256(
+            f"{self.case_id} {self.host} {self.metric} {self.first_at}".encode()
+        ).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

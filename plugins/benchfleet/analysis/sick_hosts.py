@@ -40,7 +40,9 @@ class SickHost:
     gpu_uuids: str | None
     symptom: str
     case_id: str
+    suite: str | None
     job: str
+    parameters: str | None
     metric: str
     first_at: datetime
     last_at: datetime
@@ -65,7 +67,9 @@ def find_sick_hosts(
         raise BadInput(f"the least signs of sickness must be above 0, not {least_pct}% and {least_c} °C")
     trials, baselines = prepared(results), Marks(accepted)
     trials = trials[trials["host"].notna()].reset_index(drop=True)
-    names = trials[["host", "gpu_name", "gpu_uuids", "case_id", "job"]].to_numpy(dtype=object)
+    names = trials[["host", "gpu_name", "gpu_uuids", "case_id", "suite", "job", "parameters"]].to_numpy(
+        dtype=object
+    )
     sick = []
     for fleet in histories(trials, ["host", "gpu_name", "gpu_uuids"], metrics_named(SYMPTOMS)):
         least = least_c / 100 if fleet[0].metric.is_temperature else float(np.log1p(least_pct / 100))
@@ -118,7 +122,7 @@ def _sick_host(
     step: Step, level_now: float, peer_move: float, peers: int, names: list[str | None]
 ) -> SickHost:
     history, metric = step.history, step.history.metric
-    host, gpu_name, gpu_uuids, case_id, job = names
+    host, gpu_name, gpu_uuids, case_id, suite, job, parameters = names
     before, after = step.values[0], metric.from_level(level_now)
     mark = Mark(str(case_id), host, metric.name, history.started_at(step.night), step.change_pct, "host")
     return SickHost(
@@ -127,7 +131,9 @@ def _sick_host(
         gpu_uuids=gpu_uuids,
         symptom=SYMPTOMS[metric.name],
         case_id=mark.case_id,
+        suite=suite,
         job=str(job),
+        parameters=parameters,
         metric=metric.name,
         first_at=mark.first_at,
         last_at=history.started_at(-1),

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Self
 
 import sqlalchemy as sa
+from filelock import FileLock
 
 from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.settings import Settings
 
 _WRITER_LOCK_ID = 0x62656E6368
+_ANALYSIS_LOCK_ID = _WRITER_LOCK_ID + 1
 
 
 class WarehouseUnavailable(BenchfleetError):
@@ -71,6 +73,18 @@ class Warehouse:
             connection.exec_driver_sql(lock)
             yield connection
             connection.commit()
+
+    @contextmanager
+    def analysing(self) -> Iterator[None]:
+        """Analyses take turns, so that two can't tell of one change. Loading goes on meanwhile."""
+        if self.is_shared:
+            with self._connection() as connection:
+                connection.exec_driver_sql(f"SELECT pg_advisory_lock({_ANALYSIS_LOCK_ID})")
+                connection.commit()  # The lock lasts as long as the connection, with no transaction left open.
+                yield
+        else:
+            with FileLock(f"{self.engine.url.database}.analysis.lock"):
+                yield
 
     @contextmanager
     def _connection(self) -> Iterator[sa.Connection]:

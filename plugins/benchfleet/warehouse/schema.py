@@ -10,6 +10,7 @@ from benchfleet.model.finding import Finding
 from benchfleet.model.measurement import Action, Epoch, GpuResult, Phase
 from benchfleet.model.outcome import CampaignRecord, Stop
 from benchfleet.model.result import Result
+from benchfleet.warehouse.answer_rows import ChangeRow, SickHostRow
 from benchfleet.warehouse.case_statistics import CaseStatistics
 
 metadata = sa.MetaData()
@@ -88,5 +89,9 @@ case_statistics = sa.Table(
     *_columns(CaseStatistics),
     sa.Index("statistics_by_campaign", "campaign_id"),
     sa.Index("statistics_by_case", "case_id", "started_at"),
+    sa.Index("statistics_by_job", "job", "started_at"),
+    sa.Index("statistics_by_host", "host", "started_at"),
     sa.Index("statistics_by_time", "started_at"),
 )
+changes = sa.Table("changes", metadata, *_columns(ChangeRow))
+sick_hosts = sa.Table("sick_hosts", metadata, *_columns(SickHostRow))

@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("planned_trials", sa.BigInteger()),
         sa.Column("usable_trials", sa.BigInteger()),
         sa.Column("problem", sa.Text()),
+        sa.Column("unfinished", sa.Text()),
         sa.PrimaryKeyConstraint("campaign_id"),
     )
     op.create_index("campaigns_by_time", "campaigns", ["started_at"])
@@ -62,7 +63,33 @@ def upgrade() -> None:
     )
     op.create_index("statistics_by_campaign", "case_statistics", ["campaign_id"])
     op.create_index("statistics_by_case", "case_statistics", ["case_id", "started_at"])
+    op.create_index("statistics_by_host", "case_statistics", ["host", "started_at"])
+    op.create_index("statistics_by_job", "case_statistics", ["job", "started_at"])
     op.create_index("statistics_by_time", "case_statistics", ["started_at"])
+    op.create_table(
+        "changes",
+        sa.Column("change_id", sa.Text()),
+        sa.Column("suite", sa.Text()),
+        sa.Column("job", sa.Text()),
+        sa.Column("parameters", sa.Text()),
+        sa.Column("host", sa.Text()),
+        sa.Column("metric", sa.Text()),
+        sa.Column("first_at", sa.DateTime(timezone=True)),
+        sa.Column("change_pct", sa.Double()),
+        sa.Column("scope", sa.Text()),
+        sa.Column("worse", sa.Boolean()),
+        sa.Column("accepted", sa.Boolean()),
+        sa.Column("is_latest", sa.Boolean()),
+        sa.Column("before", sa.Double()),
+        sa.Column("after", sa.Double()),
+        sa.Column("nights_before", sa.BigInteger()),
+        sa.Column("nights_after", sa.BigInteger()),
+        sa.Column("peers", sa.BigInteger()),
+        sa.Column("peers_moved", sa.BigInteger()),
+        sa.Column("environment_changes", sa.Text()),
+        sa.Column("trials_left_out", sa.BigInteger()),
+        sa.Column("case_id", sa.Text()),
+    )
     op.create_table(
         "epochs",
         sa.Column("trial_id", sa.Text(), nullable=False),
@@ -105,6 +132,27 @@ def upgrade() -> None:
         sa.Column("done", sa.Boolean()),
         sa.Column("detail", sa.Text()),
         sa.PrimaryKeyConstraint("trial_id", "position"),
+    )
+    op.create_table(
+        "sick_hosts",
+        sa.Column("change_id", sa.Text()),
+        sa.Column("host", sa.Text()),
+        sa.Column("symptom", sa.Text()),
+        sa.Column("suite", sa.Text()),
+        sa.Column("job", sa.Text()),
+        sa.Column("parameters", sa.Text()),
+        sa.Column("metric", sa.Text()),
+        sa.Column("first_at", sa.DateTime(timezone=True)),
+        sa.Column("last_at", sa.DateTime(timezone=True)),
+        sa.Column("before", sa.Double()),
+        sa.Column("after", sa.Double()),
+        sa.Column("change_pct", sa.Double()),
+        sa.Column("peers_change_pct", sa.Double()),
+        sa.Column("peers", sa.BigInteger()),
+        sa.Column("trials_left_out", sa.BigInteger()),
+        sa.Column("gpu_name", sa.Text()),
+        sa.Column("gpu_uuids", sa.Text()),
+        sa.Column("case_id", sa.Text()),
     )
     op.create_table(
         "stops",
