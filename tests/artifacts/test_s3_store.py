@@ -44,5 +44,6 @@ def test_an_outage_is_not_taken_for_a_missing_file_and_loses_nothing(store, s3):
 
 
 def test_the_server_listens_only_on_loopback(s3):
-    sockets = psutil.Process(s3.process.pid).net_connections()
+    processes = [psutil.Process(server.process.pid) for server in (s3, s3.storage)]
+    sockets = [socket for process in processes for socket in process.net_connections()]
     assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}

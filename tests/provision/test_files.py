@@ -85,6 +85,13 @@ def test_a_killed_step_shows_its_last_output_and_starts_again_clean(lab):
     assert Path(lab.provide(campaign).values["built"], "edited").exists()
 
 
+def test_a_folder_named_inside_a_script_is_an_input(lab):
+    resources = {"built": {"steps": [["sh", "-c", "cp {suite_dir}/source/* .; true"]]}}
+    for text in ("one", "two"):
+        lab.write("source/main.c", text)
+        assert Path(lab.provide(lab.plan(resources)).values["built"], "main.c").read_text() == text
+
+
 def test_a_placeholder_of_the_trial_is_refused(lab):
     with pytest.raises(BenchfleetError, match=r"resource built: \{trial_dir\} is not known"):
         lab.provide(lab.plan({"built": {"steps": [["ls", "{trial_dir}"]]}}))

@@ -56,9 +56,22 @@ class Cache:
             write_atomically(marker, folder.name.encode())
             return folder, False
 
+    def contents_of(self, path: Path, counts: Callable[[Path], bool] = lambda _: True) -> str:
+        """Of a file, or of what counts in a folder."""
+        if self.holds(path):
+            return str(path)
+        path = path.resolve()
+        found = [path] if path.is_file() else path.rglob("*")
+        return self.contents(path, (each for each in found if counts(each.relative_to(path))))
+
     def contents(self, root: Path, paths: Iterable[Path]) -> str:
         """A digest of files' names, modes and bytes. They are read again only if one was touched."""
-        states = {path: path.lstat() for path in sorted(paths)}
+        holds_home = self.home.is_relative_to(root)
+        states = {
+            path: path.lstat()
+            for path in sorted(paths)
+            if not (holds_home and path.is_relative_to(self.home))
+        }
         touched = [(path, state.st_ino, state.st_size, state.st_ctime_ns) for path, state in states.items()]
         memo = self.home / "resources" / ".contents" / digest(root)
         with suppress(FileNotFoundError):

@@ -1,6 +1,8 @@
 """Downloads, build steps and data disks."""
 
 import base64
+import os
+import re
 import shutil
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -37,9 +39,8 @@ def download(resource: Download, cache: Cache) -> Made:
 
 def build(resource: BuildSteps, cache: Cache, site: Site) -> Made:
     source = site.suite_dir / resource.copy_from if resource.copy_from else None
-    named = [Path(word) for step in resource.steps for word in step if word.startswith(f"{site.suite_dir}/")]
-    scripts = [sha256_of(path) for path in named if path.is_file() and not cache.holds(path)]
-    copied = cache.contents(source, source.rglob("*")) if source and not cache.holds(source) else None
+    inputs = {*_named_paths(resource, site), *filter(None, [source])}
+    contents = {str(path): cache.contents_of(path) for path in inputs}
 
     def make(folder: Path) -> None:
         if source:
@@ -47,7 +48,7 @@ def build(resource: BuildSteps, cache: Cache, site: Site) -> Made:
         for step in resource.steps:
             run(step, site, folder)
 
-    folder, reused = cache.folder([resource.steps, source, copied, scripts], make)
+    folder, reused = cache.folder([resource.steps, source, contents], make)
     return Made(str(folder), f"built in {folder}", reused)
 
 
@@ -65,6 +66,15 @@ def mount(resource: Disk, site: Site) -> Made:
     if _mounted_at(point) != (Path(resource.disk).resolve(), True):
         raise BenchfleetError(f"{point} is not {resource.disk}, read-only; unmount what is there")
     return Made(str(point), f"{resource.disk} read-only at {point}", reused)
+
+
+def _named_paths(resource: BuildSteps, site: Site) -> list[Path]:
+    """What the steps name in the suite's folder, as an argument or inside one."""
+    words, folder = [word for step in resource.steps for word in step], re.escape(str(site.suite_dir))
+    texts = [
+        text for word in words for rest in (".*", r"[^\s'\";*]*") for text in re.findall(folder + rest, word)
+    ]
+    return [Path(text) for text in texts if os.path.exists(text)]  # noqa: PTH110 (a script is too long a name)
 
 
 def _mounted_at(point: Path) -> tuple[Path, bool] | None:

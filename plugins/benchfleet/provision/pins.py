@@ -28,7 +28,11 @@ def pin(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, 
     one_host = len(campaign.hosts) == 1
     for case in campaign.cases:
         for name, resource in resources_of(case).items():
-            if not isinstance(resource, _MOVING) or (key := pin_key(resource, case)) in pins:
+            try:
+                key = pin_key(resource, case)
+            except BenchfleetError:
+                continue  # The case's own trials fail with the same error.
+            if not isinstance(resource, _MOVING) or key in pins:
                 continue
             if isinstance(resource, Venv) and one_host and LOCAL not in campaign.hosts:
                 continue  # That host knows best what its own Python can install.

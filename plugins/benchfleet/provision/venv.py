@@ -62,7 +62,7 @@ def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: Site) -> M
     inputs = [
         _identity(python, site),
         [without_login(argument) for argument in resource.venv],
-        [_contents(path, cache) for path in sorted(stated.paths)],
+        [cache.contents_of(path, _is_source) for path in sorted(stated.paths)],
         site.campaign_id if "unresolved" in pins else pins,
     ]
     folder, reused = cache.folder(inputs, install, lambda folder: (folder / "bin/python").exists())
@@ -107,13 +107,8 @@ def _installed(folder: Path) -> list[tuple[str, str, dict[str, Any] | None]]:
     return packages
 
 
-def _contents(path: Path, cache: Cache) -> str:
-    if cache.holds(path):
-        return str(path)
-    if path.is_file():
-        return cache.contents(path, [path])
-    files = (file for file in path.rglob("*") if not _WRITTEN_BY_BUILDS.search(str(file.relative_to(path))))
-    return cache.contents(path, files)
+def _is_source(path: Path) -> bool:
+    return not _WRITTEN_BY_BUILDS.search(str(path))
 
 
 def _find_python(resource: Venv, site: Site) -> str | None:
