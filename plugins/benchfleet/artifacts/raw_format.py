@@ -55,3 +55,8 @@ def reference(measurement: Measurement) -> MeasurementRef:
 
 def _checksum(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def from_summary(ref: MeasurementRef) -> Measurement:
+    check_version(ref.summary["format_version"], ref.uri)
+    return Measurement.model_validate(ref.summary)

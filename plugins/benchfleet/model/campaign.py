@@ -50,6 +50,8 @@ class Campaign(BaseModel):
     seed: int
     note: str | None = None
     deadline: datetime | None = None
+    resumption: str | None = None
+    """Tells the runs of a resumed campaign from the earlier ones."""
     pins: dict[str, Any] = {}
     """What moving references, such as a branch or an image's tag, stood for when the campaign began."""
     env_digests: dict[str, str] = {}
@@ -117,10 +119,26 @@ class Campaign(BaseModel):
             if not order or place == 0:
                 shuffler = random.Random(f"{self.seed}/{host}/{round_number}")
                 order = shuffler.sample(self.cases, len(self.cases))
-            yield Trial(self, host, position, order[place], round_number + 1)
+            yield Trial(
+                f"{self.id}-{host}-{position + 1}", self, host, position, order[place], round_number + 1
+            )
 
     def trial(self, host: str, position: int) -> "Trial":
         return next(self.trials(host, position, position + 1))
+
+    def limits(self, host: str, now: datetime) -> list[tuple[datetime, str]]:
+        """The times at which trials on a host must end, each with its reason."""
+        limits = [(self.deadline, "The campaign's time ran out.")] if self.deadline else []
+        if hours := self.hosts[host].hours:
+            reason = f"The host's hours are {hours.start:%H:%M} to {hours.end:%H:%M}, {hours.timezone}."
+            limits.append((hours.open_until(now) or now, reason))
+        return limits
+
+    def why_closed(self, host: str, now: datetime) -> str | None:
+        """Why no trial may start on a host now, if none may."""
+        if drained := self.hosts[host].drained:
+            return f"The host is drained: {drained}"
+        return next((reason for end, reason in self.limits(host, now) if end <= now), None)
 
     def without_env_values(self) -> Self:
         """The form that is stored and passed by XCom. Hosts read the values from the suite's file."""
@@ -161,15 +179,12 @@ def deadline_of(suite: Suite, start: datetime) -> datetime | None:
 
 @dataclass(frozen=True)
 class Trial:
+    id: str
     campaign: Campaign
     host: str
     position: int
     case: Case
     repetition: int
-
-    @property
-    def id(self) -> str:
-        return f"{self.campaign.id}-{self.host}-{self.position + 1}"
 
     @property
     def entry(self) -> Host:
@@ -193,6 +208,7 @@ class Trial:
             note=self.campaign.note,
             status=status,
             status_reason=reason,
+            converged=None if settings.target_accuracy is None else False,
             batch_size=settings.batch_size if isinstance(settings.batch_size, int) else None,
             **settings.model_dump(
                 include={"model", "framework", "mode", "precision", "wrapper", "target_accuracy"}

@@ -85,6 +85,13 @@ class Case:
             labels["batch_size"] = self.settings.batch_size
         return labels | self.parameters | self.derived
 
+    @property
+    def preview_values(self) -> dict[str, Any]:
+        """For showing a command: what only the host knows stays a placeholder."""
+        known = {name: value for name, value in self.values.items() if not isinstance(value, BatchRule)}
+        later = (*HOST_PLACEHOLDERS, *self.suite.resources, *self.values)
+        return {name: f"{{{name}}}" for name in later} | known
+
     @cached_property
     def resources(self) -> list[str]:
         """The resources that this case needs, each after those that it needs itself."""

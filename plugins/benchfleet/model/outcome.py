@@ -50,6 +50,8 @@ class CampaignRecord(BaseModel, use_attribute_docstrings=True):
     """`trusted` or `suspect`."""
     problem: str | None = None
     """Why the campaign failed, or NULL."""
+    unfinished: str | None = None
+    """How many of its trials were cancelled and why, or NULL."""
 
 
 class Outcome(CampaignRecord):

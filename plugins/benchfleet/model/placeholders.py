@@ -9,7 +9,7 @@ from typing import Any
 from benchfleet.model.errors import BadInput
 
 # Other braces, such as JSON's and a shell's ${NAME}, are left as they are.
-_PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
+_PLACEHOLDER = re.compile(r"\{(\{+[A-Za-z_]\w*\}+)\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash"}
 
 
@@ -19,6 +19,11 @@ class Template(str):
 
 def as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def escape(text: str) -> str:
+    """The template that fills in as this very text."""
+    return _PLACEHOLDER.sub(lambda match: f"{{{match[0]}}}", text)
 
 
 def names_in(block: Any) -> Iterator[str]:
@@ -56,11 +61,11 @@ def fill_value(field: Any, values: Mapping[str, Any]) -> Any:
     return fill(field, values) if isinstance(field, str) else field
 
 
-def fill_command(command: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+def fill_command(command: Sequence[str], values: Mapping[str, Any], check_shell: bool = True) -> list[str]:
     """Each item gives one argument, but for a placeholder that picks one of the author's lists."""
     templates = list(_splice(command, values))
     arguments = [fill(template, values) for template in templates]
-    for position in _shell_scripts(arguments):
+    for position in _shell_scripts(arguments) if check_shell else ():
         for name in names_in(templates[position]):
             text = fill(f"{{{name}}}", values)
             if text and shlex.quote(text) != text:

@@ -48,6 +48,8 @@ class Suite(Conditions):
     time_budget_s: PositiveFloat | None = None
     stop_at: time | None = None
     """The time of day at which a campaign ends, finished or not."""
+    load_every_s: PositiveFloat = 300
+    """How often a running campaign's finished trials reach the warehouse."""
     variables: dict[Identifier, DeclaredVariable] = {}
     sampling: dict[str, float | Placeholder] = {}
     resources: dict[Identifier, Resource] = {}

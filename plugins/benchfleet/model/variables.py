@@ -40,6 +40,13 @@ class Variable(Config):
         items = [item.strip() for item in given.split(",") if item] if isinstance(given, str) else given
         return [self._parse_item(item) for item in (items if isinstance(items, list) else [items])]
 
+    def for_form(self, given: Any) -> Any:
+        """The value as the trigger form holds it: lists, and choices of mixed types, are text there."""
+        value = self.parse(given)
+        if isinstance(value, list):
+            return [as_text(item) for item in value]
+        return as_text(value) if self.item_type is str else value
+
     def _parse_item(self, given: Any) -> Scalar:
         try:
             value: Scalar = TypeAdapter(self.item_type).validate_python(as_text(given))

@@ -33,7 +33,7 @@ def end_processes(trial_id: str, session_id: int | None = None) -> int:
             with suppress(psutil.Error):
                 getattr(process, signal_name)()
         deadline = time.monotonic() + STOP_GRACE_S
-        while (remaining := {p for p in remaining if _is_alive(p)}) and time.monotonic() < deadline:
+        while (remaining := {p for p in remaining if is_alive(p)}) and time.monotonic() < deadline:
             time.sleep(0.02)
         # A dying process can fork.
         remaining |= _find(trial_id, session_id) if found else set()
@@ -47,10 +47,10 @@ def _find(trial_id: str, session_id: int | None) -> set[psutil.Process]:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 found |= {process, *process.children(recursive=True)}
-    return {process for process in found if _is_alive(process)}
+    return {process for process in found if is_alive(process)}
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -1,0 +1,3 @@
+from benchfleet.cli.main import main
+
+main()

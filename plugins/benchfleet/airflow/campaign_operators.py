@@ -1,0 +1,113 @@
+"""Planning a campaign, and dispatching its trials. Only the DAG factory uses these."""
+
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from benchfleet.airflow import names
+from benchfleet.airflow.docker import docker_client, registry_login
+from benchfleet.airflow.task_context import pull_campaign, run_type, settings_of, with_warehouse
+from benchfleet.airflow.trial_queue import AirflowTrialQueue, TrialEndTrigger
+from benchfleet.artifacts.store import Store
+from benchfleet.campaign import planning, settle
+from benchfleet.campaign.dispatch import advance, planned
+from benchfleet.campaign.gather import gather
+from benchfleet.model.campaign import Campaign
+from benchfleet.model.errors import BenchfleetError
+from benchfleet.model.outcome import HostProgress
+
+
+class PlanOperator(BaseOperator):
+    """Pushes the campaign, and returns its hosts."""
+
+    def __init__(self, *, suite_file: Path, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.suite_file = suite_file
+
+    def execute(self, context: Context) -> list[str]:
+        settings, run = settings_of(context), context["dag_run"]
+        key, now = f"{run.dag_id}/{run.run_id}", run.start_date or run.run_after
+        try:
+            campaign = planning.plan(settings, self.suite_file, run.conf or {}, key, now, run_type(context))
+        except BenchfleetError as error:
+            context["ti"].xcom_push(names.ERROR_KEY, str(error))
+            raise AirflowFailException(str(error)) from None
+        campaign = planning.begin(settings, campaign, docker_client, registry_login)
+        context["ti"].xcom_push(names.CAMPAIGN_KEY, campaign.model_dump(mode="json"))
+        self.log.info(
+            "Campaign %s has %d trials a host; seed %d", campaign.id, campaign.trials_per_host, campaign.seed
+        )
+        return list(campaign.hosts)
+
+
+class DispatchOperator(BaseOperator):
+    """Keeps one host's trial DAG fed. It holds no task slot while it waits."""
+
+    def __init__(self, *, host: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.host = host
+
+    def execute(self, context: Context, event: Any = None, progress: Any = None) -> None:
+        campaign = pull_campaign(context)
+        assert campaign is not None
+        known = HostProgress.model_validate(progress or {})
+        known.loaded_at = known.loaded_at or datetime.now(UTC)
+        queue = AirflowTrialQueue(context, Store.of(settings_of(context)))
+        entry = campaign.hosts[self.host]
+        if event and event["host_is_down"]:
+            known.ended_early = (
+                f"The host is down: none of its tasks ran for {entry.down_after_s:g} s. "
+                "`benchfleet doctor` looks for a missing worker and a paused DAG."
+            )
+        else:
+            advance(campaign, self.host, known, queue, datetime.now(UTC))
+        context["ti"].xcom_push(names.PROGRESS_KEY, known.model_dump(mode="json"))
+        if not known.waiting_for or (event and event["host_is_down"]):
+            if known.ended_early:
+                self.log.warning("The remaining trials on %s are not run. %s", self.host, known.ended_early)
+            return
+        self._load_if_due(context, campaign, known, queue)
+        trigger = TrialEndTrigger(
+            names.trial_dag_id(self.host),
+            names.trial_run_id(campaign.trial(self.host, known.waiting_for[0])),
+            entry.down_after_s,
+            poll_s=max(1, len(campaign.hosts) / 20),
+        )
+        self.defer(trigger=trigger, method_name="execute", kwargs={"progress": known.model_dump(mode="json")})
+
+    def _load_if_due(
+        self, context: Context, campaign: Campaign, known: HostProgress, queue: AirflowTrialQueue
+    ) -> None:
+        assert known.loaded_at is not None
+        is_due = datetime.now(UTC) >= known.loaded_at + timedelta(seconds=campaign.suite.load_every_s)
+        if not is_due or known.loaded_up_to >= known.waiting_for[0]:
+            return
+        settings = settings_of(context)
+        store = Store.of(settings)
+        try:
+            with settle.between_trials(settings):
+                trials = planned(campaign, self.host, known, known.loaded_up_to, known.waiting_for[0])
+                measurements = [
+                    gather(store, trial, queue.ref(trial), settle.NO_MEASUREMENT) for trial in trials
+                ]
+                settle.validate(settings, measurements)
+                settle.store_rows(with_warehouse(settings), measurements, [settle.opening_outcome(campaign)])
+            known.loaded_up_to = known.waiting_for[0]
+        except BenchfleetError as error:
+            self.log.warning("The trials go on, and are loaded later: %s", error)
+        known.loaded_at = datetime.now(UTC)
+
+
+class BrokenSuiteOperator(BaseOperator):
+    """Fails with what is wrong, so that a suite that can't be read has a red night and not a silent one."""
+
+    def __init__(self, *, error: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.error = error
+
+    def execute(self, context: Context) -> None:
+        context["ti"].xcom_push(names.ERROR_KEY, self.error)
+        raise AirflowFailException(self.error)

@@ -1,0 +1,83 @@
+"""Starting a campaign in a running Airflow, following it and cancelling it, through the REST API."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from benchfleet.airflow import names
+from benchfleet.airflow.rest import AirflowApi, run_path
+from benchfleet.model.campaign import Campaign
+from benchfleet.model.errors import BadInput, BenchfleetError
+from benchfleet.model.outcome import HostProgress
+from benchfleet.model.suite import Suite
+
+
+def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Airflow checks a run's config against the form, so text from a command line has to be typed first."""
+    variables = suite.all_variables()
+    return {
+        name: variables[name].for_form(value) if name in variables else value
+        for name, value in config.items()
+    }
+
+
+@dataclass
+class CampaignRun:
+    api: AirflowApi
+    dag_id: str
+    run_id: str
+    _campaign: Campaign | None = None
+
+    @classmethod
+    def trigger(cls, api: AirflowApi, suite: str, config: Mapping[str, Any]) -> Self:
+        dag_id = names.campaign_dag_id(suite)
+        dag = api.get(f"dags/{dag_id}")
+        if dag is None or dag["is_stale"]:
+            raise BadInput(f"Airflow at {api.url} has no DAG {dag_id}; put the suite in its include/suites/")
+        if dag["is_paused"]:
+            raise BenchfleetError(f"{dag_id} is paused; unpause it at {api.url}")
+        run = api.request("POST", f"dags/{dag_id}/dagRuns", json={"logical_date": None, "conf": dict(config)})
+        return cls(api, dag_id, run["dag_run_id"])
+
+    @property
+    def path(self) -> str:
+        return run_path(self.dag_id, self.run_id)
+
+    def state(self) -> str:
+        return str(self.api.get(self.path)["state"])
+
+    def campaign(self) -> Campaign | None:
+        """None until it has been planned."""
+        if self._campaign is None and (stored := self.xcom(names.PLAN, names.CAMPAIGN_KEY)):
+            self._campaign = Campaign.model_validate(stored)
+        return self._campaign
+
+    def ended_trials(self) -> int:
+        if (campaign := self.campaign()) is None:
+            return 0
+        pattern = f"{campaign.id}-%.{campaign.resumption}" if campaign.resumption else f"{campaign.id}-"
+        runs = self.api.get("dags/~/dagRuns", run_id_pattern=pattern, state=list(names.ENDED), limit=1)
+        return int(runs["total_entries"])
+
+    def tasks(self) -> list[dict[str, Any]]:
+        return self.api.get_all(f"{self.path}/taskInstances", "task_instances")
+
+    def xcom(self, task_id: str, key: str, map_index: int = -1) -> Any:
+        path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
+        entry = self.api.get(path, map_index=map_index, stringify=False)
+        return entry and entry["value"]
+
+    def last_known(self) -> tuple[Campaign | None, dict[str, HostProgress]]:
+        """As much as an Airflow that may be failing still tells."""
+        progress = {}
+        with suppress(BenchfleetError):
+            for index, host in enumerate(campaign.hosts if (campaign := self.campaign()) else ()):
+                progress[host] = HostProgress.model_validate(
+                    self.xcom(names.DISPATCH, names.PROGRESS_KEY, index) or {}
+                )
+        return self._campaign, progress
+
+    def cancel(self) -> None:
+        """Running jobs stop, and the campaign goes on to load what it has."""
+        self.api.request("PATCH", self.path, json={"state": "failed"})

@@ -1,0 +1,35 @@
+"""What benchfleet's DAGs, tasks and XComs are called. Importing this doesn't import Airflow."""
+
+from benchfleet.model.campaign import Trial
+
+WAREHOUSE_CONNECTION = "benchfleet_warehouse"
+RESULTS_ASSET = "benchfleet://results"
+TRIAL_DAG_PREFIX = "benchfleet_host."
+CAMPAIGN_DAG_PREFIX = "benchfleet."
+ONLY_SUITE_VARIABLE = "_BENCHFLEET_ONLY_SUITE"
+"""Set by `benchfleet run` for an Airflow of its own, which must not start anyone's nightly."""
+
+PLAN, DISPATCH, VALIDATE, LOAD, ANALYSE = "plan", "dispatch", "validate", "load", "analyse"
+PROVISION, DROP_CACHES, COOLDOWN, MEASURE, RESTORE = (
+    "provision",
+    "drop_caches",
+    "cooldown",
+    "measure",
+    "restore",
+)
+CAMPAIGN_KEY, PROGRESS_KEY, MEASUREMENT_KEY, ERROR_KEY = "campaign", "progress", "measurement", "error"
+ENDED = ("success", "failed")
+"""A DAG run's last states."""
+
+
+def campaign_dag_id(suite: str) -> str:
+    return CAMPAIGN_DAG_PREFIX + suite
+
+
+def trial_dag_id(host: str) -> str:
+    return TRIAL_DAG_PREFIX + host
+
+
+def trial_run_id(trial: Trial) -> str:
+    resumption = trial.campaign.resumption
+    return f"{trial.id}.{resumption}" if resumption else trial.id

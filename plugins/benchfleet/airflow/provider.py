@@ -1,0 +1,12 @@
+"""What `airflow providers list` shows."""
+
+from typing import Any
+
+
+def provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "benchfleet",
+        "name": "benchfleet",
+        "description": "Benchmarks ML training on a fleet of GPU hosts.",
+        "operators": [{"integration-name": "benchfleet", "python-modules": ["benchfleet.airflow.operators"]}],
+    }

@@ -1,0 +1,183 @@
+"""Validating, loading and analysing. They run away from the hosts, or between trials."""
+
+import copy
+import time
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from typing import Any, cast
+
+from airflow.sdk import Asset, BaseNotifier, BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from benchfleet.airflow import names
+from benchfleet.airflow.task_context import (
+    configured_trial,
+    pull,
+    pull_campaign,
+    pull_ref,
+    settings_of,
+    with_warehouse,
+)
+from benchfleet.airflow.trial_operators import TrialStep
+from benchfleet.airflow.trial_queue import AirflowTrialQueue
+from benchfleet.artifacts.store import Store
+from benchfleet.campaign import settle
+from benchfleet.campaign.gather import gather
+from benchfleet.campaign.records import Validated, read_validated, write_validated
+from benchfleet.campaign.retention import prune
+from benchfleet.model.campaign import Campaign, Trial
+from benchfleet.model.errors import BadInput
+from benchfleet.model.measurement import Measurement
+from benchfleet.model.outcome import HostProgress
+
+RESULTS = Asset(names.RESULTS_ASSET)
+"""Updated by each load, for DAGs that run on new results."""
+
+_LAST_TRIAL_PATIENCE_S = 60
+# About an hour in all, for a warehouse or a store that is down.
+_PATIENT = {"retries": 9, "retry_delay": timedelta(seconds=8), "retry_exponential_backoff": 2}
+Gathered = tuple[Campaign, dict[str, HostProgress], list[Measurement]]
+
+
+class ValidateOperator(BaseOperator):
+    """Gives every trial upstream of it a verdict, those that failed or never ran too."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"trigger_rule": "all_done", **_PATIENT, **kwargs})
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        settings = settings_of(context)
+        store = Store.of(settings)
+        gathered = list(self._from_operators(context, store)) or [self._from_campaign(context, store)]
+        with settle.between_trials(settings):
+            measurements = [trial for _, _, trials in gathered for trial in trials]
+            settle.validate(settings, measurements)
+            outcomes = [settle.close(store, *each, datetime.now(UTC)) for each in gathered]
+            return write_validated(store, measurements, outcomes).model_dump(mode="json")
+
+    def _from_operators(self, context: Context, store: Store) -> Iterable[Gathered]:
+        steps: dict[str, tuple[Trial, list[str]]] = {}
+        for task in self.get_flat_relatives(upstream=True):
+            if isinstance(step := getattr(task, "step", None), TrialStep) and step.config:
+                trial = configured_trial(step.config, context)
+                steps.setdefault(trial.id, (trial, []))[1].append(task.task_id)
+        for _, same in groupby((steps[key] for key in sorted(steps)), key=lambda each: each[0].campaign.id):
+            trials = list(same)
+            measurements = [
+                gather(store, t, pull_ref(context, ids), settle.NO_MEASUREMENT) for t, ids in trials
+            ]
+            yield trials[0][0].campaign, {}, measurements
+
+    def _from_campaign(self, context: Context, store: Store) -> Gathered:
+        if (campaign := pull_campaign(context)) is None:
+            raise AirflowSkipException("No trial is upstream of this task.")
+        queue = AirflowTrialQueue(context, store)
+        progress = {
+            host: HostProgress.model_validate(pull(context, names.DISPATCH, names.PROGRESS_KEY, index) or {})
+            for index, host in enumerate(campaign.hosts)
+        }
+        # After a cancellation, a job takes a few seconds to stop and save what it measured.
+        last = [
+            campaign.trial(host, known.waiting_for[0])
+            for host, known in progress.items()
+            if known.waiting_for and not known.ended_early
+        ]
+        deadline_s = time.monotonic() + _LAST_TRIAL_PATIENCE_S
+        while any(map(queue.is_running, last)) and time.monotonic() < deadline_s:
+            time.sleep(1)
+
+        def ref(trial: Trial) -> Any:
+            was_queued = trial.position < progress[trial.host].next_position
+            return queue.ref(trial) if was_queued else None
+
+        return campaign, progress, settle.gather_all(store, campaign, progress, ref)
+
+
+class LoadOperator(BaseOperator):
+    """Loads what the ValidateOperator upstream of it validated, and updates the results Asset."""
+
+    def __init__(self, *, warehouse_conn_id: str = names.WAREHOUSE_CONNECTION, **kwargs: Any) -> None:
+        super().__init__(**{"outlets": [RESULTS], **_PATIENT, **kwargs})
+        self.warehouse_conn_id = warehouse_conn_id
+
+    def execute(self, context: Context) -> int:
+        if not (batches := _validated(self, context)):
+            raise AirflowSkipException("Nothing was validated.")
+        settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
+        store = Store.of(settings)
+        try:
+            with settle.between_trials(settings):
+                changed = sum(
+                    settle.store_rows(settings, read_validated(store, b), b.outcomes) for b in batches
+                )
+        except BadInput as error:
+            raise AirflowFailException(f"{error}; then clear this task") from None
+        campaign_ids = [outcome.campaign_id for batch in batches for outcome in batch.outcomes]
+        if RESULTS in self.outlets:
+            context["outlet_events"][RESULTS].extra = {"campaign_ids": list(campaign_ids)}
+        return changed
+
+
+class AnalyseOperator(BaseOperator):
+    """Looks for changes and sick hosts, tells people, and fails if the campaign did.
+
+    Notifiers get the text as `{{ benchfleet_message }}`.
+    """
+
+    def __init__(
+        self,
+        *,
+        notifiers: Sequence[BaseNotifier] = (),
+        warehouse_conn_id: str = names.WAREHOUSE_CONNECTION,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"trigger_rule": "all_done", **kwargs})
+        self.notifiers, self.warehouse_conn_id = notifiers, warehouse_conn_id
+
+    def execute(self, context: Context) -> None:
+        outcomes = [outcome for batch in _validated(self, context) for outcome in batch.outcomes]
+        loaders = [task for task in self.get_flat_relatives(upstream=True) if isinstance(task, LoadOperator)]
+        is_loaded = bool(outcomes) and all(pull(context, task.task_id) is not None for task in loaders)
+        problems = [
+            f"{outcome.campaign_id} failed. {outcome.problem}" for outcome in outcomes if outcome.problem
+        ]
+        if not is_loaded:
+            why = pull(context, names.PLAN, names.ERROR_KEY) or "Its results are not in the warehouse."
+            problems.append(f"{self.dag_id}, run {context['run_id']}, didn't finish. {why}")
+        unfinished = [
+            f"{o.campaign_id} didn't finish. {o.unfinished}"
+            for o in outcomes
+            if o.unfinished and not o.problem
+        ]
+        if problems or unfinished:
+            self._tell(context, "\n".join(problems + unfinished))
+        if is_loaded:
+            self._analyse(context, {outcome.suite for outcome in outcomes})
+        if problems:
+            context["ti"].xcom_push(names.ERROR_KEY, "\n".join(problems))
+            raise AirflowFailException("\n".join(problems))
+
+    def _analyse(self, context: Context, suites: Iterable[str]) -> None:
+        settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
+        store = Store.of(settings)
+        with settle.between_trials(settings):
+            from benchfleet.answers.nightly import analyse
+            from benchfleet.warehouse.migrate import open_warehouse
+
+            for suite in suites:
+                analyse(open_warehouse(settings), store, lambda message: self._tell(context, message), suite)
+            if settings.keep_bulky_days:
+                prune(store, settings.keep_bulky_days, datetime.now(UTC))
+
+    def _tell(self, context: Context, message: str) -> None:
+        self.log.warning("%s", message)
+        for notifier in self.notifiers:
+            # A notifier renders its templates in place, and the text must never be rendered a second time.
+            copy.deepcopy(notifier)(cast(Context, {**context, "benchfleet_message": message}))
+
+
+def _validated(task: BaseOperator, context: Context) -> list[Validated]:
+    upstream = task.get_flat_relatives(upstream=True)
+    pulled = (pull(context, other.task_id) for other in upstream if isinstance(other, ValidateOperator))
+    return [Validated.model_validate(batch) for batch in pulled if batch]

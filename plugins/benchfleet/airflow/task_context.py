@@ -1,0 +1,81 @@
+"""What an operator needs from the task that it runs in."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import BaseHook, Context
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from benchfleet.airflow import names
+from benchfleet.config.project import read_fleet
+from benchfleet.model.campaign import Campaign, Trial
+from benchfleet.model.measurement import MeasurementRef
+from benchfleet.model.trial_config import TrialConfig
+from benchfleet.settings import Settings
+
+
+def settings_beside(dag_file: str | Path) -> Settings:
+    """A project's `include/` lies beside its `dags/`, or inside it."""
+    nearby = (folder / "include" for folder in Path(dag_file).absolute().parents[:3])
+    return Settings.from_env(next((folder for folder in nearby if folder.is_dir()), None))
+
+
+def settings_of(context: Context) -> Settings:
+    return settings_beside(context["dag"].fileloc)
+
+
+def with_warehouse(settings: Settings, connection_id: str = names.WAREHOUSE_CONNECTION) -> Settings:
+    """The default Connection is optional, and BENCHFLEET_WAREHOUSE comes before it."""
+    from sqlalchemy import URL
+
+    is_default = connection_id == names.WAREHOUSE_CONNECTION
+    if is_default and settings.warehouse_url:
+        return settings
+    try:
+        connection = BaseHook.get_connection(connection_id)
+    except AirflowNotFoundException:
+        if is_default:
+            return settings
+        raise
+    if connection.conn_type == "sqlite":
+        return replace(settings, warehouse_url=f"sqlite:///{connection.host or '/' + str(connection.schema)}")
+    ssl = {key: str(value) for key, value in connection.extra_dejson.items() if key.startswith("ssl")}
+    parts = (connection.login, connection.password, connection.host, connection.port, connection.schema)
+    url = URL.create(str(connection.conn_type), *parts, query=ssl)
+    return replace(settings, warehouse_url=url.render_as_string(hide_password=False))
+
+
+def pull_campaign(context: Context, dag_id: str | None = None, run_id: str | None = None) -> Campaign | None:
+    from benchfleet.artifacts.raw_format import check_version
+
+    stored = pull(context, names.PLAN, names.CAMPAIGN_KEY, dag_id=dag_id, run_id=run_id)
+    if stored is None:
+        return None
+    check_version(stored["format_version"], f"Campaign {stored['id']}")
+    return Campaign.model_validate(stored)
+
+
+def pull_ref(
+    context: Context, task_ids: list[str], dag_id: str | None = None, run_id: str | None = None
+) -> MeasurementRef | None:
+    """From the first of these tasks that has one."""
+    pulled = (
+        pull(context, task_id, names.MEASUREMENT_KEY, dag_id=dag_id, run_id=run_id) for task_id in task_ids
+    )
+    return next((MeasurementRef.model_validate(ref) for ref in pulled if ref), None)
+
+
+def pull(context: Context, task_id: str, key: str = "return_value", map_index: int = -1, **run: Any) -> Any:
+    return context["ti"].xcom_pull(task_ids=task_id, key=key, map_indexes=map_index, **run)
+
+
+def configured_trial(config: TrialConfig, context: Context) -> Trial:
+    run, dag_file = context["dag_run"], Path(context["dag"].fileloc)
+    fleet = read_fleet(settings_of(context).include)
+    return config.trial(dag_file, fleet, f"{run.dag_id}/{run.run_id}", run.run_after, run_type(context))
+
+
+def run_type(context: Context) -> str:
+    kind = context["dag_run"].run_type
+    return str(getattr(kind, "value", kind))

@@ -1,0 +1,91 @@
+"""Feeding one host its trials. Only a few are queued ahead, so that the rest of the night stays open."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Protocol
+
+from benchfleet.analysis.stopping import decide
+from benchfleet.model.campaign import Campaign, Trial
+from benchfleet.model.conditions import UntilPrecise
+from benchfleet.model.outcome import HostProgress, Stop
+
+QUEUED_AT_ONCE = 2
+
+
+class TrialQueue(Protocol):
+    """A host's trial DAG."""
+
+    def add(self, trial: Trial) -> None:
+        """Adding a trial twice adds it once."""
+
+    def has_ended(self, trial: Trial) -> bool: ...
+
+    def summary(self, trial: Trial) -> dict[str, Any] | None:
+        """Of its measurement, if it has one: from an earlier run of the campaign too."""
+
+
+def advance(campaign: Campaign, host: str, progress: HostProgress, queue: TrialQueue, now: datetime) -> None:
+    """Notes the trials that have ended, and queues the next. The host is done when none is waited for."""
+    while True:
+        while progress.waiting_for and queue.has_ended(
+            trial := campaign.trial(host, progress.waiting_for[0])
+        ):
+            progress.waiting_for.pop(0)
+            _count(trial, progress, queue)
+        if progress.next_position < campaign.trials_per_host:
+            progress.ended_early = progress.ended_early or campaign.why_closed(host, now)
+        if progress.ended_early or not _top_up(campaign, host, progress, queue):
+            return
+
+
+def planned(
+    campaign: Campaign, host: str, progress: HostProgress, start: int = 0, stop: int | None = None
+) -> Iterator[Trial]:
+    """Without the repetitions that a precise case no longer needs."""
+    for trial in campaign.trials(host, start, stop):
+        if trial.repetition <= progress.last_repetition.get(trial.case.id, trial.repetition):
+            yield trial
+
+
+def _top_up(campaign: Campaign, host: str, progress: HostProgress, queue: TrialQueue) -> bool:
+    added = False
+    for trial in planned(campaign, host, progress, progress.next_position):
+        if len(progress.waiting_for) >= QUEUED_AT_ONCE:
+            return added
+        progress.next_position = trial.position + 1
+        earlier = queue.summary(trial) if campaign.resumption else None
+        if earlier and earlier["status"] != "cancelled":
+            _count(trial, progress, queue)
+        else:
+            queue.add(trial)
+            progress.waiting_for.append(trial.position)
+            added = True
+    progress.next_position = campaign.trials_per_host
+    return added
+
+
+def _count(trial: Trial, progress: HostProgress, queue: TrialQueue) -> None:
+    rule, case_id = trial.campaign.suite.repetitions, trial.case.id
+    if not isinstance(rule, UntilPrecise) or case_id in progress.stops:
+        return
+    summary = queue.summary(trial) or {}
+    value = summary.get(rule.metric)
+    is_clean = summary.get("status") == "succeeded" and all(
+        f["verdict"] == "trusted" for f in summary["findings"]
+    )
+    values = progress.values.setdefault(case_id, [])
+    values.append(value if is_clean and value and value > 0 else None)
+    decision = decide(
+        list(filter(None, values)), rule.min, rule.max, rule.precision_pct, attempts=len(values)
+    )
+    if decision.stop:
+        reached = "unknown" if decision.precision_pct is None else f"±{decision.precision_pct:.2g}%"
+        reason = f"{decision.reason}: {rule.metric} is {reached}, and the target is ±{rule.precision_pct:g}%."
+        progress.stops[case_id] = Stop(
+            case_id=case_id, host=trial.host, repetitions=len(values), reason=reason
+        )
+        queued = (trial.campaign.trial(trial.host, position) for position in progress.waiting_for)
+        progress.last_repetition[case_id] = max(
+            t.repetition for t in (trial, *queued) if t.case.id == case_id
+        )
+        del progress.values[case_id]

@@ -1,0 +1,79 @@
+"""Starting a campaign, or taking one up again."""
+
+import logging
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from benchfleet.artifacts.store import Store, StoreUnavailable
+from benchfleet.campaign.records import read_campaign, write_campaign
+from benchfleet.config.project import read_fleet, read_suite
+from benchfleet.config.yaml_file import to_block
+from benchfleet.measure.launcher import inherited, place_values
+from benchfleet.model.base import digest
+from benchfleet.model.campaign import Campaign, Request, deadline_of
+from benchfleet.model.errors import BadInput, located, suggest
+from benchfleet.model.fleet import Host
+from benchfleet.model.suite import FORM_FIELDS
+from benchfleet.parsers.registry import make_parser
+from benchfleet.provision.pins import pin
+from benchfleet.provision.provide import Site
+from benchfleet.runners.container import DockerClients
+from benchfleet.runners.secrets import Secrets
+from benchfleet.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def plan(
+    settings: Settings, suite_file: Path, form: Mapping[str, Any], key: str, now: datetime, trigger: str
+) -> Campaign:
+    """`form` is a run's config: the fields of the trigger form and the suite's variables, side by side."""
+    suite, fleet = read_suite(suite_file), read_fleet(settings.include)
+    given = {name: value for name, value in form.items() if value is not None}
+    if campaign_id := given.pop("resume", None):
+        campaign = read_campaign(Store.of(settings), str(campaign_id))
+        if campaign.suite.name != suite.name:
+            raise BadInput(
+                f"resume: {campaign_id} is a campaign of {campaign.suite.name}, not of {suite.name}"
+            )
+        hosts = {name: fleet.all_hosts().get(name, entry) for name, entry in campaign.hosts.items()}
+        update = {"hosts": hosts, "deadline": deadline_of(campaign.suite, now), "resumption": digest(key, 4)}
+        return campaign.model_copy(update=update)
+    with located(suite_file):
+        for job in suite.jobs:
+            with located(f"jobs[{job.name}]: parser"):
+                make_parser(job.parser)
+        known = [*FORM_FIELDS, *suite.all_variables()]
+        for name in given.keys() - known:
+            raise BadInput(f"unknown variable {name!r}; {suggest(name, known)}")
+        fields = {name: given.pop(name) for name in FORM_FIELDS if name in given}
+        request = to_block(fields | {"variables": given}, Request)
+        inside = suite_file.is_relative_to(settings.include)
+        path = suite_file.relative_to(settings.include) if inside else suite_file
+        return Campaign.plan(suite, path, fleet, request, key, now, trigger)
+
+
+def begin(settings: Settings, campaign: Campaign, docker: DockerClients, registry_login: Any) -> Campaign:
+    """The campaign as its hosts get it: its moving references pinned, and no secret in it."""
+    if campaign.resumption is None:
+        values = place_values(campaign, settings)
+        site = Site(
+            home=settings.home,
+            entry=Host(),
+            campaign_id=campaign.id,
+            trial_id=campaign.id,
+            suite_dir=values["suite_dir"],
+            env=inherited(os.environ),
+            secrets=Secrets.of(campaign.suite.jobs[0], os.environ),
+            docker=docker,
+            registry_login=registry_login,
+        )
+        campaign = campaign.without_env_values().model_copy(update={"pins": pin(campaign, values, site)})
+    try:
+        write_campaign(Store.of(settings), campaign)
+    except StoreUnavailable as error:
+        log.warning("The campaign goes on, and is saved when it ends: %s", error)
+    return campaign

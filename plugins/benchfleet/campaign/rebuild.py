@@ -1,0 +1,44 @@
+"""Loading the warehouse again from the store, with today's expectations."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from benchfleet.artifacts.raw_format import DamagedFile, NewerFormat
+from benchfleet.artifacts.store import Store
+from benchfleet.campaign.gather import unreadable
+from benchfleet.campaign.records import read_campaign, read_outcome
+from benchfleet.campaign.settle import opening_outcome
+from benchfleet.model.errors import BadInput
+from benchfleet.model.measurement import Measurement
+from benchfleet.model.outcome import Outcome
+
+
+@dataclass
+class StoredCampaign:
+    measurements: list[Measurement] = field(default_factory=list)
+    outcome: Outcome | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def stored_campaigns(store: Store) -> Iterator[StoredCampaign]:
+    for campaign_id in store.children("campaigns"):
+        stored, campaign = StoredCampaign(), None
+        try:
+            with suppress(BadInput):  # A hand-written DAG has no campaign file.
+                campaign = read_campaign(store, campaign_id)
+                stored.outcome = opening_outcome(campaign)
+            with suppress(FileNotFoundError):
+                stored.outcome = read_outcome(store, campaign_id)
+        except (DamagedFile, NewerFormat, ValueError) as error:
+            stored.problems.append(str(error))
+        for trial_id in store.children(f"campaigns/{campaign_id}/trials"):
+            try:
+                with suppress(FileNotFoundError):  # Its host is still sending it.
+                    stored.measurements.append(store.read_measurement(campaign_id, trial_id))
+            except (DamagedFile, NewerFormat) as error:
+                stored.problems.append(str(error))
+                trials = (t for host in campaign.hosts for t in campaign.trials(host)) if campaign else ()
+                if trial := next((trial for trial in trials if trial.id == trial_id), None):
+                    stored.measurements.append(unreadable(trial.unmeasured("failed", None), error, store))
+        yield stored

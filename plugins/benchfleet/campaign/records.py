@@ -1,0 +1,69 @@
+"""A campaign's own raw files."""
+
+import gzip
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from benchfleet.artifacts.raw_format import DamagedFile, check_version
+from benchfleet.artifacts.store import Store
+from benchfleet.model.campaign import Campaign
+from benchfleet.model.errors import BadInput
+from benchfleet.model.measurement import FORMAT_VERSION, Measurement
+from benchfleet.model.outcome import Outcome
+
+
+class Validated(BaseModel):
+    """What validation hands to loading by XCom."""
+
+    key: str
+    sha256: str
+    outcomes: list[Outcome]
+
+
+def write_campaign(store: Store, campaign: Campaign) -> None:
+    store.write(f"campaigns/{campaign.id}/campaign.json", campaign.model_dump_json(indent=1).encode())
+
+
+def read_campaign(store: Store, campaign_id: str) -> Campaign:
+    try:
+        return Campaign.model_validate(_read(store, f"campaigns/{campaign_id}/campaign.json"))
+    except FileNotFoundError:
+        raise BadInput(
+            f"resume: the store has no campaign {campaign_id!r}; see the `campaigns` table"
+        ) from None
+
+
+def write_outcome(store: Store, outcome: Outcome) -> None:
+    content = {"format_version": FORMAT_VERSION} | outcome.model_dump(mode="json")
+    store.write(f"campaigns/{outcome.campaign_id}/outcome.json", json.dumps(content, indent=1).encode())
+
+
+def read_outcome(store: Store, campaign_id: str) -> Outcome:
+    return Outcome.model_validate(_read(store, f"campaigns/{campaign_id}/outcome.json"))
+
+
+def write_validated(store: Store, measurements: Sequence[Measurement], outcomes: list[Outcome]) -> Validated:
+    content = gzip.compress("\n".join(m.model_dump_json() for m in measurements).encode(), mtime=0)
+    sha256 = hashlib.sha256(content).hexdigest()
+    store.write(key := f"campaigns/{outcomes[0].campaign_id}/validated-{sha256[:8]}.jsonl.gz", content)
+    return Validated(key=key, sha256=sha256, outcomes=outcomes)
+
+
+def read_validated(store: Store, validated: Validated) -> list[Measurement]:
+    content = store.read(validated.key)
+    if hashlib.sha256(content).hexdigest() != validated.sha256:
+        raise DamagedFile(f"{store.uri(validated.key)} is damaged; clear the validate task")
+    return [Measurement.model_validate_json(line) for line in gzip.decompress(content).splitlines()]
+
+
+def _read(store: Store, key: str) -> Any:
+    try:
+        content = json.loads(store.read(key))
+        check_version(content["format_version"], store.uri(key))
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFile(f"{store.uri(key)} is damaged or cut short: {error}") from None
+    return content

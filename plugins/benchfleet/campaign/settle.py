@@ -1,0 +1,113 @@
+"""From a campaign's measurements to its rows in the warehouse."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from benchfleet.artifacts.store import Store
+from benchfleet.campaign.dispatch import planned
+from benchfleet.campaign.gather import gather
+from benchfleet.campaign.records import write_campaign, write_outcome
+from benchfleet.clock import Clock
+from benchfleet.host.lease import HostLock
+from benchfleet.model.campaign import Campaign, Trial
+from benchfleet.model.errors import BadInput
+from benchfleet.model.finding import Finding
+from benchfleet.model.measurement import Measurement, MeasurementRef
+from benchfleet.model.outcome import HostProgress, Outcome
+from benchfleet.settings import Settings
+
+Refs = Callable[[Trial], MeasurementRef | None]
+CANCELLED = "The campaign was stopped before this trial's turn."
+NO_MEASUREMENT = "The trial's tasks ended without a measurement. Their logs in Airflow say why."
+
+
+@contextmanager
+def between_trials(settings: Settings) -> Iterator[None]:
+    """Validating and loading would disturb a trial on the same machine, so they take their turn on it."""
+    with HostLock(settings.home / "host", Clock()).held():
+        yield
+
+
+def gather_all(
+    store: Store, campaign: Campaign, progress: Mapping[str, HostProgress], refs: Refs
+) -> list[Measurement]:
+    write_campaign(store, campaign)
+    measurements = []
+    for host in campaign.hosts:
+        known = progress.get(host, HostProgress())
+        for trial in planned(campaign, host, known):
+            ended = trial.position < known.next_position and trial.position not in known.waiting_for
+            why_not_run = NO_MEASUREMENT if ended else known.ended_early or CANCELLED
+            measurements.append(gather(store, trial, refs(trial), why_not_run))
+    return measurements
+
+
+def validate(settings: Settings, measurements: Sequence[Measurement]) -> None:
+    """A broken expectation rejects the trials and says why. It doesn't lose them."""
+    from benchfleet.quality.validator import Validator
+
+    try:
+        Validator(settings.include).validate(measurements)
+    except BadInput as error:
+        remedy = "Correct the expectation, then run `benchfleet rebuild`."
+        for trial in measurements:
+            trial.findings.append(
+                Finding(code="not_validated", verdict="rejected", evidence=str(error), remedy=remedy)
+            )
+            trial.verdict = "rejected"
+
+
+def opening_outcome(campaign: Campaign) -> Outcome:
+    return Outcome(
+        campaign_id=campaign.id,
+        suite=campaign.suite.name,
+        started_at=campaign.started_at,
+        started_by=campaign.trigger,
+        seed=campaign.seed,
+        note=campaign.note,
+        planned_trials=campaign.trials_per_host * len(campaign.hosts),
+    )
+
+
+def close(
+    store: Store,
+    campaign: Campaign,
+    progress: Mapping[str, HostProgress],
+    validated: Sequence[Measurement],
+    now: datetime,
+) -> Outcome:
+    outcome = opening_outcome(campaign)
+    outcome.finished_at, outcome.planned_trials = now, len(validated)
+    outcome.stops = [stop for known in progress.values() for stop in known.stops.values()]
+    outcome.usable_trials = sum(trial.verdict != "rejected" for trial in validated)
+    # Whoever drained a host knows that it won't run.
+    drained = {name for name, entry in campaign.hosts.items() if entry.drained}
+    expected = [trial for trial in validated if trial.host not in drained]
+    if cancelled := Counter(trial.status_reason for trial in expected if trial.status == "cancelled"):
+        outcome.unfinished = " ".join(f"{count} cancelled: {why}" for why, count in cancelled.most_common(3))
+    if not expected or 100 * outcome.usable_trials < campaign.suite.min_usable_pct * len(expected):
+        causes = Counter(
+            next(f"{f.code} ({f.evidence})" for f in trial.findings if f.verdict == "rejected")
+            for trial in validated
+            if trial.verdict == "rejected"
+        )
+        outcome.problem = (
+            f"Only {outcome.usable_trials} of {len(validated)} trials are usable, and the suite needs "
+            f"{campaign.suite.min_usable_pct:g}%. "
+        ) + "; ".join(f"{count} × {cause}" for cause, count in causes.most_common(3))
+    write_outcome(store, outcome)
+    return outcome
+
+
+def store_rows(settings: Settings, validated: Sequence[Measurement], outcomes: Sequence[Outcome]) -> int:
+    """Returns how many trials were new or changed."""
+    from benchfleet.warehouse.load import load, load_outcome
+    from benchfleet.warehouse.migrate import open_warehouse
+
+    warehouse = open_warehouse(settings)
+    changed = load(warehouse, validated)
+    for outcome in outcomes:
+        load_outcome(warehouse, outcome)
+    return changed

@@ -1,0 +1,40 @@
+"""The commands, and their exit codes: 0 success, 1 the job or the check failed, 2 bad input."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from benchfleet.cli import import_results, measure, plan, run, up, warehouse
+from benchfleet.cli.rows import say
+from benchfleet.model.errors import BadInput, BenchfleetError
+
+app = typer.Typer(
+    help="Benchmarks ML training on a fleet of GPU hosts, with Apache Airflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(run.run)
+app.command()(up.up)
+app.command()(plan.plan)
+app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
+app.command("import")(import_results.import_results)
+app.command()(warehouse.sql)
+app.command()(warehouse.migrate)
+app.command()(warehouse.rebuild)
+
+
+def main() -> None:
+    # A closed terminal and `kill` get the same clean-up as Ctrl-C. Under nohup, hang-ups stay ignored.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except BrokenPipeError:
+        os._exit(0)
+    except (BenchfleetError, OSError) as error:
+        say(f"benchfleet: {error}")
+        sys.exit(2 if isinstance(error, BadInput) else 1)

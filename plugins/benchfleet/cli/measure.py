@@ -1,0 +1,57 @@
+"""`benchfleet measure`."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+from uuid import uuid4
+
+import typer
+
+from benchfleet.cli.interrupts import on_interrupt
+from benchfleet.cli.rows import Format, print_rows, say
+from benchfleet.model.errors import BadInput
+from benchfleet.settings import Settings
+
+_SHOWN = ("status", "verdict", "duration_s", "throughput", "throughput_unit", "gpu_energy_j", "cpu_energy_j")
+
+
+def measure(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For measurement.json and the raw files.")],
+    parser: Annotated[str, typer.Option(help="How to read the command's output.")] = "jsonl",
+    pattern: Annotated[str | None, typer.Option(help="For --parser regex: named groups to report.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="Indexes or UUIDs, joined by commas; `all`; or `none`.")
+    ] = None,
+    timeout_s: Annotated[float | None, typer.Option(help="Stop the command after this long.")] = None,
+) -> None:
+    """One measured run, without Airflow. It changes no setting of the host."""
+    from benchfleet.artifacts.raw_format import MEASUREMENT_FILE
+    from benchfleet.campaign.settle import validate
+    from benchfleet.measure.single import SingleRun
+    from benchfleet.quality.rules import read_rules
+
+    settings = Settings.from_env()
+    if (out / MEASUREMENT_FILE).exists() or out.is_file():
+        raise BadInput(f"--out: {out} would be overwritten; choose another folder, or remove it")
+    if shutil.which(command[0]) is None:
+        raise BadInput(f"{command[0]}: no such command, or it isn't executable")
+    read_rules(settings.include)
+    single = SingleRun(
+        settings, out.absolute(), command, {"name": parser, "pattern": pattern}, gpus, timeout_s
+    )
+    single.worker.echo = _echo
+    with on_interrupt(single.interrupt):
+        measurement = single.run(uuid4().hex)
+        validate(settings, [measurement])
+        single.save(measurement)
+    print_rows(_SHOWN, [[getattr(measurement, name) for name in _SHOWN]], Format.TABLE)
+    for finding in measurement.findings:
+        say(f"{finding.code} ({finding.verdict}): {finding.evidence} {finding.remedy}")
+    if measurement.verdict == "rejected":
+        raise typer.Exit(130 if single.worker.stop_reason else 1)
+
+
+def _echo(text: str) -> None:
+    sys.stderr.write(text)

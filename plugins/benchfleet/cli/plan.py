@@ -1,0 +1,88 @@
+"""`benchfleet plan`, and the options that `run` shares with it."""
+
+import shlex
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from benchfleet.cli.rows import Format, FormatOption, print_rows, say
+from benchfleet.model.errors import BadInput
+from benchfleet.model.placeholders import as_text, fill_command
+from benchfleet.settings import Settings
+
+if TYPE_CHECKING:
+    from benchfleet.model.campaign import Campaign
+
+SuiteArgument = Annotated[str, typer.Argument(help="A path, or a name in include/suites/.")]
+SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Sets a variable.")]
+RepetitionsOption = Annotated[int | None, typer.Option(min=1, help="Of each case on each host.")]
+JobOption = Annotated[list[str] | None, typer.Option("--job", help="Only this job. Can be repeated.")]
+HostOption = Annotated[list[str] | None, typer.Option("--host", help="A host or label. Can be repeated.")]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Of the order of trials.")]
+_LABELS = ("model", "framework", "mode", "precision", "batch_size")
+
+
+def plan(
+    suite: SuiteArgument,
+    assignments: SetOption = None,
+    repetitions: RepetitionsOption = None,
+    jobs: JobOption = None,
+    hosts: HostOption = None,
+    seed: SeedOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Check a suite and list its trials, one row each."""
+    _, _, _, campaign = checked(
+        suite, assignments, repetitions=repetitions, jobs=jobs, hosts=hosts, seed=seed
+    )
+    if seed is None and campaign.suite.seed is None:
+        campaign.seed = 0
+        say("The order is that of seed 0. Without --seed or `seed`, each campaign draws its own.")
+    described = {}
+    for case in campaign.cases:
+        labels = case.settings.model_dump(include=set(_LABELS))
+        batch_size = labels["batch_size"] if isinstance(labels["batch_size"], int) else None
+        described[case.id] = [
+            *(labels[name] for name in _LABELS[:-1]),
+            batch_size,
+            case.parameters if format is Format.JSON else joined(case.parameters),
+            _command(fill_command(case.job.command, case.preview_values, check_shell=False), format),
+        ]
+    rows = (
+        [host, trial.position + 1, trial.case.job.name, trial.repetition, *described[trial.case.id]]
+        for host in campaign.hosts
+        for trial in campaign.trials(host)
+    )
+    print_rows(["host", "position", "job", "repetition", *_LABELS, "parameters", "command"], rows, format)
+
+
+def checked(
+    suite: str, assignments: list[str] | None, **fields: Any
+) -> tuple[Settings, Path, dict[str, Any], "Campaign"]:
+    """The campaign that these options ask for, and the same as a run's config."""
+    from benchfleet.campaign import planning
+    from benchfleet.config.project import find_suite
+    from benchfleet.model.suite import FORM_FIELDS
+
+    path = find_suite(suite, Settings.from_env().include)
+    # A suite in a project's include/suites/ goes with that project's fleet and expectations.
+    in_project = path.parent.name == "suites" and Path(suite).is_file()
+    settings = Settings.from_env(path.parent.parent if in_project else None)
+    config = {name: value for name, value in fields.items() if value is not None}
+    for assignment in assignments or ():
+        name, equals, config[name] = assignment.partition("=")
+        if not equals:
+            raise BadInput(f"--set {assignment}: write it as NAME=VALUE")
+        if name in FORM_FIELDS:
+            raise BadInput(f"--set {name}: that is not a variable; see --help for its option")
+    return settings, path, config, planning.plan(settings, path, config, "", datetime.now(UTC), "manual")
+
+
+def joined(parameters: dict[str, Any]) -> str:
+    return " ".join(f"{name}={as_text(value)}" for name, value in parameters.items())
+
+
+def _command(arguments: list[str], format: Format) -> list[str] | str:
+    return arguments if format is Format.JSON else shlex.join(arguments)

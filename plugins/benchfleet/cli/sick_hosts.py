@@ -1,0 +1,46 @@
+"""`benchfleet sick-hosts`."""
+
+from typing import Annotated
+
+import typer
+
+from benchfleet.cli import filters, gate
+from benchfleet.cli.rows import Format, FormatOption, print_rows
+from benchfleet.model.errors import BadInput
+
+
+def sick_hosts(
+    least_pct: Annotated[float, typer.Option(help="How much slower or hungrier, beyond its peers.")] = 3.0,
+    least_c: Annotated[float, typer.Option(help="How many degrees hotter, beyond its peers.")] = 5.0,
+    suites: filters.Suites = None,
+    jobs: filters.Jobs = None,
+    hosts: filters.Hosts = None,
+    campaigns: filters.Campaigns = None,
+    where: filters.Where = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    fail: Annotated[
+        bool, typer.Option("--fail", help="Exit 1 if any host is sick, or can't be judged.")
+    ] = False,
+    allow_unjudged: gate.AllowUnjudged = False,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """List the hosts and GPUs that are slower, hotter or hungrier than their own past and their peers."""
+    from benchfleet.analysis.sick_hosts import SYMPTOMS
+    from benchfleet.answers.gates import sick_host_gate
+    from benchfleet.warehouse.answer_rows import SickHostRow
+
+    if allow_unjudged and not fail:
+        raise BadInput("--allow-unjudged is for a gate; give --fail too")
+    wanted = filters.filter_of(where, since, until, suite=suites, job=jobs, host=hosts, campaign_id=campaigns)
+    selection = filters.select(wanted)
+    found = selection.sick_hosts(least_pct, least_c)
+    print_rows(
+        list(SickHostRow.model_fields), (list(vars(SickHostRow.of(row)).values()) for row in found), format
+    )
+    filters.say_left_out(selection.trials_on_shown_hosts())
+    judgement = sick_host_gate(found, selection.coverage(list(SYMPTOMS)))
+    if fail:
+        gate.enforce(judgement, allow_unjudged)
+    else:
+        gate.say_unjudged(judgement.unjudged)

@@ -1,0 +1,54 @@
+"""What a campaign found, from the warehouse."""
+
+import json
+from collections import Counter
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+import sqlalchemy as sa
+
+from benchfleet.analysis.stability import is_unstable
+from benchfleet.cli.plan import joined
+from benchfleet.cli.rows import Format, print_rows, say
+from benchfleet.warehouse.connection import Warehouse
+
+_MEDIANS = ("duration_s", "throughput", "accuracy", "gpu_energy_j")
+_TRIALS = sa.text(
+    "SELECT * FROM results WHERE campaign_id = :id ORDER BY job, parameters, host, verdict DESC, started_at"
+)
+_FINDINGS = sa.text("SELECT code, verdict, evidence, remedy FROM findings WHERE campaign_id = :id")
+
+
+def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> None:
+    """Medians for each case, host and verdict, so that a suspect trial never hides in a trusted figure."""
+    with warehouse.reading() as connection:
+        trials = connection.execute(_TRIALS, {"id": campaign_id}).all()
+        findings = connection.execute(_FINDINGS, {"id": campaign_id}).all()
+    rows = []
+    for (job, parameters, host, verdict), same in groupby(
+        trials, lambda t: (t.job, t.parameters, t.host, t.verdict)
+    ):
+        group = list(same)
+        unstable = is_unstable(
+            [t.duration_s for t in group if t.duration_s is not None], warehouse.unstable_pct
+        )
+        medians = [
+            None if unstable or verdict == "rejected" else _median(group, metric) for metric in _MEDIANS
+        ]
+        label = f"{verdict}, unstable" if unstable and verdict != "rejected" else verdict
+        unit = group[0].throughput_unit
+        rows.append(
+            [job, joined(json.loads(parameters)), host, label, len(group), *medians[:2], unit, *medians[2:]]
+        )
+    say(f"Campaign {campaign_id}, medians:")
+    columns = ["job", "case", "host", "verdict", "trials", *_MEDIANS[:2], "throughput_unit", *_MEDIANS[2:]]
+    print_rows(columns, rows, format)
+    for code, count in Counter(finding.code for finding in findings).most_common():
+        first = next(finding for finding in findings if finding.code == code)
+        say(f"{count} × {code} ({first.verdict}): {first.evidence} {first.remedy}")
+
+
+def _median(trials: list[Any], metric: str) -> float | None:
+    values = [value for trial in trials if (value := getattr(trial, metric)) is not None]
+    return median(values) if values else None

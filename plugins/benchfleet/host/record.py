@@ -1,0 +1,37 @@
+"""What this machine is."""
+
+import platform
+import socket
+from pathlib import Path
+from typing import Any
+
+from benchfleet.devices.activity import memory_sizes, read_lines
+from benchfleet.model.errors import TrialNotRun
+from benchfleet.model.fleet import LOCAL, Host
+
+
+def host_record(host_root: Path) -> dict[str, Any]:
+    """By the names of `results`."""
+    fields = [line.partition(":") for line in read_lines(host_root / "proc/cpuinfo")]
+    return {
+        "hostname": socket.gethostname(),
+        "cpu_name": next((value.strip() for key, _, value in fields if key.strip() == "model name"), None),
+        "cpu_count": sum(key.strip() == "processor" for key, _, _ in fields) or None,
+        "memory_bytes": memory_sizes(host_root / "proc").get("MemTotal"),
+        "kernel": platform.release(),
+        "python_version": platform.python_version(),
+    }
+
+
+def check_identity(name: str, entry: Host, declared_name: str | None) -> None:
+    """An executor without queues runs any host's tasks here, and the numbers would carry the wrong name."""
+    hostname = socket.gethostname()
+    if name not in (LOCAL, declared_name) and (entry.hostname or name) not in (
+        hostname,
+        hostname.split(".")[0],
+    ):
+        raise TrialNotRun(
+            f"This trial is for {name}, but Airflow ran it on {declared_name or hostname}. Start a worker on "
+            f"{name} with BENCHFLEET_HOST={name}, or, if this is that machine, give its fleet entry "
+            f"`hostname: {hostname}`."
+        )

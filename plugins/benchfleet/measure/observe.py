@@ -1,0 +1,80 @@
+"""From a trial that is ready to its measurement."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from benchfleet.host.record import host_record
+from benchfleet.measure.figures import Figures
+from benchfleet.measure.incidents import incident, incidents_of
+from benchfleet.measure.kept_files import keep_files
+from benchfleet.measure.launcher import Launcher
+from benchfleet.measure.provisioning import admit
+from benchfleet.measure.run import fresh_trial_dir, run_hooks, run_job
+from benchfleet.model.base import canonical_json, digest
+from benchfleet.model.errors import BenchfleetError
+from benchfleet.model.measurement import Measurement
+
+
+def described(launcher: Launcher) -> Measurement:
+    """The trial, its host and its environment, with nothing measured yet."""
+    worker, trial, preparation = launcher.worker, launcher.trial, launcher.preparation
+    system, provided, settings = worker.system, preparation.provided, trial.case.settings
+    assert provided is not None
+    cards = [gpu.info for gpu in launcher.selection.gpus]
+    gpu_count = None if system.problem and settings.gpus is None else len(launcher.selection.ids)
+    measurement = trial.unmeasured("cancelled", None)
+    batch_size = preparation.batch_size or measurement.batch_size
+    if batch_size is None and settings.global_batch_size and gpu_count is not None:
+        batch_size = settings.global_batch_size // max(gpu_count, 1)
+    fields = host_record(worker.settings.host_root) | {
+        "started_at": worker.clock.now(),
+        "batch_size": batch_size,
+        "gpu_count": gpu_count,
+        "gpu_name": ", ".join(dict.fromkeys(filter(None, (card.name for card in cards)))) or None,
+        "gpu_uuids": ",".join(card.uuid for card in cards) or None,
+        "driver_version": system.driver_version,
+        "cuda_version": system.cuda_version,
+        "image_digest": provided.image_digest,
+        "commits": canonical_json(provided.commits) if provided.commits else None,
+        "packages_sha256": digest(provided.packages, 64) if provided.packages else None,
+        "airflow_path": worker.airflow_path,
+        "preparation": preparation.actions,
+        "findings": list(preparation.findings),
+        "environment": {
+            "command": [launcher.secrets.mask_text(argument) for argument in launcher.command()],
+            "env_names": sorted(launcher.job.env),
+            "packages": provided.packages,
+            "host_gpus": [asdict(gpu.info) for gpu in system.gpus],
+            "sampling": settings.sampling.model_dump(),
+        },
+    }
+    return measurement.model_copy(update=fields)
+
+
+def observe(launcher: Launcher, measurement: Measurement, folder: Path) -> None:
+    worker, trial = launcher.worker, launcher.trial
+    fresh_trial_dir(launcher)
+    try:
+        run_hooks(launcher, "before", folder)
+        run = run_job(launcher, folder, admit(worker, trial))
+        problems = keep_files(launcher, folder)
+    finally:
+        try:
+            run_hooks(launcher, "after", folder)
+        except BenchfleetError as error:
+            measurement.findings.append(incident("after_failed", str(error)))
+    status, reason = run.ending.status(run.output)
+    if status == "succeeded" and (lost := next((watch for watch in run.sampler.watches if watch.lost), None)):
+        status, reason = "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
+    measurement.status, measurement.status_reason = status, reason and launcher.env_values.mask_text(reason)
+    figures = Figures(measurement, run, folder)
+    no_gpu = worker.system.problem or (
+        "The job has no GPU." if worker.system.gpus else "This host has no GPU."
+    )
+    figures.fill(launcher.preparation, worker.rest.baselines(), trial.entry, no_gpu)
+    if measurement.throughput is not None and launcher.job.parser.throughput_unit:
+        measurement.throughput_unit = launcher.job.parser.throughput_unit
+    measurement.findings += incidents_of(run, figures.timeline, launcher)
+    if problems:
+        measurement.findings.append(incident("files_not_kept", f"{'; '.join(problems[:10])}."))
+    measurement.explain_nulls("Not measured.")

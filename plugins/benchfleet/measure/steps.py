@@ -1,0 +1,122 @@
+"""The steps of a trial. Each can run in a process of its own, and each operator calls one."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from benchfleet.artifacts.raw_format import DamagedFile
+from benchfleet.artifacts.store import StoreUnavailable
+from benchfleet.host import caches
+from benchfleet.measure.cooldown import CooldownWait
+from benchfleet.measure.launcher import Launcher
+from benchfleet.measure.observe import described, observe
+from benchfleet.measure.preparation import Preparation
+from benchfleet.measure.provisioning import admit, make_ready, provision_host
+from benchfleet.measure.worker import Worker
+from benchfleet.model.campaign import Trial
+from benchfleet.model.errors import BenchfleetError, TrialNotRun
+from benchfleet.model.measurement import Measurement
+
+log = logging.getLogger(__name__)
+_INTERRUPTED = "The worker died or was killed during the trial."
+
+
+class TrialEnded(Exception):
+    """The trial has its measurement, so its other steps have nothing to do."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        super().__init__(measurement.status_reason or "The trial has already been measured.")
+        self.measurement = measurement
+
+
+def provision(worker: Worker, trial: Trial) -> None:
+    with _step(worker, trial) as preparation:
+        provision_host(worker, trial, preparation)
+
+
+def drop_caches(worker: Worker, trial: Trial) -> None:
+    with _step(worker, trial) as preparation:
+        launcher = Launcher(worker, trial, preparation)
+        make_ready(launcher)
+        actions = caches.drop_caches(trial.entry.allow, worker.settings.host_root, launcher.data_paths())
+        preparation.record(*actions)
+        for action in actions:
+            log.info("%s: %s", action.action, action.detail)
+
+
+@contextmanager
+def cooldown(worker: Worker, trial: Trial) -> Iterator[CooldownWait]:
+    with _step(worker, trial) as preparation:
+        wait = CooldownWait(
+            worker.gpus_for(trial).gpus,
+            trial.case.suite.cooldown,
+            worker.rest,
+            worker.clock,
+            worker.check_stop,
+        )
+        yield wait
+        wait.finish(preparation)
+
+
+def measure(worker: Worker, trial: Trial) -> Measurement:
+    try:
+        with _step(worker, trial) as preparation:
+            worker.end_leftovers(trial.id, preparation)  # Of an earlier try of this task.
+            launcher = Launcher(worker, trial, preparation)
+            make_ready(launcher)
+            measurement = described(launcher)
+            interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
+            interrupted.explain_nulls(_INTERRUPTED)
+            observe(launcher, measurement, worker.outbox.begin(interrupted))
+            worker.outbox.finish(measurement)
+            worker.outbox.send()
+            if not preparation.provisioned:
+                worker.put_back()
+            return measurement
+    except TrialEnded as ended:
+        return ended.measurement
+
+
+def restore(worker: Worker, trial_id: str | None = None) -> list[str]:
+    """Returns what could not be put back. A machine that another trial has by now is left alone."""
+
+    def is_ours() -> bool:
+        lease = worker.lock.lease()
+        return trial_id is None or (lease is not None and lease.trial_id == trial_id)
+
+    if not is_ours():
+        return []
+    with worker.lock.held_between_steps() if trial_id else worker.lock.held(lane=worker.lane):
+        return worker.put_back() if is_ours() else []
+
+
+def recorded(worker: Worker, trial: Trial) -> Measurement | None:
+    with suppress(FileNotFoundError, StoreUnavailable, DamagedFile):
+        return worker.outbox.finished(trial.id) or worker.store.read_measurement(trial.campaign.id, trial.id)
+    return None
+
+
+@contextmanager
+def _step(worker: Worker, trial: Trial) -> Iterator[Preparation]:
+    """Whatever keeps the job from running ends the trial, with the reason on record."""
+    if (earlier := recorded(worker, trial)) and earlier.status != "cancelled":
+        raise TrialEnded(earlier)
+    with worker.step(trial) as preparation:
+        try:
+            admit(worker, trial)
+            yield preparation
+        except (BenchfleetError, OSError) as error:
+            if measured := worker.outbox.finished(trial.id):
+                raise TrialEnded(measured) from error
+            reason = str(error)
+            measurement = trial.unmeasured(
+                "cancelled" if isinstance(error, TrialNotRun) else "failed", reason
+            )
+            measurement.preparation = preparation.actions
+            measurement.explain_nulls("The job did not run to its end.")
+            try:
+                worker.outbox.finish(measurement)
+            except OSError as full:  # XCom still carries the summary.
+                log.error("The measurement could not be saved: %s", full)
+            worker.put_back()
+            raise TrialEnded(measurement) from error

@@ -1,0 +1,221 @@
+import json
+from datetime import timedelta
+
+import pytest
+import typer
+from pytest import approx
+from typer.testing import CliRunner
+
+from benchfleet.answers.nightly import analyse
+from benchfleet.artifacts.store import Store
+from benchfleet.cli import changes, compare, import_results, sick_hosts
+from benchfleet.model.errors import BadInput, BenchfleetError
+from benchfleet.settings import Settings
+from benchfleet.warehouse.load import load
+from benchfleet.warehouse.migrate import open_warehouse
+from benchfleet.warehouse.query import run_sql
+from tests.warehouse.trials import FIRST_NIGHT, history, trial
+
+STEADY = [100] * 16
+STEP = [100] * 10 + [110] * 6
+app = typer.Typer()
+for function in (compare.compare, changes.changes, changes.accept, sick_hosts.sick_hosts):
+    app.command()(function)
+
+
+@pytest.fixture(autouse=True)
+def warehouse(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCHFLEET_HOME", str(tmp_path))
+    return open_warehouse(Settings.from_env())
+
+
+def run(command):
+    return CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+def rows(command, *columns):
+    return [
+        tuple(row[name] for name in columns) for row in json.loads(run(f"{command} --format json").stdout)
+    ]
+
+
+def fails(command, message):
+    with pytest.raises(BenchfleetError, match=message) as raised:
+        run(command)
+    return raised.type is BenchfleetError
+
+
+def frameworks(jax_s, repetitions=6, **fields):
+    return [
+        row
+        for name, duration_s in (("jax", jax_s), ("pytorch", 100))
+        for row in history([duration_s], repetitions=repetitions, parameters={"framework": name}, **fields)
+    ]
+
+
+def test_compare_gives_the_ratio_and_counts_what_it_left_out(warehouse):
+    jax = {"parameters": {"framework": "jax"}, "duration_s": 900}
+    unusable = [
+        trial(0, 7, verdict="suspect", **jax),
+        trial(0, 8, verdict="rejected", **jax),
+        trial(0, 9, verdict="rejected", status="cancelled", started_at=None, **jax),
+    ]
+    load(warehouse, frameworks(120) + unusable)
+    columns = "job", "value", "baseline", "metric", "ratio", "p_value", "p_adjusted", "a12", "trials_left_out"
+    p = approx(2 / 924)
+    assert rows("compare --by framework", *columns) == [
+        ("resnet", "jax", "pytorch", "duration_s", approx(1.2, abs=0.01), p, p, 1, 3)
+    ]
+    table = run("compare --by framework")
+    assert "Read 15 trials. Left out: 1 that did not succeed, 1 rejected, 1 suspect." in table.stderr
+    assert "worse" in table.stdout and "NULL" not in table.stdout
+
+
+def test_the_comparison_gate_fails_past_its_threshold_and_only_for_the_worse(warehouse):
+    load(warehouse, frameworks(120))
+    assert fails("compare --by framework --fail-above-pct 15", r"duration_s of jax against pytorch is \+")
+    assert "gate passed" in run("compare --by framework --fail-above-pct 25").stderr
+    assert "gate passed" in run("compare --by framework --baseline jax --fail-above-pct 0").stderr
+
+
+def test_the_comparison_gate_does_not_pass_what_it_cannot_judge(warehouse):
+    gate = "compare --by framework --fail-above-pct 5"
+    assert fails(f"{gate} --allow-unjudged", "nothing could be judged")
+    load(warehouse, frameworks(100, job="enough") + frameworks(150, repetitions=2, job="few"))
+    assert fails(gate, "1 could not be judged")
+    assert fails(f"{gate} --job few --allow-unjudged", "nothing could be judged")
+    assert "at least 3 usable trials" in run(f"{gate} --allow-unjudged").stderr
+
+
+def test_a_large_difference_that_is_too_noisy_to_be_sure_does_not_pass(warehouse):
+    noisy = [trial(night, host="b", duration_s=s) for night, s in enumerate([90, 200, 95, 210, 92, 190])]
+    load(warehouse, noisy + history([100] * 6, repetitions=1))
+    assert rows("compare --by host --baseline a", "outcome") == [("no clear difference",)]
+    assert fails("compare --by host --baseline a --fail-above-pct 5", "nothing could be judged")
+
+
+def test_filtering_changes_by_host_or_date_keeps_their_peers_and_past(warehouse):
+    load(warehouse, [row for host in "abc" for row in history(STEP, host)])
+    assert rows(
+        "changes --host b --since 2025-03-11", "job", "host", "metric", "first_at", "change_pct", "scope"
+    ) == [("resnet", "b", "duration_s", "2025-03-11T02:01:00+00:00", approx(10, abs=0.3), "fleet")]
+    assert rows("changes --since 2025-03-12") == rows("changes --until 2025-03-12") == []
+    assert "Read 48 trials" in run("changes --host b").stderr
+
+
+@pytest.mark.parametrize(
+    ("durations_s", "passes"),
+    [
+        (STEP, False),
+        ([100] * 8 + [103] * 8, True),
+        ([100] * 8 + [103] * 8 + [106] * 8, False),
+        ([100] * 8 + [120] * 8 + [100] * 8, True),
+        ([100] * 8 + [70] * 8 + [85] * 8, False),
+        ([100] * 8 + [80] * 8, True),
+    ],
+    ids=["large", "small", "small ones add up", "fixed", "after a gain", "better"],
+)
+def test_the_gate_on_changes_judges_what_still_stands(warehouse, durations_s, passes):
+    load(warehouse, history(durations_s))
+    if passes:
+        assert "gate passed" in run("changes --fail-above-pct 5").stderr
+    else:
+        assert fails("changes --fail-above-pct 5", "It stands at")
+
+
+def test_the_gate_on_changes_does_not_pass_what_it_cannot_judge(warehouse):
+    gate = "changes --fail-above-pct 5"
+    assert fails(gate, "nothing could be judged")
+    never_ran = trial(
+        15, job="skipped", started_at=None, status="cancelled", verdict="rejected", duration_s=None
+    )
+    broken = history(STEADY[:12], job="broken") + history(
+        [300] * 4, first_night=12, job="broken", verdict="suspect"
+    )
+    load(warehouse, [*history(STEADY), *history([100] * 5, job="retired"), *broken])
+    load(warehouse, [*history(STEADY[:15], job="skipped"), never_ran])
+    notes = run("changes").stderr
+    assert "retired on a: fewer than 6 nights" in notes
+    assert "broken on a: its latest night has no usable duration_s" in notes
+    assert "skipped on a: its latest night" in notes
+    assert fails(gate, "3 could not be judged")
+    assert fails(f"{gate} --since 2025-03-10", "2 could not be judged")
+    assert fails(f"{gate} --since 2025-04-01", "nothing could be judged")
+    assert fails(f"{gate} --metric gpu_energy_j --allow-unjudged", "nothing could be judged")
+    assert "1 judged, 3 not" in run(f"{gate} --allow-unjudged").stderr
+
+
+def test_an_accepted_change_is_the_new_baseline_even_after_a_rebuild(warehouse, tmp_path):
+    trials = history(STEP) + history(STEADY, "b")
+    load(warehouse, trials)
+    assert rows("sick-hosts", "host", "symptom") == [("a", "slower")]
+    assert fails("sick-hosts --fail", "a is slower")
+    assert "gate passed" in run("sick-hosts --fail --host b").stderr
+    ((change_id,),) = rows("changes", "change_id")
+
+    assert "Accepted: nightly/resnet on a" in run(f"accept {change_id} --note 'new fans'").stderr
+
+    assert run_sql(warehouse, "SELECT accepted FROM changes")[1] == [(True,)]
+    (tmp_path / "warehouse.db").unlink()
+    load(open_warehouse(Settings.from_env()), trials)
+    assert rows("changes --fail-above-pct 5", "accepted") == [(True,)]
+    assert rows("sick-hosts --fail") == []
+    assert analyse(warehouse, Store.of(Settings.from_env()), pytest.fail) == []
+    run(f"accept --undo {change_id}")
+    assert fails("changes --fail-above-pct 5", change_id)
+    with pytest.raises(BadInput, match="has not been accepted"):
+        run(f"accept --undo {change_id}")
+
+
+def test_the_id_in_an_alert_still_works_after_the_change_has_moved(warehouse):
+    load(warehouse, history(STEP))
+    analyse(warehouse, Store.of(Settings.from_env()), lambda message: None)
+    ((alerted_id,),) = rows("changes", "change_id")
+    load(warehouse, history([110], first_night=9))
+    run(f"accept {alerted_id}")
+    ((change_id, accepted),) = rows("changes", "change_id", "accepted")
+    assert accepted and change_id != alerted_id
+
+
+def test_a_host_without_peers_does_not_pass_as_healthy(warehouse):
+    load(warehouse, history(STEP))
+    assert "no other host ran it" in run("sick-hosts").stderr
+    assert fails("sick-hosts --fail", "nothing could be judged")
+
+
+def test_the_commands_work_on_an_imported_file_with_one_metric(tmp_path):
+    lines = [
+        f"bert,{FIRST_NIGHT + timedelta(days=day):%Y-%m-%d},{name},{speed + day % 3 / 10}"
+        for day in range(20)
+        for name, speed in (("jax", 200 if day < 12 else 160), ("pytorch", 100))
+    ]
+    (tmp_path / "old.csv").write_text("\n".join(["job,started_at,framework,throughput", *lines]))
+    import_results.import_results("csv", tmp_path / "old.csv")
+    assert rows("changes", "host", "metric", "first_at", "change_pct") == [
+        (None, "throughput", "2025-03-13T00:00:00+00:00", approx(-20, abs=0.1))
+    ]
+    assert rows("compare --by framework --until 2025-03-12", "ratio", "outcome") == [
+        (approx(2, abs=0.01), "better")
+    ]
+    assert rows("changes --where framework=pytorch --fail-above-pct 1") == rows("sick-hosts") == []
+    run(f"accept {rows('changes', 'change_id')[0][0]}")
+    assert rows("changes --fail-above-pct 1", "accepted") == [(True,)]
+
+
+def test_bad_input_is_named(warehouse):
+    load(warehouse, frameworks(120))
+    for command, message in {
+        "compare --by colour": "'colour' is not a field",
+        "compare --by framework --baseline mxnet": "no trial has framework 'mxnet'",
+        "compare --by framework --job resnet --job rsnet": "no trial has job 'rsnet'",
+        "changes --where framwork=jax": "did you mean 'framework'",
+        "changes --where jax": "not FIELD=VALUE",
+        "changes --metric speed": "not a metric",
+        "changes --since yesterday": "give a date",
+        "changes --since 2025-03-02 --until 2025-03-01": "is after until",
+        "changes --fail-above-pct nan": "0 or more",
+        "changes --allow-unjudged": "is for a gate",
+        "accept ../nothing": "no change has the id",
+    }.items():
+        with pytest.raises(BadInput, match=message):
+            run(command)
