@@ -24,11 +24,13 @@ from benchfleet.analysis.stability import is_unstable
 from benchfleet.analysis.trials import CASE, ENVIRONMENT, HARDWARE, json_object, plain, prepared
 from benchfleet.model.errors import BadInput
 
+COMPARED = (*SPEED_AND_ENERGY, "cost_usd")
+
 
 def compare(
     results: pd.DataFrame,
     by: str,
-    metrics: Sequence[str] = (*SPEED_AND_ENERGY, "cost_usd"),
+    metrics: Sequence[str] = COMPARED,
     baseline: str | None = None,
     ignore: Sequence[str] = (),
     unstable_pct: float = 20.0,

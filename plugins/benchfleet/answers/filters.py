@@ -108,7 +108,7 @@ def _is(parameter: Any, value: str) -> bool:
         return value.lower() == (NO_VALUE if parameter is None else str(parameter).lower())
     if isinstance(parameter, int | float):
         with suppress(ValueError):
-            return parameter == type(parameter)(value)
+            return parameter == (int(value) if value.isdecimal() else float(value))
     return text(parameter) == value
 
 

@@ -42,10 +42,12 @@ def change_in_words(change: Change) -> str:
     else:
         where = f" on {change.host}" if change.host else ""
     leads = "; ".join(map(str, change.environment_changes))
+    direction = "worse" if change.worse else "better"
+    later = "" if change.is_latest else ", and it changed again later"
     return (
         f"{case_name(change.suite, change.job, change.parameters)}{where}: {change.metric} "
-        f"{change.change_pct:+.1f}% ({'worse' if change.worse else 'better'}) from {change.first_at:%Y-%m-%d}, "
-        f"{change.before:.5g} to {change.after:.5g}{'' if change.is_latest else ', and it changed again later'}."
+        f"{change.change_pct:+.1f}% ({direction}) from {change.first_at:%Y-%m-%d}, "
+        f"{change.before:.5g} to {change.after:.5g}{later}."
         f"{f' Also changed: {leads}.' if leads else ''} [{change.change_id}]"
     )
 

@@ -69,10 +69,11 @@ def accept(
         answers = accepting.unaccept(store, selection, change_ids, least_pct)
     else:
         answers = accepting.accept(store, selection, change_ids, note, least_pct)
+    done = "No longer accepted" if undo else "Accepted"
     for row in answers:
         place = "the fleet" if row.mark.scope == "fleet" else row.host or "its host"
         say(
-            f"{'No longer accepted' if undo else 'Accepted'}: {case_name(row.suite, row.job, row.parameters)} "
+            f"{done}: {case_name(row.suite, row.job, row.parameters)} "
             f"on {place}, {row.metric} {row.change_pct:+.1f}% from {row.first_at:%Y-%m-%d}."
         )
     for suite in {row.suite for row in answers}:
