@@ -50,7 +50,7 @@ class CaseStatistics(BaseModel, use_attribute_docstrings=True):
     duration_stdev_s: float | None
     """The sample standard deviation."""
     throughput_mean: float | None
-    """The mean."""
+    """The mean. NULL if the trials' units differ."""
     throughput_median: float | None
     """The median."""
     gpu_energy_mean_j: float | None
@@ -72,10 +72,12 @@ class CaseStatistics(BaseModel, use_attribute_docstrings=True):
         trusted = [trial for trial in trials if trial.verdict == "trusted"]
         durations_s = [trial.duration_s for trial in trusted if trial.duration_s is not None]
         unstable = is_unstable(durations_s, unstable_pct)
+        units = {trial.throughput_unit for trial in trusted if trial.throughput is not None}
 
         def centre(metric: str, of: Any) -> float | None:
             values = [value for trial in trusted if (value := getattr(trial, metric)) is not None]
-            return of(values) if values and not unstable else None
+            is_mixed = metric == "throughput" and len(units) > 1
+            return of(values) if values and not (unstable or is_mixed) else None
 
         case = trials[0]
         parameters = json.loads(case.parameters)

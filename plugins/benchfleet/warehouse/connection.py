@@ -33,7 +33,7 @@ class Warehouse:
             url = sa.make_url(given)
             if url.drivername in ("postgres", "postgresql"):
                 url = url.set(drivername="postgresql+psycopg")
-            if url.get_backend_name() == "sqlite" and url.database:
+            if url.get_backend_name() == "sqlite" and url.database and url.database != ":memory:":
                 Path(url.database).parent.mkdir(parents=True, exist_ok=True)
                 options = {"timeout": 600}
             elif url.get_backend_name() == "postgresql":
@@ -80,7 +80,7 @@ class Warehouse:
         if self.is_shared:
             with self._connection() as connection:
                 connection.exec_driver_sql(f"SELECT pg_advisory_lock({_ANALYSIS_LOCK_ID})")
-                connection.commit()  # The lock lasts as long as the connection, with no transaction left open.
+                connection.commit()  # The lock lasts as long as the connection.
                 yield
         else:
             with FileLock(f"{self.engine.url.database}.analysis.lock"):

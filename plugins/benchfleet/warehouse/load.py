@@ -25,9 +25,9 @@ def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
     campaign_ids: set[str] = set()
     with warehouse.writing() as connection:
         for batch in batched(measurements, 2000):
-            for measurement in _store_batch(connection, batch):
-                campaign_ids.add(measurement.campaign_id)
-                changed += 1
+            count, touched = _store_batch(connection, batch, warehouse.unstable_pct)
+            changed += count
+            campaign_ids |= touched
         for campaign_id in campaign_ids:
             _summarise(connection, campaign_id, warehouse.unstable_pct)
     return changed
@@ -51,17 +51,35 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    """Both databases get the same values: `rows` are changed where they would not."""
+    for column in table.columns:
+        name = column.name
+        if isinstance(column.type, sa.Text):  # PostgreSQL refuses NUL, and with it the whole load.
+            for row in (row for row in rows if row[name] and "\0" in row[name]):
+                row[name] = row[name].replace("\0", "\N{REPLACEMENT CHARACTER}")
+        elif isinstance(column.type, sa.DateTime):  # SQLite stores the digits and drops the zone.
+            for row in rows:
+                row[name] = row[name] and row[name].astimezone(UTC)
     if rows:  # With no rows, SQLAlchemy inserts one of defaults.
         connection.execute(table.insert(), rows)
 
 
-def _store_batch(connection: sa.Connection, batch: list[Measurement]) -> list[Measurement]:
+def _store_batch(
+    connection: sa.Connection, batch: list[Measurement], unstable_pct: float
+) -> tuple[int, set[str]]:
+    """How many trials were new or changed, and the campaigns that they are in or have left."""
     trials = schema.trials
     by_id = {measurement.trial_id: measurement for measurement in batch}
-    content_ids = {key: hashlib.sha1(m.model_dump_json().encode()).hexdigest() for key, m in by_id.items()}
-    query = sa.select(trials.c.trial_id, trials.c.content_id).where(trials.c.trial_id.in_(by_id))
-    stored = {row.trial_id: row.content_id for row in connection.execute(query)}
-    changed = [measurement for key, measurement in by_id.items() if stored.get(key) != content_ids[key]]
+    # With the threshold in it, loading again under another one summarises the campaign again.
+    content_ids = {
+        key: hashlib.sha1(f"{unstable_pct:g} {m.model_dump_json()}".encode()).hexdigest()
+        for key, m in by_id.items()
+    }
+    query = sa.select(trials.c.trial_id, trials.c.content_id, trials.c.campaign_id)
+    stored = {row.trial_id: row for row in connection.execute(query.where(trials.c.trial_id.in_(by_id)))}
+    changed = [
+        m for key, m in by_id.items() if key not in stored or stored[key].content_id != content_ids[key]
+    ]
     if outdated := [measurement.trial_id for measurement in changed if measurement.trial_id in stored]:
         for table in (trials, *schema.DETAILS.values()):
             connection.execute(table.delete().where(table.c.trial_id.in_(outdated)))
@@ -78,17 +96,14 @@ def _store_batch(connection: sa.Connection, batch: list[Measurement]) -> list[Me
             for position, detail in enumerate(getattr(measurement, field))
         ]
         insert(connection, table, details)
-    return changed
+    return len(changed), {m.campaign_id for m in changed} | {stored[key].campaign_id for key in outdated}
 
 
 def _result_row(measurement: Measurement) -> dict[str, Any]:
     if measurement.verdict is None:
         raise ValueError(f"trial {measurement.trial_id} has no verdict; validate it before loading it")
     fields = vars(measurement)
-    row = {name: fields[name] for name in Result.model_fields}
-    # SQLite stores the digits and drops the zone.
-    row["started_at"] = measurement.started_at and measurement.started_at.astimezone(UTC)
-    return row
+    return {name: fields[name] for name in Result.model_fields}
 
 
 def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -> list[str]:
@@ -112,7 +127,11 @@ def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float)
         sa.select(*(trials.c[name] for name in (*CASE_COLUMNS, *SUMMARISED_COLUMNS)))
         .where(trials.c.campaign_id == campaign_id)
         .order_by(
-            trials.c.case_id, trials.c.host, trials.c.started_at, trials.c.repetition, trials.c.trial_id
+            trials.c.case_id,
+            trials.c.host,
+            trials.c.started_at.nulls_last(),
+            trials.c.repetition,
+            trials.c.trial_id,
         )
     )
     groups = groupby(connection.execute(query), key=lambda trial: (trial.case_id, trial.host))
