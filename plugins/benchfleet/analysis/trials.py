@@ -25,6 +25,9 @@ ENVIRONMENT = (
 HARDWARE = ("host", "gpu_name", "gpu_uuids")
 OTHERS = ("parameters", "derived", "throughput_unit", "status", "verdict", "source", "repetition")
 COLUMNS = tuple(dict.fromkeys((*REQUIRED, *CASE, *ENVIRONMENT, *HARDWARE, *OTHERS, *METRICS)))
+_ONLY_TO_COMPARE = ("model", "framework", "mode", "precision", "wrapper", "derived", "source")
+HISTORY_COLUMNS = tuple(name for name in COLUMNS if name not in _ONLY_TO_COMPARE)
+"""All that changes and sick hosts need."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from uuid import uuid4
 from benchfleet.analysis.changes import Change, find_changes, not_yet_alerted
 from benchfleet.analysis.marks import Mark, Marks
 from benchfleet.analysis.sick_hosts import SickHost, find_sick_hosts
+from benchfleet.analysis.trials import HISTORY_COLUMNS
 from benchfleet.answers.filters import Filter
 from benchfleet.answers.messages import about_changes, about_sick_hosts
 from benchfleet.answers.records import Kind, read_marks, write_record
@@ -23,7 +24,8 @@ def analyse(
 ) -> list[str]:
     """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
     with warehouse.analysing():
-        results = read_results(warehouse, Filter() if suite is None else Filter({"suite": [suite]}))
+        wanted = Filter() if suite is None else Filter({"suite": [suite]})
+        results = read_results(warehouse, wanted, HISTORY_COLUMNS)
         if suite is not None:  # To a filter, `none` also means no suite.
             results = results[results["suite"].notna()]
         accepted = read_marks(store, "accepted")

@@ -51,7 +51,13 @@ trials = sa.Table(
     sa.Index("trials_by_campaign", "campaign_id"),
     sa.Index("trials_by_case", "case_id", "started_at"),
     sa.Index("trials_by_job", "job", "started_at"),
-    sa.Index("trials_by_host", "host", "started_at"),
+    # Hosts run side by side, so each of a host's rows is on another page. This spares reading them.
+    sa.Index(
+        "trials_by_host",
+        "host",
+        "started_at",
+        postgresql_include=["campaign_id", "verdict", "gpu_temp_max_c", "gpu_throttled_s"],
+    ),
     sa.Index("trials_by_time", "started_at"),
 )
 # Most trials share their reasons with thousands of others, so each set is stored once.
@@ -59,8 +65,8 @@ null_reasons = sa.Table(
     "null_reasons",
     metadata,
     sa.Column("reasons_id", sa.Text, primary_key=True),
-    sa.Column("metric", sa.Text, primary_key=True),
-    sa.Column("reason", sa.Text),
+    sa.Column("metric", sa.Text, primary_key=True, doc="A column of `results`."),
+    sa.Column("reason", sa.Text, doc="Why it is NULL."),
 )
 DETAILS = {
     "findings": _detail_table("trial_findings", Finding),

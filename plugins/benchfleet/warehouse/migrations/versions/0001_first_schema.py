@@ -275,6 +275,11 @@ def upgrade() -> None:
     )
     op.create_index("trials_by_campaign", "trials", ["campaign_id"])
     op.create_index("trials_by_case", "trials", ["case_id", "started_at"])
-    op.create_index("trials_by_host", "trials", ["host", "started_at"])
+    op.create_index(
+        "trials_by_host",
+        "trials",
+        ["host", "started_at"],
+        postgresql_include=["campaign_id", "verdict", "gpu_temp_max_c", "gpu_throttled_s"],
+    )
     op.create_index("trials_by_job", "trials", ["job", "started_at"])
     op.create_index("trials_by_time", "trials", ["started_at"])
