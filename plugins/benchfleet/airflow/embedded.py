@@ -178,7 +178,7 @@ class EmbeddedAirflow:
             )
 
     def _end_processes(self) -> None:
-        processes = self._own_processes()
+        processes = self.own_processes()
         for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
             for process in processes:
                 with suppress(psutil.Error):
@@ -186,11 +186,11 @@ class EmbeddedAirflow:
             deadline_s = time.monotonic() + patience_s
             while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
                 time.sleep(0.05)
-            processes |= self._own_processes()
+            processes |= self.own_processes()
         for service in self._processes.values():
             service.poll()
 
-    def _own_processes(self) -> set[psutil.Process]:
+    def own_processes(self) -> set[psutil.Process]:
         """Jobs are left out: their tasks stop them, and record it."""
         found = set()
         for process in psutil.process_iter():

@@ -1,0 +1,92 @@
+"""One real embedded Airflow for the whole session."""
+
+import pytest
+
+from benchfleet.airflow import names
+from benchfleet.airflow.embedded import EmbeddedAirflow
+from benchfleet.airflow.following import CampaignRun
+from benchfleet.settings import Settings
+from tests.scheduler.project import Project, rows, wait_for
+
+SECRET = "hunter2-hunter2"
+ALERTING_DAGS = '''
+from pathlib import Path
+
+from airflow.sdk import DAG, BaseNotifier, task
+
+from benchfleet.airflow.factory import make_dags
+from benchfleet.airflow.operators import RESULTS
+
+FOLDER = Path(__file__).parents[1]
+
+
+class FileNotifier(BaseNotifier):
+    template_fields = ("text",)
+
+    def __init__(self, text):
+        super().__init__()
+        self.text = text
+
+    def notify(self, context):
+        with (FOLDER / "alerts").open("a") as file:
+            file.write(self.text + "\\n")
+
+
+globals().update({dag.dag_id: dag for dag in make_dags(__file__, [FileNotifier("{{ benchfleet_message }}")])})
+
+with DAG("on_results", schedule=[RESULTS], is_paused_upon_creation=True):
+
+    @task
+    def note(triggering_asset_events=None):
+        (FOLDER / "loaded").write_text(str([event.extra for event in triggering_asset_events[RESULTS]]))
+
+    note()
+'''
+
+
+class Embedded:
+    def __init__(self, folder):
+        self.project = project = Project(folder)
+        self.settings = Settings(folder / "home", project.include)
+        (project.dags / "benchfleet_suites.py").write_text(ALERTING_DAGS)
+        (project.include / "suites/broken.yaml").write_text("name: broken\nrepetitons: 3\njobs: []\n")
+        project.write_suite("quick")
+        project.write_suite("long", project.job("long", matrix={"n": [1, 2]}), repetitions=3, load_every_s=1)
+        project.write_suite(
+            "form",
+            project.job("form", "ok", "{text}", "{size}", env={"API_TOKEN": SECRET, "PLAIN": f"{SECRET}-too"}),
+            project.job("form", "crash", env={"API_TOKEN": SECRET}),
+            project.job("form", "hang"),
+            variables={"text": "plain", "size": {"default": 1, "choices": [1, 2]}},
+        )
+        env = project.env | {"AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600"}
+        self.airflow = EmbeddedAirflow(self.settings.home / "airflow", self.settings, env=env)
+
+    def start(self):
+        self.airflow.start()
+        self.api, self.url = self.airflow.api, self.airflow.url
+        for dag_id in (names.campaign_dag_id("quick"), names.trial_dag_id("local"), "benchfleet_example"):
+            wait_for(lambda dag_id=dag_id: self.api.get(f"dags/{dag_id}"), dag_id)
+
+    def rows(self, query):
+        return rows(self.settings, query)
+
+    def trigger(self, suite, **config):
+        return CampaignRun.trigger(self.api, suite, config)
+
+    def end_of(self, run):
+        return wait_for(lambda: (state := run.state()) in names.ENDED and state, f"the end of {run.dag_id}")
+
+    def parse_again(self):
+        token = self.api.get(f"dags/{names.campaign_dag_id('quick')}")["file_token"]
+        self.api.request("PUT", f"parseDagFile/{token}")
+
+
+@pytest.fixture(scope="session")
+def embedded(tmp_path_factory):
+    started = Embedded(tmp_path_factory.mktemp("project"))
+    try:
+        started.start()
+        yield started
+    finally:
+        started.airflow.stop()

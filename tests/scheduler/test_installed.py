@@ -1,0 +1,87 @@
+"""The command as users install and run it, each time with an embedded Airflow of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchfleet.settings import SHIPPED, Settings
+from tests.scheduler.project import Project, rows, wait_for
+
+
+def install(folder, requirement):
+    """A new environment with this one's dependencies, and benchfleet only from the requirement."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for installed in Path(sysconfig.get_path("purelib")).iterdir():
+        if "benchfleet" not in installed.name and installed.name != "__pycache__":
+            (packages / installed.name).symlink_to(installed)
+    pip = [folder / "bin/python", "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, requirement], check=True)
+    assert (packages / "benchfleet/shipped/include/expectations").is_dir()
+    return folder / "bin"
+
+
+@pytest.fixture
+def project(tmp_path):
+    made = Project(tmp_path / "project")
+    made.settings = Settings(tmp_path / "home", made.include)
+    made.env |= {**os.environ, "BENCHFLEET_HOME": str(made.settings.home), "AIRFLOW_HOME": str(tmp_path / "airflow")}
+    made.env.pop("PYTHONPATH", None)
+    return made
+
+
+def left_running(project):
+    found = []
+    for process in psutil.process_iter(["environ", "cmdline"]):
+        if (process.info["environ"] or {}).get("BENCHFLEET_HOME") == str(project.settings.home):
+            found.append(process.info["cmdline"])
+    return found
+
+
+def test_a_wheel_runs_a_campaign_and_airflow_lists_the_plugin_once(tmp_path, project):
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, SHIPPED], check=True, capture_output=True)
+    bin_folder = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
+    suite = project.write_suite("wheel").rename(tmp_path / "wheel.yaml")
+    options = {"env": project.env, "cwd": tmp_path, "capture_output": True, "text": True}
+
+    done = subprocess.run([bin_folder / "benchfleet", "run", suite, "--format", "json"], **options)
+    assert done.returncode == 0, done.stderr
+    assert [(row["verdict"], row["trials"]) for row in json.loads(done.stdout)] == [("trusted", 1)]
+    assert left_running(project) == []
+
+    # As in a checkout that is Airflow's home: the package also lies in the plugins folder.
+    options["env"] = project.env | {"AIRFLOW__CORE__PLUGINS_FOLDER": str(SHIPPED / "plugins")}
+    script = "from airflow import plugins_manager as p; print([[i['name'] for i in p.get_plugin_info()], p.get_import_errors()])"
+    listed = subprocess.run([bin_folder / "python", "-c", script], **options)
+    assert listed.stdout.splitlines()[-1] == "[['benchfleet'], {}]", listed.stderr
+
+
+def test_from_a_git_url_ctrl_c_stops_everything_and_keeps_finished_trials(tmp_path, project):
+    bin_folder = install(tmp_path / "env", f"git+{SHIPPED.as_uri()}")
+    by_repetition = ["sh", "-c", 'test "$1" = 1 || set -- 2 deaf; exec "$0" "$JOB" "$DIARY" "${2:-ok}"']
+    env = {"JOB": project.job("stopped")["command"][1], "DIARY": str(project.diary_file("stopped"))}
+    job = {"name": "job", "command": [*by_repetition, "{python}", "{repetition}"], "env": env, "gpus": 0}
+    project.write_suite("stopped", job, repetitions=4)
+    command = [bin_folder / "benchfleet", "run", "stopped"]
+    with subprocess.Popen(command, env=project.env, cwd=project.folder, stderr=subprocess.PIPE, text=True) as run:
+        try:
+            wait_for(lambda: len(project.diary("stopped", "start")) == 2 or run.poll() is not None, "two trials")
+        finally:
+            run.send_signal(signal.SIGINT)
+        said = run.communicate(timeout=300)[1]
+
+    assert run.returncode == 130, said
+    assert "--resume stopped-" in said
+    assert left_running(project) == project.survivors("stopped") == []
+    trials = rows(project.settings, "SELECT status, status_reason FROM results ORDER BY repetition")
+    assert [trial["status"] for trial in trials] == ["succeeded", "cancelled", "cancelled", "cancelled"]
+    assert all(trial["status_reason"] for trial in trials[1:])
+    assert not (project.settings.home / "host/lease.json").exists()
