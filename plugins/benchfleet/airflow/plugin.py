@@ -1,7 +1,37 @@
-"""The plugin that Airflow finds by entry point."""
+"""The plugin that Airflow finds by entry point. Every Airflow process imports this, tasks too."""
+
+import asyncio
+from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
 
+class LazyPages:
+    """An ASGI app that imports the pages, and pandas with them, at their first request."""
+
+    _app: Any = None
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        # In a thread: the server that waits for the import also answers running tasks.
+        self._app = self._app or await asyncio.to_thread(self._load)
+        await self._app(scope, receive, send)
+
+    @staticmethod
+    def _load() -> Any:
+        from benchfleet.airflow.pages import pages_app
+
+        return pages_app()
+
+
 class BenchfleetPlugin(AirflowPlugin):
     name = "benchfleet"
+    fastapi_apps = [{"name": "benchfleet", "app": LazyPages(), "url_prefix": "/benchfleet"}]
+    external_views = [
+        {
+            "name": "Benchfleet",
+            "href": "benchfleet/",  # Relative, so the UI resolves it against its base URL.
+            "url_route": "benchfleet",
+            "destination": "nav",
+            "nav_top_level": True,
+        }
+    ]

@@ -1,0 +1,1 @@
+"""The results pages, served or as one file. Nothing here imports Airflow."""

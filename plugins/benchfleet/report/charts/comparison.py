@@ -1,0 +1,100 @@
+"""Ratios with their intervals, and speed against energy or cost."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from benchfleet.analysis.comparison import Comparison
+from benchfleet.report.charts.figure import GREY, TONE_COLOURS, axis, colour, figure, numbers, plain, short
+from benchfleet.report.content import Link, Tone
+from benchfleet.report.wording import metric_label, metric_name, name_of_case
+
+OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
+MOST_PAIRS = 30
+_MOST_POINTS = 2000
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star", "pentagon")
+
+
+def ratios_figure(rows: Sequence[Comparison]) -> dict[str, Any]:
+    """A line for each pair of sides, and a panel for each metric. All rows have a ratio."""
+    pairs = list(dict.fromkeys(map(_pair, rows)))[:MOST_PAIRS]
+    metrics = list(dict.fromkeys(row.metric for row in rows))
+    traces, axes, shapes = [], {}, []
+    for number, metric in enumerate(metrics, 1):
+        domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
+        axes[f"xaxis{number}"] = axis(f"{metric_name(metric)} (× baseline)", domain=domain, nticks=5)
+        one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
+        shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
+        for row in (row for row in rows if row.metric == metric and _pair(row) in pairs):
+            traces.append(_ratio(row, pairs.index(_pair(row))) | {"xaxis": f"x{number}"})
+    labels = [plain(short(sides, 60), short(case, 60)) for sides, case, _ in pairs]
+    ticks = {"tickvals": list(range(len(pairs))), "ticktext": labels, "range": [len(pairs) - 0.5, -0.5]}
+    return figure(traces, 90 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
+
+
+def _pair(row: Comparison) -> tuple[str, str, tuple[Any, ...]]:
+    case = name_of_case(row) + (f" on {row.host}" if row.host else "")
+    rest = (row.gpu_name, row.framework, row.mode, row.precision, row.batch_size, row.gpu_count)
+    return f"{row.value} against {row.baseline}", case, rest
+
+
+def _ratio(row: Comparison, line: int) -> dict[str, Any]:
+    assert row.ratio and row.ratio_low and row.ratio_high
+    shade = TONE_COLOURS[OUTCOME_TONES.get(row.outcome, "plain")]
+    return {
+        "x": [row.ratio],
+        "y": [line],
+        "mode": "markers",
+        "marker": {"color": shade, "size": 9},
+        "error_x": {
+            "array": [row.ratio_high - row.ratio],
+            "arrayminus": [row.ratio - row.ratio_low],
+            "color": shade,
+        },
+        "hoverinfo": "text",
+        "text": [f"× {row.ratio:.3f} ({row.ratio_low:.3f} to {row.ratio_high:.3f}): {row.outcome}"],
+    }
+
+
+def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]:
+    """A point for each trial, so nothing is averaged. `side` gives its colour, and its job its shape."""
+    jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
+    trials = trials.tail(_MOST_POINTS)
+    traces = [
+        {
+            "name": plain(short(str(side), 40)),
+            "mode": "markers",
+            "x": numbers(rows[speed]),
+            "y": numbers(rows[price]),
+            "text": [plain(*textwrap.wrap(name_of_case(row), 60)) for row in rows.itertuples()],
+            "customdata": [Link.to("trial", id=trial_id).url for trial_id in rows["trial_id"]],
+            "marker": {
+                "color": colour(sides.index(side)),
+                "size": 9,
+                "opacity": 0.75,
+                "symbol": [_SYMBOLS[jobs.index(job) % len(_SYMBOLS)] for job in rows["job"]],
+            },
+        }
+        for side, rows in trials.groupby("side", observed=True)
+    ]
+    names = [
+        {"name": plain(short(job, 40)), "mode": "markers", "x": [None], "y": [None]}
+        | {"marker": {"color": GREY, "symbol": symbol, "size": 9}}
+        for job, symbol in zip(jobs, _SYMBOLS, strict=False)
+    ]
+    return figure(
+        [*traces, *(names if 1 < len(jobs) <= len(_SYMBOLS) else [])],
+        380,
+        xaxis=_axis(trials, speed),
+        yaxis=_axis(trials, price),
+        showlegend=len(sides) <= 12,
+    )
+
+
+def _axis(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
+    label = metric_label(metric, trials["throughput_unit"].iloc[0])
+    if trials[metric].max() > 30 * trials[metric].min() > 0:
+        return axis(f"{label}, log scale", type="log", dtick=1)
+    return axis(label, rangemode="tozero")

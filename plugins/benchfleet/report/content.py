@@ -1,0 +1,110 @@
+"""What a page is made of. All of it is plain text and numbers: only rendering makes HTML or CSV."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+from urllib.parse import urlencode
+
+Tone = Literal["bad", "warning", "good", "plain"]
+
+
+@dataclass(frozen=True)
+class Link:
+    """The path is relative, and all pages lie side by side, so links work under any base URL."""
+
+    path: str
+    query: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def to(cls, path: str, **query: str | None) -> Self:
+        return cls(path, tuple((name, value) for name, value in query.items() if value is not None))
+
+    @property
+    def url(self) -> str:
+        return (self.path or "./") + (f"?{urlencode(self.query)}" if self.query else "")
+
+    @property
+    def is_airflow(self) -> bool:
+        return self.path.startswith("../")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """CSV gets `value` where there is one, so that it isn't rounded. `why` explains a missing value."""
+
+    text: str
+    value: float | str | None = None
+    link: Link | None = None
+    tone: Tone | None = None
+    detail: str | None = None
+    why: str | None = None
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.value, int | float)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are made only for the rows that are shown or exported."""
+
+    name: str
+    title: str
+    items: Sequence[Any]
+    columns: Mapping[str, Callable[[Any], Cell | str | None]]
+    caption: str | None = None
+    most_shown: int = 50
+    folded: bool = False
+
+    def rows(self, most: int | None = None) -> Iterator[list[Cell]]:
+        for item in self.items[:most]:
+            cells = (cell_of(item) for cell_of in self.columns.values())
+            yield [cell if isinstance(cell, Cell) else Cell(cell or "") for cell in cells]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    figure: dict[str, Any]
+    caption: str | None = None
+    half_width: bool = False
+
+
+@dataclass(frozen=True)
+class Tiles:
+    cells: Mapping[str, Cell]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Log:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A field of the page's form. Without `options` it is carried along unseen."""
+
+    name: str
+    label: str
+    chosen: str
+    options: Mapping[str, str] = field(default_factory=dict)
+
+
+Block = Table | Chart | Tiles | Notice | Log
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    blocks: Sequence[Block]
+    subtitle: str | None = None
+    links: Mapping[str, Link] = field(default_factory=dict)
+    choices: Sequence[Choice] = ()
+    has_filters: bool = True

@@ -1,0 +1,139 @@
+"""One trial: its figures, findings, timeline, the host's record and its raw files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from benchfleet.artifacts.raw_format import MEASUREMENT_FILE
+from benchfleet.artifacts.samples import GPU_SAMPLES, HOST_SAMPLES, JOB_SAMPLES
+from benchfleet.model.errors import BadInput, BenchfleetError
+from benchfleet.report.charts.timeline import timeline_figure
+from benchfleet.report.content import Block, Cell, Chart, Link, Log, Notice, Page, Table, Tiles
+from benchfleet.report.pages import trial_tables
+from benchfleet.report.query import Query
+from benchfleet.report.reading import timelines
+from benchfleet.report.reading.raw_files import RawFiles
+from benchfleet.report.reading.source import Source
+from benchfleet.report.wording import (
+    VERDICT_TONES,
+    count,
+    metric_label,
+    name_of_case,
+    number,
+    sample_notice,
+    when,
+)
+from benchfleet.warehouse.schema import DETAILS, trials
+
+_TILES = ("duration_s", "throughput", "gpu_energy_j", "gpu_power_mean_w", "cost_usd")
+# Each panel's label, and the metric whose reason explains its absence.
+_PANELS = {
+    "power_w": ("Power (W)", "gpu_energy_integrated_j"),
+    "temp_c": ("Temperature (°C)", "gpu_temp_max_c"),
+    "util_pct": ("Utilisation (%)", "gpu_util_mean_pct"),
+    "throughput": ("Throughput", "throughput"),
+}
+_LOG_FILE, _LOG_BYTES = "output.log", 8000
+
+
+class NoSuchTrial(BadInput):
+    pass
+
+
+def find_trial(source: Source, trial_id: str | None) -> Any:
+    if not (found := source.rows(trials.select().where(trials.c.trial_id == (trial_id or "")))):
+        raise NoSuchTrial(f"the warehouse has no trial {trial_id!r}; choose one from Last night or History")
+    return found[0]
+
+
+def trial_page(source: Source, query: Query) -> Page:
+    trial = find_trial(source, query.one("id"))
+    with source.warehouse.reading() as connection:
+        details = {
+            name: connection.execute(
+                table.select().where(table.c.trial_id == trial.trial_id).order_by(table.c.position)
+            ).all()
+            for name, table in DETAILS.items()
+        }
+    reasons = {metric: why for (_, metric), why in source.reasons([trial.reasons_id]).items()}
+    try:
+        timeline, files = _from_store(RawFiles.of(source.store, trial), trial, details["phases"], reasons)
+    except (BenchfleetError, OSError, ValueError) as error:  # What the warehouse has is still worth showing.
+        timeline, files = [Notice(f"The raw files can't be read: {error}", "warning")], []
+    figures = {
+        metric_label(name, trial.throughput_unit): number(getattr(trial, name), reasons.get(name))
+        for name in _TILES
+    }
+    verdict = Cell(trial.verdict, tone=VERDICT_TONES[trial.verdict], detail=trial.status)
+    blocks = [
+        *sample_notice([trial.source]),
+        Tiles({"Verdict": verdict, **figures}),
+        trial_tables.findings(details["findings"]),
+        *timeline,
+        trial_tables.phases(details["phases"], reasons),
+        trial_tables.gpus(details["gpus"], reasons),
+        trial_tables.record(trial),
+        trial_tables.preparation(details["preparation"]),
+        trial_tables.metrics(trial, reasons),
+        *files,
+    ]
+    links = {"The case's history": Link.to("history", case=trial.case_id)}
+    if trial.airflow_path:
+        links["Airflow's log"] = Link(f"../{quote(trial.airflow_path, safe='/%')}")
+    started = trial.started_at and f"{when(trial.started_at).text} UTC"
+    subtitle = " · ".join(filter(None, [f"Trial {trial.trial_id}", trial.host, trial.gpu_name, started]))
+    return Page(name_of_case(trial), blocks, subtitle, links, has_filters=False)
+
+
+def _from_store(
+    raw: RawFiles, trial: Any, phases: Sequence[Any], reasons: Mapping[str, str]
+) -> tuple[list[Block], list[Block]]:
+    if not (names := raw.names()):
+        return [Notice("The store has no raw files of this trial, so it has no timeline.")], []
+    sizes = raw.measurement().files if MEASUREMENT_FILE in names else {}
+    deleted = [name for name in sizes if "/" not in name and name not in names]
+    timeline = list(_timeline(raw, names, trial, phases, reasons))
+    if deleted:
+        timeline.append(Notice(f"No longer in the store: {', '.join(deleted)}."))
+    files: list[Block] = [
+        Table(
+            "files",
+            "Raw files",
+            sorted({*names, *sizes} - set(deleted)),
+            {
+                "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
+                "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
+            },
+        )
+    ]
+    if _LOG_FILE in names:
+        files.append(Log(f"The end of {_LOG_FILE}", raw.tail(_LOG_FILE, _LOG_BYTES)))
+    return timeline, files
+
+
+def _timeline(
+    raw: RawFiles, names: Sequence[str], trial: Any, phases: Sequence[Any], reasons: Mapping[str, str]
+) -> Iterator[Block]:
+    readers: dict[str, Any] = {
+        GPU_SAMPLES: timelines.gpu_lines,
+        HOST_SAMPLES: timelines.host_lines,
+        JOB_SAMPLES: lambda file: timelines.job_lines(file, phases),
+    }
+    lines: timelines.Lines = {}
+    for name in (name for name in readers if name in names):
+        with raw.open(name) as file:
+            lines |= {key: line for key, line in readers[name](file).items() if len(line.t_s)}
+    if not lines:
+        yield Notice("This trial's raw files have no readings over time.")
+        return
+    labels = {name: label for name, (label, _) in _PANELS.items() if any(of == name for of, _ in lines)}
+    remarks = [
+        f"{label}: not measured over time. {reasons.get(metric, '')}"
+        for name, (label, metric) in _PANELS.items()
+        if name not in labels
+    ]
+    if "throughput" in labels:
+        labels["throughput"] = trial.throughput_unit or metric_label("throughput")
+    if any(line.is_thinned for line in lines.values()):
+        remarks.append("Thinned to the highest and lowest reading of each stretch; the raw files have all.")
+    yield Chart("Timeline", timeline_figure(lines, labels, phases), " ".join(remarks))

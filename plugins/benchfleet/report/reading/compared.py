@@ -1,0 +1,69 @@
+"""Choosing trials to compare when there are too many for one page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import pandas as pd
+import sqlalchemy as sa
+
+from benchfleet.analysis.fingerprint import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
+from benchfleet.analysis.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepared
+from benchfleet.answers.filters import Filter
+from benchfleet.report.reading.source import Source, narrowed, newest_first
+from benchfleet.report.wording import name_of_case
+from benchfleet.warehouse.schema import trials
+
+_COLUMNS = (*COLUMNS, "gpu_energy_per_sample_j", "reasons_id")
+_LIKELIEST = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A side is a case on a host. The time that a comparison takes grows with both."""
+
+    trials: int = 2000
+    sides: int = 60
+
+
+@dataclass(frozen=True)
+class Compared:
+    results: pd.DataFrame
+    narrowed_to: list[str]
+    cut_at: datetime | None
+
+
+def fields_to_compare(source: Source, wanted: Filter, limits: Limits) -> dict[str, bool]:
+    """Each field of the newest trials, the likeliest first, and whether it varies within a job."""
+    results, _ = source.newest(wanted, COLUMNS, limits.trials // 2)
+    if results.empty:
+        return {}
+    fields = fields_of(prepared(results))
+    varies = (fields.groupby(["suite", "job"]).nunique() > 1).any().to_dict()
+    known = [name for name in fields.columns if (fields[name] != UNSET).any()]
+    parameters = [name for name in known if name not in COLUMNS]
+    order = [*(name for name in _LIKELIEST if name in known), *parameters, "campaign_id", *known]
+    return {name: bool(varies.get(name)) for name in order}
+
+
+def trials_to_compare(
+    source: Source, wanted: Filter, by: str, ignore: Sequence[str], limits: Limits
+) -> Compared:
+    """Narrows to the newest trial's job, host and case in turn, which keeps like trials together."""
+    by, narrowed_to = SHORT_NAMES.get(by, by), []
+    free = {by, *COMES_WITH.get(by, ()), *ignore}
+    fields = [name for name in ("job", "host") if name not in free]
+    if by in (*HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY) and not ignore:
+        fields.append("case_id")
+    names = sa.select(*(trials.c[name] for name in ("suite", "job", "parameters", "host", "case_id")))
+    with source.warehouse.reading() as connection:
+        for field in (name for name in fields if len(wanted.values.get(name, ())) != 1):
+            query = newest_first(names.where(*wanted.conditions(connection)))
+            rows = connection.execute(query.limit(limits.trials + 1)).all()
+            if len(rows) <= limits.trials and len(set(rows)) <= limits.sides:
+                break
+            value = getattr(rows[0], field) or "none"
+            wanted = narrowed(wanted, **{field: [value]})
+            narrowed_to.append(f"case {name_of_case(rows[0])}" if field == "case_id" else f"{field} {value}")
+    results, cut_at = source.newest(wanted, _COLUMNS, limits.trials)
+    return Compared(results, narrowed_to, cut_at)
