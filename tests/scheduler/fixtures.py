@@ -9,7 +9,7 @@ from benchfleet.settings import Settings
 from tests.scheduler.project import Project, rows, wait_for
 
 SECRET = "hunter2-hunter2"
-ALERTING_DAGS = '''
+ALERTING_DAGS = """
 from pathlib import Path
 
 from airflow.sdk import DAG, BaseNotifier, task
@@ -41,7 +41,7 @@ with DAG("on_results", schedule=[RESULTS], is_paused_upon_creation=True):
         (FOLDER / "loaded").write_text(str([event.extra for event in triggering_asset_events[RESULTS]]))
 
     note()
-'''
+"""
 
 
 class Embedded:
@@ -54,7 +54,9 @@ class Embedded:
         project.write_suite("long", project.job("long", matrix={"n": [1, 2]}), repetitions=3, load_every_s=1)
         project.write_suite(
             "form",
-            project.job("form", "ok", "{text}", "{size}", env={"API_TOKEN": SECRET, "PLAIN": f"{SECRET}-too"}),
+            project.job(
+                "form", "ok", "{text}", "{size}", env={"API_TOKEN": SECRET, "PLAIN": f"{SECRET}-too"}
+            ),
             project.job("form", "crash", env={"API_TOKEN": SECRET}),
             project.job("form", "hang"),
             variables={"text": "plain", "size": {"default": 1, "choices": [1, 2]}},

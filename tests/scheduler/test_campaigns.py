@@ -21,7 +21,11 @@ AWKWARD = "{{ 7*7 }} $(echo x); {size} 'é\" --flag"
 def step_times(embedded, trial_id):
     path = f"{run_path(names.trial_dag_id('local'), trial_id)}/taskInstances"
     tasks = {task["task_id"]: task for task in embedded.api.get_all(path, "task_instances")}
-    return [datetime.fromisoformat(tasks[step][edge]).timestamp() for step in STEPS for edge in ("start_date", "end_date")]
+    return [
+        datetime.fromisoformat(tasks[step][edge]).timestamp()
+        for step in STEPS
+        for edge in ("start_date", "end_date")
+    ]
 
 
 def test_two_campaigns_share_a_host_one_trial_at_a_time(embedded):
@@ -35,12 +39,19 @@ def test_two_campaigns_share_a_host_one_trial_at_a_time(embedded):
     assert embedded.end_of(manual) == embedded.end_of(nightly) == "success"
 
     ids = (f"{nightly.campaign().id}-", f"{manual.campaign().id}-")
-    diary = [entry for suite in ("long", "quick") for entry in project.diary(suite) if entry["trial"].startswith(ids)]
+    diary = [
+        entry
+        for suite in ("long", "quick")
+        for entry in project.diary(suite)
+        if entry["trial"].startswith(ids)
+    ]
     diary.sort(key=lambda entry: entry["at"])
     assert [entry["what"] for entry in diary] == ["start", "end"] * 8
     order = [entry["trial"] for entry in diary[::2]]
     assert order == [entry["trial"] for entry in diary[1::2]]
-    assert [trial for trial in order if trial.startswith("long")] == [t.id for t in nightly.campaign().trials("local")]
+    assert [trial for trial in order if trial.startswith("long")] == [
+        t.id for t in nightly.campaign().trials("local")
+    ]
     assert order[-1].startswith("long"), "the manual campaign waited for the whole night"
 
     moments = []
@@ -72,19 +83,25 @@ def test_a_run_triggered_with_config_reaches_the_warehouse(embedded, form_run):
 def test_a_broken_night_is_red_and_people_are_told(embedded, form_run):
     run, state = form_run
     assert state == "failed"
-    assert f"{run.campaign().id} failed. Only 1 of 2 trials" in (embedded.project.folder / "alerts").read_text()
+    assert (
+        f"{run.campaign().id} failed. Only 1 of 2 trials" in (embedded.project.folder / "alerts").read_text()
+    )
 
 
 def test_loading_updates_the_asset(embedded, form_run):
     embedded.api.request("PATCH", "dags/on_results", json={"is_paused": False})
     loaded = embedded.project.folder / "loaded"
-    wait_for(lambda: loaded.exists() and form_run[0].campaign().id in loaded.read_text(), "the DAG on results")
+    wait_for(
+        lambda: loaded.exists() and form_run[0].campaign().id in loaded.read_text(), "the DAG on results"
+    )
     embedded.api.request("PATCH", "dags/on_results", json={"is_paused": True})
 
 
 def test_xcom_has_the_summary_and_secrets_are_nowhere(embedded, form_run):
     [ok] = embedded.rows("SELECT * FROM results WHERE suite = 'form' AND job = 'ok'")
-    ref = CampaignRun(embedded.api, names.trial_dag_id("local"), ok["trial_id"]).xcom(names.MEASURE, "measurement")
+    ref = CampaignRun(embedded.api, names.trial_dag_id("local"), ok["trial_id"]).xcom(
+        names.MEASURE, "measurement"
+    )
     assert ref.keys() == {"summary", "uri", "sha256"}
     assert ref["summary"]["duration_s"] == ok["duration_s"]
     assert "phases" not in ref["summary"]
@@ -105,19 +122,26 @@ def test_a_scheduled_run_reaches_the_warehouse_beside_a_broken_suite(embedded):
     path = embedded.project.write_suite("nightly", schedule="* * * * *")
     embedded.parse_again()
     dag = f"dags/{names.campaign_dag_id('nightly')}"
-    [first, *_] = wait_for(lambda: (embedded.api.get(f"{dag}/dagRuns") or {}).get("dag_runs"), "a scheduled run")
+    [first, *_] = wait_for(
+        lambda: (embedded.api.get(f"{dag}/dagRuns") or {}).get("dag_runs"), "a scheduled run"
+    )
     path.write_text(path.read_text().replace("* * * * *", "0 0 29 2 *"))
     embedded.parse_again()
     assert embedded.end_of(CampaignRun(embedded.api, first["dag_id"], first["dag_run_id"])) == "success"
-    query = "SELECT started_by FROM trusted_results JOIN campaigns c USING (campaign_id) WHERE c.suite = 'nightly'"
-    assert embedded.rows(query)[0] == {"started_by": "scheduled"}
-    assert "unknown key 'repetitons'" in embedded.api.get(f"dags/{names.campaign_dag_id('broken')}")["description"]
+    query = "SELECT started_by FROM trusted_results JOIN campaigns c USING (campaign_id)"
+    assert embedded.rows(f"{query} WHERE c.suite = 'nightly'")[0] == {"started_by": "scheduled"}
+    assert (
+        "unknown key 'repetitons'"
+        in embedded.api.get(f"dags/{names.campaign_dag_id('broken')}")["description"]
+    )
     assert embedded.api.get("importErrors")["import_errors"] == []
 
 
 def test_the_hand_written_dag_loads_its_trials(embedded):
     started = embedded.api.request("POST", "dags/benchfleet_example/dagRuns", json={"logical_date": None})
-    assert embedded.end_of(CampaignRun(embedded.api, "benchfleet_example", started["dag_run_id"])) == "success"
+    assert (
+        embedded.end_of(CampaignRun(embedded.api, "benchfleet_example", started["dag_run_id"])) == "success"
+    )
     trials = embedded.rows("SELECT * FROM trusted_results WHERE suite = 'example' ORDER BY started_at")
     assert [(t["repetition"], t["throughput_unit"]) for t in trials] == [(1, "MiB/s"), (2, "MiB/s")]
     assert len({trial["campaign_id"] for trial in trials}) == 1

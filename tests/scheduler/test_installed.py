@@ -23,7 +23,16 @@ def install(folder, requirement):
     for installed in Path(sysconfig.get_path("purelib")).iterdir():
         if "benchfleet" not in installed.name and installed.name != "__pycache__":
             (packages / installed.name).symlink_to(installed)
-    pip = [folder / "bin/python", "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    pip = [
+        folder / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+    ]
     subprocess.run([*pip, requirement], check=True)
     assert (packages / "benchfleet/shipped/include/expectations").is_dir()
     return folder / "bin"
@@ -33,7 +42,11 @@ def install(folder, requirement):
 def project(tmp_path):
     made = Project(tmp_path / "project")
     made.settings = Settings(tmp_path / "home", made.include)
-    made.env |= {**os.environ, "BENCHFLEET_HOME": str(made.settings.home), "AIRFLOW_HOME": str(tmp_path / "airflow")}
+    made.env |= {
+        **os.environ,
+        "BENCHFLEET_HOME": str(made.settings.home),
+        "AIRFLOW_HOME": str(tmp_path / "airflow"),
+    }
     made.env.pop("PYTHONPATH", None)
     return made
 
@@ -47,7 +60,9 @@ def left_running(project):
 
 
 def test_a_wheel_runs_a_campaign_and_airflow_lists_the_plugin_once(tmp_path, project):
-    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, SHIPPED], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "-wn", "-o", tmp_path, SHIPPED], check=True, capture_output=True
+    )
     bin_folder = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     suite = project.write_suite("wheel").rename(tmp_path / "wheel.yaml")
     options = {"env": project.env, "cwd": tmp_path, "capture_output": True, "text": True}
@@ -59,7 +74,8 @@ def test_a_wheel_runs_a_campaign_and_airflow_lists_the_plugin_once(tmp_path, pro
 
     # As in a checkout that is Airflow's home: the package also lies in the plugins folder.
     options["env"] = project.env | {"AIRFLOW__CORE__PLUGINS_FOLDER": str(SHIPPED / "plugins")}
-    script = "from airflow import plugins_manager as p; print([[i['name'] for i in p.get_plugin_info()], p.get_import_errors()])"
+    script = "from airflow import plugins_manager as p\n"
+    script += "print([[i['name'] for i in p.get_plugin_info()], p.get_import_errors()])"
     listed = subprocess.run([bin_folder / "python", "-c", script], **options)
     assert listed.stdout.splitlines()[-1] == "[['benchfleet'], {}]", listed.stderr
 
@@ -71,9 +87,13 @@ def test_from_a_git_url_ctrl_c_stops_everything_and_keeps_finished_trials(tmp_pa
     job = {"name": "job", "command": [*by_repetition, "{python}", "{repetition}"], "env": env, "gpus": 0}
     project.write_suite("stopped", job, repetitions=4)
     command = [bin_folder / "benchfleet", "run", "stopped"]
-    with subprocess.Popen(command, env=project.env, cwd=project.folder, stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        command, env=project.env, cwd=project.folder, stderr=subprocess.PIPE, text=True
+    ) as run:
         try:
-            wait_for(lambda: len(project.diary("stopped", "start")) == 2 or run.poll() is not None, "two trials")
+            wait_for(
+                lambda: len(project.diary("stopped", "start")) == 2 or run.poll() is not None, "two trials"
+            )
         finally:
             run.send_signal(signal.SIGINT)
         said = run.communicate(timeout=300)[1]

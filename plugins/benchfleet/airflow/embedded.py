@@ -22,6 +22,7 @@ from benchfleet.artifacts.atomic import write_atomically
 from benchfleet.measure.worker import Worker
 from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.runners.base import TRIAL_ID_VARIABLE
+from benchfleet.runners.container import DockerClients
 from benchfleet.runners.leftovers import is_alive
 from benchfleet.settings import SHIPPED, Settings
 
@@ -87,7 +88,7 @@ class EmbeddedAirflow:
 
     def worker(self) -> Worker:
         """This machine, for putting it back once Airflow has stopped."""
-        return Worker(self._settings, docker=self._docker)
+        return Worker(self._settings, docker=docker_outside_tasks(self.folder))
 
     def stop(self) -> None:
         """Ends every process that it started. Safe after a start that failed."""
@@ -127,12 +128,6 @@ class EmbeddedAirflow:
         self.wait_for(lambda: self.api.get("version"), "Airflow's API server")
         address = {"url": self.url, "include": str(self._settings.include)}
         write_atomically(self.folder / _ADDRESS_FILE, json.dumps(address).encode())
-
-    def _docker(self, base_url: str | None, connection_id: str | None) -> Any:
-        os.environ["AIRFLOW_HOME"] = str(self.folder)  # Importing Airflow writes to its home.
-        from benchfleet.airflow.docker import docker_client
-
-        return docker_client(base_url, connection_id)
 
     def _environment(self, url: str) -> dict[str, str]:
         keys = _secrets(self.folder)
@@ -198,6 +193,16 @@ class EmbeddedAirflow:
                 if process.environ().get(_MARK) == str(self.folder):
                     found |= {process, *process.children(recursive=True)}
         return {process for process in found if is_alive(process) and not _is_job(process)}
+
+
+def docker_outside_tasks(airflow_home: Path) -> DockerClients:
+    def client(base_url: str | None, connection_id: str | None) -> Any:
+        os.environ.setdefault("AIRFLOW_HOME", str(airflow_home))  # Importing Airflow writes to its home.
+        from benchfleet.airflow.docker import docker_client
+
+        return docker_client(base_url, connection_id)
+
+    return client
 
 
 def _is_job(process: psutil.Process) -> bool:

@@ -66,7 +66,7 @@ class TrialEndTrigger(BaseTrigger):
     """Fires when a trial's run has ended, or when its host has run nothing for too long."""
 
     def __init__(self, dag_id: str, run_id: str, down_after_s: float, poll_s: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.arguments = {"dag_id": dag_id, "run_id": run_id, "down_after_s": down_after_s, "poll_s": poll_s}
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -24,9 +24,7 @@ def encode(measurement: Measurement) -> bytes:
     return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode()
 
 
-def decode(data: bytes, uri: str, sha256: str | None = None) -> Measurement:
-    if sha256 is not None and hashlib.sha256(data).hexdigest() != sha256:
-        raise DamagedFile(f"{uri} is not the file that its host wrote: the checksum differs")
+def decode(data: bytes, uri: str) -> Measurement:
     try:
         content = json.loads(data)
         check_version(content["format_version"], uri)

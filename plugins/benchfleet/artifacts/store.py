@@ -2,6 +2,7 @@
 
 campaigns/CAMPAIGN/campaign.json, outcome.json
 campaigns/CAMPAIGN/trials/TRIAL/measurement.json, output.log, *.parquet, files/
+imports/, answers/
 """
 
 import shutil
@@ -91,9 +92,9 @@ class Store:
         measurement.raw_uri = self.uri(key)
         self.write(f"{key}/{MEASUREMENT_FILE}", encode(measurement))
 
-    def read_measurement(self, campaign_id: str, trial_id: str, sha256: str | None = None) -> Measurement:
+    def read_measurement(self, campaign_id: str, trial_id: str) -> Measurement:
         key = f"{trial_key(campaign_id, trial_id)}/{MEASUREMENT_FILE}"
-        return decode(self.read(key), self.uri(key), sha256)
+        return decode(self.read(key), self.uri(key))
 
     def _path(self, key: str) -> str:
         if ".." in key.split("/") or "\0" in key:

@@ -1,54 +1,72 @@
 """One measurement for every planned trial, whatever became of it."""
 
-from benchfleet.artifacts.raw_format import DamagedFile, NewerFormat, from_summary
+import hashlib
+
+from benchfleet.artifacts.raw_format import MEASUREMENT_FILE, DamagedFile, NewerFormat, decode, from_summary
 from benchfleet.artifacts.store import Store, trial_key
 from benchfleet.model.campaign import Trial
-from benchfleet.model.finding import Finding
+from benchfleet.model.finding import Finding, Verdict
 from benchfleet.model.measurement import Measurement, MeasurementRef
+
+_REBUILD = "Then run `benchfleet rebuild`."
 
 
 def gather(store: Store, trial: Trial, ref: MeasurementRef | None, why_not_run: str) -> Measurement:
     try:
-        return store.read_measurement(trial.campaign.id, trial.id, ref.sha256 if ref else None)
+        return _read(store, trial, ref) or _never_ran(store, trial, why_not_run)
     except (DamagedFile, NewerFormat) as error:
-        stand_in = _stored_stand_in(store, trial) if ref and isinstance(error, DamagedFile) else None
-        if stand_in is None:
-            return unreadable(trial.unmeasured("failed", None), error, store)
-    except FileNotFoundError:
-        if ref is None:
-            measurement = trial.unmeasured("cancelled", why_not_run)
-            measurement.explain_nulls("The trial never ran.")
-            store.write_measurement(measurement)
-            return measurement
-    assert ref is not None
-    try:
-        measurement = from_summary(ref)
-    except NewerFormat as error:
-        return unreadable(trial.unmeasured("failed", None), error, store)
-    evidence = "The store doesn't have the trial's raw files, so its phases and epochs are missing."
-    remedy = (
-        "The host sends them with its next trial, or on `benchfleet restore`. Then run `benchfleet rebuild`."
-    )
-    measurement.findings.append(
-        Finding(code="raw_files_pending", verdict="trusted", evidence=evidence, remedy=remedy)
-    )
+        return unreadable(trial, error, store)
+
+
+def unreadable(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
+    """The file stays as it is, and none of its numbers is believed."""
+    measurement = trial.unmeasured("failed", None)
+    measurement.status, measurement.raw_uri = None, store.uri(trial_key(trial.campaign.id, trial.id))
+    measurement.findings.append(_raw_file_finding(error, "rejected"))
+    measurement.explain_nulls("Its raw file can't be read.")
     return measurement
 
 
-def unreadable(trial: Measurement, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
-    """The file stays as it is, and none of its numbers is believed."""
-    code = "raw_file_newer" if isinstance(error, NewerFormat) else "raw_file_damaged"
-    remedy = "Upgrade benchfleet, or restore the file from a back-up. Then run `benchfleet rebuild`."
-    trial.status, trial.raw_uri = None, store.uri(trial_key(trial.campaign_id, trial.trial_id))
-    trial.findings.append(Finding(code=code, verdict="rejected", evidence=str(error), remedy=remedy))
-    trial.explain_nulls("Its raw file can't be read.")
-    return trial
-
-
-def _stored_stand_in(store: Store, trial: Trial) -> Measurement | None:
-    """A sound record that the trial didn't run, from before the campaign was resumed."""
+def _read(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement | None:
+    """Where the store lacks the file that the host wrote, the summary in XCom stands in for it."""
     try:
-        stored = store.read_measurement(trial.campaign.id, trial.id)
-    except (DamagedFile, NewerFormat):
-        return None
-    return stored if stored.status == "cancelled" else None
+        content = store.read(key := f"{trial_key(trial.campaign.id, trial.id)}/{MEASUREMENT_FILE}")
+        stored = decode(content, store.uri(key))
+        if ref is None or hashlib.sha256(content).hexdigest() == ref.sha256:
+            return stored
+        # The store can still have the cancellation of a trial that was resumed since.
+        if stored.status != "cancelled":
+            raise DamagedFile(f"{ref.uri} is not the file that its host wrote: the checksum differs")
+    except FileNotFoundError:
+        if ref is None:
+            return None
+    except DamagedFile as error:
+        if ref is None:
+            raise
+        return _with(from_summary(ref), _raw_file_finding(error, "suspect"))
+    assert ref is not None
+    evidence = "The store doesn't have the trial's raw files, so its phases and epochs are missing."
+    remedy = f"The host sends them with its next trial, or on `benchfleet restore`. {_REBUILD}"
+    pending = Finding(code="raw_files_pending", verdict="trusted", evidence=evidence, remedy=remedy)
+    return _with(from_summary(ref), pending)
+
+
+def _never_ran(store: Store, trial: Trial, why: str) -> Measurement:
+    measurement = trial.unmeasured("cancelled", why)
+    measurement.explain_nulls("The trial never ran.")
+    store.write_measurement(measurement)
+    return measurement
+
+
+def _raw_file_finding(error: DamagedFile | NewerFormat, verdict: Verdict) -> Finding:
+    if isinstance(error, NewerFormat):
+        return Finding(
+            code="raw_file_newer", verdict=verdict, evidence=str(error), remedy=f"Upgrade. {_REBUILD}"
+        )
+    remedy = f"Restore the file from a back-up. {_REBUILD}"
+    return Finding(code="raw_file_damaged", verdict=verdict, evidence=str(error), remedy=remedy)
+
+
+def _with(measurement: Measurement, finding: Finding) -> Measurement:
+    measurement.findings.append(finding)
+    return measurement

@@ -17,6 +17,8 @@ from benchfleet.model.outcome import Outcome
 @dataclass
 class StoredCampaign:
     measurements: list[Measurement] = field(default_factory=list)
+    unreadable: list[Measurement] = field(default_factory=list)
+    """Stand-ins with no figures, for a warehouse that doesn't have the trial from before the damage."""
     outcome: Outcome | None = None
     problems: list[str] = field(default_factory=list)
 
@@ -40,5 +42,5 @@ def stored_campaigns(store: Store) -> Iterator[StoredCampaign]:
                 stored.problems.append(str(error))
                 trials = (t for host in campaign.hosts for t in campaign.trials(host)) if campaign else ()
                 if trial := next((trial for trial in trials if trial.id == trial_id), None):
-                    stored.measurements.append(unreadable(trial.unmeasured("failed", None), error, store))
+                    stored.unreadable.append(unreadable(trial, error, store))
         yield stored

@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from benchfleet.cli import import_results, measure, plan, run, up, warehouse
+from benchfleet.cli import (
+    changes,
+    compare,
+    host,
+    import_results,
+    measure,
+    plan,
+    run,
+    sick_hosts,
+    up,
+    warehouse,
+)
 from benchfleet.cli.rows import say
 from benchfleet.model.errors import BadInput, BenchfleetError
 
@@ -22,6 +33,12 @@ app.command()(plan.plan)
 app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
 app.command("import")(import_results.import_results)
 app.command()(warehouse.sql)
+app.command()(compare.compare)
+app.command()(changes.changes)
+app.command()(changes.accept)
+app.command()(sick_hosts.sick_hosts)
+app.command()(host.doctor)
+app.command()(host.restore)
 app.command()(warehouse.migrate)
 app.command()(warehouse.rebuild)
 

@@ -39,6 +39,7 @@ def rebuild() -> None:
     from benchfleet.quality.validator import Validator
     from benchfleet.warehouse.load import load, load_outcome
     from benchfleet.warehouse.migrate import open_warehouse
+    from benchfleet.warehouse.query import has_trial
 
     settings = Settings.from_env()
     warehouse, store, validator = open_warehouse(settings), Store.of(settings), Validator(settings.include)
@@ -46,6 +47,7 @@ def rebuild() -> None:
     problems: list[str] = []
     for campaign in stored_campaigns(store):
         problems += campaign.problems
+        campaign.measurements += [m for m in campaign.unreadable if not has_trial(warehouse, m.trial_id)]
         if campaign.measurements:
             validator.validate(campaign.measurements)
             trials, changed = (

@@ -54,6 +54,10 @@ class Worker:
         return self.settings.home / "host"
 
     @cached_property
+    def journal_file(self) -> Path:
+        return self.folder / "journal.json"
+
+    @cached_property
     def system(self) -> GpuSystem:
         return self.find_gpus(self.settings.host_root)
 
@@ -71,7 +75,7 @@ class Worker:
 
     @cached_property
     def tuner(self) -> Tuner:
-        return Tuner(self.folder / "journal.json", self.settings.host_root, lambda: self.system.gpus)
+        return Tuner(self.journal_file, self.settings.host_root, lambda: self.system.gpus)
 
     @cached_property
     def rest(self) -> RestLog:

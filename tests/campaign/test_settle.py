@@ -1,0 +1,118 @@
+import json
+from datetime import timedelta
+
+import pytest
+
+from benchfleet.artifacts.raw_format import reference
+from benchfleet.artifacts.store import Store, trial_key
+from benchfleet.campaign import settle
+from benchfleet.campaign.gather import gather
+from benchfleet.campaign.rebuild import stored_campaigns
+from benchfleet.campaign.retention import BULKY_BYTES, prune
+from benchfleet.model.outcome import HostProgress
+from benchfleet.settings import Settings
+from tests.campaign.plans import NOW, measured, planned_campaign
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(tmp_path / "home", tmp_path / "include")
+
+
+@pytest.fixture
+def store(settings):
+    return Store.of(settings)
+
+
+@pytest.fixture
+def saved(store):
+    """A trial, the key of its measurement, and what its host put in XCom."""
+    trial = planned_campaign().trial("local", 0)
+    store.write_measurement(measurement := measured(trial))
+    return trial, f"{trial_key(trial.campaign.id, trial.id)}/measurement.json", reference(measurement)
+
+
+def found(measurement):
+    return [(finding.code, finding.verdict) for finding in measurement.findings]
+
+
+def settled(settings, store, campaign, progress):
+    measurements = settle.gather_all(store, campaign, progress, lambda _: None)
+    settle.validate(settings, measurements)
+    return measurements, settle.close(store, campaign, progress, measurements, NOW)
+
+
+def test_trials_that_never_ran_are_rejected_with_their_reasons(settings, store, saved):
+    progress = {"local": HostProgress(next_position=3, waiting_for=[2], ended_early="The host is down.")}
+    measurements, outcome = settled(settings, store, saved[0].campaign, progress)
+    assert [m.verdict for m in measurements] == ["trusted"] + ["rejected"] * 5
+    assert [m.status_reason for m in measurements] == [None, settle.NO_MEASUREMENT] + [
+        "The host is down."
+    ] * 4
+    assert measurements[-1].unmeasured["duration_s"] == "The trial never ran."
+    assert outcome.problem.startswith("Only 1 of 6 trials are usable")
+    assert outcome.unfinished.startswith("4 cancelled: The host is down.")
+
+
+def test_a_drained_host_does_not_fail_the_night(settings, store):
+    campaign = planned_campaign({"off": {"drained": "fans"}}, hosts=["local", "off"])
+    for trial in campaign.trials("local"):
+        store.write_measurement(measured(trial))
+    _, outcome = settled(settings, store, campaign, {})
+    assert (outcome.usable_trials, outcome.planned_trials, outcome.problem) == (6, 12, None)
+
+
+def test_a_broken_expectation_rejects_trials_and_loses_none(settings, store, saved):
+    (settings.include / "expectations").mkdir(parents=True)
+    (settings.include / "expectations/mine.yaml").write_text(
+        "name: mine\nexpectations: [{type: expect_luck}]"
+    )
+    measurements, outcome = settled(settings, store, saved[0].campaign, {})
+    assert found(measurements[0]) == [("not_validated", "rejected")]
+    assert "mine.yaml" in outcome.problem
+    assert settle.store_rows(settings, measurements, [outcome]) == 6
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:200], lambda b: b.replace(b"10.0", b"70.0"), lambda b: b"[]"]
+)
+def test_no_number_from_a_damaged_file_is_believed(store, saved, damage):
+    trial, key, ref = saved
+    store.write(key, damaged := damage(store.read(key)))
+    with_xcom, without = gather(store, trial, ref, ""), gather(store, trial, None, "")
+    assert (with_xcom.duration_s, found(with_xcom)) == (10, [("raw_file_damaged", "suspect")])
+    assert (without.duration_s, found(without)) == (None, [("raw_file_damaged", "rejected")])
+    assert store.read(key) == damaged
+
+
+def test_a_file_from_a_newer_worker_is_kept_and_named(settings, store, saved):
+    trial, key, ref = saved
+    store.write(key, newer := json.dumps(json.loads(store.read(key)) | {"format_version": 99}).encode())
+    measurement = gather(store, trial, ref, "")
+    assert (measurement.duration_s, found(measurement)) == (None, [("raw_file_newer", "rejected")])
+    settled(settings, store, trial.campaign, {})
+    [stored] = stored_campaigns(store)
+    assert (len(stored.measurements), len(stored.unreadable)) == (5, 1)
+    assert f"{store.uri(key)} has format version 99" in stored.problems[0]
+    assert store.read(key) == newer
+
+
+def test_xcom_stands_in_for_files_that_are_still_on_the_host(store, saved):
+    trial, key, ref = saved
+    store.delete(key)
+    measurement = gather(store, trial, ref, "")
+    assert (measurement.duration_s, found(measurement)) == (10, [("raw_files_pending", "trusted")])
+
+
+def test_retention_deletes_only_old_bulky_files(settings, store):
+    trial = planned_campaign().trial("local", 0)
+    measurement, folder = measured(trial), trial_key(trial.campaign.id, trial.id)
+    measurement.files = {"small.log": 10, "big.parquet": BULKY_BYTES + 1}
+    for name, size_bytes in measurement.files.items():
+        store.write(f"{folder}/{name}", bytes(size_bytes))
+    store.write_measurement(measurement)
+    settled(settings, store, trial.campaign, {})
+    prune(store, 30, NOW + timedelta(days=29))
+    assert "big.parquet" in store.children(folder)
+    prune(store, 30, NOW + timedelta(days=31))
+    assert store.children(folder) == ["measurement.json", "small.log"]
