@@ -65,6 +65,11 @@ def test_a_kept_run_that_lacks_a_node_voids_only_the_energy(home, submit):
     assert (score(home)["score_s"], score(home)["energy_j"]) == (20, None)
 
 
+def test_ssd_lands_in_the_suite_that_measures_it(home, submit):
+    home.take("mlperf", submit((10, "success")))
+    assert [row["suite"] for row in home.rows("SELECT suite FROM results")] == ["mlperf-ssd"]
+
+
 def test_a_copy_elsewhere_changes_nothing(home, submit, tmp_path):
     folder = submit((10, "success"), (20, "success"))
     home.take("mlperf", folder)

@@ -42,16 +42,14 @@ def plan(
         say("The order is that of seed 0. Without --seed or `seed`, each campaign draws its own.")
     described = {}
     for case in campaign.cases:
-        labels = case.settings.model_dump(include=set(_LABELS))
-        batch_size = labels["batch_size"] if isinstance(labels["batch_size"], int) else None
-        described[case.id] = [
-            *(labels[name] for name in _LABELS[:-1]),
-            batch_size,
+        labels = (getattr(case.settings, name) for name in _LABELS)
+        described[id(case)] = [
+            *(label if isinstance(label, str | int) else None for label in labels),
             case.parameters if format is Format.JSON else joined(case.parameters),
             _command(fill_command(case.job.command, case.preview_values, check_shell=False), format),
         ]
     rows = (
-        [host, trial.position + 1, trial.case.job.name, trial.repetition, *described[trial.case.id]]
+        [host, trial.position + 1, trial.case.job.name, trial.repetition, *described[id(trial.case)]]
         for host in campaign.hosts
         for trial in campaign.trials(host)
     )
@@ -64,6 +62,7 @@ def checked(
     """The campaign that these options ask for, and the same as a run's config."""
     from benchfleet.campaign import planning
     from benchfleet.config.project import find_suite
+    from benchfleet.model.matrix import names_used
     from benchfleet.model.suite import FORM_FIELDS
 
     path = find_suite(suite, Settings.from_env().include)
@@ -77,7 +76,12 @@ def checked(
             raise BadInput(f"--set {assignment}: write it as NAME=VALUE")
         if name in FORM_FIELDS:
             raise BadInput(f"--set {name}: that is not a variable; see --help for its option")
-    return settings, path, config, planning.plan(settings, path, config, "", datetime.now(UTC), "manual")
+    campaign = planning.plan(settings, path, config, "", datetime.now(UTC), "manual")
+    running = {case.job.name: case.job for case in campaign.cases}
+    used = {name for job in running.values() for name in names_used(campaign.suite, job)}
+    for name in sorted(campaign.variables.keys() - used):
+        say(f"{name} changes nothing: none of the jobs that run ({', '.join(running)}) reads it.")
+    return settings, path, config, campaign
 
 
 def joined(parameters: dict[str, Any]) -> str:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from benchfleet.config.yaml_file import read_block
-from benchfleet.model.errors import BadInput, suggest
+from benchfleet.model.errors import BadInput, located, suggest
 from benchfleet.model.fleet import Fleet
-from benchfleet.model.suite import Suite
+from benchfleet.model.suite import Suite, refuse_logins
 
 
 def suite_files(include: Path) -> list[Path]:
@@ -26,9 +26,15 @@ def find_suite(name_or_path: str, include: Path) -> Path:
 
 
 def read_suite(path: Path) -> Suite:
-    return read_block(path, Suite)
+    suite = read_block(path, Suite, as_written=True)
+    with located(path):
+        suite.refuse_credentials()
+    return suite
 
 
 def read_fleet(include: Path) -> Fleet:
     path = include / "fleet.yaml"
-    return read_block(path, Fleet) if path.exists() else Fleet()
+    fleet = read_block(path, Fleet, as_written=True) if path.exists() else Fleet()
+    with located(path):
+        refuse_logins(fleet.model_dump(), "")  # A campaign stores its hosts' entries.
+    return fleet

@@ -100,6 +100,7 @@ def _trials(
                 [run.path.stem, run.first_time, run.start, run.stop, run.settings.get("seed")],
                 job,
                 parameters,
+                suite="mlperf-ssd" if job == "ssd" else "mlperf",
                 model=job,
                 mode="train",
                 host=host,

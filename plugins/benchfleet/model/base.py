@@ -2,11 +2,21 @@
 
 import hashlib
 import json
+import math
+import re
 from datetime import UTC, datetime, time, timedelta
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 
 from benchfleet.model.errors import suggest
 from benchfleet.model.placeholders import as_text
@@ -34,14 +44,27 @@ class Config(BaseModel):
         return block
 
 
+class Spelled(str):
+    """A number or truth value, such as 1e-3 or True, that is that value unless a field wants text."""
+
+    value: bool | int | float
+
+
 def _single(value: Any) -> Any:
+    value = value.value if isinstance(value, Spelled) else value
     if isinstance(value, dict):
         raise ValueError('expected one value; put placeholders in quotes, as in "{name}"')
     if not isinstance(value, bool | int | float | str):
         raise ValueError("expected one value: text, a number, true or false")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("is not a finite number; put it in quotes to pass it as text")
     if isinstance(value, str) and "\0" in value:
         raise ValueError("holds a NUL character; remove it")
     return value
+
+
+def _text(value: Any) -> str:
+    return str(value) if isinstance(value, Spelled) else as_text(_single(value))
 
 
 def _argument_list(value: Any) -> Any:
@@ -70,6 +93,15 @@ def _identifier(name: str) -> str:
     return name
 
 
+def _time_of_day(value: Any) -> Any:
+    # Left to pydantic, 6 would be six seconds past midnight.
+    if isinstance(value, str) and (clock := re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", value)):
+        return time(int(clock[1]), int(clock[2]), int(clock[3] or 0))
+    if not isinstance(value, time):
+        raise ValueError('is not a time of day; write it as in "06:30"')
+    return value
+
+
 def _timezone(name: str) -> str:
     try:
         ZoneInfo(name)
@@ -79,7 +111,7 @@ def _timezone(name: str) -> str:
 
 
 Scalar = Annotated[bool | int | float | str, BeforeValidator(_single)]
-Text = Annotated[str, BeforeValidator(lambda value: as_text(_single(value)), json_schema_input_type=Scalar)]
+Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=Scalar)]
 Arguments = Annotated[list[Text], BeforeValidator(_argument_list)]
 Command = Annotated[Arguments, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
@@ -87,6 +119,7 @@ PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Placeholder = Annotated[str, Field(pattern=r"^\{\w+\}$")]
 Name = Annotated[Text, Field(max_length=64), AfterValidator(_plain_name)]
 Identifier = Annotated[str, AfterValidator(_identifier)]
+TimeOfDay = Annotated[time, BeforeValidator(_time_of_day), WithJsonSchema({"type": "string"})]
 Timezone = Annotated[str, AfterValidator(_timezone)]
 
 

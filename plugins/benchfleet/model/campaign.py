@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from benchfleet.model.base import Config, Count, PositiveCount, Text, canonical_json, digest, next_occurrence
 from benchfleet.model.case import Case
@@ -20,7 +21,7 @@ from benchfleet.model.matrix import count_combinations, expand
 from benchfleet.model.measurement import FORMAT_VERSION, Measurement
 from benchfleet.model.placeholders import names_in
 from benchfleet.model.result import Status
-from benchfleet.model.suite import Suite
+from benchfleet.model.suite import Suite, refuse_logins
 
 MAX_TRIALS = 100_000
 
@@ -45,7 +46,8 @@ class Campaign(BaseModel):
     """With only the chosen jobs, and the repetitions that were asked for."""
     suite_file: Path
     """Relative to `include/` where it lies there, since hosts can have that folder elsewhere."""
-    hosts: dict[str, Host]
+    hosts: Annotated[dict[str, Host], AfterValidator(lambda hosts: dict(sorted(hosts.items())))]
+    """By name: tasks find a host by its index, and PostgreSQL reorders a stored campaign's keys."""
     variables: dict[str, Any]
     seed: int
     note: str | None = None
@@ -70,6 +72,7 @@ class Campaign(BaseModel):
     ) -> Self:
         """`key` tells this campaign from others of the same suite and second."""
         declared = suite.all_variables()
+        refuse_logins(request.variables, "")
         for name in request.variables.keys() - declared.keys():
             raise BadInput(f"unknown variable {name!r}; {suggest(name, declared)}")
         for name in set(request.jobs or ()) - {job.name for job in suite.jobs}:
@@ -142,11 +145,12 @@ class Campaign(BaseModel):
 
     def without_env_values(self) -> Self:
         """The form that is stored and passed by XCom. Hosts read the values from the suite's file."""
+        self.suite.refuse_credentials()
         stored = self.model_dump()
         for job in stored["suite"]["jobs"]:
             # Placeholders stay: they say which variables and resources belong to the case.
             job["env"] = {k: "".join(f"{{{n}}}" for n in names_in(text)) for k, text in job["env"].items()}
-        digests = {job.name: env_digest(job) for job in self.suite.jobs}
+        digests = self.env_digests or {job.name: env_digest(job) for job in self.suite.jobs}
         return self.model_validate(stored | {"env_digests": digests})
 
     def _check(self) -> None:
@@ -160,10 +164,15 @@ class Campaign(BaseModel):
                 f"{MAX_TRIALS:,}; lower one of them, or split the suite"
             )
         if not self.cases:
-            raise BadInput("exclude: no case is left to run; remove an exclusion, or choose other values")
-        for case in self.cases:
-            with located(f"jobs[{case.job.name}]"):
-                case.check()
+            raise BadInput("`exclude` and `only` leave no case to run; choose other jobs or values")
+        for name, cases in groupby(self.cases, lambda case: case.job.name):
+            shapes = set()
+            with located(f"jobs[{name}]"):
+                for case in cases:
+                    if (shape := case.shape) not in shapes:
+                        shapes.add(shape)
+                        case.check_names()
+                    case.check_values()
 
 
 def env_digest(job: Job) -> str:

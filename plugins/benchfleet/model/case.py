@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import PositiveFloat, ValidationError
 
@@ -11,13 +11,13 @@ from benchfleet.model.base import Config, PositiveCount, Text, digest
 from benchfleet.model.conditions import Sampling
 from benchfleet.model.errors import BadInput, located, suggest
 from benchfleet.model.job import GpuRequest, Job
-from benchfleet.model.placeholders import Template, fill, fill_command, fill_value, names_in
-from benchfleet.model.suite import Suite
-from benchfleet.model.variables import BatchRule
+from benchfleet.model.placeholders import fill, fill_command, fill_known, means, names_in, require
+from benchfleet.model.suite import BUILT_IN_WRAPPERS, Suite
+from benchfleet.model.suite import HOST_PLACEHOLDERS as HOST_PLACEHOLDERS
+from benchfleet.model.variables import BatchRule, pick
 
-HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")
-BUILT_IN_WRAPPERS = ("none", "strace", "bpftrace")
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}
+Block = TypeVar("Block", bound=Config)
 
 
 class CaseSettings(Config):
@@ -36,6 +36,10 @@ class CaseSettings(Config):
     sampling: Sampling = Sampling()
 
 
+# Each of these fields of a job defaults to the case's value of this name.
+IMPLIED = {name: name for name in CaseSettings.model_fields if name != "sampling"} | {"gpus": "gpu_count"}
+
+
 @dataclass(frozen=True)
 class Case:
     suite: Suite
@@ -50,40 +54,40 @@ class Case:
     @cached_property
     def derived(self) -> dict[str, Any]:
         derived: dict[str, Any] = {}
-        for name, lookup in self.job.derived.items():
+        for name in self.job.derived_order:
             with located(f"derived.{name}"):
-                derived[name] = lookup.pick(self.parameters | derived)
+                derived[name] = pick(self.job.derived[name], self.parameters | derived)
         return derived
 
     @cached_property
     def settings(self) -> CaseSettings:
         values = self.parameters | self.derived
         fields: dict[str, Any] = {}
-        for name in CaseSettings.model_fields.keys() - {"sampling"}:
+        for name, implied in IMPLIED.items():
             field = getattr(self.job, name)
-            implied = "gpu_count" if name == "gpus" else name
-            if field is None and implied in values:
-                field = f"{{{implied}}}"
-            if field is not None:
-                fields[name] = fill_known(name, field, values)
-        sampling = {key: fill_known("sampling", field, values) for key, field in self.suite.sampling.items()}
-        try:
-            return CaseSettings.model_validate(
-                {name: field for name, field in fields.items() if field != ""} | {"sampling": sampling}
-            )
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = problem["loc"][0]
-            given = f" is {fields[str(key)]!r}" if key in fields else ""
-            raise BadInput(f"{key}{given}: {problem['msg'].removeprefix('Value error, ')}") from None
+            own = fill_known(name, f"{{{implied}}}", values) if implied in values else None
+            field = own if field is None else fill_known(name, field, values)
+            if name == "gpus" and isinstance(field, list) and own is not None:
+                field = _first_gpus(field, own)
+            elif name in ("gpus", "batch_size", "global_batch_size") and not (
+                own is None or means(field, own)
+            ):
+                raise BadInput(f"{name}: differs from {{{implied}}}, which the command would get; remove one")
+            if field not in (None, ""):
+                fields[name] = field
+        sampling = self.suite.sampling | self.job.sampling
+        fields["sampling"] = {key: fill_known("sampling", field, values) for key, field in sampling.items()}
+        return validated(CaseSettings, fields)
 
     @cached_property
     def values(self) -> dict[str, Any]:
         """What placeholders stand for, as far as that is known away from the host."""
-        labels = self.settings.model_dump(exclude={"sampling", "gpus", "batch_size"}, exclude_none=True)
-        if self.settings.batch_size is not None:
-            labels["batch_size"] = self.settings.batch_size
-        return labels | self.parameters | self.derived
+        labels = {name: getattr(self.settings, name) for name in IMPLIED if name != "gpus"}
+        return (
+            {name: label for name, label in labels.items() if label is not None}
+            | self.parameters
+            | self.derived
+        )
 
     @property
     def preview_values(self) -> dict[str, Any]:
@@ -98,6 +102,8 @@ class Case:
         found: dict[str, None] = {}
 
         def visit(name: str, path: tuple[str, ...]) -> None:
+            if name in found:
+                return
             if name in path:
                 raise BadInput(f"{' needs '.join((*path, name))}; break the circle")
             resource, value = self.suite.resources.get(name), self.derived.get(name)
@@ -111,42 +117,67 @@ class Case:
             visit(name, ())
         return list(found)
 
-    def check(self) -> None:
-        """Raises what would otherwise go wrong on the host."""
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Cases of one job and shape name the same things, so `check_names` need see only one."""
+        return self.settings.wrapper, str(self.derived), *self.values
+
+    def check_names(self) -> None:
         wrappers = {*BUILT_IN_WRAPPERS, *self.suite.wrappers}
         if (wrapper := self.settings.wrapper) not in wrappers:
             raise BadInput(f"wrapper: unknown wrapper {wrapper!r}; {suggest(wrapper, wrappers)}")
         if wrapper != "none" and self.job.container:
             raise BadInput("wrapper: can't reach into a container; put the tracer in the job's command")
-        values = dict.fromkeys((*HOST_PLACEHOLDERS, *self.suite.resources), "later") | self.values
-        for name, value in values.items():
-            if isinstance(value, BatchRule):
-                if value is not self.settings.batch_size:
-                    raise BadInput(f"derived.{name}: only batch_size can depend on the GPU's memory")
-                values[name] = 1
+        for name, value in self.derived.items():
+            if isinstance(value, BatchRule) and name != "batch_size":
+                raise BadInput(f"derived.{name}: only batch_size can depend on the GPU's memory; rename it")
+        values = self._stand_ins()
+        for name, text in self.job.env.items():
+            if self.job.is_secret(name) and set(names_in(text)) - {*HOST_PLACEHOLDERS, *self.suite.resources}:
+                raise BadInput(
+                    f"env.{name}: a secret can't take a value that is stored; set it on the worker"
+                )
         blocks = self._launch() | {f"derived.{name}": value for name, value in self.derived.items()}
         blocks |= {f"resources.{name}": self.suite.resources[name].model_dump() for name in self.resources}
         for key, block in blocks.items():
             for name in names_in(block):
-                _require(key, name, values)
+                require(key, name, values)
                 if isinstance(self.parameters.get(name), list):
                     raise BadInput(f"{key}: {{{name}}} is a list variable; use it as a matrix axis")
-        with located("command"):
-            for command in (self.job.command, *self.job.before, *self.job.after):
-                if not fill_command(command, values):
-                    raise BadInput("is empty for this case; add a program")
-        with located("env"):
-            for text in (*self.job.env.values(), self.job.workdir):
-                fill(text, values)
-            for name, text in self.job.env.items():
-                if self.job.is_secret(name) and self.parameters.keys() & set(names_in(text)):
-                    raise BadInput(f"{name} is a secret, and variables are stored; set it on the worker")
+        for key in ("env", "workdir", "keep", "data"):
+            with located(key):
+                for name in names_in(blocks[key]):
+                    fill(f"{{{name}}}", values)
+
+    def check_values(self) -> None:
+        """Raises what would otherwise go wrong on the host, or be recorded wrongly."""
+        job, settings, values = self.job, self.settings, self._stand_ins()
+        gpu_count = len(settings.gpus) if isinstance(settings.gpus, list) else settings.gpus
+        if gpu_count and (settings.global_batch_size or 0) % gpu_count:
+            raise BadInput(f"global_batch_size: doesn't divide among {gpu_count} GPUs; give a multiple")
+        # What goes before the command can be a shell, whose script the command then is.
+        wrapper, entrypoint = (
+            self.suite.wrappers.get(settings.wrapper),
+            job.container and job.container.entrypoint,
+        )
+        prefix = wrapper.command if wrapper else entrypoint or []
+        commands = {"command": [job.command, [*prefix, *job.command]] if prefix else [job.command]}
+        for key, listed in (commands | {"before": job.before, "after": job.after}).items():
+            for command in listed:
+                with located(key):
+                    if not fill_command(command, values):
+                        raise BadInput("is empty for this case; add a program")
+
+    def _stand_ins(self) -> dict[str, Any]:
+        values = dict.fromkeys((*HOST_PLACEHOLDERS, *self.suite.resources), "later") | self.values
+        return values | {"batch_size": 1} if isinstance(values.get("batch_size"), BatchRule) else values
 
     def _launch(self) -> dict[str, Any]:
-        wrapper = self.suite.wrappers.get(self.settings.wrapper)
+        wrapper, rule = self.suite.wrappers.get(self.settings.wrapper), self.settings.batch_size
         return self.job.model_dump(include=_LAUNCH_KEYS) | {
             "parser.file": self.job.parser.file,
             "wrappers": wrapper and wrapper.model_dump(),
+            "batch_size": isinstance(rule, BatchRule) and rule.model_dump(),
         }
 
 
@@ -154,17 +185,21 @@ def case_id(suite: str | None, job: str, parameters: Mapping[str, Any]) -> str:
     return digest([suite, job, dict(parameters)])
 
 
-def fill_known(key: str, field: Any, values: Mapping[str, Any]) -> Any:
-    for name in names_in(field) if isinstance(field, str) else ():
-        _require(key, name, values)
-        for inner in names_in(values[name]) if isinstance(values[name], Template) else ():
-            _require(key, inner, values)
-    return fill_value(field, values)
+def validated(block_type: type[Block], fields: dict[str, Any]) -> Block:
+    """For fields whose placeholders have just been filled in."""
+    try:
+        return block_type.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, value = "", fields
+        for part in problem["loc"]:
+            if isinstance(value, dict) and part in value:
+                key, value = f"{key}.{part}", value[str(part)]
+        given = f"{key[1:]}: " if isinstance(value, dict) else f"{key[1:]} is {value!r}: "
+        raise BadInput(f"{given if key else ''}{problem['msg'].removeprefix('Value error, ')}") from None
 
 
-def _require(key: str, name: str, values: Mapping[str, Any]) -> None:
-    if name not in values:
-        raise BadInput(
-            f"{key}: unknown placeholder {{{name}}}; {suggest(name, values)} "
-            f"(for the text itself, write {{{{{name}}}}})"
-        )
+def _first_gpus(indexes: list[Any], gpu_count: Any) -> Any:
+    if indexes and not (type(gpu_count) is int and 0 <= gpu_count <= len(indexes)):
+        raise BadInput(f"gpus: names {len(indexes)}, and gpu_count is {gpu_count}; name at least as many")
+    return indexes[:gpu_count] if indexes else gpu_count

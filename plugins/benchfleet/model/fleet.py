@@ -1,12 +1,12 @@
 """The fleet: which hosts there are, and what benchfleet may do on each."""
 
 from collections.abc import Iterable
-from datetime import datetime, time
+from datetime import datetime
 from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from benchfleet.model.base import Command, Config, Count, Name, Text, Timezone, next_occurrence
+from benchfleet.model.base import Command, Config, Count, Name, Text, TimeOfDay, Timezone, next_occurrence
 from benchfleet.model.errors import BadInput, suggest
 
 LOCAL = "local"
@@ -24,8 +24,8 @@ Permission = Literal[
 
 
 class Hours(Config):
-    start: time
-    end: time
+    start: TimeOfDay
+    end: TimeOfDay
     timezone: Timezone = "UTC"
 
     def open_until(self, now: datetime) -> datetime | None:

@@ -1,7 +1,8 @@
 """A job, as a suite's author writes it. Text fields take placeholders."""
 
 import re
-from typing import Annotated, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
@@ -16,7 +17,8 @@ from benchfleet.model.base import (
     Scalar,
     Text,
 )
-from benchfleet.model.variables import BatchRule, DeclaredVariable, Lookup
+from benchfleet.model.conditions import Tuning
+from benchfleet.model.variables import BatchRule, DeclaredVariable, Derived, in_order_of_need
 
 GpuRequest = Count | list[Count] | None
 ParserName = Literal["jsonl", "tf_cnn_benchmarks", "keras", "tf_official", "dllogger", "mlperf", "regex"]
@@ -24,6 +26,21 @@ _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSW(OR)?D|CREDENTIALS?|APIKEY|WEBHOOK|(?<![a-z])(KEY|PASS|AUTH|PAT|DSN))(?![a-z])",
     re.I,
 )
+_GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+Match = Annotated[dict[Identifier, Scalar | list[Scalar]], Field(min_length=1)]
+
+
+def looks_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def _env_names(env: Any) -> Any:
+    for name in env if isinstance(env, dict) else ():
+        if not str(name).isidentifier():  # Not quoted: `{TOKEN=abc}` is one name to YAML.
+            raise ValueError("a name has more than letters, digits and '_'; write each as `NAME: value`")
+        if name in _GPU_VISIBILITY:
+            raise ValueError(f"{name} would run the job on GPUs that aren't measured; use `gpus`")
+    return env
 
 
 class ParserChoice(Config):
@@ -91,20 +108,28 @@ class Job(Config):
     target_accuracy: float | Placeholder | None = None
 
     matrix: dict[Identifier, Annotated[list[Scalar], Field(min_length=1)] | Placeholder] = {}
-    exclude: list[Annotated[dict[Identifier, Scalar | list[Scalar]], Field(min_length=1)]] = []
+    exclude: list[Match] = []
     """Cases to leave out: those whose matrix values and variables match every key of an entry."""
+    only: Match | None = None
+    """Leaves out the cases that don't match every key."""
     variables: dict[Identifier, DeclaredVariable] = {}
-    derived: dict[Identifier, Lookup] = {}
+    derived: dict[Identifier, Derived] = {}
 
     gpus: GpuRequest | Placeholder = None
     """A count or a list of indexes. By default the case's `gpu_count`, or else all that the host has."""
-    env: dict[Identifier, Text] = {}
+    env: Annotated[dict[Identifier, Text], BeforeValidator(_env_names)] = {}
     secrets: list[str] = []
     """Names in the environment whose values are masked, besides those that look like secrets. A container
     gets these from the worker's environment."""
     workdir: Text = "."
     """Relative to the suite's file."""
     timeout_s: PositiveFloat | Placeholder | None = None
+    sampling: dict[str, float | Placeholder] = {}
+    """Keys that differ from the suite's."""
+    cooldown: dict[str, float | Placeholder] = {}
+    """Keys that differ from the suite's. Only variables can be placeholders here."""
+    tuning: Tuning | None = None
+    """In place of the suite's."""
     before: list[Command] = []
     after: list[Command] = []
     keep: Arguments = []
@@ -124,5 +149,9 @@ class Job(Config):
         ),
     ] = ParserChoice()
 
+    @cached_property
+    def derived_order(self) -> list[str]:
+        return in_order_of_need(self.derived)
+
     def is_secret(self, env_name: str) -> bool:
-        return env_name in self.secrets or _SECRET_NAME.search(env_name) is not None
+        return env_name in self.secrets or looks_secret(env_name)

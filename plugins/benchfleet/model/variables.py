@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, TypeAdapter, model_validator
 
 from benchfleet.model.base import Arguments, Config, Identifier, PositiveCount, Scalar, Text
 from benchfleet.model.errors import BadInput, suggest
-from benchfleet.model.placeholders import Template, as_text
+from benchfleet.model.placeholders import Template, as_text, fill_known, means, names_in
 
 Value = Scalar | list[Scalar]
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_MAX_DERIVED_CHARACTERS = 100_000
+_adapter = cache(TypeAdapter)
 
 
 class Variable(Config):
@@ -37,7 +41,7 @@ class Variable(Config):
         """The typed value, from a form's JSON or a command line's text."""
         if not isinstance(self.default, list):
             return self._parse_item(given)
-        items = [item.strip() for item in given.split(",") if item] if isinstance(given, str) else given
+        items = [*filter(None, map(str.strip, given.split(",")))] if isinstance(given, str) else given
         return [self._parse_item(item) for item in (items if isinstance(items, list) else [items])]
 
     def for_form(self, given: Any) -> Any:
@@ -49,7 +53,7 @@ class Variable(Config):
 
     def _parse_item(self, given: Any) -> Scalar:
         try:
-            value: Scalar = TypeAdapter(self.item_type).validate_python(as_text(given))
+            value: Scalar = _adapter(self.item_type).validate_python(as_text(given))
             if isinstance(given, list | dict) or "\0" in str(value):
                 raise ValueError
             if isinstance(value, float) and not math.isfinite(value):
@@ -80,6 +84,12 @@ class BatchSearch(Config):
     arguments: Arguments = []
     """Added to the command while searching, to make each attempt short."""
 
+    @model_validator(mode="after")
+    def _has_a_size(self) -> Self:
+        if self.max // self.multiple_of * self.multiple_of < self.min:
+            raise ValueError(f"no multiple of {self.multiple_of} lies between min and max; raise max")
+        return self
+
 
 class BatchRule(Config):
     """A batch size that only the host can work out."""
@@ -99,20 +109,58 @@ class Lookup(Config):
     """A value, or a list of arguments, picked by another value."""
 
     by: Identifier
-    values: dict[Text, Lookup | BatchRule | Arguments | Scalar]
-    default: Lookup | BatchRule | Arguments | Scalar | None = None
+    values: dict[Text, Derived]
+    default: Derived | None = None
 
-    def pick(self, known: Mapping[str, Any]) -> Any:
-        if self.by not in known:
-            raise BadInput(f"by: unknown value {self.by!r}; {suggest(self.by, known)}")
-        key = as_text(known[self.by])
-        picked = self.values.get(key, self.default)
-        if picked is None:
-            raise BadInput(f"values: nothing for {self.by} = {key}; add it, or a default")
-        if isinstance(picked, Lookup):
-            return picked.pick(known)
-        return Template(picked) if isinstance(picked, str) else picked
 
-    def keys_read(self) -> set[str]:
-        nested = [pick for pick in (*self.values.values(), self.default) if isinstance(pick, Lookup)]
-        return {self.by}.union(*(lookup.keys_read() for lookup in nested))
+def _kind(block: Any) -> str:
+    if isinstance(block, dict):
+        return "<rule>" if block.keys() & BatchRule.model_fields else "<lookup>"
+    kinds: dict[type, str] = {Lookup: "<lookup>", BatchRule: "<rule>", list: "<list>"}
+    return kinds.get(type(block), "<value>")
+
+
+Derived = Annotated[
+    Annotated[Lookup, Tag("<lookup>")]
+    | Annotated[BatchRule, Tag("<rule>")]
+    | Annotated[Arguments, Tag("<list>")]
+    | Annotated[Scalar, Tag("<value>")],
+    Discriminator(_kind),
+]
+
+
+def pick(derived: Derived, known: Mapping[str, Any]) -> Any:
+    if not isinstance(derived, Lookup):
+        return Template(derived) if isinstance(derived, str) else derived
+    if derived.by not in known:
+        raise BadInput(f"by: unknown value {derived.by!r}; {suggest(derived.by, known)}")
+    value = fill_known("by", f"{{{derived.by}}}", known)
+    picked = next((entry for key, entry in derived.values.items() if means(key, value)), derived.default)
+    if picked is None:
+        raise BadInput(f"values: nothing for {derived.by} = {as_text(value)}; add it, or a default")
+    return pick(picked, known)
+
+
+def names_read(derived: Derived | None) -> Iterator[str]:
+    """In any of its branches."""
+    if isinstance(derived, Lookup):
+        yield derived.by
+        for entry in (*derived.values.values(), derived.default):
+            yield from names_read(entry)
+    else:
+        yield from names_in(derived.model_dump() if isinstance(derived, BatchRule) else derived)
+
+
+def in_order_of_need(derived: Mapping[str, Derived]) -> list[str]:
+    needs = {name: [n for n in names_read(entry) if n in derived] for name, entry in derived.items()}
+    try:
+        order = list(TopologicalSorter(needs).static_order())
+    except CycleError as circle:
+        raise BadInput(f"derived: {' needs '.join(reversed(circle.args[1]))}; break the circle") from None
+    # Each step can double a text, as a YAML alias can.
+    lengths: dict[str, int] = {}
+    for name in order:
+        lengths[name] = len(str(derived[name])) + sum(lengths[needed] for needed in needs[name])
+        if lengths[name] > _MAX_DERIVED_CHARACTERS:
+            raise BadInput(f"derived.{name}: can exceed {_MAX_DERIVED_CHARACTERS:,} characters; nest less")
+    return order
