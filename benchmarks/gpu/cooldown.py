@@ -4,7 +4,8 @@ from statistics import fmean, stdev
 
 from trials import fresh_worker, run_trial
 
-RESTS = {"sensor": {}, "fixed": {"fixed_s": 60}}
+# The sensor has its defaults, but gives up sooner: a rest that long has missed its goal anyway.
+RESTS = {"sensor": {"max_s": 30}, "fixed": {"fixed_s": 60}}
 PRODUCTS = 5000
 
 with fresh_worker() as worker:
@@ -13,9 +14,12 @@ with fresh_worker() as worker:
     for _ in range(5):
         for name, rest in RESTS.items():
             trials[name].append(trial := run_trial(worker, "--products", PRODUCTS, cooldown=rest))
+            load = trial.epochs[0]
             print(
-                f"{name}: rested {trial.cooldown_s:.1f} s, started at {trial.gpus[0].start_temp_c} °C, reached "
-                f"{trial.gpu_temp_max_c} °C, {trial.epochs[0].gpu_energy_j:.0f} J in {trial.epochs[0].duration_s:.2f} s",
+                f"{name}: rested {trial.cooldown_s:.1f} s, started at {trial.gpus[0].start_temp_c} °C, "
+                f"reached {trial.gpu_temp_max_c} °C; the load took {load.gpu_energy_j:.0f} J in "
+                f"{load.duration_s:.2f} s, the job {trial.gpu_energy_j:.0f} J in {trial.duration_s:.2f} s",
+                *(f"[{finding.code}]" for finding in trial.findings),
                 flush=True,
             )
     for name, done in trials.items():
@@ -24,6 +28,7 @@ with fresh_worker() as worker:
             for energies_j in ([t.epochs[0].gpu_energy_j for t in done], [t.gpu_energy_j for t in done])
         ]
         print(
-            f"{done[0].gpu_name}, {name}: longest rest {max(t.cooldown_s for t in done):.1f} s; energy's standard "
+            f"{done[0].gpu_name}, {name}: longest rest {max(t.cooldown_s for t in done):.1f} s; "
+            f"mean load {fmean(t.epochs[0].gpu_energy_j for t in done):.0f} J; energy's standard "
             f"deviation {spreads_pct[0]:.2f}% (the load), {spreads_pct[1]:.2f}% (the whole job)"
         )

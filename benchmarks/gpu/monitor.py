@@ -1,27 +1,56 @@
-"""One monitor at its defaults, in a process of its own, until its standard input closes."""
+"""One monitor of the first GPU, in a process of its own. It prints `monitoring` once it runs."""
 
 import os
 import sys
-import tempfile
+import threading
+import time
 from pathlib import Path
 
 
-def benchfleet(folder):
+def sampler(folder):
     from benchfleet.clock import Clock
     from benchfleet.devices.discover import open_gpus
     from benchfleet.measure.sampler import Sampler
     from benchfleet.model.conditions import Sampling
 
-    sampler = Sampler(open_gpus(Path("/")).gpus[:1], Path("/"), folder, Sampling(), Clock(), lambda _: "job")
-    sampler.start()
-    sampler.job_starts()
-    return [sampler]
+    first_gpu = open_gpus(Path("/")).gpus[0]
+    running = Sampler([first_gpu], Path("/"), folder, Sampling(), Clock(), lambda _: "job")
+    running.start()
+    running.job_starts()
+    return running
 
 
-def zeus(_):
+def sampler_phases(folder):
+    """With a new phase every two seconds, at any point of the counter's tick."""
+    running = sampler(folder)
+
+    def start_phases():
+        while True:
+            time.sleep(2.03)
+            running.edge()
+
+    threading.Thread(target=start_phases, daemon=True).start()
+    return running
+
+
+def measure(folder):
+    """The whole command, while its job sleeps."""
+    os.environ["BENCHFLEET_HOME"] = str(folder / "home")
+    os.dup2(1, 2)  # It shows the job's output on standard error.
+    command = [sys.executable, "-m", "benchfleet", "measure", "--gpus", "0", "--out", str(folder / "out")]
+    os.execv(sys.executable, [*command, "--", "sh", "-c", "echo monitoring; exec sleep 3600"])
+
+
+def zeus(_, power_interval_s=0.1):
+    """At the sampler's rates: power at 10 Hz, temperature at 1 Hz."""
     from zeus.monitor import PowerMonitor, TemperatureMonitor
 
-    return [PowerMonitor(gpu_indices=[0]), TemperatureMonitor(gpu_indices=[0])]
+    return PowerMonitor([0], update_period=power_interval_s), TemperatureMonitor([0])
+
+
+def zeus_default(folder):
+    """Left to itself, Zeus 0.16 infers a period of 0 and polls without rest."""
+    return zeus(folder, power_interval_s=None)
 
 
 def codecarbon(folder):
@@ -29,15 +58,15 @@ def codecarbon(folder):
 
     tracker = OfflineEmissionsTracker(country_iso_code="FRA", measure_power_secs=1, output_dir=str(folder))
     tracker.start()
-    return [tracker]
+    return tracker
 
+
+MONITORS = {
+    monitor.__name__: monitor
+    for monitor in (sampler, sampler_phases, measure, zeus, zeus_default, codecarbon)
+}
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        monitors = {"benchfleet": benchfleet, "zeus": zeus, "codecarbon": codecarbon}[sys.argv[1]](
-            Path(scratch)
-        )
-        print("monitoring", flush=True)
-        os.read(0, 1)
-        for monitor in monitors:
-            monitor.stop()
+    kept_alive = MONITORS[sys.argv[1]](Path(sys.argv[2]))
+    print("monitoring", flush=True)
+    sys.stdin.read()

@@ -3,40 +3,76 @@
 One training loop runs throughout. The monitors are paused with SIGSTOP, and take turns in a seeded order.
 """
 
+import argparse
 import random
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from statistics import fmean, stdev
 
 import psutil
-import torch
-import torchvision
+from monitor import MONITORS
 
-MONITORS = ("benchfleet", "zeus", "codecarbon")
-CPU_WINDOW_S = 20
-ROUNDS, STEPS_PER_TURN, BATCH_SIZE = 12, 36, 256
+STEPS_PER_TURN, BATCH_SIZE = 36, 256
 
 
-def start(name):
-    command = [sys.executable, Path(__file__).with_name("monitor.py"), name]
-    return psutil.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    )
+class Monitor:
+    def __init__(self, name, folder):
+        self.name, self._log = name, Path(folder, "stderr.log")
+        command = [sys.executable, Path(__file__).with_name("monitor.py"), name, folder]
+        with self._log.open("w") as log:
+            self._root = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        self.processes = [self._root]
+
+    def pause_once_started(self):
+        while (line := self._root.stdout.readline()) != b"monitoring\n":
+            assert line, f"{self.name} did not start: {self._log.read_text()}"
+        self.processes += self._root.children(recursive=True)
+        self._pause()
+
+    @contextmanager
+    def running(self):
+        for process in self.processes:
+            process.resume()
+        yield
+        # A monitor that has died would look cheap.
+        assert all(process.status() != psutil.STATUS_ZOMBIE for process in self.processes), self.name
+        self._pause()
+
+    def cpu_s(self):
+        """From Linux's CPU clock of each process: the usual times count in hundredths of a second."""
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self.processes)
+
+    def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            self.processes += self._root.children(recursive=True)
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def _pause(self):
+        for process in self.processes:
+            process.suspend()
 
 
-def cpu_s(processes):
-    """From the scheduler's nanoseconds: the usual times count in hundredths of a second."""
-    threads = (
-        path for process in processes for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    )
-    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9 or sum(
-        sum(process.cpu_times()[:2]) for process in processes
-    )
+@contextmanager
+def started(name):
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = Monitor(name, folder)
+        try:
+            yield monitor
+        finally:
+            monitor.kill()
 
 
 def trainer():
+    import torch
+    import torchvision
+
+    print(torch.cuda.get_device_name(), flush=True)
     torch.backends.cudnn.benchmark = True
     model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
@@ -57,50 +93,55 @@ def trainer():
     return train
 
 
-def compare(train, trees):
-    def only(running):
-        for name, tree in trees.items():
-            for process in tree:
-                process.resume() if name == running else process.suspend()
+def print_cost(monitor, train, window_s):
+    with monitor.running():
+        train(10)  # What fell due during the pause is not counted.
+        before_cpu_s, start_s = monitor.cpu_s(), time.monotonic()
+        while time.monotonic() < start_s + window_s:
+            train(2)
+        cpu_pct = 100 * (monitor.cpu_s() - before_cpu_s) / (time.monotonic() - start_s)
+        memory_mib = sum(process.memory_info().rss for process in monitor.processes) / 2**20
+    print(
+        f"{monitor.name}: {cpu_pct:.3f}% CPU, {memory_mib:.0f} MiB, processes: {len(monitor.processes)}",
+        flush=True,
+    )
 
-    for name, tree in trees.items():
-        only(name)
-        train(10)
-        before_cpu_s, start_s = cpu_s(tree), time.monotonic()
-        while time.monotonic() < start_s + CPU_WINDOW_S:
-            train(10)
-        cpu_pct = 100 * (cpu_s(tree) - before_cpu_s) / (time.monotonic() - start_s)
-        memory_mib = sum(process.memory_info().rss for process in tree) / 2**20
-        print(f"{name}: {cpu_pct:.2f}% of a core, {memory_mib:.0f} MiB in {len(tree)} processes", flush=True)
-    slowdowns_pct, order = {name: [] for name in trees}, random.Random(0)
-    for _ in range(ROUNDS):
-        turn_s = {}
-        for name in order.sample([None, *trees], len(trees) + 1):
-            only(name)
-            turn_s[name] = train(STEPS_PER_TURN)
-        for name in trees:
-            slowdowns_pct[name].append(100 * (turn_s[name] / turn_s[None] - 1))
-    for name, each in slowdowns_pct.items():
+
+def print_slowdowns(monitors, train, rounds):
+    turns_s, order = {monitor: [] for monitor in (None, *monitors)}, random.Random(0)
+    for _ in range(rounds):
+        for monitor in order.sample(list(turns_s), len(turns_s)):
+            with monitor.running() if monitor else nullcontext():
+                turns_s[monitor].append(train(STEPS_PER_TURN))
+    print(f"unmonitored: {STEPS_PER_TURN * BATCH_SIZE / fmean(turns_s[None]):.0f} images/s")
+    for monitor in monitors:
+        pairs_s = zip(turns_s[monitor], turns_s[None], strict=True)
+        slowdowns_pct = [100 * (monitored_s / alone_s - 1) for monitored_s, alone_s in pairs_s]
         print(
-            f"{name}: training is {fmean(each):+.3f}% slower, ± {stdev(each) / ROUNDS**0.5:.3f} (standard error)"
+            f"{monitor.name}: training is {fmean(slowdowns_pct):+.3f}% slower, "
+            f"± {stdev(slowdowns_pct) / rounds**0.5:.3f} (standard error)"
         )
 
 
 def main():
-    monitors = {name: start(name) for name in MONITORS}
-    trees = {}
-    try:
-        train = trainer()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--monitors", nargs="+", choices=MONITORS, default=["sampler", "measure", "zeus", "codecarbon"]
+    )
+    parser.add_argument("--window-s", type=float, default=20, help="a multiple of the counter's interval")
+    parser.add_argument("--rounds", type=int, default=10, help="0 leaves the slowdown out")
+    parser.add_argument("--idle", action="store_true", help="CPU and memory only, with no training")
+    flags = parser.parse_args()
+    with ExitStack() as cleanup:
+        monitors = [cleanup.enter_context(started(name)) for name in flags.monitors]
+        train = (lambda steps: time.sleep(steps / 20)) if flags.idle else trainer()
         train(20)
-        for name, monitor in monitors.items():
-            assert any("monitoring" in line for line in monitor.stdout), f"{name} did not start"
-            trees[name] = [monitor, *monitor.children(recursive=True)]
-        print(torch.cuda.get_device_name())
-        compare(train, trees)
-    finally:
-        for process in {*monitors.values(), *(process for tree in trees.values() for process in tree)}:
-            if process.is_running():
-                process.kill()
+        for monitor in monitors:
+            monitor.pause_once_started()
+        for monitor in monitors:
+            print_cost(monitor, train, flags.window_s)
+        if flags.rounds and not flags.idle:
+            print_slowdowns(monitors, train, flags.rounds)
 
 
 if __name__ == "__main__":
