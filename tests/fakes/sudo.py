@@ -32,7 +32,7 @@ sys.exit(helper.main(sys.argv[3:]))
 
 
 def fake_sudo(folder: Path, host_root: Path) -> Path:
-    """Put `folder` first on PATH. Anything but the helper is refused, as under the documented sudoers line."""
+    """Put `folder` first on PATH. As under the documented sudoers line, only the helper may run."""
     assert host_root.resolve() != Path("/")
     folder.mkdir(parents=True, exist_ok=True)
     sudo = folder / "sudo"

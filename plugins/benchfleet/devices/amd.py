@@ -18,13 +18,13 @@ def open_amd() -> GpuSystem:
     except amdsmi.AmdSmiException as error:
         return GpuSystem(vendor="amd", problem=f"amdsmi: {error}")
     gpus: list[Gpu] = []
-    lost = []
+    lost, driver = [], None
     for index, handle in enumerate(handles):
         try:
+            driver = driver or _entry(amdsmi.amdsmi_get_gpu_driver_info, handle, "driver_version")
             gpus.append(AmdGpu(handle, index))
-        except amdsmi.AmdSmiException:
+        except (amdsmi.AmdSmiException, GpuLost):
             lost.append(index)
-    driver = _entry(amdsmi.amdsmi_get_gpu_driver_info, handles[0], "driver_version") if handles else None
     return GpuSystem(gpus, "amd", driver, None, tuple(lost))
 
 

@@ -9,6 +9,7 @@ GpuSetting = Literal["gpu_persistence", "gpu_power_limit", "gpu_clocks"]
 POWER_CAP = 0x4
 HARDWARE_SLOWDOWN = 0x8
 THERMAL_OR_POWER_BRAKE = 0x20 | 0x40 | 0x80
+_BUSY_UTIL_PCT = 20
 
 
 class GpuLost(Exception):
@@ -35,6 +36,15 @@ class Health:
     clock_mhz: float | None = None
     clock_events: int | None = None
     pids: frozenset[int] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return (self.util_pct or 0) > _BUSY_UTIL_PCT
+
+    @property
+    def is_in_use(self) -> bool:
+        """Inside a container, the driver may leave out the processes that can't be seen from there."""
+        return bool(self.pids) or self.is_busy
 
 
 @dataclass(frozen=True)

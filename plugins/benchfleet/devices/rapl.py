@@ -29,12 +29,16 @@ class _Zone:
             return
         except (OSError, ValueError):
             self._misses += 1
-            if self._last_uj is None or self._misses > _MAY_BE_UNREADABLE_FOR:
+            if self._misses > _MAY_BE_UNREADABLE_FOR:
                 self.problem = f"RAPL's {self.folder.name} doesn't answer."
             return
         if self._last_uj is not None:
             self.total_uj += now_uj - self._last_uj + (self._range_uj() if now_uj < self._last_uj else 0)
         self._last_uj, self._misses = now_uj, 0
+
+    def why_unread(self) -> str | None:
+        is_silent = self._last_uj is None and self._misses
+        return self.problem or (f"RAPL's {self.folder.name} doesn't answer." if is_silent else None)
 
     def _range_uj(self) -> int:
         try:
@@ -71,7 +75,7 @@ class Rapl:
     def problem(self, domain: Domain) -> str | None:
         if not self._zones[domain]:
             return f"This host has no RAPL {'package' if domain == 'cpu' else 'dram'} zone."
-        return next((zone.problem for zone in self._zones[domain] if zone.problem), None)
+        return next(filter(None, (zone.why_unread() for zone in self._zones[domain])), None)
 
     def lost_wraps(self) -> list[str]:
         return [str(zone.problem) for zones in self._zones.values() for zone in zones if zone.lost_wrap]
@@ -80,7 +84,8 @@ class Rapl:
 def _zone_folders(powercap: Path) -> dict[Path, str]:
     """Each zone once: sysfs lists it both flat and nested, and some CPUs again through MMIO."""
     for interface in ("intel-rapl", "intel-rapl-mmio"):
-        patterns = (f"{interface}:*", f"{interface}:*/{interface}:*", f"{interface}/{interface}:*")
+        zone = f"{interface}:*"
+        patterns = (zone, f"{zone}/{zone}", f"{interface}/{zone}", f"{interface}/{zone}/{zone}")
         names = (name for pattern in patterns for name in powercap.glob(f"{pattern}/name"))
         if zones := {name.parent.name: name for name in names}:
             return {name.parent: name.read_text().strip() for name in zones.values()}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from benchfleet.devices.activity import memory_sizes
@@ -48,7 +49,9 @@ def _evict(data: Sequence[Path]) -> Action:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                os.fdatasync(descriptor)  # Pages that are still to be written can't be evicted.
+                # Pages that are still to be written can't be evicted. A read-only image refuses to sync.
+                with suppress(OSError):
+                    os.fdatasync(descriptor)
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             finally:
                 os.close(descriptor)

@@ -49,7 +49,7 @@ def _gpus(system: GpuSystem) -> Iterator[Check]:
         except GpuLost:
             lost.append(gpu.info.index)
     for index in sorted(lost):
-        reset = "amd-smi reset --gpureset --gpu" if system.vendor == "amd" else "nvidia-smi --gpu-reset --id"
+        reset = "amd-smi reset --gpureset --gpu" if system.vendor == "amd" else "nvidia-smi --gpu-reset -i"
         yield Check(f"GPU {index}", False, "It doesn't answer.", f"sudo {reset} {index}")
 
 
@@ -71,7 +71,7 @@ def _gpu(gpu: Gpu, driver: str | None, smi: str) -> Check:
     )
     detail += f"; not {', '.join(missing)}." if missing else "."
     if info.mig_uuids:
-        fix = f"sudo nvidia-smi --id {info.index} --multi-instance-gpu 0"
+        fix = f"sudo nvidia-smi -i {info.index} -mig 0"
         return Check(name, False, f"{detail} It is split into MIG slices, so trials are suspect.", fix)
     if health.pids:
         users = ", ".join(map(str, sorted(health.pids)))

@@ -51,15 +51,15 @@ def reset_swap() -> None:
 
 
 def gpu_persistence(uuid: str, on: str) -> None:
-    run("nvidia-smi", "--id", uuid, "--persistence-mode", on)
+    run("nvidia-smi", f"--id={uuid}", f"--persistence-mode={on}")
 
 
 def gpu_power_limit(uuid: str, watts: str) -> None:
-    run("nvidia-smi", "--id", uuid, "--power-limit", watts)
+    run("nvidia-smi", f"--id={uuid}", f"--power-limit={watts}")
 
 
 def gpu_clocks(uuid: str, memory_and_graphics_mhz: str) -> None:
-    run("nvidia-smi", "--id", uuid, "--applications-clocks", memory_and_graphics_mhz)
+    run("nvidia-smi", f"--id={uuid}", f"--applications-clocks={memory_and_graphics_mhz}")
 
 
 def mount_point(device: str) -> Path:

@@ -1,11 +1,11 @@
 """A batch size that follows from the GPU's memory, worked out before the measured window."""
 
 import json
-import shutil
 from collections.abc import Callable
 
 from benchfleet.artifacts.atomic import write_atomically
 from benchfleet.measure.launcher import Launcher
+from benchfleet.measure.run import fresh_trial_dir
 from benchfleet.measure.supervise import run_to_end
 from benchfleet.model.base import digest
 from benchfleet.model.errors import BenchfleetError, TrialNotRun
@@ -52,14 +52,13 @@ def _searched(search: BatchSearch, launcher: Launcher) -> tuple[int, str]:
 
     def fits(batch_size: int) -> bool:
         launcher.preparation.batch_size = batch_size
-        launcher.trial_dir.mkdir(parents=True, exist_ok=True)
+        fresh_trial_dir(launcher)
         output = Output(launcher.trial_dir / "search.log", launcher.secrets, echo=worker.echo)
         runner = launcher.job_runner(search.arguments, wrapped=False)
         status, reason = run_to_end(
             runner, output, trial.case.settings.timeout_s, worker.clock, lambda: worker.stop_reason
         )
         worker.rest.job_exited()
-        shutil.rmtree(launcher.trial_dir, ignore_errors=True)
         if status not in ("succeeded", "out_of_memory"):
             error = TrialNotRun if status == "cancelled" else BenchfleetError
             raise error(launcher.env_values.mask_text(f"While trying batch size {batch_size}: {reason}"))

@@ -9,12 +9,14 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from benchfleet.measure.sampler import SETTLE_S
 from benchfleet.model.result import EnergyMethod
 
 Reading = tuple[float, float]
 _STUCK_AFTER_S = 0.9
+_STOPPED_SHORTFALL_PCT = 2
 _LONGEST_BRIDGED_GAP_S = 2.0
 
 
@@ -39,7 +41,7 @@ def gpu_energy(
 ) -> GpuEnergy:
     """`edges_s` are in order, from the job's start to its exit. Readings are taken in one pass each."""
     start_s, end_s = edges_s[0], edges_s[-1]
-    ticks_s, ticks_j, fault = _ticks(counter, tick_s)
+    ticks_s, ticks_j, still_s, fault = _ticks(counter, tick_s)
     curve = _PowerCurve(power, edges_s, sorted({*edges_s, *ticks_s}))
     gap_s = max(curve.longest_gap_s - interval_s, 0) if curve.has_readings else None
     is_whole = gap_s is not None and gap_s <= max(_LONGEST_BRIDGED_GAP_S, 0.05 * (end_s - start_s))
@@ -66,26 +68,31 @@ def gpu_energy(
     explained_j = 2 * max(interval_s, tick_s) * (curve.highest_w - curve.lowest_w)
     unexplained_j = max(abs(counted[-1] - integrated[-1]) - explained_j, 0)
     disagreement_pct = 100 * unexplained_j / max(counted[-1], integrated[-1], 1e-9)
+    # Seldom read, a counter that stops is seen standing only for the moment of an edge.
+    if still_s > 1.3 * tick_s and counted[-1] < integrated[-1] and disagreement_pct > _STOPPED_SHORTFALL_PCT:
+        fault = f"The energy counter stood still, and fell {disagreement_pct:.0f}% behind the power readings."
+        return GpuEnergy(integrated, "integrated_power", integrated[-1], None, gap_s, fault)
     return GpuEnergy(counted, "counter", integrated[-1], disagreement_pct, gap_s)
 
 
-def _ticks(readings: Iterable[Reading], tick_s: float) -> tuple["array[float]", "array[float]", str | None]:
+class _Ticks(NamedTuple):
+    times_s: Sequence[float] = ()
+    values_j: Sequence[float] = ()
+    still_s: float = 0
+    """The longest that it was seen to keep a value."""
+    fault: str | None = None
+
+
+def _ticks(readings: Iterable[Reading], tick_s: float) -> _Ticks:
     """When the counter took each value that was seen, and what is wrong with it, if anything."""
     values_j, firsts_s, lasts_s = array("d"), array("d"), array("d")
+    still_s = 0.0
     for value_j, same in groupby(readings, key=lambda reading: reading[1]):
         times_s = [at_s for at_s, _ in same]
         if values_j and value_j < values_j[-1]:
-            return (
-                array("d"),
-                array("d"),
-                f"The energy counter fell from {values_j[-1]:.0f} J to {value_j:.0f} J.",
-            )
-        if times_s[-1] - times_s[0] > _STUCK_AFTER_S:
-            return (
-                array("d"),
-                array("d"),
-                f"The energy counter stood still for {times_s[-1] - times_s[0]:.1f} s.",
-            )
+            return _Ticks(fault=f"The energy counter fell from {values_j[-1]:.0f} J to {value_j:.0f} J.")
+        if (still_s := max(still_s, times_s[-1] - times_s[0])) > _STUCK_AFTER_S:
+            return _Ticks(fault=f"The energy counter stood still for {still_s:.1f} s.")
         values_j.append(value_j)
         firsts_s.append(times_s[0])
         lasts_s.append(times_s[-1])
@@ -98,7 +105,7 @@ def _ticks(readings: Iterable[Reading], tick_s: float) -> tuple["array[float]", 
         if earliest_s > latest_s + 0.02:  # This card keeps another rhythm.
             earliest_s, latest_s = max(previous_read_s, first_s - tick_s), first_s
         ticks_s.append(max((earliest_s + latest_s) / 2, ticks_s[-1] + 1e-4 if index else -float("inf")))
-    return ticks_s, values_j, None
+    return _Ticks(ticks_s, values_j, still_s)
 
 
 class _PowerCurve:

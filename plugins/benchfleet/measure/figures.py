@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 
 from benchfleet.devices.rapl import DOMAINS
+from benchfleet.measure.phases import WORK_PHASES
 from benchfleet.measure.preparation import Idle, Preparation
-from benchfleet.measure.progress import WORK_PHASES
 from benchfleet.measure.run import Run
 from benchfleet.measure.totals import Timeline, epochs_of, net_j, phases_of, placed_marks, sum_if_all, within
 from benchfleet.model.fleet import Host
@@ -38,6 +38,7 @@ class Figures:
         self._gpus(preparation.idle, baselines)
         self._host(entry)
         self._work()
+        self._target()
 
     def _set(self, metric: str, value: float | None, why_null: str) -> None:
         setattr(self._result, metric, value)
@@ -134,7 +135,9 @@ class Figures:
         result.epochs = epochs_of(result.phases, progress)
         result.framework_version, result.converged = progress.framework_version, progress.converged
         throughput = progress.throughput(self._run.duration_s)
-        why = progress.why_unplaced or "The job reported no throughput, and no samples within a timed phase."
+        why = (
+            progress.phases.why_unplaced or "The job reported no throughput, and no samples in a timed phase."
+        )
         self._set("throughput", throughput.value if throughput else None, why)
         self._set(
             "throughput_outlier_ratio",
@@ -149,17 +152,24 @@ class Figures:
         self._set(
             "loss", progress.loss, "The last loss was not a number." if progress.loss_diverged else silent
         )
-        work_j = sum_if_all([phase.gpu_energy_j for phase in result.phases if phase.phase in WORK_PHASES])
-        work_j = work_j if progress.marks else result.gpu_energy_j
-        per_sample_j = work_j / progress.samples if work_j and progress.samples else None
+        work_j, samples = result.gpu_energy_j, progress.samples
+        if progress.marks:
+            work_j = sum_if_all([phase.gpu_energy_j for phase in result.phases if phase.phase in WORK_PHASES])
+            samples = sum(mark.timed_samples for mark in progress.phases.work)
+        per_sample_j = work_j / samples if work_j and samples else None
         self._set_gpu(
             "gpu_energy_per_sample_j", per_sample_j, "It needs both an energy and a count of samples."
         )
-        start_s, end_s = self._to_target_s
-        reached = bool(progress.converged) and progress.target_reached_s is not None
-        why = {None: "The job has no target.", False: "The target was not reached."}.get(
-            progress.converged, silent
-        )
+
+    def _target(self) -> None:
+        progress, (start_s, end_s) = self._run.progress, self._to_target_s
+        is_timed = progress.target_reached_s is not None and not progress.phases.why_unplaced
+        reached = progress.converged and is_timed and end_s > start_s
+        why = {
+            None: "The job has no target.",
+            False: "The target was not reached.",
+            True: "The job's report of reaching its target has no usable time.",
+        }[progress.converged]
         self._set("time_to_target_s", end_s - start_s if reached else None, why)
         to_target_j = self.timeline.gpu_j(start_s, end_s) if reached else None
         self._set_gpu("gpu_energy_to_target_j", to_target_j, "There is no GPU energy." if reached else why)

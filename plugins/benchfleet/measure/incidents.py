@@ -26,6 +26,7 @@ INCIDENTS: dict[str, tuple[Verdict, str]] = {
     "host_not_tuned": ("suspect", "Allow it in the host's fleet entry, and run `benchfleet doctor` there."),
     "phases_unplaced": ("suspect", "Add `monotonic_s` or `time` to the job's lines, and flush them."),
     "unreadable_report": ("trusted", "Correct what the job prints, or choose another parser."),
+    "work_unreadable": ("suspect", "Correct the job's lines that have `phase` or `samples`."),
     "loss_diverged": ("trusted", "Lower the learning rate if the model is meant to learn."),
     "output_cut": ("trusted", "Raise output_limit_mb, or free some disk."),
     "files_not_kept": ("trusted", "Check the job's `keep`, or raise keep_limit_mb."),
@@ -55,11 +56,13 @@ def incidents_of(run: Run, timeline: Timeline, launcher: Launcher) -> Iterator[F
             yield incident(
                 "host_not_tuned", f"{name}: {actions[name].detail if name in actions else 'Not set.'}"
             )
-    if why := run.progress.why_unplaced:
+    if why := run.progress.phases.why_unplaced:
         yield incident("phases_unplaced", why)
     if count := run.listener.unreadable_lines:
-        first = launcher.env_values.mask_text(run.listener.first_unreadable)
-        yield incident("unreadable_report", f"{count:,} reports were left out. The first: {first}")
+        evidence = f"{count:,} reports were left out. The first: {run.listener.first_unreadable}"
+        yield incident("unreadable_report", evidence)
+    if (line := run.listener.first_lost_work) and (run.progress.marks or run.progress.samples):
+        yield incident("work_unreadable", f"A phase or a count of samples was left out: {line}")
     if run.progress.loss_diverged:
         yield incident("loss_diverged", "The job's last loss was not a finite number.")
     if run.output.write_error:

@@ -13,7 +13,7 @@ from benchfleet.measure.worker import Worker
 from benchfleet.model.campaign import Campaign, Trial, env_digest
 from benchfleet.model.errors import BenchfleetError, TrialNotRun
 from benchfleet.model.job import Container
-from benchfleet.model.placeholders import fill, fill_command
+from benchfleet.model.placeholders import fill, fill_command, names_in
 from benchfleet.provision.provide import Site
 from benchfleet.runners.base import Launch, Runner
 from benchfleet.runners.container import ContainerRunner
@@ -75,14 +75,14 @@ class Launcher:
     def workdir(self) -> Path:
         return suite_file(self.trial.campaign, self.worker.settings).parent / self._path(self.job.workdir)
 
-    @cached_property
+    @property
     def secrets(self) -> Secrets:
-        return Secrets.of(self.job, {**self.worker.env, **self._written_env})
+        return Secrets.of(self.job, {**self.worker.env, **self._env_so_far()})
 
-    @cached_property
+    @property
     def env_values(self) -> Secrets:
         """For text that goes to the warehouse: anything in the job's `env` could be a secret."""
-        return Secrets(value for value in self._written_env.values() if len(value) >= 6)
+        return Secrets([*self.secrets.values, *(v for v in self._env_so_far().values() if len(v) >= 6)])
 
     def site(self) -> Site:
         worker, trial = self.worker, self.trial
@@ -125,6 +125,14 @@ class Launcher:
         raise TrialNotRun(
             f"The env of job {self.job.name!r} in {path} changed after the campaign was planned."
         )
+
+    def _env_so_far(self) -> dict[str, str]:
+        """As the job will get it. A resource's placeholder has no value until it is provided."""
+        values = self.values
+        return {
+            name: fill(text, values) if values.keys() >= set(names_in(text)) else text
+            for name, text in self._written_env.items()
+        }
 
     def _job_env(self) -> dict[str, str]:
         for name in self._written_env.keys() & set(VISIBILITY_VARIABLES):

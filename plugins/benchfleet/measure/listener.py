@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,20 +13,25 @@ from benchfleet.model.event import Event
 from benchfleet.parsers.base import Parser
 
 JOB_COLUMNS = ("t_s", "epoch", "step", "samples", "throughput", "loss", "accuracy")
+_WORK_KEY = re.compile(r'"(phase|samples)"\s*:')
 _CLOCK_SLACK_S = 0.005
 _SHORTEST_ROW_INTERVAL_S = 0.01
 
 
 class Listener:
-    def __init__(self, parser: Parser, progress: Progress, spool: Spool, clock: Clock) -> None:
+    """It hears the output unmasked, since a mask can fall on a number. `mask` is for the text it keeps."""
+
+    def __init__(
+        self, parser: Parser, progress: Progress, spool: Spool, clock: Clock, mask: Callable[[str], str] = str
+    ) -> None:
         self._parser, self._progress, self._spool, self._clock = parser, progress, spool, clock
-        self._marker = parser.marker.encode()
-        self._started_s = self._latest_s = clock.monotonic_s()
+        self._marker, self._mask = parser.marker.encode(), mask
+        self._started_s = clock.monotonic_s()
         self._first_offset_s = clock.unix_s() - self._started_s
         self._last_row_s = -math.inf
         self._unwritten_samples: float | None = None
         self.unreadable_lines = 0
-        self.first_unreadable = ""
+        self.first_unreadable = self.first_lost_work = ""
 
     def hear(self, lines: bytes) -> None:
         if self._marker in lines:
@@ -48,12 +54,14 @@ class Listener:
                 _check(event)
                 own_s = self._own_time(event, arrived_s)
                 at_s = arrived_s if own_s is None else own_s
-                self._latest_s = max(self._latest_s, at_s or 0)
-                self._progress.add(event, at_s and self._latest_s, timed_by_job=own_s is not None)
+                self._progress.add(event, at_s, timed_by_job=own_s is not None)
                 if at_s is not None:
                     self._record(event, at_s)
-        except ValueError as error:
-            self.note_unreadable(f"{line[:120]!r}: {str(error)[:120]}")
+        except Exception as error:  # Whatever a line does to a parser, a job whose output isn't read hangs.
+            what = f"{self._mask(line)[:120]!r}: {self._mask(str(error))[:120]}"
+            self.note_unreadable(what)
+            if _WORK_KEY.search(line):
+                self.first_lost_work = self.first_lost_work or what
 
     def note_unreadable(self, what: str) -> None:
         self.unreadable_lines += 1

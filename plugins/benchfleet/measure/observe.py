@@ -41,7 +41,7 @@ def described(launcher: Launcher) -> Measurement:
         "preparation": preparation.actions,
         "findings": list(preparation.findings),
         "environment": {
-            "command": [launcher.secrets.mask_text(argument) for argument in launcher.command()],
+            "command": list(map(launcher.secrets.mask_text, launcher.command())),
             "env_names": sorted(launcher.job.env),
             "packages": provided.packages,
             "host_gpus": [asdict(gpu.info) for gpu in system.gpus],
@@ -52,21 +52,23 @@ def described(launcher: Launcher) -> Measurement:
 
 
 def observe(launcher: Launcher, measurement: Measurement, folder: Path) -> None:
-    worker, trial = launcher.worker, launcher.trial
+    worker, trial, mask = launcher.worker, launcher.trial, launcher.env_values.mask_text
     fresh_trial_dir(launcher)
     try:
         run_hooks(launcher, "before", folder)
         run = run_job(launcher, folder, admit(worker, trial))
         problems = keep_files(launcher, folder)
+    except BenchfleetError as error:
+        raise type(error)(mask(str(error))) from None
     finally:
         try:
             run_hooks(launcher, "after", folder)
         except BenchfleetError as error:
-            measurement.findings.append(incident("after_failed", str(error)))
+            measurement.findings.append(incident("after_failed", mask(str(error))))
     status, reason = run.ending.status(run.output)
     if status == "succeeded" and (lost := next((watch for watch in run.sampler.watches if watch.lost), None)):
         status, reason = "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
-    measurement.status, measurement.status_reason = status, reason and launcher.env_values.mask_text(reason)
+    measurement.status, measurement.status_reason = status, reason and mask(reason)
     figures = Figures(measurement, run, folder)
     no_gpu = worker.system.problem or (
         "The job has no GPU." if worker.system.gpus else "This host has no GPU."
@@ -74,7 +76,10 @@ def observe(launcher: Launcher, measurement: Measurement, folder: Path) -> None:
     figures.fill(launcher.preparation, worker.rest.baselines(), trial.entry, no_gpu)
     if measurement.throughput is not None and launcher.job.parser.throughput_unit:
         measurement.throughput_unit = launcher.job.parser.throughput_unit
+    for label in ("throughput_unit", "framework_version"):
+        if text := getattr(measurement, label):
+            setattr(measurement, label, launcher.secrets.mask_text(text))
     measurement.findings += incidents_of(run, figures.timeline, launcher)
     if problems:
-        measurement.findings.append(incident("files_not_kept", f"{'; '.join(problems[:10])}."))
+        measurement.findings.append(incident("files_not_kept", mask(f"{'; '.join(problems[:10])}.")))
     measurement.explain_nulls("Not measured.")

@@ -82,8 +82,7 @@ def _user(gpu: Gpu) -> str | None:
         raise BenchfleetError(f"GPU {gpu.info.index} doesn't answer: {error}") from None
     if health.pids and not gpu.info.mig_uuids:
         return f"GPU {gpu.info.index} has process {', '.join(map(str, sorted(health.pids)))}"
-    # Inside a container, the driver may leave out the processes that can't be seen from there.
-    return f"GPU {gpu.info.index} is busy" if (health.util_pct or 0) > 20 else None
+    return f"GPU {gpu.info.index} is busy" if health.is_busy else None
 
 
 def _check_requirements(worker: Worker, trial: Trial) -> None:

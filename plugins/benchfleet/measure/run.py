@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from uuid import uuid4
 
 from benchfleet.artifacts.samples import JOB_SAMPLES, Spool
 from benchfleet.measure.cooldown import IDLE_READING_S, POKE_INTERVAL_S, Card
@@ -51,12 +52,15 @@ def run_hooks(launcher: Launcher, when: str, folder: Path) -> None:
         )
         if status != "succeeded":
             error = TrialNotRun if status == "cancelled" else BenchfleetError
-            raise error(launcher.env_values.mask_text(f"The `{when}` command {command[0]} failed. {reason}"))
+            raise error(f"The `{when}` command {command[0]} failed. {reason}")
 
 
 def fresh_trial_dir(launcher: Launcher) -> None:
-    shutil.rmtree(launcher.trial_dir, ignore_errors=True)
-    launcher.trial_dir.mkdir(parents=True)
+    folder = launcher.trial_dir
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # A container leaves files that only root can remove, but anyone can move.
+        folder.rename(folder.with_name(f"{folder.name}.left-{uuid4().hex[:8]}"))
+    folder.mkdir(parents=True)
 
 
 def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None) -> Run:
@@ -72,7 +76,7 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
         cleanup.callback(sampler.stop)
         progress = Progress(settings.target_accuracy, on_edge=sampler.edge)
         spool = Spool(folder / JOB_SAMPLES, JOB_COLUMNS)
-        listener = Listener(make_parser(job.parser), progress, spool, clock)
+        listener = Listener(make_parser(job.parser), progress, spool, clock, launcher.env_values.mask_text)
         hear = (lambda _: None) if job.parser.file else listener.hear
         output = Output(
             folder / OUTPUT_FILE, launcher.secrets, int(job.output_limit_mb * 1e6), hear, worker.echo
@@ -85,13 +89,22 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
                 return "cancelled", limit[1]
             return ("cancelled", worker.stop_reason) if worker.stop_reason else None
 
-        sampler.start()
-        _rest(launcher, rates.margin_before_s)
-        worker.check_stop()
-        sampler.job_starts()
-        started_at = clock.now()
-        runner.start(output.add)
-        ending = supervise(runner, settings.timeout_s, clock, interruption)
+        asked_s = clock.monotonic_s()
+        try:
+            sampler.start()
+            _rest(launcher, rates.margin_before_s)
+            worker.check_stop()
+            sampler.job_starts()
+            started_at, asked_s = clock.now(), clock.monotonic_s()
+            runner.start(output.add)
+            ending = supervise(runner, settings.timeout_s, clock, interruption)
+        except BenchfleetError:  # The job's end is unknown, as when Docker is lost. Its files still tell.
+            cleanup.close()
+            output.close()
+            sampler.seal(asked_s)
+            spool.seal(asked_s)
+            worker.rest.job_exited()
+            raise
         sampler.job_ended()
         worker.rest.job_exited(ending.exit.ended_s)
         runner.close()

@@ -8,9 +8,12 @@ from pathlib import Path
 from benchfleet.artifacts.samples import GPU_SAMPLES, HOST_SAMPLES, read_rows
 from benchfleet.devices.rapl import DOMAINS, Domain
 from benchfleet.measure.energy import GpuEnergy, gpu_energy
-from benchfleet.measure.progress import WORK_PHASES, Mark, Progress
+from benchfleet.measure.phases import WORK_PHASES, Mark
+from benchfleet.measure.progress import Progress
 from benchfleet.measure.sampler import Sampler
 from benchfleet.model.measurement import Epoch, Phase
+
+_ROUNDING_S = 0.01
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Timeline:
 
 def placed_marks(progress: Progress, started_s: float, duration_s: float) -> list[tuple[Mark, float]]:
     """Each phase and its start. They cover the whole job, from a `setup` at its start."""
-    if progress.why_unplaced or not progress.marks:
+    if progress.phases.why_unplaced or not progress.marks:
         return []
     marks = [(mark, within(mark.at_s, started_s, duration_s)) for mark in progress.marks]
     return (
@@ -98,12 +101,15 @@ def epochs_of(phases: Iterable[Phase], progress: Progress) -> list[Epoch]:
     for phase in phases:
         if phase.epoch is not None and phase.phase in WORK_PHASES:
             work.setdefault(phase.epoch, []).append(phase)
+    # An epoch that was first named with all its samples had run before its phase began.
+    unseen = {mark.epoch for mark in progress.phases.work if mark.samples and not mark.timed_samples}
+    timed = {epoch: [] if epoch in unseen else phases for epoch, phases in work.items()}
     return [
         Epoch(
             epoch=epoch,
-            duration_s=sum_if_all([phase.duration_s for phase in work[epoch]]),
+            duration_s=sum_if_all([phase.duration_s for phase in timed[epoch]]),
             samples=sum_if_all([phase.samples for phase in work[epoch] if phase.samples is not None]),
-            gpu_energy_j=sum_if_all([phase.gpu_energy_j for phase in work[epoch]]),
+            gpu_energy_j=sum_if_all([phase.gpu_energy_j for phase in timed[epoch]]),
             **progress.by_epoch.get(epoch, {}),
         )
         for epoch in sorted(work)
@@ -122,10 +128,12 @@ def sum_if_all(parts: Sequence[float | None]) -> float | None:
 def _interpolate(readings: Iterable[tuple[float, ...]], times_s: Sequence[float]) -> list[float] | None:
     values: list[float] = []
     for (left_s, left), (right_s, right) in pairwise(readings):
+        if not values and left_s > times_s[0] + _ROUNDING_S:
+            return None
         while len(values) < len(times_s) and (at_s := times_s[len(values)]) <= right_s:
             share = max(at_s - left_s, 0) / (right_s - left_s) if right_s > left_s else 1
             values.append(left + share * (right - left))
     # The last reading is taken at the job's exit, and its time is rounded.
-    if len(values) == len(times_s) - 1 and values and times_s[-1] - right_s < 0.01:
+    if len(values) == len(times_s) - 1 and values and times_s[-1] - right_s < _ROUNDING_S:
         values.append(right)
     return values if len(values) == len(times_s) else None

@@ -68,6 +68,8 @@ class ProcessRunner:
     def owns(self, pid: int) -> bool:
         if self._process is None:
             return False
+        if pid == self._process.pid:  # The driver can still list it after its exit.
+            return True
         try:
             return belongs(pid, self._launch.trial_id, self._process.pid) or any(
                 parent.pid == self._process.pid for parent in psutil.Process(pid).parents()

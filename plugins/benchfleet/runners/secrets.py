@@ -14,8 +14,8 @@ _SHORTEST_GUESSED_SECRET = 6
 
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        # Line by line, because output is masked line by line.
-        lines = {os.fsencode(line.strip()) for value in values for line in value.splitlines() if line.strip()}
+        self.values = tuple(values)
+        lines = {os.fsencode(line) for value in self.values for line in _telling_lines(value)}
         self._values = sorted(lines, key=len, reverse=True)
         self.longest_bytes = max(map(len, lines), default=0)
 
@@ -34,3 +34,9 @@ class Secrets:
 
     def mask_text(self, text: str) -> str:
         return self.mask(os.fsencode(text)).decode(errors="replace")
+
+
+def _telling_lines(value: str) -> list[str]:
+    """Output is masked line by line. The braces of a JSON key file are no secret."""
+    lines = [line.strip() for line in value.splitlines() if line.strip()]
+    return [line for line in lines if len(line) >= _SHORTEST_GUESSED_SECRET] or lines

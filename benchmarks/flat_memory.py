@@ -1,0 +1,100 @@
+"""Peak memory over a long replay on 8 GPUs and over a job that prints gigabytes, each beside a small one.
+
+python benchmarks/flat_memory.py [CASE...]
+"""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+from benchfleet.clock import Clock
+from benchfleet.devices.gpu import GpuInfo, Health
+from benchfleet.devices.replay import Frame, ReplayGpu
+from benchfleet.measure.figures import Figures
+from benchfleet.measure.preparation import Preparation
+from benchfleet.measure.progress import Progress
+from benchfleet.measure.run import Run
+from benchfleet.measure.sampler import Sampler
+from benchfleet.measure.single import SingleRun
+from benchfleet.measure.supervise import Ending
+from benchfleet.model.conditions import Sampling
+from benchfleet.model.event import Event
+from benchfleet.model.fleet import Host
+from benchfleet.model.measurement import Measurement
+from benchfleet.runners.base import Exit
+from benchfleet.settings import SHIPPED, Settings
+
+GPU_COUNT, POWER_W, EPOCH_S = 8, 500, 600
+PRINTER = """
+import sys
+block = (b"x" * 99 + b"\\n") * 9999 + b'{"samples": 1}'.ljust(99) + b"\\n"
+for _ in range(int(sys.argv[1])):
+    sys.stdout.buffer.write(block)
+"""
+
+
+class ReplayClock(Clock):
+    now_s = 0.0
+
+    def monotonic_s(self):
+        return self.now_s
+
+
+def replay(folder, hours):
+    clock, duration_s = ReplayClock(), hours * 3600
+    health = Health(60, 95, 40, 2**34, 1500, 0, frozenset())
+    frames = [Frame(tick / 10, POWER_W + tick % 3 - 1, POWER_W * tick / 10, health) for tick in range(301)]
+    gpus = [ReplayGpu(GpuInfo(f"GPU-{i}", i), frames, clock.monotonic_s, 30) for i in range(GPU_COUNT)]
+    sampler = Sampler(gpus, folder, folder, Sampling(), clock, lambda _: "job")
+    progress = Progress(on_edge=sampler.edge)
+
+    def sample_until(end_s):
+        while (due_s := sampler.step()) < end_s:
+            clock.now_s = max(due_s, clock.now_s + 1e-4)
+        clock.now_s = end_s
+
+    sampler.job_starts()
+    for second in range(duration_s):
+        progress.add(Event(phase="train", epoch=second // EPOCH_S), second)
+        sample_until(second + 1)
+        progress.add(Event(samples=1000, throughput=1000, loss=1), second + 1)
+    sampler.job_ended()
+    sample_until(duration_s + 0.25)
+    sampler.seal(0)
+    run = Run(datetime.now(UTC), Ending(Exit(0, 0, duration_s, 0), None), sampler, progress, None, None)
+    result = Measurement(trial_id="replay", campaign_id="replay", case_id="replay", job="replay")
+    Figures(result, run, folder).fill(Preparation(), {}, Host(), "")
+    assert abs(result.gpu_energy_j / (GPU_COUNT * POWER_W * duration_s) - 1) < 1e-3, result.gpu_energy_j
+
+
+def flood(folder, megabytes):
+    command = [sys.executable, "-c", PRINTER, str(megabytes)]
+    run = SingleRun(Settings(folder, SHIPPED / "include"), folder / "out", command, {}, "none", None)
+    assert run.run("flood").samples == megabytes
+
+
+CASES = {
+    "1h": (replay, 1),
+    "6h": (replay, 6),
+    "48h": (replay, 48),
+    "5MB": (flood, 5),
+    "5GB": (flood, 5000),
+}
+
+
+def main(names):
+    if len(names) > 1:  # A peak never falls, so each case gets a process.
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)
+        return
+    case, size = CASES[names[0]]
+    with tempfile.TemporaryDirectory() as folder:
+        case(Path(folder), size)
+    print(f"{names[0]}: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(CASES))
