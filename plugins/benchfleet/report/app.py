@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
@@ -76,12 +77,14 @@ def create_app(settings: Callable[[], Settings], require_login: Callable[..., An
 
 
 def _page_response(settings: Callable[[], Settings], path: str, query: Query) -> Response:
-    source, names = None, {}
+    source = None
+    names: dict[str, list[str]] = {}
     try:
         source = Source.of(settings())
         query.check()
-        if source.is_empty() and path != "fleet":
-            return _html(render.EMPTY, path, query, names)
+        if source.is_empty():
+            hosts = fleet_page(source, query).blocks if path == "fleet" else ()
+            return _html(replace(render.EMPTY, blocks=[*render.EMPTY.blocks, *hosts]), path, query, names)
         names = source.recent_names() if path != "trial" else {}
         if path != "fleet":  # It also has the hosts that never ran a trial.
             source.refuse_unknown_values(query.wanted)

@@ -15,7 +15,7 @@ from benchfleet.warehouse.load import load, load_outcome
 
 
 def load_sample(folder: Path, store: Store, warehouse: Warehouse) -> tuple[int, int]:
-    """The folder is a store whose trials have their verdicts. Returns how many it has, and how many are new."""
+    """The folder is a store of validated trials. Returns how many it has, and how many are new."""
     shipped, measurements = Store(str(folder)), []
     for path in sorted(folder.glob("campaigns/**/*.*")):
         if path.name == MEASUREMENT_FILE:

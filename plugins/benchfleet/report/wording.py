@@ -1,6 +1,8 @@
 """Names, units and numbers as the pages show them."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
@@ -65,8 +67,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def some(names: Iterable[Any], most: int = 3) -> str:
-    known = sorted({name for name in map(text, names) if name})
+    """The most frequent first."""
+    counts = Counter(filter(None, map(text, names)))
+    known = sorted(counts, key=lambda name: (-counts[name], name))
     return ", ".join(known[:most]) + (f" and {len(known) - most:,} more" if len(known) > most else "")
+
+
+def with_short_hashes(words: str) -> str:
+    return re.sub(r"\b([0-9a-f]{10})[0-9a-f]{22,}\b", r"\1…", words)
 
 
 def in_utc(moment: datetime) -> datetime:
@@ -77,7 +85,7 @@ def in_utc(moment: datetime) -> datetime:
 def when(moment: Any, link: Link | None = None) -> Cell:
     if pd.isna(moment):
         return Cell("no date", "", link)
-    return Cell(f"{in_utc(moment):%Y-%m-%d\N{NO-BREAK SPACE}%H:%M}", in_utc(moment).isoformat(), link)
+    return Cell(f"{in_utc(moment):%Y-%m-%d %H:%M}", in_utc(moment).isoformat(), link)
 
 
 def name_of_case(row: Any) -> str:

@@ -1,43 +1,76 @@
 """Ratios with their intervals, and speed against energy or cost."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from benchfleet.analysis.comparison import Comparison
-from benchfleet.report.charts.figure import GREY, TONE_COLOURS, axis, colour, figure, numbers, plain, short
+from benchfleet.analysis.trials import CASE
+from benchfleet.report.charts.figure import (
+    GREY,
+    TONE_COLOURS,
+    Trace,
+    axis,
+    colour,
+    figure,
+    numbers,
+    plain,
+    short,
+)
 from benchfleet.report.content import Link, Tone
 from benchfleet.report.wording import metric_label, metric_name, name_of_case
 
 OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
 MOST_PAIRS = 30
-_MOST_POINTS = 2000
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star", "pentagon")
 
 
-def ratios_figure(rows: Sequence[Comparison]) -> dict[str, Any]:
+def pair_names(rows: Sequence[Comparison]) -> list[tuple[str, str]]:
+    """Each row's sides and case. Like trials that only a driver or a column tells apart are numbered."""
+    names = [
+        (f"{row.value} against {row.baseline}", name_of_case(row) + (f" on {row.host}" if row.host else ""))
+        for row in rows
+    ]
+    sets: list[int] = []
+    counts: Counter[tuple[str, str]] = Counter()
+    metrics: set[str] = set()
+    for number, (name, row) in enumerate(zip(names, rows, strict=True)):
+        if not number or row.metric in metrics or _pair(row) != _pair(rows[number - 1]):
+            counts[name], metrics = counts[name] + 1, set()
+        metrics.add(row.metric)
+        sets.append(counts[name])
+    return [
+        (sides, f"{case}, set {number}" if counts[sides, case] > 1 else case)
+        for (sides, case), number in zip(names, sets, strict=True)
+    ]
+
+
+def ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[str, Any]:
     """A line for each pair of sides, and a panel for each metric. All rows have a ratio."""
-    pairs = list(dict.fromkeys(map(_pair, rows)))[:MOST_PAIRS]
-    metrics = list(dict.fromkeys(row.metric for row in rows))
-    traces, axes, shapes = [], {}, []
+    pairs = list(dict.fromkeys(name for name, _ in named))[:MOST_PAIRS]
+    metrics = list(dict.fromkeys(row.metric for _, row in named))
+    traces: list[Trace] = []
+    axes, shapes = {}, []
     for number, metric in enumerate(metrics, 1):
         domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
-        axes[f"xaxis{number}"] = axis(f"{metric_name(metric)} (× baseline)", domain=domain, nticks=5)
+        axes[f"xaxis{number}"] = axis(f"{metric_name(metric)} (× baseline)", domain=domain, nticks=4)
         one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
         shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
-        for row in (row for row in rows if row.metric == metric and _pair(row) in pairs):
-            traces.append(_ratio(row, pairs.index(_pair(row))) | {"xaxis": f"x{number}"})
-    labels = [plain(short(sides, 60), short(case, 60)) for sides, case, _ in pairs]
+        traces += [
+            _ratio(row, pairs.index(name)) | {"xaxis": f"x{number}"}
+            for name, row in named
+            if row.metric == metric and name in pairs
+        ]
+    labels = [plain(short(sides, 70), short(case, 70)) for sides, case in pairs]
     ticks = {"tickvals": list(range(len(pairs))), "ticktext": labels, "range": [len(pairs) - 0.5, -0.5]}
     return figure(traces, 90 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
 
 
-def _pair(row: Comparison) -> tuple[str, str, tuple[Any, ...]]:
-    case = name_of_case(row) + (f" on {row.host}" if row.host else "")
-    rest = (row.gpu_name, row.framework, row.mode, row.precision, row.batch_size, row.gpu_count)
-    return f"{row.value} against {row.baseline}", case, rest
+def _pair(row: Comparison) -> list[Any]:
+    return [getattr(row, name) for name in (*CASE, "parameters", "host", "gpu_name", "value", "baseline")]
 
 
 def _ratio(row: Comparison, line: int) -> dict[str, Any]:
@@ -61,7 +94,6 @@ def _ratio(row: Comparison, line: int) -> dict[str, Any]:
 def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]:
     """A point for each trial, so nothing is averaged. `side` gives its colour, and its job its shape."""
     jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
-    trials = trials.tail(_MOST_POINTS)
     traces = [
         {
             "name": plain(short(str(side), 40)),
@@ -72,7 +104,7 @@ def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]
             "customdata": [Link.to("trial", id=trial_id).url for trial_id in rows["trial_id"]],
             "marker": {
                 "color": colour(sides.index(side)),
-                "size": 9,
+                "size": 10 if len(trials) < 100 else 5,
                 "opacity": 0.75,
                 "symbol": [_SYMBOLS[jobs.index(job) % len(_SYMBOLS)] for job in rows["job"]],
             },

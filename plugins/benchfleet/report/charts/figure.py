@@ -7,7 +7,6 @@ from typing import Any
 
 # Told apart on light and dark backgrounds alike.
 _COLOURS = ("#3b82f6", "#f08c00", "#12a594", "#d6409f", "#8e6bd9", "#8a9a1b", "#00a2c7", "#ad7f58")
-MOST_COLOURS = len(_COLOURS)
 GREY = "#8b93a1"
 TONE_COLOURS = {"bad": "#e5484d", "warning": "#d99a00", "good": "#30a46c", "plain": GREY}
 Trace = dict[str, Any]
@@ -31,8 +30,8 @@ def numbers(values: Iterable[float]) -> list[float | None]:
     return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
 
 
-def axis(title: str, **options: Any) -> dict[str, Any]:
-    return {"title": {"text": plain(title)}, **options}
+def axis(*title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": plain(*title)}, **options}
 
 
 def figure(traces: Iterable[Trace], height_px: int, **layout: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from benchfleet.report.charts.figure import GREY, Trace, axis, colour, figure, n
 from benchfleet.report.reading.timelines import Lines
 
 _PHASE_COLOURS = {"warmup": "#e0b341", "train": "#30a46c", "inference": "#30a46c", "evaluation": "#8e6bd9"}
-_PANEL_PX, _GAP_PX, _PHASES_PX = 125, 18, 20
+_PANEL_PX, _GAP_PX, _PHASES_PX = 115, 26, 20
 _MOST_SHADED_PHASES = 60
 
 
@@ -22,10 +22,11 @@ def timeline_figure(lines: Lines, labels: Mapping[str, str], phases: Sequence[An
     for number, (quantity, label) in enumerate(labels.items(), 2):
         bottom_px = (len(labels) + 1 - number) * (_PANEL_PX + _GAP_PX)
         axes[f"yaxis{number}"] = axis(
-            label,
+            *label.replace(" (", "\n(", 1).split("\n", 1),
             domain=[bottom_px / plot_px, (bottom_px + _PANEL_PX) / plot_px],
             rangemode="normal" if quantity == "temp_c" else "tozero",
             fixedrange=True,
+            zeroline=True,
         )
         for owner, line in ((owner, line) for (of, owner), line in lines.items() if of == quantity):
             traces.append(

@@ -11,7 +11,14 @@ from benchfleet.analysis.trials import text
 from benchfleet.report.content import Cell, Link, Table, Tone
 from benchfleet.report.reading.answers import tone_of
 from benchfleet.report.reading.source import Source
-from benchfleet.report.wording import VERDICT_TONES, counted, metric_name, name_of_case, some
+from benchfleet.report.wording import (
+    VERDICT_TONES,
+    counted,
+    metric_name,
+    name_of_case,
+    some,
+    with_short_hashes,
+)
 from benchfleet.warehouse.load import batched
 from benchfleet.warehouse.schema import DETAILS
 
@@ -62,7 +69,7 @@ def of_sick_hosts(signs: Sequence[Any]) -> Iterator[Item]:
         )
         more = f" {counted(len(others), 'more sign')}." if others else ""
         what = f"{host} is {some(sign.symptom for sign in own)}"
-        remedy = "Check its cooling and settings, or mark it `drained` in fleet.yaml."
+        remedy = "Check its cooling and settings, or mark it as drained in fleet.yaml."
         yield Item("sick host", "bad", what, Link.to("fleet", host=host), evidence + more, remedy)
 
 
@@ -85,7 +92,7 @@ def of_changes(changes: Sequence[Any]) -> list[Item]:
                 name_of_case(rows[0]) + (f" on {place}" if place else ""),
                 Link.to("history", case=case_id, host=host),
                 f"{moves} from {rows[0].first_at:%Y-%m-%d}.",
-                lead and f"Also changed: {lead}",
+                lead and f"Also changed: {with_short_hashes(lead)}",
             )
         )
     return items
@@ -103,14 +110,14 @@ def of_findings(source: Source, trials: pd.DataFrame, verdict: str) -> Iterator[
         by_code.setdefault(finding.code, []).append(finding)
     for code, found in sorted(by_code.items(), key=lambda item: -len(item[1])):
         rows, first = own[own.index.isin([finding.trial_id for finding in found])], found[0]
-        hosts = some(rows["host"].unique())
-        what = f"{code}: {counted(len(rows), 'trial')} of {some(rows['job'].unique())}"
+        hosts = some(rows["host"].dropna())
+        what = f"{code}: {counted(len(rows), 'trial')} of {some(rows['job'])}"
         yield Item(
             verdict,
             VERDICT_TONES[verdict],
             what + (f" on {hosts}" if hosts else ""),
             Link.to("trial", id=first.trial_id),
-            first.evidence if len(rows) == 1 else f"For one: {first.evidence}",
+            first.evidence if len(rows) == 1 else f"In one of them: {first.evidence}",
             first.remedy,
         )
 

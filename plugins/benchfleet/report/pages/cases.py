@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from benchfleet.report.content import Cell, Notice, Page, Table
+from benchfleet.report.content import Block, Cell, Notice, Page, Table
 from benchfleet.report.pages.tables import Columns, changes_table
 from benchfleet.report.query import Query
 from benchfleet.report.reading.answers import one_per_event, read_changes
@@ -28,9 +28,9 @@ def cases_page(source: Source, query: Query) -> Page:
         "Latest campaign (UTC)": lambda own: when(max((r.last_at for r in own if r.last_at), default=None)),
     }
     ordered = sorted(cases.values(), key=lambda own: name_of_case(own[0]))
-    blocks = [
+    blocks: list[Block] = [
         *sample_notice(row.source for row in rows),
-        replace(changes_table(changes), most_shown=10),
+        replace(changes_table(changes, with_case=True), most_shown=10),
         Table("cases", "Cases", ordered, columns, most_shown=300),
     ]
     return Page("History", blocks, "Choose a case to see it night by night.")

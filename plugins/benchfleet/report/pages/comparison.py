@@ -8,15 +8,30 @@ from benchfleet.analysis.compare import COMPARED, compare
 from benchfleet.analysis.comparison import Comparison
 from benchfleet.analysis.fingerprint import field_named, fields_of
 from benchfleet.analysis.trials import left_out, prepared
-from benchfleet.report.charts.comparison import MOST_PAIRS, OUTCOME_TONES, ratios_figure, speed_figure
+from benchfleet.report.charts.comparison import (
+    MOST_PAIRS,
+    OUTCOME_TONES,
+    pair_names,
+    ratios_figure,
+    speed_figure,
+)
 from benchfleet.report.content import Block, Cell, Chart, Choice, Notice, Page, Table
-from benchfleet.report.pages.tables import Columns
+from benchfleet.report.pages.tables import Columns, metric_choice
 from benchfleet.report.query import Query
 from benchfleet.report.reading.compared import Limits, fields_to_compare, trials_to_compare
+from benchfleet.report.reading.night import SHOWN_METRICS
 from benchfleet.report.reading.source import Source, cut_notice
-from benchfleet.report.wording import counted, digits, metric_label, metric_name, name_of_case, sample_notice
+from benchfleet.report.wording import (
+    counted,
+    digits,
+    metric_label,
+    metric_name,
+    sample_notice,
+    with_short_hashes,
+)
 
 _PAGE_LIMITS = Limits()
+_MOST_POINTS = 2000
 
 
 def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS) -> Page:
@@ -29,18 +44,20 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
     trials = prepared(results)
     field_values = fields_of(trials)
     sides = field_values[field_named(by, field_values)].replace("", "none")
-    rows = compare(results, by, COMPARED, baseline, ignore, source.warehouse.unstable_pct)
+    is_brief = chosen.has_many_sides and bool(chosen.narrowed_to or chosen.cut_at)
+    metrics = query.all("metric") or (SHOWN_METRICS if is_brief else COMPARED)
+    rows = compare(results, by, metrics, baseline, ignore, source.warehouse.unstable_pct)
 
     extra = results.set_index("trial_id")[["gpu_energy_per_sample_j", "reasons_id"]]
     trials = trials.assign(side=sides.astype("category")).join(extra, on="trial_id")
     blocks: list[Block] = [*sample_notice(results["source"].unique()), *cut_notice(chosen.cut_at)]
     if chosen.narrowed_to:
-        words = f"Too many trials for one page, so this is only {', '.join(chosen.narrowed_to)}."
-        blocks.append(Notice(f"{words} Filter to choose, or run `benchfleet compare` for all.", "warning"))
+        words = f"Too many trials for one page: this is only {', '.join(chosen.narrowed_to)}."
+        blocks.append(Notice(f"{words} Filter to choose, or run `benchfleet compare`.", "warning"))
     blocks += [*_ratios(rows), *_speed_charts(source, trials[trials["usable"]]), _table(rows)]
     counts = left_out(results)
     subtitle = (
-        f"{counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} that did not succeed, "
+        f"{counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
         f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
     )
     choices = [
@@ -48,13 +65,14 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
         Choice(
             "baseline", "Baseline", baseline or "", {"": "automatic"} | {v: v for v in sorted(set(sides))}
         ),
+        metric_choice(query, "speed, energy" if is_brief else "all"),
         *(Choice("ignore", "Ignore", name) for name in ignore),
     ]
     return Page(f"Compare by {by}", blocks, subtitle, choices=choices)
 
 
 def _ratios(rows: Sequence[Comparison]) -> Iterator[Block]:
-    if with_ratio := [row for row in rows if row.ratio is not None]:
+    if with_ratio := [(name, row) for name, row in zip(pair_names(rows), rows, strict=True) if row.ratio]:
         caption = (
             "Ratios of means with their 95% intervals. Green is better, red is worse, and grey is not shown "
             f"to differ. Up to {MOST_PAIRS} pairs: the table has the rest, and those without a ratio."
@@ -83,20 +101,22 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
             why = source.reasons([reasons_id]).get((reasons_id, absent), "")
             missing.append(Notice(f"{metric_name(absent)} was not measured. {why}"))
             continue
-        caption = f"One point for each of {counted(len(points), 'trusted trial')}. Jobs do different work."
         units = points["throughput_unit"].fillna("") if speed == "throughput" else [""] * len(points)
         for _, own in points.groupby(pd.Series(units, index=points.index)):
             title = f"{metric_name(price)} against {metric_name(speed).lower()}"
-            shown = caption if own["job"].nunique() > 1 else caption.removesuffix(" Jobs do different work.")
-            yield Chart(title, speed_figure(own, speed, price), shown, half_width=True)
+            shown = own.tail(_MOST_POINTS)
+            caption = f"One point for each of the newest {counted(len(shown), 'trusted trial')}."
+            caption += " Each job does different work." if shown["job"].nunique() > 1 else ""
+            yield Chart(title, speed_figure(shown, speed, price), caption, half_width=True)
     yield from missing
 
 
 def _table(rows: Sequence[Comparison]) -> Table:
+    cases = {id(row): case for row, (_, case) in zip(rows, pair_names(rows), strict=True)}
     columns: Columns = {
-        "Case": lambda row: Cell(name_of_case(row), detail=row.host and f"on {row.host}"),
-        "Value": lambda row: Cell(row.value, detail=counted(row.trials, "trial")),
-        "Baseline": lambda row: Cell(row.baseline or "", detail=counted(row.baseline_trials, "trial")),
+        "Case": lambda row: cases[id(row)],
+        "Value": lambda row: Cell(row.value, detail=f"n={row.trials}"),
+        "Baseline": lambda row: Cell(row.baseline or "", detail=f"n={row.baseline_trials}"),
         "Metric": lambda row: metric_label(row.metric, row.unit),
         "Outcome": lambda row: Cell(row.outcome, tone=OUTCOME_TONES.get(row.outcome, "plain")),
         "Mean": lambda row: _figure(row.mean),
@@ -106,7 +126,10 @@ def _table(rows: Sequence[Comparison]) -> Table:
         "A12": lambda row: _figure(row.a12),
         "Remarks": _remarks,
     }
-    caption = "The adjusted p allows for every row of this table, so it depends on the filters."
+    caption = (
+        "The adjusted p allows for every row of this table, so it depends on the filters. A case has several "
+        "sets if its trials are not all alike, as after a new driver."
+    )
     return Table("comparison", "Outcomes", rows, columns, caption, most_shown=100)
 
 
@@ -115,8 +138,8 @@ def _figure(value: float | None, detail: str | None = None) -> Cell:
 
 
 def _remarks(row: Comparison) -> Cell:
-    remarks = [f"Also differs: {'; '.join(row.also_differs)}."] if row.also_differs else []
+    remarks = [f"Also differs: {'; '.join(row.also_differs)}"] if row.also_differs else []
     remarks += (
-        [f"Left out as unstable: {counted(row.trials_unstable, 'trial')}."] if row.trials_unstable else []
+        [f"Left out as unstable: {counted(row.trials_unstable, 'trial')}"] if row.trials_unstable else []
     )
-    return Cell(row.reason or "", detail=" ".join(remarks) or None)
+    return Cell(row.reason or "", detail=with_short_hashes(" · ".join(remarks)) or None)

@@ -62,7 +62,7 @@ def fleet_page(source: Source, query: Query) -> Page:
     signs = read_sick_hosts(source, wanted, {row.case_id for row in cases} if wanted.values else None)
     with source.warehouse.reading() as connection:
         rows = [_row(connection, name, fleet.all_hosts().get(name), signs) for name in sorted(names)]
-    rows.sort(key=lambda row: (not row.signs, not row.not_run, not _rejected(row)))
+    rows.sort(key=lambda row: (not row.signs, not row.not_run, _health(row).tone != "warning"))
     columns: Columns = {
         "Host": lambda row: Cell(
             row.name,
@@ -90,7 +90,7 @@ def fleet_page(source: Source, query: Query) -> Page:
         Table("hosts", "Hosts", rows, columns, caption, 500),
     ]
     if not rows:
-        blocks.append(Notice("These trials name no host, and fleet.yaml lists none."))
+        blocks.append(Notice("The trials name no host, and fleet.yaml lists none."))
     subtitle = f"{counted(len(rows), 'host')}; {len({sign.host for sign in signs}):,} found sick."
     return Page("Fleet", [*blocks, _signs_table(signs)], subtitle)
 
@@ -109,10 +109,6 @@ def _row(connection: sa.Connection, name: str, entry: Host | None, signs: Sequen
         )
     not_run = connection.execute(undated).all()
     return _Row(name, entry, recent, not_run, [sign for sign in signs if sign.host == name])
-
-
-def _rejected(row: _Row) -> int:
-    return sum(trial.verdict == "rejected" for trial in row.recent)
 
 
 def _health(row: _Row) -> Cell:
@@ -144,7 +140,7 @@ def _state(row: _Row) -> Cell:
 
 def _gpus(row: _Row) -> str:
     cards = {uuid for trial in row.recent for uuid in (trial.gpu_uuids or "").split(",") if uuid}
-    models = some({trial.gpu_name for trial in row.recent})
+    models = some(trial.gpu_name for trial in row.recent)
     return f"{len(cards)} × {models}" if cards and models else models or "none recorded"
 
 

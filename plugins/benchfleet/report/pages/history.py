@@ -1,18 +1,24 @@
 """A case's history, with intervals, changes and what changed at each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from benchfleet.analysis.metrics import METRICS, metrics_named
+from benchfleet.analysis.metrics import metrics_named
 from benchfleet.analysis.trials import text
-from benchfleet.report.charts.figure import MOST_COLOURS
-from benchfleet.report.charts.history import history_figure
+from benchfleet.report.charts.history import MOST_COLOURED_HOSTS, history_figure
 from benchfleet.report.content import Block, Chart, Choice, Notice, Page, Table
 from benchfleet.report.pages.cases import cases_page
-from benchfleet.report.pages.tables import MEANS, Columns, Rows, changes_table, level_columns, trials_table
+from benchfleet.report.pages.tables import (
+    MEANS,
+    Columns,
+    Rows,
+    changes_table,
+    level_columns,
+    metric_choice,
+    trials_table,
+)
 from benchfleet.report.query import Query
 from benchfleet.report.reading.answers import one_per_event, read_changes
 from benchfleet.report.reading.levels import TRIAL_COLUMNS, levels, with_nights
@@ -29,12 +35,7 @@ def history_page(source: Source, query: Query) -> Page:
         return cases_page(source, query)
     choices = [
         Choice("case", "Case", case_id),
-        Choice(
-            "metric",
-            "Metric",
-            query.one("metric") or "",
-            {"": "Speed and energy"} | {name: metric_name(name) for name in METRICS},
-        ),
+        metric_choice(query, "speed, energy"),
     ]
     changes = one_per_event(read_changes(source, query.wanted, [case_id]))
     usual = [*SHOWN_METRICS, *(change.metric for change in changes)]
@@ -48,11 +49,13 @@ def history_page(source: Source, query: Query) -> Page:
     nights, reasons = levels(trials), source.reasons(trials["reasons_id"].unique())
     night_columns: Columns = {"Start (UTC)": lambda row: when(row.started_at), "Host": lambda row: row.host}
     night_columns |= level_columns(metrics, reasons)
+    charts = list(_charts(nights, trials, changes, metrics, reasons))
     blocks: list[Block] = [
         *sample_notice(trials["source"].unique()),
         *cut_notice(cut_at),
-        *_charts(nights, trials, changes, metrics, reasons),
-        changes_table(changes),
+        *charts[:1],
+        changes_table(changes, with_case=False),
+        *charts[1:],
         Table("nights", "Nights", Rows(nights[::-1]), night_columns, MEANS, most_shown=15),
         trials_table(trials[::-1], metrics, reasons, with_case=False),
     ]
@@ -80,9 +83,10 @@ def _charts(
     moved = [change.host for change in changes if change.scope == "host"]
     known = set(nights["host"])
     hosts = [host for host in dict.fromkeys([*moved, *sorted(known)]) if host in known]
-    caption = "Each night's mean and its 95% interval. Dotted lines are changes."
-    if len(hosts) > MOST_COLOURS:
-        caption += f" {counted(len(hosts) - MOST_COLOURS, 'more host')} in grey."
+    caption = "Each night's mean and its 95% interval, which may run off the chart. Dotted lines are changes."
+    if len(hosts) > MOST_COLOURED_HOSTS:
+        more = counted(len(hosts) - MOST_COLOURED_HOSTS, "more host")
+        caption += f" In grey are the means of {more}: filter by host to see one."
     nights, dated = nights.dropna(subset="started_at"), trials.dropna(subset="started_at")
     dated = dated[dated["verdict"] != "rejected"]
     for metric in metrics:
@@ -100,6 +104,5 @@ def _charts(
                 for rows in (nights, dated)
             )
             label = metric_label(metric, unit)
-            chart = Chart(label, history_figure(own_nights, own_trials, hosts, changes, metric, label))
-            yield replace(chart, caption=caption)
+            yield Chart(label, history_figure(own_nights, own_trials, hosts, changes, metric, label), caption)
             caption = ""

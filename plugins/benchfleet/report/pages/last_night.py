@@ -30,8 +30,11 @@ def last_night_page(source: Source, query: Query) -> Page:
         return Page(_TITLE, [Notice("No trial with a date matches. History and Compare show undated ones.")])
     trials = with_nights(night.trials, source.warehouse.unstable_pct)
     nights, case_ids = levels(trials), set(trials["case_id"]) if wanted.values else None
-    recent = read_changes(source, replace(wanted, since=night.at - _RECENT), case_ids)
-    changes = attention.of_changes(one_per_event(row for row in recent if not row.accepted))
+    known = read_changes(source, replace(wanted, since=None), case_ids)
+    events, recent_at = one_per_event(row for row in known if not row.accepted), night.at - _RECENT
+    changes = attention.of_changes([row for row in events if in_utc(row.first_at) >= recent_at])
+    older = [row for row in events if in_utc(row.first_at) < recent_at]
+    standing = attention.of_changes([row for row in older if row.worse and row.is_latest])
     worse = [item for item in changes if item.kind == "worse"]
     sick = list(attention.of_sick_hosts(read_sick_hosts(source, wanted, case_ids)))
     items = [
@@ -52,9 +55,9 @@ def last_night_page(source: Source, query: Query) -> Page:
         *sample_notice(trials["source"].unique()),
         *cut_notice(night.cut_at),
         *_timing_notices(night, is_latest=not (wanted.until or "campaign_id" in wanted.values)),
-        _tiles(trials, len(worse), len(sick)),
+        _tiles(trials, len(worse), len(standing), len(sick)),
         attention.attention_table(items) if items else _all_clear(trials),
-        Table("cases", "What ran", Rows(nights), columns | level_columns(SHOWN_METRICS, reasons), MEANS, 30),
+        Table("cases", "What ran", Rows(nights), columns | level_columns(SHOWN_METRICS, reasons), MEANS, 20),
         _campaigns_table(night.campaigns),
         replace(
             trials_table(
@@ -97,16 +100,17 @@ def _timing_notices(night: Night, is_latest: bool) -> list[Notice]:
     return notices
 
 
-def _tiles(trials: pd.DataFrame, worse: int, sick: int) -> Tiles:
+def _tiles(trials: pd.DataFrame, worse: int, older: int, sick: int) -> Tiles:
     verdicts = trials["verdict"].value_counts()
     trusted = count(int(verdicts.get("trusted", 0)), "good")
+    stand = f"; History has {older:,} older" if older else ""
     return Tiles(
         {
             "Trusted trials": replace(trusted, detail=f"of {len(trials):,}"),
             "Failed or rejected": count(int(verdicts.get("rejected", 0)), "bad"),
             "Suspect": count(int(verdicts.get("suspect", 0)), "warning"),
-            "Changes for the worse": replace(count(worse, "bad"), detail=f"found in {_RECENT.days} days"),
-            "Sick hosts": replace(count(sick, "bad"), detail="found"),
+            "Changes for the worse": replace(count(worse, "bad"), detail=f"in {_RECENT.days} days{stand}"),
+            "Sick hosts": replace(count(sick, "bad"), detail="found beside their peers"),
         }
     )
 
@@ -115,7 +119,7 @@ def _all_clear(trials: pd.DataFrame) -> Notice:
     if trials.empty:
         return Notice("No trial has been loaded yet.")
     limit = "A change shows only from its third night, in a history of at least six."
-    return Notice(f"Every trial is trusted, and no change or sick host was found. {limit}", "good")
+    return Notice(f"Every trial is trusted, and no recent change or sick host was found. {limit}", "good")
 
 
 def _campaigns_table(campaigns: Sequence[Any]) -> Table:

@@ -1,4 +1,4 @@
-"""The tables that more than one page has."""
+"""The tables and choices that more than one page has."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,8 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from benchfleet.analysis.metrics import METRICS
 from benchfleet.analysis.trials import text
-from benchfleet.report.content import Cell, Link, Table
+from benchfleet.report.content import Cell, Choice, Link, Table
+from benchfleet.report.query import Query
 from benchfleet.report.reading.answers import tone_of
 from benchfleet.report.reading.source import Reasons
 from benchfleet.report.wording import (
@@ -20,13 +22,19 @@ from benchfleet.report.wording import (
     percent,
     verdict_cell,
     when,
+    with_short_hashes,
 )
 
 Columns = dict[str, Callable[[Any], Cell | str | None]]
 MEANS = "Means of the trusted trials, with their 95% intervals."
 
 
-def changes_table(changes: Sequence[Any]) -> Table:
+def metric_choice(query: Query, usual: str) -> Choice:
+    options = {"": usual} | {name: metric_name(name) for name in METRICS}
+    return Choice("metric", "Metric", query.one("metric") or "", options)
+
+
+def changes_table(changes: Sequence[Any], with_case: bool) -> Table:
     columns: Columns = {
         "From (UTC)": lambda row: when(row.first_at),
         "Case": lambda row: case_cell(row, None if row.scope == "fleet" else row.host),
@@ -35,13 +43,19 @@ def changes_table(changes: Sequence[Any]) -> Table:
         "Change (%)": lambda row: percent(row.change_pct, tone_of(row)),
         "Before": lambda row: number(row.before),
         "After": lambda row: number(row.after),
-        "What else changed": lambda row: row.environment_changes or "nothing that was recorded",
+        "What else changed": lambda row: _leads(row.environment_changes or "nothing that was recorded"),
         "Id": lambda row: Cell(row.change_id, detail="accepted" if row.accepted else None),
     }
+    if not with_case:
+        del columns["Case"]
     caption = (
         "What else changed is a lead, not proof. `benchfleet accept ID` makes a change the new baseline."
     )
     return Table("changes", "Changes", changes, columns, caption, most_shown=25)
+
+
+def _leads(words: str) -> Cell:
+    return Cell(with_short_hashes(words), words)
 
 
 def _scope(change: Any) -> Cell:
@@ -68,9 +82,9 @@ def _level(metric: str, reasons: Reasons, row: Any) -> Cell:
     if not row.trusted:
         return Cell("no mean", why="None of the trials is trusted.")
     margin, trials = getattr(row, f"{metric}_margin"), getattr(row, f"{metric}_trials")
-    interval = "(1 trial)" if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
-    partly = f" ({trials} trials)" if 1 < trials < row.trusted else ""
-    detail = f"{interval}{partly} {_unit(metric, row) or ''}".strip()
+    interval = None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
+    few = f"(n={trials})" if trials < max(2, row.trusted) else None
+    detail = " ".join(filter(None, [interval, _unit(metric, row), few]))
     return number(getattr(row, metric), reasons.get((row.reasons_id, metric)), detail)
 
 

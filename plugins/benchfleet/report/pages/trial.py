@@ -10,6 +10,7 @@ from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.report.charts.timeline import timeline_figure
 from benchfleet.report.content import Block, Cell, Chart, Link, Log, Notice, Page, Table, Tiles
 from benchfleet.report.pages import trial_tables
+from benchfleet.report.pages.tables import Columns
 from benchfleet.report.query import Query
 from benchfleet.report.reading import timelines
 from benchfleet.report.reading.raw_files import RawFiles
@@ -56,10 +57,7 @@ def trial_page(source: Source, query: Query) -> Page:
             for name, table in DETAILS.items()
         }
     reasons = {metric: why for (_, metric), why in source.reasons([trial.reasons_id]).items()}
-    try:
-        timeline, files = _from_store(RawFiles.of(source.store, trial), trial, details["phases"], reasons)
-    except (BenchfleetError, OSError, ValueError) as error:  # What the warehouse has is still worth showing.
-        timeline, files = [Notice(f"The raw files can't be read: {error}", "warning")], []
+    raw = RawFiles.of(source.store, trial)
     figures = {
         metric_label(name, trial.throughput_unit): number(getattr(trial, name), reasons.get(name))
         for name in _TILES
@@ -69,13 +67,13 @@ def trial_page(source: Source, query: Query) -> Page:
         *sample_notice([trial.source]),
         Tiles({"Verdict": verdict, **figures}),
         trial_tables.findings(details["findings"]),
-        *timeline,
+        *_as_far_as_readable(_timeline(raw, trial, details["phases"], reasons)),
         trial_tables.phases(details["phases"], reasons),
         trial_tables.gpus(details["gpus"], reasons),
         trial_tables.record(trial),
         trial_tables.preparation(details["preparation"]),
         trial_tables.metrics(trial, reasons),
-        *files,
+        *_as_far_as_readable(_files(raw, trial)),
     ]
     links = {"The case's history": Link.to("history", case=trial.case_id)}
     if trial.airflow_path:
@@ -85,35 +83,32 @@ def trial_page(source: Source, query: Query) -> Page:
     return Page(name_of_case(trial), blocks, subtitle, links, has_filters=False)
 
 
-def _from_store(
-    raw: RawFiles, trial: Any, phases: Sequence[Any], reasons: Mapping[str, str]
-) -> tuple[list[Block], list[Block]]:
-    if not (names := raw.names()):
-        return [Notice("The store has no raw files of this trial, so it has no timeline.")], []
+def _as_far_as_readable(blocks: Iterator[Block]) -> Iterator[Block]:
+    """What the warehouse has is worth showing even when the store fails."""
+    try:
+        yield from blocks
+    except (BenchfleetError, OSError, ValueError, KeyError) as error:
+        yield Notice(f"A raw file can't be read: {error}", "warning")
+
+
+def _files(raw: RawFiles, trial: Any) -> Iterator[Block]:
+    names = raw.names()
     sizes = raw.measurement().files if MEASUREMENT_FILE in names else {}
-    deleted = [name for name in sizes if "/" not in name and name not in names]
-    timeline = list(_timeline(raw, names, trial, phases, reasons))
-    if deleted:
-        timeline.append(Notice(f"No longer in the store: {', '.join(deleted)}."))
-    files: list[Block] = [
-        Table(
-            "files",
-            "Raw files",
-            sorted({*names, *sizes} - set(deleted)),
-            {
-                "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
-                "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
-            },
-        )
-    ]
+    if deleted := [name for name in sizes if "/" not in name and name not in names]:
+        yield Notice(f"No longer in the store: {', '.join(deleted)}.")
+    columns: Columns = {
+        "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
+        "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
+    }
+    yield Table("files", "Raw files", sorted({*names, *sizes} - set(deleted)), columns)
     if _LOG_FILE in names:
-        files.append(Log(f"The end of {_LOG_FILE}", raw.tail(_LOG_FILE, _LOG_BYTES)))
-    return timeline, files
+        yield Log(f"The end of {_LOG_FILE}", raw.tail(_LOG_FILE, _LOG_BYTES))
 
 
 def _timeline(
-    raw: RawFiles, names: Sequence[str], trial: Any, phases: Sequence[Any], reasons: Mapping[str, str]
+    raw: RawFiles, trial: Any, phases: Sequence[Any], reasons: Mapping[str, str]
 ) -> Iterator[Block]:
+    names = raw.names()
     readers: dict[str, Any] = {
         GPU_SAMPLES: timelines.gpu_lines,
         HOST_SAMPLES: timelines.host_lines,
@@ -124,7 +119,7 @@ def _timeline(
         with raw.open(name) as file:
             lines |= {key: line for key, line in readers[name](file).items() if len(line.t_s)}
     if not lines:
-        yield Notice("This trial's raw files have no readings over time.")
+        yield Notice(f"There is no timeline: the store has no {'readings' if names else 'raw files'} of it.")
         return
     labels = {name: label for name, (label, _) in _PANELS.items() if any(of == name for of, _ in lines)}
     remarks = [
@@ -133,7 +128,7 @@ def _timeline(
         if name not in labels
     ]
     if "throughput" in labels:
-        labels["throughput"] = trial.throughput_unit or metric_label("throughput")
+        labels["throughput"] = metric_label("throughput", trial.throughput_unit)
     if any(line.is_thinned for line in lines.values()):
         remarks.append("Thinned to the highest and lowest reading of each stretch; the raw files have all.")
     yield Chart("Timeline", timeline_figure(lines, labels, phases), " ".join(remarks))

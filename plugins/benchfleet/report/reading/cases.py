@@ -13,6 +13,8 @@ from benchfleet.warehouse.schema import case_statistics, trials
 
 def cases_on_hosts(source: Source, wanted: Filter) -> list[Any]:
     """One row for each case and host, with `trials`, `trusted_trials` and `last_at`."""
+    total: sa.ColumnElement[int]
+    trusted: sa.ColumnElement[int]
     with source.warehouse.reading() as connection:
         if _needs_trials(wanted):
             table, conditions = trials, wanted.conditions(connection)

@@ -20,10 +20,11 @@ _LIKELIEST = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "
 
 @dataclass(frozen=True)
 class Limits:
-    """A side is a case on a host. The time that a comparison takes grows with both."""
+    """A side is the trials of one case and host that share a value. Each costs a test for every metric."""
 
     trials: int = 2000
     sides: int = 60
+    sides_with_every_metric: int = 24
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Compared:
     results: pd.DataFrame
     narrowed_to: list[str]
     cut_at: datetime | None
+    has_many_sides: bool
 
 
 def fields_to_compare(source: Source, wanted: Filter, limits: Limits) -> dict[str, bool]:
@@ -66,4 +68,11 @@ def trials_to_compare(
             wanted = narrowed(wanted, **{field: [value]})
             narrowed_to.append(f"case {name_of_case(rows[0])}" if field == "case_id" else f"{field} {value}")
     results, cut_at = source.newest(wanted, _COLUMNS, limits.trials)
-    return Compared(results, narrowed_to, cut_at)
+    if by == "campaign_id":  # Every night adds another.
+        ordered = results.sort_values("started_at", ascending=False)["campaign_id"].unique()
+        if len(ordered) > (most := limits.sides_with_every_metric):
+            results = results[results["campaign_id"].isin(ordered[:most])]
+            narrowed_to.append(f"the newest {most} campaigns")
+    keys = list({"case_id", "host", by} & set(results.columns))
+    has_many_sides = len(results.drop_duplicates(keys)) > limits.sides_with_every_metric
+    return Compared(results, narrowed_to, cut_at, has_many_sides)

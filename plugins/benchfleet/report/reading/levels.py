@@ -9,7 +9,7 @@ from benchfleet.analysis.stability import is_unstable
 
 _NAMES = ("case_id", "suite", "job", "parameters", "host", "campaign_id", "source")
 TRIAL_COLUMNS = ("trial_id", *_NAMES, "started_at", "status", "verdict", "throughput_unit", "reasons_id")
-_DAY = pd.Timedelta(days=1)
+_DAY_S = 86_400
 
 
 def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
@@ -18,7 +18,7 @@ def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
     runs = trials.groupby(["case_id", "host", "campaign_id"], dropna=False, sort=False).ngroup()
     # An import can span months, and midnight must not cut a night in two.
     since_first = trials["started_at"] - trials["started_at"].groupby(runs).transform("min")
-    days = (since_first / _DAY).round().fillna(0)
+    days = (since_first.dt.total_seconds() / _DAY_S).round().fillna(0)
     # A throughput in another unit is another quantity.
     units = trials["throughput_unit"].fillna(trials["throughput_unit"].groupby(runs).transform("first"))
     nights = trials.groupby([runs, days, units], dropna=False, sort=False).ngroup()
@@ -41,7 +41,7 @@ def levels(trials: pd.DataFrame) -> pd.DataFrame:
     ]
     nights["throughput_unit"] = by_night["throughput_unit"].first()
     nights["reasons_id"] = trials[trusted].drop_duplicates("night").set_index("night")["reasons_id"]
-    nights["trials"] = by_night.size()
+    nights["middle_at"] = by_night["started_at"].mean()
     for verdict in ("trusted", "suspect", "rejected"):
         nights[verdict] = (trials["verdict"] == verdict).groupby(trials["night"]).sum()
     for metric in (name for name in METRICS if name in trials):

@@ -13,6 +13,7 @@
       gridcolor: colour("--line"),
       linecolor: colour("--line"),
       zeroline: false,
+      zerolinecolor: colour("--quiet"),
       automargin: true,
       exponentformat: "none",
       separatethousands: true,

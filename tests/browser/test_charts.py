@@ -1,0 +1,65 @@
+import socket
+import threading
+
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from playwright.sync_api import expect
+
+from benchfleet.report.document import document
+from benchfleet.report.query import Query
+from benchfleet.report.reading.source import Source
+from benchfleet.report.sample import load_sample
+from benchfleet.settings import SHIPPED, Settings
+from tests.report.site import HOSTILE, Site
+from tests.warehouse.trials import history
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(Settings(tmp_path, tmp_path))
+
+
+@pytest.fixture
+def base_url(site):
+    outer = FastAPI()
+    outer.mount("/team/airflow/benchfleet", site.client.app)
+    server = uvicorn.Server(uvicorn.Config(outer, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}/team/airflow/benchfleet/"
+        (thread := threading.Thread(target=server.run, args=([listening],))).start()
+        yield url
+        server.should_exit = True
+        thread.join()
+
+
+def test_the_sample_is_drawn_under_a_base_url_in_both_themes(site, base_url, page, problems):
+    load_sample(SHIPPED / "include/sample", site.store, site.warehouse)
+    page.goto(f"{base_url}?job=resnet50")
+    page.get_by_role("link", name="Compare").click()
+    expect(page.locator(".chart .xtitle").last).to_have_text("Throughput (images/s)")
+    page.locator(".chart").last.locator(".scatterlayer .point").first.hover(force=True)
+    expect(page.locator(".hovertext")).to_be_visible()
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator(".chart .y2title")).to_contain_text("Power")
+    assert page.url.startswith(f"{base_url}trial?id=sample")
+    expect(background := page.locator(".main-svg").first).to_have_css(
+        "background-color", "rgb(255, 255, 255)"
+    )
+    page.emulate_media(color_scheme="dark")
+    expect(background).not_to_have_css("background-color", "rgb(255, 255, 255)")
+    assert problems == []
+
+
+def test_a_report_draws_offline_and_its_names_stay_text(site, page, problems):
+    names = {"job": HOSTILE, "throughput": 5, "throughput_unit": HOSTILE, "gpu_energy_j": 9}
+    site.load([row for host in (HOSTILE, "b") for row in history([100], host, repetitions=3, **names)])
+    (path := site.settings.home / "report.html").write_text(document(Source.of(site.settings), Query())[0])
+    page.goto(path.as_uri())
+    for chart in page.locator(".chart").all():
+        chart.scroll_into_view_if_needed()
+        expect(chart.locator(".scatterlayer .point").first).to_be_attached()
+    expect(page.locator(".legendtext", has_text=HOSTILE).first).to_be_attached()
+    assert page.locator("img, .chart a").count() == 0
+    assert problems == []
