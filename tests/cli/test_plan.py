@@ -115,6 +115,7 @@ jobs: [{name: a, command: ["{rate}", "{x}"], derived: {x: {by: fast, values: {Tr
         ("jobs: [{name: a, command: [run, {x}]}]", "jobs[0].command[1]: ", "in quotes"),
         ("jobs: [{name: a}]", "jobs[0].command: ", "add it"),
         (JOB % "name: b", "line 2", "remove one"),
+        ("seed:\xa01\njobs: []", "line 3", "no-break spaces"),
         ("jobs:\n\t- a", "line 3", "spaces only"),
         (JOB % 'derived: {x: "{y}", y: {by: x, values: {}}}', "derived: ", "break the circle"),
         (JOB % "matrix: {n: [1]}, derived: {x: {by: n, values: {2: a}}}", "derived.x: values", "add it"),

@@ -66,6 +66,7 @@ def read_yaml(path: Path, as_written: bool = False) -> Any:
             error.problem.partition(" with value")[0] if duplicate else _QUOTED_TEXT.sub("", error.problem)
         )
         fix = "remove one" if duplicate else "check the indentation (spaces only), brackets and quotes"
+        fix += ", and replace the file's no-break spaces" if "\xa0" in text and not duplicate else ""
         raise BadInput(f"line {error.problem_mark.line + 1}: {problem}; {fix}") from None
     except BadInput:
         raise
