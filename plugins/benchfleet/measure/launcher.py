@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from benchfleet.measure.worker import Worker
 from benchfleet.model.campaign import Campaign, Trial, env_digest
 from benchfleet.model.errors import BenchfleetError, TrialNotRun
 from benchfleet.model.job import Container
-from benchfleet.model.placeholders import fill, fill_command, names_in
+from benchfleet.model.placeholders import fill, fill_command
 from benchfleet.provision.provide import Site
 from benchfleet.runners.base import Launch, Runner
 from benchfleet.runners.container import ContainerRunner
@@ -128,11 +129,11 @@ class Launcher:
 
     def _env_so_far(self) -> dict[str, str]:
         """As the job will get it. A resource's placeholder has no value until it is provided."""
-        values = self.values
-        return {
-            name: fill(text, values) if values.keys() >= set(names_in(text)) else text
-            for name, text in self._written_env.items()
-        }
+        env, values = dict(self._written_env), self.values
+        for name, text in self._written_env.items():
+            with suppress(KeyError):
+                env[name] = fill(text, values)
+        return env
 
     def _job_env(self) -> dict[str, str]:
         for name in self._written_env.keys() & set(VISIBILITY_VARIABLES):

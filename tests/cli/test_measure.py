@@ -1,0 +1,95 @@
+import json
+import os
+import signal
+import sys
+
+import pynvml
+import pytest
+
+from benchfleet.artifacts.raw_format import decode
+from benchfleet.cli.main import main
+from benchfleet.model.result import Result
+from tests.fakes.host_tree import host_tree
+from tests.fakes.nvml import NvmlCard, fake_nvml
+from tests.quality.verdicts import codes
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def measure(tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BENCHFLEET_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("BENCHFLEET_HOST_ROOT", str(host_tree(tmp_path / "root")))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    fake_nvml(monkeypatch, [], init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+
+    def exit_code(*arguments):
+        monkeypatch.setattr(sys, "argv", ["benchfleet", "measure", "--out", "out", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code
+
+    yield exit_code
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def result(out):
+    return decode((out / "measurement.json").read_bytes(), "measurement.json")
+
+
+def test_it_writes_every_column_of_results(measure, out):
+    assert measure("--", "sh", "-c", """sleep 1; echo '{"throughput": 5}'""") == 0
+    written = json.loads((out / "measurement.json").read_text())
+    assert written.keys() >= {*Result.model_fields, "findings"}
+    assert (written["verdict"], written["throughput"], written["gpu_energy_j"]) == ("trusted", 5, None)
+    assert written["unmeasured"]["gpu_energy_j"] == "This host has no GPU."
+    assert measure("--", "true") == 2
+
+
+def test_any_text_reaches_the_command_as_it_is(measure, out):
+    texts = ["{python}", "{{x}}", "{{{y}}", "{", "", " a b ", "$HOME", "~", "--out", "é\n", "1.10", "\udcff"]
+    assert measure("--", "printf", "[%s]", *texts) == 0
+    assert (out / "output.log").read_bytes() == os.fsencode("".join(f"[{text}]" for text in texts) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "status"),
+    [
+        (["--", "sh", "-c", "exit 7"], 1, "failed"),
+        (["--timeout-s", "0.1", "--", "sleep", "600"], 1, "timed_out"),
+        (["--", "sh", "-c", "kill -INT $PPID; sleep 600"], 130, "cancelled"),
+    ],
+)
+def test_a_run_that_did_not_succeed_is_still_written(measure, out, arguments, code, status):
+    assert measure(*arguments) == code
+    assert (result(out).status, result(out).verdict) == (status, "rejected")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["--", "no-such-command"],
+        ["--parser", "guess", "--", "true"],
+        ["--parser", "regex", "--", "true"],
+        ["--timeout-s", "0", "--", "true"],
+        ["--timeout-s", "nan", "--", "true"],
+        ["--gpus", "3", "--", "true"],
+    ],
+)
+def test_bad_input_runs_nothing(measure, out, arguments):
+    assert (measure(*arguments), out.exists()) == (2, False)
+
+
+def test_a_gpu_that_was_asked_for_and_never_used_is_rejected(measure, out, monkeypatch):
+    fake_nvml(monkeypatch, [NvmlCard("GPU-a"), NvmlCard("GPU-b", energy_mj=None, util_pct=0)])
+    assert measure("--gpus", "GPU-b", "--", "true") == 1
+    trial = result(out)
+    assert (trial.gpu_uuids, trial.gpu_idle_power_w) == ("GPU-b", 250)
+    assert "gpu_unused" in codes(trial)

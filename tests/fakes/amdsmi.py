@@ -1,0 +1,53 @@
+"""The module amdsmi, in the shapes that version 7 answers with. A card is a dictionary of its answers."""
+
+import sys
+from types import SimpleNamespace
+
+NOT_SUPPORTED, NOT_FOUND = 2, 31
+
+
+class AmdSmiException(Exception):
+    def __init__(self, err_code):
+        super().__init__(err_code)
+        self.err_code = err_code
+
+
+def amd_card(uuid, **changes):
+    """An answer that is an exception is raised."""
+    return {
+        "gpu_enumeration_info": {"hip_uuid": uuid},
+        "gpu_asic_info": {"market_name": "Test Instinct"},
+        "gpu_driver_info": {"driver_version": "6.14"},
+        "gpu_vram_usage": {"vram_total": 196_608, "vram_used": 1024},
+        "power_info": {"current_socket_power": 300, "average_socket_power": "N/A"},
+        "energy_count": {"energy_accumulator": 10**9, "counter_resolution": 15.3, "timestamp": 1},
+        "gpu_activity": {"gfx_activity": 90, "umc_activity": 30, "mm_activity": "N/A"},
+        "clock_info": {"clk": 2100},
+        "temp_metric": 55,
+        "gpu_process_list": [{"name": "N/A", "pid": 7}],
+        "gpu_total_ecc_count": {"correctable_count": 3, "uncorrectable_count": 0},
+    } | changes
+
+
+def fake_amdsmi(monkeypatch, cards):
+    def reader(name):
+        def read(card, *_):
+            if isinstance(card[name], Exception):
+                raise card[name]
+            return card[name]
+
+        return read
+
+    module = SimpleNamespace(
+        AmdSmiException=AmdSmiException,
+        AmdSmiClkType=SimpleNamespace(GFX=0),
+        AmdSmiTemperatureType=SimpleNamespace(HOTSPOT=1),
+        AmdSmiTemperatureMetric=SimpleNamespace(CURRENT=0),
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handles=lambda: cards,
+        **{f"amdsmi_get_{name}": reader(name) for name in amd_card("")},
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", module)
+    # Setting it first makes the test's end remove what the test imports.
+    monkeypatch.setitem(sys.modules, "benchfleet.devices.amd", None)
+    monkeypatch.delitem(sys.modules, "benchfleet.devices.amd")

@@ -1,0 +1,88 @@
+"""NVML's calls, answered by cards that a test sets up. Constants, structures and errors are real."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import pynvml as nvml
+
+
+@dataclass
+class NvmlCard:
+    """None is a reading that the card doesn't support."""
+
+    uuid: str
+    name: str = "Test GPU"
+    instant_mw: int | None = 250_000
+    average_mw: int | None = 444_000
+    energy_mj: int | None = 1_000_000
+    temp_c: int | None = 40
+    util_pct: int | None = 90
+    clock_events: int | None = 0
+    pids: tuple = ()
+    slices: tuple = ()
+    xids: list = field(default_factory=list)
+    lost: bool = False
+
+
+def fake_nvml(monkeypatch, cards, init_error=None):
+    def answer(read):
+        def call(card, *arguments):
+            if getattr(card, "lost", False):
+                raise nvml.NVMLError(nvml.NVML_ERROR_GPU_IS_LOST)
+            if (value := read(card, *arguments)) is None:
+                raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+            return value
+
+        return call
+
+    def init():
+        if init_error:
+            raise nvml.NVMLError(init_error)
+
+    def unsupported(*_):
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+
+    def next_event(events, _timeout_ms):
+        if not events[0].xids:
+            raise nvml.NVMLError(nvml.NVML_ERROR_TIMEOUT)
+        return SimpleNamespace(eventData=events[0].xids.pop(0))
+
+    of_card = {
+        "UUID": lambda card: card.uuid,
+        "Name": lambda card: card.name,
+        "MemoryInfo": lambda _: SimpleNamespace(total=80 * 2**30, used=2**30),
+        "PowerUsage": lambda card: card.average_mw,
+        "TotalEnergyConsumption": lambda card: card.energy_mj,
+        "Temperature": lambda card, _: card.temp_c,
+        "UtilizationRates": lambda card: SimpleNamespace(gpu=card.util_pct, memory=card.util_pct),
+        "CurrentClocksThrottleReasons": lambda card: card.clock_events,
+        "CurrentClocksEventReasons": lambda card: card.clock_events,
+        "ComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
+        "FieldValues": lambda card, ids: [_field(card, field_id) for field_id in ids],
+        "MigMode": lambda card: [int(bool(card.slices))] * 2,
+        "MaxMigDeviceCount": lambda _: 7,
+        "MigDeviceHandleByIndex": lambda card, n: NvmlCard(card.slices[n]) if n < len(card.slices) else None,
+    }
+    calls = {name: unsupported for name in dir(nvml) if name.startswith(("nvmlDevice", "nvmlSystem"))}
+    calls = {name: call for name, call in calls.items() if callable(getattr(nvml, name))}
+    calls |= {f"nvmlDeviceGet{name}": answer(read) for name, read in of_card.items()}
+    calls |= {
+        "nvmlInit": init,
+        "nvmlDeviceGetCount": lambda: len(cards),
+        "nvmlDeviceGetHandleByIndex": lambda index: cards[index],
+        "nvmlSystemGetDriverVersion": lambda: "580.65.06",
+        "nvmlSystemGetCudaDriverVersion": lambda: 13_000,
+        "nvmlEventSetCreate": list,
+        "nvmlDeviceRegisterEvents": lambda card, _, events: events.append(card),
+        "nvmlEventSetWait": next_event,
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(nvml, name, call)
+
+
+def _field(card, field_id):
+    answer = nvml.c_nvmlFieldValue_t(fieldId=field_id, nvmlReturn=nvml.NVML_ERROR_NOT_SUPPORTED)
+    if field_id == nvml.NVML_FI_DEV_POWER_INSTANT and card.instant_mw is not None:
+        answer.nvmlReturn, answer.valueType = nvml.NVML_SUCCESS, nvml.NVML_VALUE_TYPE_UNSIGNED_INT
+        answer.value.uiVal = card.instant_mw
+    return answer
