@@ -54,7 +54,8 @@ class NvidiaGpu:
     def power_w(self) -> float | None:
         # On cards that have the instant field, the plain call is an average over the last second.
         if self._has_instant_power:
-            milliwatts = self._fields([nvml.NVML_FI_DEV_POWER_INSTANT])[0]
+            fields = _read(nvml.nvmlDeviceGetFieldValues, self._handle, [nvml.NVML_FI_DEV_POWER_INSTANT])
+            milliwatts = None if fields is None else _value(fields[0])
         else:
             milliwatts = _read(nvml.nvmlDeviceGetPowerUsage, self._handle)
         return plausible(milliwatts, 10_000, scale=1000) or None
@@ -106,14 +107,7 @@ class NvidiaGpu:
 
     def _fields(self, field_ids: list[int]) -> list[float | None]:
         fields = _read(nvml.nvmlDeviceGetFieldValues, self._handle, field_ids)
-        if fields is None:
-            return [None] * len(field_ids)
-        return [
-            getattr(field.value, _MEMBER_OF_VALUE_TYPE[field.valueType])
-            if field.nvmlReturn == nvml.NVML_SUCCESS
-            else None
-            for field in fields
-        ]
+        return [None] * len(field_ids) if fields is None else [_value(field) for field in fields]
 
     def _read_xids(self) -> tuple[int, ...]:
         """Since the first call. The driver queues them."""
@@ -133,6 +127,11 @@ class NvidiaGpu:
         places = range(_read(nvml.nvmlDeviceGetMaxMigDeviceCount, self._handle) or 0)
         slices = (_read(nvml.nvmlDeviceGetMigDeviceHandleByIndex, self._handle, place) for place in places)
         return tuple(nvml.nvmlDeviceGetUUID(handle) for handle in slices if handle is not None)
+
+
+def _value(field: Any) -> float | None:
+    is_read = field.nvmlReturn == nvml.NVML_SUCCESS
+    return getattr(field.value, _MEMBER_OF_VALUE_TYPE[field.valueType]) if is_read else None
 
 
 def _read(call: Callable[..., Any], *arguments: Any) -> Any:

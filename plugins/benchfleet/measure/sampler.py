@@ -49,7 +49,9 @@ class Sampler:
         self._power_due_s = self._health_due_s = self._host_due_s = now_s
         self._job_runs = False
         self._lock = threading.Lock()
-        self._wake = threading.Event()
+        # Released to wake the thread. Waiting on an Event costs half as much again, at every reading.
+        self._alarm = threading.Lock()
+        self._alarm.acquire()
         self._at_edge = self._stopping = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
 
@@ -57,7 +59,8 @@ class Sampler:
         """Returns when the next reading is due."""
         with self._lock:
             now_s = self._clock.monotonic_s()
-            if self._at_edge:
+            at_edge = self._at_edge
+            if at_edge:
                 self._at_edge = False
                 self._hunt(now_s, always=False)
             if now_s >= self._power_due_s:
@@ -69,7 +72,7 @@ class Sampler:
             for watch, counter in zip(self.watches, self._counters, strict=True):
                 if now_s >= counter.due_s:
                     self._read_counter(watch, counter)
-            if now_s >= self._host_due_s:
+            if at_edge or now_s >= self._host_due_s:
                 self._host_due_s = _next(self._host_due_s, self.rates.host_interval_s, now_s)
                 self._read_host()
             return min(self._power_due_s, self._host_due_s, *(counter.due_s for counter in self._counters))
@@ -77,7 +80,7 @@ class Sampler:
     def edge(self) -> None:
         """A phase has just begun."""
         self._at_edge = True
-        self._wake.set()
+        self._wake()
 
     def job_starts(self) -> None:
         with self._lock:
@@ -91,7 +94,7 @@ class Sampler:
             self.start_activity = self._read_host()
             self._hunt(self._clock.monotonic_s(), always=True)
             self._job_runs = True
-        self._wake.set()
+        self._wake()
 
     def job_ended(self) -> None:
         with self._lock:
@@ -102,14 +105,14 @@ class Sampler:
             for watch in self.watches:
                 with suppress(GpuLost):
                     watch.end_totals = watch.gpu.totals()
-        self._wake.set()
+        self._wake()
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
-        self._wake.set()
+        self._wake()
         if self._thread.is_alive():
             self._thread.join()
 
@@ -120,15 +123,17 @@ class Sampler:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._wake.clear()
-                self._wake.wait(self.step() - self._clock.monotonic_s())
+                self._alarm.acquire(timeout=max(self.step() - self._clock.monotonic_s(), 0))
         except Exception as error:  # A monitor must never die unnoticed.
             self.error = error
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # Already released.
+            self._alarm.release()
 
     def _hunt(self, now_s: float, always: bool) -> None:
         for counter in self._counters:
             counter.edge(now_s, always)
-        self._host_due_s = min(self._host_due_s, now_s) if not always else self._host_due_s
 
     def _read_gpus(self, with_health: bool) -> None:
         for watch in self.watches:
@@ -168,5 +173,5 @@ class Sampler:
 
 
 def _next(due_s: float, interval_s: float, now_s: float) -> float:
-    """On the same grid, so that readings don't drift; missed ones are not made up."""
+    """On the same grid, so that readings don't drift and share a wake-up; missed ones are not made up."""
     return due_s + interval_s * ((now_s - due_s) // interval_s + 1)
