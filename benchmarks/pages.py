@@ -68,14 +68,15 @@ def measure(settings: Settings) -> bool:
     within = True
     with TestClient(create_app(lambda: settings, require_login=lambda: None)) as client:
         for name, url in urls(settings).items():
-            times_ms = []
+            times_ms, cpu_ms = [], []
             for _ in range(REQUESTS):
-                started_s = time.perf_counter()
-                response = client.get(url).raise_for_status()
+                started_s, started_cpu_s = time.perf_counter(), time.process_time()
+                client.get(url).raise_for_status()
                 times_ms.append(1000 * (time.perf_counter() - started_s))
-            size_kb = len(response.content) / 1000
+                cpu_ms.append(1000 * (time.process_time() - started_cpu_s))
             print(
-                f"{name}: median {median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms, {size_kb:.0f} kB"
+                f"{name}: median {median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms, "
+                f"{median(cpu_ms):.0f} ms of CPU outside PostgreSQL"
             )
             within &= median(times_ms) < LIMIT_MS
     print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} CPUs")

@@ -94,27 +94,33 @@ def _ratio(row: Comparison, line: int) -> dict[str, Any]:
 def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]:
     """A point for each trial, so nothing is averaged. `side` gives its colour, and its job its shape."""
     jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
+    cases = trials.drop_duplicates("case_id").itertuples()
+    hovers = {row.case_id: plain(*textwrap.wrap(name_of_case(row), 60)) for row in cases}
+    symbols = {job: _SYMBOLS[number % len(_SYMBOLS)] for number, job in enumerate(jobs)}
+    speeds, prices, case_ids, trial_ids, job_names = (
+        trials[name].to_numpy() for name in (speed, price, "case_id", "trial_id", "job")
+    )
     traces = [
         {
             "name": plain(short(str(side), 40)),
             "mode": "markers",
-            "x": numbers(rows[speed]),
-            "y": numbers(rows[price]),
-            "text": [plain(*textwrap.wrap(name_of_case(row), 60)) for row in rows.itertuples()],
-            "customdata": [Link.to("trial", id=trial_id).url for trial_id in rows["trial_id"]],
+            "x": numbers(speeds[rows]),
+            "y": numbers(prices[rows]),
+            "text": [hovers[case_id] for case_id in case_ids[rows]],
+            "customdata": [Link.to("trial", id=trial_id).url for trial_id in trial_ids[rows]],
             "marker": {
                 "color": colour(sides.index(side)),
                 "size": 10 if len(trials) < 100 else 5,
                 "opacity": 0.75,
-                "symbol": [_SYMBOLS[jobs.index(job) % len(_SYMBOLS)] for job in rows["job"]],
+                "symbol": [symbols[job] for job in job_names[rows]],
             },
         }
-        for side, rows in trials.groupby("side", observed=True)
+        for side, rows in trials.groupby("side", observed=True).indices.items()
     ]
     names = [
         {"name": plain(short(job, 40)), "mode": "markers", "x": [None], "y": [None]}
         | {"marker": {"color": GREY, "symbol": symbol, "size": 9}}
-        for job, symbol in zip(jobs, _SYMBOLS, strict=False)
+        for job, symbol in symbols.items()
     ]
     return figure(
         [*traces, *(names if 1 < len(jobs) <= len(_SYMBOLS) else [])],

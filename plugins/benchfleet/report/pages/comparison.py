@@ -31,7 +31,7 @@ from benchfleet.report.wording import (
 )
 
 _PAGE_LIMITS = Limits()
-_MOST_POINTS = 2000
+_MOST_POINTS = 1000
 
 
 def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS) -> Page:

@@ -24,7 +24,7 @@ class Limits:
 
     trials: int = 2000
     sides: int = 60
-    sides_with_every_metric: int = 24
+    sides_with_every_metric: int = 20
 
 
 @dataclass(frozen=True)
