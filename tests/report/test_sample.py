@@ -20,7 +20,8 @@ def test_the_sample_loads_once_is_labelled_and_can_be_removed(each_site):
     assert all(name.startswith("sample") for row in run_sql(warehouse, query)[1] for name in row)
     assert sum(len(campaign.measurements) for campaign in stored_campaigns(store)) == trials
     for path in ("", "history", "compare", "fleet"):
-        assert "not your results" in each_site.html(path)
+        assert "not your results" in each_site.html(path, suite="sample")
+    assert [row["Case"] for row in each_site.table("compare", "comparison")] == ["nightly/resnet on a"]
 
     assert remove_sample(store, warehouse) == trials
     assert run_sql(warehouse, "SELECT trial_id FROM results")[1] == [(own.trial_id,)]

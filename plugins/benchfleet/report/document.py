@@ -29,7 +29,7 @@ from benchfleet.warehouse.schema import trials
 # With plotly.js's 5 MB, the file stays under what mail servers take.
 _HISTORIES_BYTES, _TRIALS_BYTES = 4_000_000, 2_000_000
 _MOST_COMPARISONS, _MOST_TRIALS = 4, 40
-_LIMITS = Limits(trials=50_000, sides=600, sides_with_every_metric=200)
+_LIMITS = Limits(trials=50_000, sides=600, sides_with_every_metric=200, campaigns=30)
 _ASKED_FOR = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")
 
 

@@ -110,7 +110,7 @@ def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]
             "customdata": [Link.to("trial", id=trial_id).url for trial_id in trial_ids[rows]],
             "marker": {
                 "color": colour(sides.index(side)),
-                "size": 10 if len(trials) < 100 else 5,
+                "size": 10 if len(trials) < 300 else 5,
                 "opacity": 0.75,
                 "symbol": [symbols[job] for job in job_names[rows]],
             },

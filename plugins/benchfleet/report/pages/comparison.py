@@ -105,7 +105,8 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
         for _, own in points.groupby(pd.Series(units, index=points.index)):
             title = f"{metric_name(price)} against {metric_name(speed).lower()}"
             shown = own.tail(_MOST_POINTS)
-            caption = f"One point for each of the newest {counted(len(shown), 'trusted trial')}."
+            caption = "One point for each trusted trial"
+            caption += "." if len(shown) == len(own) else f" among the newest {len(shown):,}."
             caption += " Each job does different work." if shown["job"].nunique() > 1 else ""
             yield Chart(title, speed_figure(shown, speed, price), caption, half_width=True)
     yield from missing

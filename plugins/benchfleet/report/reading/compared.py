@@ -11,7 +11,7 @@ from benchfleet.analysis.fingerprint import COMES_WITH, ONLY_COMPARED_BY, SHORT_
 from benchfleet.analysis.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepared
 from benchfleet.answers.filters import Filter
 from benchfleet.report.reading.source import Source, narrowed, newest_first
-from benchfleet.report.wording import name_of_case
+from benchfleet.report.wording import SAMPLE_SOURCE, name_of_case
 from benchfleet.warehouse.schema import trials
 
 _COLUMNS = (*COLUMNS, "gpu_energy_per_sample_j", "reasons_id")
@@ -25,6 +25,7 @@ class Limits:
     trials: int = 2000
     sides: int = 60
     sides_with_every_metric: int = 20
+    campaigns: int = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def fields_to_compare(source: Source, wanted: Filter, limits: Limits) -> dict[st
     results, _ = source.newest(wanted, COLUMNS, limits.trials // 2)
     if results.empty:
         return {}
-    fields = fields_of(prepared(results))
+    fields = fields_of(prepared(_own_or_sample(results)))
     varies = (fields.groupby(["suite", "job"]).nunique() > 1).any().to_dict()
     known = [name for name in fields.columns if (fields[name] != UNSET).any()]
     parameters = [name for name in known if name not in COLUMNS]
@@ -68,11 +69,18 @@ def trials_to_compare(
             wanted = narrowed(wanted, **{field: [value]})
             narrowed_to.append(f"case {name_of_case(rows[0])}" if field == "case_id" else f"{field} {value}")
     results, cut_at = source.newest(wanted, _COLUMNS, limits.trials)
+    results = _own_or_sample(results)
     if by == "campaign_id":  # Every night adds another.
         ordered = results.sort_values("started_at", ascending=False)["campaign_id"].unique()
-        if len(ordered) > (most := limits.sides_with_every_metric):
+        if len(ordered) > (most := limits.campaigns):
             results = results[results["campaign_id"].isin(ordered[:most])]
             narrowed_to.append(f"the newest {most} campaigns")
     keys = list({"case_id", "host", by} & set(results.columns))
     has_many_sides = len(results.drop_duplicates(keys)) > limits.sides_with_every_metric
     return Compared(results, narrowed_to, cut_at, has_many_sides)
+
+
+def _own_or_sample(results: pd.DataFrame) -> pd.DataFrame:
+    """Beside a user's trials, the sample's would be unmarked points, and would move their adjusted p."""
+    own = results[results["source"] != SAMPLE_SOURCE]
+    return results if own.empty else own
