@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow check
+.PHONY: install demo test test-slow test-oldest check
 
 install: .venv/installed
 
@@ -20,6 +20,11 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable . -r tests/requirements-oldest.txt
+	.venv-oldest/bin/pytest tests/dag_factory tests/scheduler/test_campaigns.py
 
 check: install
 	$(BIN)/ruff check

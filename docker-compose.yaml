@@ -1,4 +1,4 @@
-# Run from this folder. docs/containers-and-resources.md has the variables.
+# Run from this folder. docs/fleet.md has the variables.
 #   the control machine:  docker compose up -d
 #   a GPU host:           BENCHFLEET_HOST=NAME docker compose up -d gpu-worker
 name: benchfleet

@@ -37,4 +37,9 @@ with DAG("benchfleet_example", description=__doc__, is_paused_upon_creation=Fals
             MeasuredTrainOperator(task_id=f"measure_{repetition}", trial=trial),
             RestoreHostOperator(task_id=f"restore_{repetition}", trial=trial).as_teardown(),
         ]
-    chain(*steps, ValidateOperator(task_id="validate"), LoadOperator(task_id="load"), AnalyseOperator(task_id="analyse"))
+    chain(
+        *steps,
+        ValidateOperator(task_id="validate"),
+        LoadOperator(task_id="load"),
+        AnalyseOperator(task_id="analyse"),
+    )

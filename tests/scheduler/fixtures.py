@@ -51,7 +51,7 @@ class Embedded:
         (project.dags / "benchfleet_suites.py").write_text(ALERTING_DAGS)
         (project.include / "suites/broken.yaml").write_text("name: broken\nrepetitons: 3\njobs: []\n")
         project.write_suite("quick")
-        project.write_suite("long", project.job("long", matrix={"n": [1, 2]}), repetitions=3, load_every_s=1)
+        project.write_suite("long", project.job("long", matrix={"n": [1, 2]}), repetitions=3, load_every_s=25)
         project.write_suite(
             "form",
             project.job(
@@ -78,10 +78,6 @@ class Embedded:
 
     def end_of(self, run):
         return wait_for(lambda: (state := run.state()) in names.ENDED and state, f"the end of {run.dag_id}")
-
-    def parse_again(self):
-        token = self.api.get(f"dags/{names.campaign_dag_id('quick')}")["file_token"]
-        self.api.request("PUT", f"parseDagFile/{token}")
 
 
 @pytest.fixture(scope="session")

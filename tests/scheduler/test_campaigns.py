@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun
+from benchfleet.airflow.following import CampaignRun, parse_again
 from benchfleet.airflow.rest import run_path
 from benchfleet.model.errors import BadInput
 from tests.scheduler.fixtures import SECRET
@@ -120,13 +120,13 @@ def test_config_is_checked(embedded):
 
 def test_a_scheduled_run_reaches_the_warehouse_beside_a_broken_suite(embedded):
     path = embedded.project.write_suite("nightly", schedule="* * * * *")
-    embedded.parse_again()
+    parse_again(embedded.api)
     dag = f"dags/{names.campaign_dag_id('nightly')}"
     [first, *_] = wait_for(
         lambda: (embedded.api.get(f"{dag}/dagRuns") or {}).get("dag_runs"), "a scheduled run"
     )
     path.write_text(path.read_text().replace("* * * * *", "0 0 29 2 *"))
-    embedded.parse_again()
+    parse_again(embedded.api)
     assert embedded.end_of(CampaignRun(embedded.api, first["dag_id"], first["dag_run_id"])) == "success"
     query = "SELECT started_by FROM trusted_results JOIN campaigns c USING (campaign_id)"
     assert embedded.rows(f"{query} WHERE c.suite = 'nightly'")[0] == {"started_by": "scheduled"}

@@ -74,10 +74,11 @@ def test_a_wheel_runs_a_campaign_and_airflow_lists_the_plugin_once(tmp_path, pro
 
     # As in a checkout that is Airflow's home: the package also lies in the plugins folder.
     options["env"] = project.env | {"AIRFLOW__CORE__PLUGINS_FOLDER": str(SHIPPED / "plugins")}
+    options["env"]["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
     script = "from airflow import plugins_manager as p\n"
-    script += "print([[i['name'] for i in p.get_plugin_info()], p.get_import_errors()])"
+    script += "print([i['name'] for i in p.get_plugin_info()].count('benchfleet'), p.get_import_errors())"
     listed = subprocess.run([bin_folder / "python", "-c", script], **options)
-    assert listed.stdout.splitlines()[-1] == "[['benchfleet'], {}]", listed.stderr
+    assert listed.stdout.splitlines()[-1] == "1 {}", listed.stderr
 
 
 def test_from_a_git_url_ctrl_c_stops_everything_and_keeps_finished_trials(tmp_path, project):

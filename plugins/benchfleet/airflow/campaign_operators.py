@@ -88,7 +88,8 @@ class DispatchOperator(BaseOperator):
         settings = settings_of(context)
         store = Store.of(settings)
         try:
-            with settle.between_trials(settings):
+            # Waiting out another host's trial would leave this one with nothing queued.
+            with settle.between_trials(settings, waits_for_lane=names.trial_dag_id(self.host)):
                 trials = planned(campaign, self.host, known, known.loaded_up_to, known.waiting_for[0])
                 measurements = [
                     gather(store, trial, queue.ref(trial), settle.NO_MEASUREMENT) for trial in trials

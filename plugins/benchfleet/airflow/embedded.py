@@ -1,5 +1,6 @@
 """An Airflow of benchfleet's own, on SQLite and loopback. This doesn't import Airflow."""
 
+import ctypes
 import json
 import os
 import secrets
@@ -28,6 +29,7 @@ from benchfleet.settings import SHIPPED, Settings
 
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 12
+_prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _ADDRESS_FILE = "address.json"
 _MARK = "_BENCHFLEET_EMBEDDED"
 _SERVICES = {
@@ -170,6 +172,7 @@ class EmbeddedAirflow:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                preexec_fn=_end_with_parent,
             )
 
     def _end_processes(self) -> None:
@@ -203,6 +206,11 @@ def docker_outside_tasks(airflow_home: Path) -> DockerClients:
         return docker_client(base_url, connection_id)
 
     return client
+
+
+def _end_with_parent() -> None:
+    """So that not even `kill -9` of benchfleet leaves a scheduler running."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _is_job(process: psutil.Process) -> bool:

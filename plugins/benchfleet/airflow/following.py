@@ -1,16 +1,21 @@
 """Starting a campaign in a running Airflow, following it and cancelling it, through the REST API."""
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from benchfleet.airflow import names
 from benchfleet.airflow.rest import AirflowApi, run_path
 from benchfleet.model.campaign import Campaign
 from benchfleet.model.errors import BadInput, BenchfleetError
+from benchfleet.model.fleet import LOCAL
 from benchfleet.model.outcome import HostProgress
 from benchfleet.model.suite import Suite
+
+_PARSE_PATIENCE_S = 120
 
 
 def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,6 +25,20 @@ def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
         name: variables[name].for_form(value) if name in variables else value
         for name, value in config.items()
     }
+
+
+def parse_again(api: AirflowApi) -> None:
+    """Waits until the DAGs are those of the suites as they are now."""
+    path = f"dags/{names.trial_dag_id(LOCAL)}"
+    asked_at, deadline_s, was_asked = datetime.now(UTC), time.monotonic() + _PARSE_PATIENCE_S, False
+    while time.monotonic() < deadline_s:
+        if dag := api.get(path):
+            if datetime.fromisoformat(dag["last_parsed_time"]) > asked_at:
+                return
+            if not was_asked:
+                api.request("PUT", f"parseDagFile/{dag['file_token']}")
+                was_asked = True
+        time.sleep(0.5)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from benchfleet.campaign.records import write_campaign, write_outcome
 from benchfleet.clock import Clock
 from benchfleet.host.lease import HostLock
 from benchfleet.model.campaign import Campaign, Trial
-from benchfleet.model.errors import BadInput
+from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.model.finding import Finding
 from benchfleet.model.measurement import Measurement, MeasurementRef
 from benchfleet.model.outcome import HostProgress, Outcome
@@ -24,9 +24,18 @@ NO_MEASUREMENT = "The trial's tasks ended without a measurement. Their logs in A
 
 
 @contextmanager
-def between_trials(settings: Settings) -> Iterator[None]:
-    """Validating and loading would disturb a trial on the same machine, so they take their turn on it."""
-    with HostLock(settings.home / "host", Clock()).held():
+def between_trials(settings: Settings, waits_for_lane: str = "") -> Iterator[None]:
+    """Validating and loading would disturb a trial on the same machine, so they take their turn on it.
+
+    Raises if the machine is kept by a lane whose name doesn't end in `waits_for_lane`.
+    """
+    lock = HostLock(settings.home / "host", Clock())
+
+    def check() -> None:
+        if (lease := lock.lease()) and not (lease.lane or "").endswith(waits_for_lane):
+            raise BenchfleetError(f"this machine is measuring {lease.trial_id}")
+
+    with lock.held(check=check):
         yield
 
 

@@ -1,6 +1,5 @@
 """`benchfleet doctor` and `benchfleet restore`."""
 
-
 import typer
 
 from benchfleet.cli.rows import Format, FormatOption, print_rows, printable, say

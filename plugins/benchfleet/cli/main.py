@@ -27,6 +27,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(project.init)
 app.command()(run.run)
 app.command()(up.up)
 app.command()(plan.plan)
@@ -37,6 +38,8 @@ app.command()(compare.compare)
 app.command()(changes.changes)
 app.command()(changes.accept)
 app.command()(sick_hosts.sick_hosts)
+app.command()(report.report)
+app.command()(sample.sample)
 app.command()(host.doctor)
 app.command()(host.restore)
 app.command()(warehouse.migrate)

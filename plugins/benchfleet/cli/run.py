@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """Run a campaign through Airflow: the embedded one, unless BENCHFLEET_AIRFLOW_URL names another."""
     from benchfleet.airflow.embedded import EmbeddedAirflow
-    from benchfleet.airflow.following import CampaignRun, typed_config
+    from benchfleet.airflow.following import CampaignRun, parse_again, typed_config
     from benchfleet.airflow.rest import AirflowApi
     from benchfleet.cli.summary import print_summary
     from benchfleet.quality.rules import read_rules
@@ -71,6 +71,8 @@ def run(
         open_warehouse(settings)
     if api is None and path.parent == settings.include / "suites":
         api = EmbeddedAirflow.running_in(settings.home / "airflow", settings.include)
+        if api:
+            parse_again(api)
     if api is None:
         planned, problem, interrupted = _run_embedded(settings, path, campaign, config)
     else:

@@ -51,17 +51,21 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    """Both databases get the same values: `rows` are changed where they would not."""
-    for column in table.columns:
-        name = column.name
+    """Both databases get the same values."""
+    if not rows:  # With no rows, SQLAlchemy inserts one of defaults.
+        return
+    # Binding a NULL costs as much as binding a value, and most columns of an import are NULL.
+    used = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    rows = [{name: row[name] for name in used} for row in rows]
+    for name in used:
+        column = table.c[name]
         if isinstance(column.type, sa.Text):  # PostgreSQL refuses NUL, and with it the whole load.
             for row in (row for row in rows if row[name] and "\0" in row[name]):
                 row[name] = row[name].replace("\0", "\N{REPLACEMENT CHARACTER}")
         elif isinstance(column.type, sa.DateTime):  # SQLite stores the digits and drops the zone.
             for row in rows:
                 row[name] = row[name] and row[name].astimezone(UTC)
-    if rows:  # With no rows, SQLAlchemy inserts one of defaults.
-        connection.execute(table.insert(), rows)
+    connection.execute(table.insert(), rows)
 
 
 def _store_batch(
