@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/benchfleet run demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install
 	$(BIN)/pytest -m slow

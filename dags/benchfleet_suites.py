@@ -2,5 +2,5 @@
 
 from benchfleet.airflow.factory import make_dags
 
-# To be told of changes and failed nights, pass notifiers=[SmtpNotifier(html_content="{{ benchfleet_message }}", ...)].
+# To be told of changes and failed nights, pass Airflow notifiers as `notifiers=[...]`.
 globals().update({dag.dag_id: dag for dag in make_dags(__file__)})

@@ -26,3 +26,11 @@ def _no_real_sudo(tmp_path_factory):
     sudo.write_text("#!/bin/sh\necho 'sudo: a password is required' >&2\nexit 1\n")
     sudo.chmod(0o755)
     os.environ["PATH"] = f"{sudo.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves of about the same length, so that each server and each Airflow starts once."""
+    for item in items:
+        with_servers = item.path.parent.name in ("fleet", "provision", "runners", "artifacts")
+        item.add_marker(pytest.mark.xdist_group("fleet" if with_servers else "embedded"))

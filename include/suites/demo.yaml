@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../suite.schema.json
 name: demo
 description: LeNet on scikit-learn's handwritten digits, in PyTorch and in JAX, on the CPU.
 repetitions: 3

@@ -14,26 +14,33 @@ def statuses(trials):
     return [trial["status"] for trial in trials]
 
 
-def test_containers_run_side_by_side_and_absent_hosts_hold_nobody_up(fleet, docker_engine):
+def test_containers_run_side_by_side_and_absent_hosts_hold_nobody_up(fleet, docker_engine, registry):
     for host in "ab":
         fleet.entries[host]["docker_url"] = docker_engine.url
     fleet.write_fleet()
+    digest = registry.push("boxed:latest")
+    login = {"host": registry.address, "login": registry.username, "password": registry.password}
+    fleet.api.request("POST", "connections", json=login | {"connection_id": "private", "conn_type": "docker"})
+    resources = {"image": {"image": f"{registry.address}/boxed:latest", "registry_connection": "private"}}
     gate = fleet.project.folder / "gate"
     gate.mkdir()
     # Neither job can end before the other has started.
     script = """touch /gate/$BENCHFLEET_TRIAL_ID; until [ $(ls /gate | wc -l) = 2 ]; do sleep 0.2; done
                 sleep 1; echo '{"throughput": 42}'; echo kept > "$1/note" """
-    container = {"image": docker_engine.image, "init": True, "mounts": [f"{gate}:/gate"], "network": "none"}
+    container = {"image": "{image}", "init": True, "mounts": [f"{gate}:/gate"], "network": "none"}
     job = {"name": "boxed", "command": ["sh", "-c", script, "sh", "{trial_dir}"], "container": container}
     run = fleet.start(
-        "boxed", job | {"gpus": 0, "keep": ["note"], "timeout_s": 200}, hosts=["gpu", "down", "drained"]
+        "boxed",
+        job | {"gpus": 0, "keep": ["note"], "timeout_s": 200},
+        hosts=["gpu", "down", "drained"],
+        resources=resources,
     )
 
     assert fleet.end_of(run) == "success"
     a, b, down, drained = fleet.trials("boxed")
     for trial in (a, b):
         assert (trial["verdict"], trial["throughput"]) == ("trusted", 42), trial["status_reason"]
-        assert trial["image_digest"].startswith("sha256:")
+        assert trial["image_digest"] == digest
         assert fleet.bucket().cat(f"{trial['raw_uri']}/files/note") == b"kept\n"
         done = rows(
             fleet.settings, f"SELECT action FROM preparation WHERE done AND trial_id = '{trial['trial_id']}'"

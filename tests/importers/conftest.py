@@ -10,7 +10,6 @@ from benchfleet.importers.run import import_path
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.warehouse.migrate import open_warehouse
 from benchfleet.warehouse.query import run_sql
-from tests.servers.fixtures import postgres, server_folder  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,8 @@
 """`benchfleet doctor` and `benchfleet restore`."""
 
+import sys
+from contextlib import redirect_stdout
+
 import typer
 
 from benchfleet.cli.rows import Format, FormatOption, print_rows, printable, say
@@ -21,7 +24,8 @@ def doctor(format: FormatOption = Format.TABLE) -> None:
     settings = Settings.from_env()
     fleet, worker = read_fleet(settings.include), Worker(settings)
     entry = fleet.all_hosts().get(settings.host_name or LOCAL, Host())
-    services = list(check_services(settings, fleet))
+    with redirect_stdout(sys.stderr):  # Airflow logs to standard output.
+        services = list(check_services(settings, fleet))
     checks = [*diagnose(settings, entry, worker.system, worker.journal_file), *services]
     if unsent := worker.outbox.unsent():
         checks.append(

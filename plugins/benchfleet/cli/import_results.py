@@ -48,6 +48,10 @@ def import_results(
     # Trials hold no cycles, and at its usual pace the collector would walk each of them many times.
     gc.set_threshold(200_000)
     imported = import_path(format, path, options, store, warehouse, validator)
+    if imported.changed:
+        from benchfleet.answers.nightly import analyse
+
+        analyse(warehouse, store, None)  # The pages show stored answers.
     for notice in imported.messages.notices:
         typer.echo(notice, err=True)
     verdicts = ", ".join(f"{imported.verdicts[name]:,} {name}" for name in ("trusted", "suspect", "rejected"))

@@ -29,6 +29,8 @@ def say(text: str) -> None:
 
 def printable(text: str) -> str:
     """Names and notes must not steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

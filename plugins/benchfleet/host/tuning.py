@@ -36,7 +36,7 @@ class Tuner:
                 problems.append(f"{name} was not put back to {_summary(journal[name])}: {problem}")
             else:
                 log.info("Put %s back to %s", name, _summary(journal.pop(name)))
-                self._save(journal)
+        self._save(journal)  # Last, so that a full disk can't stop a setting from being put back.
         return problems
 
     def journal(self) -> dict[str, Values]:

@@ -12,7 +12,7 @@ from benchfleet.devices.selection import VISIBILITY_VARIABLES
 from benchfleet.measure.preparation import Preparation
 from benchfleet.measure.worker import Worker
 from benchfleet.model.campaign import Campaign, Trial, env_digest
-from benchfleet.model.errors import BenchfleetError, TrialNotRun
+from benchfleet.model.errors import TrialNotRun
 from benchfleet.model.job import Container
 from benchfleet.model.placeholders import fill, fill_command
 from benchfleet.provision.provide import Site
@@ -136,8 +136,6 @@ class Launcher:
         return env
 
     def _job_env(self) -> dict[str, str]:
-        for name in self._written_env.keys() & set(VISIBILITY_VARIABLES):
-            raise BenchfleetError(f"env.{name} would run the job on GPUs that aren't measured; use `gpus`")
         return {name: fill(text, self.values) for name, text in self._written_env.items()}
 
     def _process(self, command: list[str]) -> Runner:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from benchfleet.artifacts.raw_format import DamagedFile
 from benchfleet.artifacts.store import StoreUnavailable
 from benchfleet.host import caches
+from benchfleet.host.record import host_record
 from benchfleet.measure.cooldown import CooldownWait
 from benchfleet.measure.launcher import Launcher
 from benchfleet.measure.observe import described, observe
@@ -112,7 +113,9 @@ def _step(worker: Worker, trial: Trial) -> Iterator[Preparation]:
             measurement = trial.unmeasured(
                 "cancelled" if isinstance(error, TrialNotRun) else "failed", reason
             )
-            measurement.preparation = preparation.actions
+            if not isinstance(error, TrialNotRun):  # One that was not run may be on the wrong machine.
+                measurement = measurement.model_copy(update=host_record(worker.settings.host_root))
+            measurement.preparation, measurement.findings = preparation.actions, preparation.findings
             measurement.explain_nulls("The job did not run to its end.")
             try:
                 worker.outbox.finish(measurement)

@@ -23,8 +23,10 @@ from benchfleet.measure.rest import RestLog
 from benchfleet.model.campaign import Trial
 from benchfleet.model.errors import BenchfleetError, TrialNotRun
 from benchfleet.model.finding import Finding
+from benchfleet.model.job import Job
 from benchfleet.runners.container import DockerClients, remove_containers
 from benchfleet.runners.leftovers import end_processes
+from benchfleet.runners.secrets import Secrets
 from benchfleet.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -130,7 +132,9 @@ class Worker:
         if preparation.release and (failure := self.run_host_command(preparation.release)):
             problems.append(f"The host was not released: {failure}")
         if lease:
-            shutil.rmtree(self.trial_dir(lease.trial_id), ignore_errors=True)
+            shutil.rmtree(trial_dir := self.trial_dir(lease.trial_id), ignore_errors=True)
+            if trial_dir.exists():
+                log.warning("%s has files that only root can remove; set the container's `user`", trial_dir)
         if self.outbox.close_interrupted():
             self.rest.job_exited()
         self.outbox.send()
@@ -149,11 +153,12 @@ class Worker:
 
     def run_host_command(self, command: Sequence[str]) -> str | None:
         """Returns why it failed, if it did."""
+        secrets = Secrets.of(Job(name="host", command=list(command)), self.env)
         try:
             done = subprocess.run(
                 command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_HOST_COMMAND_TIMEOUT_S
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return str(error)
-        said = (done.stderr or done.stdout).decode(errors="replace").strip()[-300:]
+        said = secrets.mask(done.stderr or done.stdout).decode(errors="replace").strip()[-300:]
         return f"{command[0]} exited with {done.returncode}: {said}" if done.returncode else None
