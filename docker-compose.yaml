@@ -14,7 +14,8 @@ x-environment: &environment
   AIRFLOW__CELERY_BROKER_TRANSPORT_OPTIONS__VISIBILITY_TIMEOUT: "604800"
   AIRFLOW__CELERY__SYNC_PARALLELISM: "1"
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "3"
-  BENCHFLEET_HOME: /var/lib/benchfleet/hosts/local
+  # One for all of a machine's workers, so that validation and trials take turns on it.
+  BENCHFLEET_HOME: /var/lib/benchfleet/home
   BENCHFLEET_INCLUDE: ${PWD}/include
   BENCHFLEET_STORE: ${BENCHFLEET_STORE:-/var/lib/benchfleet/raw}
   SECRETS_FOLDER: /secrets
@@ -133,7 +134,6 @@ services:
       <<: *environment
       IS_HOST_WORKER: "true"
       BENCHFLEET_HOST: ${BENCHFLEET_HOST:-}
-      BENCHFLEET_HOME: /var/lib/benchfleet/hosts/${BENCHFLEET_HOST:-}
       BENCHFLEET_HOST_ROOT: /host
       BENCHFLEET_CONTROL: ${BENCHFLEET_CONTROL:-}
       BENCHFLEET_JOIN_KEY: ${BENCHFLEET_JOIN_KEY:-}

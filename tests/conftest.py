@@ -1,5 +1,7 @@
+import json
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -26,6 +28,19 @@ def _no_real_sudo(tmp_path_factory):
     sudo.write_text("#!/bin/sh\necho 'sudo: a password is required' >&2\nexit 1\n")
     sudo.chmod(0o755)
     os.environ["PATH"] = f"{sudo.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).resolve().parents[2] / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the studies' published files are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(data):
+    return json.loads((data / "expected.json").read_text())
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -40,9 +40,7 @@ def test_each_metric_knows_which_way_is_better():
     time, throughput = compared("framework", jax, torch)
     assert (time.value, time.baseline, time.job, time.framework) == ("jax", "torch", "lenet", None)
     assert (time.outcome, throughput.outcome) == ("worse", "better")
-    assert (time.ratio, time.a12, time.worse_by_pct, throughput.worse_by_pct) == pytest.approx(
-        (1.1, 1, 10, 0)
-    )
+    assert (time.ratio, time.a12) == pytest.approx((1.1, 1))
     assert time.ratio_low < 1.1 < time.ratio_high
     assert time.p_value == pytest.approx(2 / 12870)
     assert time.p_adjusted == pytest.approx(2 * time.p_value)

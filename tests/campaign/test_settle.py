@@ -116,3 +116,12 @@ def test_retention_deletes_only_old_bulky_files(settings, store):
     assert "big.parquet" in store.children(folder)
     prune(store, 30, NOW + timedelta(days=31))
     assert store.children(folder) == ["measurement.json", "small.log"]
+
+
+def test_a_late_load_of_the_first_run_does_not_undo_a_resumed_trial(settings, store, saved):
+    trial = saved[0]
+    cancelled = trial.unmeasured("cancelled", "Stopped.")
+    resumed = gather(store, trial, reference(cancelled), "")
+    assert (resumed.status, found(resumed)) == ("succeeded", [])
+    settle.validate(settings, [resumed, cancelled])
+    assert [settle.store_rows(settings, [each], []) for each in (resumed, cancelled)] == [1, 0]

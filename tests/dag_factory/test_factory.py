@@ -78,3 +78,16 @@ def test_a_broken_nightly_keeps_its_schedule_so_that_its_night_is_red(project):
     project.write_suite("night", schedule="0 2 * * *", repetitions=-1)
     broken = dags_of(project.dags)["benchfleet.night"]
     assert ("broken" in broken.tags, broken.timetable.expression) == (True, "0 2 * * *")
+
+
+def test_a_mistake_in_the_fleet_takes_nothing_from_running_campaigns(project):
+    project.write_suite("night")
+    (fleet := project.include / "fleet.yaml").write_text("hosts: {one: {queue: mine}}")
+    before = dags_of(project.dags)
+    fleet.write_text("hosts: {one: {queue: mine, draned: fans}}")
+    after = dags_of(project.dags)
+    assert "draned" in after["benchfleet.night"].description
+    assert {key: dag.task_ids for key, dag in after.items()} == {
+        key: dag.task_ids for key, dag in before.items()
+    }
+    assert after["benchfleet_host.one"].tasks[0].queue == "mine"

@@ -95,6 +95,7 @@ def test_a_cleared_task_a_run_marked_failed_and_a_scheduler_restart(fleet):
 
     assert fleet.end_of(run) == "success"
     assert statuses(fleet.trials("marked")) == ["succeeded", "succeeded", "cancelled", "succeeded"]
+    assert fleet.findings("marked") == {"not_prepared", "cancelled"}
     assert len(fleet.project.diary("marked", "end")) == 3
     fleet.assert_hosts_are_clean("marked")
 

@@ -1,6 +1,4 @@
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,19 +8,6 @@ from benchfleet.importers.run import import_path
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.warehouse.migrate import open_warehouse
 from benchfleet.warehouse.query import run_sql
-
-
-@pytest.fixture(scope="session")
-def data():
-    folder = Path(__file__).resolve().parents[3] / "shared/data"
-    if not folder.is_dir():
-        pytest.skip("the studies' published files are not in ../shared/data")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def expected(data):
-    return json.loads((data / "expected.json").read_text())
 
 
 class Home:

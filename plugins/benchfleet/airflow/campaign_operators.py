@@ -23,19 +23,21 @@ from benchfleet.model.outcome import HostProgress
 class PlanOperator(BaseOperator):
     """Pushes the campaign, and returns its hosts."""
 
-    def __init__(self, *, suite_file: Path, **kwargs: Any) -> None:
+    def __init__(self, *, suite_file: Path, error: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.suite_file = suite_file
+        self.suite_file, self.error = suite_file, error
 
     def execute(self, context: Context) -> list[str]:
         settings, run = settings_of(context), context["dag_run"]
         key, now = f"{run.dag_id}/{run.run_id}", run.start_date or run.run_after
         try:
+            if self.error:
+                raise BenchfleetError(self.error)
             campaign = planning.plan(settings, self.suite_file, run.conf or {}, key, now, run_type(context))
+            campaign = planning.begin(settings, campaign, docker_client, registry_login)
         except BenchfleetError as error:
             context["ti"].xcom_push(names.ERROR_KEY, str(error))
             raise AirflowFailException(str(error)) from None
-        campaign = planning.begin(settings, campaign, docker_client, registry_login)
         context["ti"].xcom_push(names.CAMPAIGN_KEY, campaign.model_dump(mode="json"))
         self.log.info(
             "Campaign %s has %d trials a host; seed %d", campaign.id, campaign.trials_per_host, campaign.seed
@@ -100,15 +102,3 @@ class DispatchOperator(BaseOperator):
         except BenchfleetError as error:
             self.log.warning("The trials go on, and are loaded later: %s", error)
         known.loaded_at = datetime.now(UTC)
-
-
-class BrokenSuiteOperator(BaseOperator):
-    """Fails with what is wrong, so that a suite that can't be read has a red night and not a silent one."""
-
-    def __init__(self, *, error: str, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.error = error
-
-    def execute(self, context: Context) -> None:
-        context["ti"].xcom_push(names.ERROR_KEY, self.error)
-        raise AirflowFailException(self.error)

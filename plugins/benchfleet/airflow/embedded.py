@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
+from benchfleet.airflow import names
 from benchfleet.airflow.rest import AirflowApi, AirflowUnreachable
 from benchfleet.artifacts.atomic import write_atomically
 from benchfleet.measure.worker import Worker
@@ -144,11 +145,10 @@ class EmbeddedAirflow:
             "API_AUTH__JWT_SECRET": keys["jwt"],
         }
         # Settings meant for the user's own Airflow, such as its database, must not reach this one.
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("AIRFLOW_") or name.startswith("AIRFLOW_CONN_")
-        }
+        env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW_")}
+        # Connections do, but for the warehouse's: the command line would not read where the tasks had loaded.
+        env |= {name: value for name, value in os.environ.items() if name.startswith("AIRFLOW_CONN_")}
+        env.pop(f"AIRFLOW_CONN_{names.WAREHOUSE_CONNECTION.upper()}", None)
         return {
             **env,
             **{f"AIRFLOW__{name}": value for name, value in config.items()},

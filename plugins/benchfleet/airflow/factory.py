@@ -13,7 +13,7 @@ from airflow.sdk import DAG, BaseNotifier, CronTriggerTimetable, get_parsing_con
 from pydantic import TypeAdapter
 
 from benchfleet.airflow import names
-from benchfleet.airflow.campaign_operators import BrokenSuiteOperator, DispatchOperator, PlanOperator
+from benchfleet.airflow.campaign_operators import DispatchOperator, PlanOperator
 from benchfleet.airflow.form import form
 from benchfleet.airflow.result_operators import AnalyseOperator, LoadOperator, ValidateOperator
 from benchfleet.airflow.task_context import settings_beside
@@ -29,7 +29,7 @@ from benchfleet.config.yaml_file import read_yaml
 from benchfleet.model.base import Name, Timezone
 from benchfleet.model.campaign import Campaign, Request
 from benchfleet.model.errors import BadInput, located
-from benchfleet.model.fleet import Fleet
+from benchfleet.model.fleet import Fleet, Host
 from benchfleet.model.suite import Schedule, Suite
 
 
@@ -40,11 +40,19 @@ def make_dags(dag_file: str | Path, notifiers: Sequence[BaseNotifier] = ()) -> l
     wanted = get_parsing_context().dag_id or ""
     if wanted.startswith(names.TRIAL_DAG_PREFIX):
         return [trial_dag(wanted.removeprefix(names.TRIAL_DAG_PREFIX), None)]
-    fleet = Fleet()
+    fleet = None if wanted else _fleet_for_queues(include)
+    trial_dags = [trial_dag(host, fleet.queue(host)) for host in fleet.all_hosts()] if fleet else []
+    return [*_campaign_dags(include, wanted, notifiers), *trial_dags]
+
+
+def _fleet_for_queues(include: Path) -> Fleet:
+    """A mistake in one entry must not take away the DAGs that running campaigns use."""
     with suppress(BadInput):  # Each suite's DAG shows the error.
-        fleet = read_fleet(include)
-    hosts = () if wanted else fleet.all_hosts()
-    return [*_campaign_dags(include, wanted, notifiers), *(trial_dag(h, fleet.queue(h)) for h in hosts)]
+        return read_fleet(include)
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        entries = read_yaml(include / "fleet.yaml")["hosts"].items()
+        return Fleet(hosts={name: Host(queue=(entry or {}).get("queue")) for name, entry in entries})
+    return Fleet()
 
 
 def trial_dag(host: str, queue: str | None) -> DAG:
@@ -104,27 +112,36 @@ def _campaign_dag(
         tags={"benchfleet"},
         **timing,
     ) as dag:
-        plan = PlanOperator(task_id=names.PLAN, suite_file=path, retries=2, retry_delay=timedelta(seconds=10))
-        dispatch = DispatchOperator.partial(
-            task_id=names.DISPATCH,
-            map_index_template="{{ task.host }}",
-            retries=5,
-            retry_delay=timedelta(seconds=10),
-        ).expand(host=plan.output)
-        # Teardowns, so that a campaign that is marked failed still loads the trials that it finished.
-        (
-            dispatch
-            >> ValidateOperator(task_id=names.VALIDATE).as_teardown(on_failure_fail_dagrun=True)
-            >> LoadOperator(task_id=names.LOAD).as_teardown(on_failure_fail_dagrun=True)
-            >> AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers).as_teardown(
-                on_failure_fail_dagrun=True
-            )
-        )
+        _add_tasks(path, notifiers)
     return dag
 
 
+def _add_tasks(path: Path, notifiers: Sequence[BaseNotifier], error: str | None = None) -> None:
+    plan = PlanOperator(
+        task_id=names.PLAN, suite_file=path, error=error, retries=2, retry_delay=timedelta(seconds=10)
+    )
+    dispatch = DispatchOperator.partial(
+        task_id=names.DISPATCH,
+        map_index_template="{{ task.host }}",
+        retries=5,
+        retry_delay=timedelta(seconds=10),
+    ).expand(host=plan.output)
+    # Teardowns, so that a campaign that is marked failed still loads the trials that it finished.
+    (
+        dispatch
+        >> ValidateOperator(task_id=names.VALIDATE).as_teardown(on_failure_fail_dagrun=True)
+        >> LoadOperator(task_id=names.LOAD).as_teardown(on_failure_fail_dagrun=True)
+        >> AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers).as_teardown(
+            on_failure_fail_dagrun=True
+        )
+    )
+
+
 def _broken_dag(path: Path, error: str, taken: dict[str, Path], notifiers: Sequence[BaseNotifier]) -> DAG:
-    """It keeps the suite's name and schedule where those can still be read."""
+    """It keeps its name and schedule where those can still be read, so that its night is red and not silent.
+
+    It keeps its tasks too: a campaign that is already running has the suite in XCom, and goes on.
+    """
     document: Any = {}
     with suppress(BadInput):
         document = read_yaml(path)
@@ -140,9 +157,7 @@ def _broken_dag(path: Path, error: str, taken: dict[str, Path], notifiers: Seque
     timing = _timing(salvage("schedule", Schedule), salvage("timezone", Timezone) or "UTC")
     doc = f"### This suite can't run\n\n{indent(error, '    ')}"
     with DAG(dag_id, description=error[:2000], doc_md=doc, tags={"benchfleet", "broken"}, **timing) as dag:
-        BrokenSuiteOperator(task_id=names.PLAN, error=error) >> AnalyseOperator(
-            task_id=names.ANALYSE, notifiers=notifiers
-        )
+        _add_tasks(path, notifiers, error)
     return dag
 
 

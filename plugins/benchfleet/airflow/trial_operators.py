@@ -165,7 +165,7 @@ class MeasuredTrainOperator(_StepOperator):
 
     def execute(self, context: Context) -> None:
         with self.step.running(context) as (worker, trial):
-            measurement = steps.measure(worker, trial)
+            measurement = steps.measure(worker, trial, expects_cooldown=self.step.config is None)
         publish(context, measurement)
         if measurement.status != "succeeded":
             _end(measurement, f"{measurement.status}: {measurement.status_reason}")

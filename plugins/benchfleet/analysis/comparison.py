@@ -51,11 +51,6 @@ class Comparison:
     p_adjusted: float | None = None
     a12: float | None = None
 
-    @property
-    def worse_by_pct(self) -> float:
-        """For a gate: how far from the baseline a `worse` row is, and 0 for any other."""
-        return 100 * abs(self.ratio - 1) if self.outcome == "worse" and self.ratio is not None else 0.0
-
 
 def judged(metric: str, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
     if p_adjusted < ALPHA and not effect.low <= 1 <= effect.high:

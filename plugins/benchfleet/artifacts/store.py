@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
-from uuid import uuid4
 
 import fsspec
 
-from benchfleet.artifacts.atomic import write_atomically
+from benchfleet.artifacts.atomic import replacing, write_atomically
 from benchfleet.artifacts.raw_format import MEASUREMENT_FILE, decode, encode
 from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.model.measurement import Measurement
@@ -67,10 +66,8 @@ class Store:
     def upload(self, source: Path, key: str) -> None:
         with self._reaching():
             if self._is_local:
-                target = Path(self._path(key))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, partial := target.with_name(f".{uuid4().hex}.partial"))
-                partial.replace(target)
+                with source.open("rb") as original, replacing(Path(self._path(key))) as copy:
+                    shutil.copyfileobj(original, copy)
             else:
                 self._fs.put_file(str(source), self._path(key))
 

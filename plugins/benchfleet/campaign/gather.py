@@ -34,6 +34,8 @@ def _read(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement
         stored = decode(content, store.uri(key))
         if ref is None or hashlib.sha256(content).hexdigest() == ref.sha256:
             return stored
+        if ref.summary["status"] == "cancelled":  # A later run of the campaign has been here since.
+            return stored
         # The store can still have the cancellation of a trial that was resumed since.
         if stored.status != "cancelled":
             raise DamagedFile(f"{ref.uri} is not the file that its host wrote: the checksum differs")

@@ -15,7 +15,7 @@ from benchfleet.model.campaign import Campaign, Trial
 from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.model.finding import Finding
 from benchfleet.model.measurement import Measurement, MeasurementRef
-from benchfleet.model.outcome import HostProgress, Outcome
+from benchfleet.model.outcome import HostProgress, Outcome, Stop
 from benchfleet.settings import Settings
 
 Refs = Callable[[Trial], MeasurementRef | None]
@@ -89,7 +89,9 @@ def close(
 ) -> Outcome:
     outcome = opening_outcome(campaign)
     outcome.finished_at, outcome.planned_trials = now, len(validated)
-    outcome.stops = [stop for known in progress.values() for stop in known.stops.values()]
+    outcome.stops = [
+        _reviewed(stop, validated) for known in progress.values() for stop in known.stops.values()
+    ]
     outcome.usable_trials = sum(trial.verdict != "rejected" for trial in validated)
     # Whoever drained a host knows that it won't run.
     drained = {name for name, entry in campaign.hosts.items() if entry.drained}
@@ -108,6 +110,14 @@ def close(
         ) + "; ".join(f"{count} × {cause}" for cause, count in causes.most_common(3))
     write_outcome(store, outcome)
     return outcome
+
+
+def _reviewed(stop: Stop, validated: Sequence[Measurement]) -> Stop:
+    """The stop was decided between trials, before the expectations had their say."""
+    counted = (t for t in validated if (t.case_id, t.host) == (stop.case_id, stop.host))
+    untrusted = sum(t.verdict != "trusted" and (t.repetition or 0) <= stop.repetitions for t in counted)
+    caveat = f" {untrusted} of its trials are not trusted, so the trusted ones may be less precise."
+    return stop.model_copy(update={"reason": stop.reason + caveat}) if untrusted else stop
 
 
 def store_rows(settings: Settings, validated: Sequence[Measurement], outcomes: Sequence[Outcome]) -> int:

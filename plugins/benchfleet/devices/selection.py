@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from benchfleet.devices.gpu import Gpu, GpuSystem
 from benchfleet.model.errors import BenchfleetError
+from benchfleet.model.job import VISIBILITY_VARIABLES
 
 _VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
-VISIBILITY_VARIABLES = (*_VISIBLE.values(), "HIP_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,9 @@ def host_record(host_root: Path) -> dict[str, Any]:
 def check_identity(name: str, entry: Host, declared_name: str | None) -> None:
     """An executor without queues runs any host's tasks here, and the numbers would carry the wrong name."""
     hostname = socket.gethostname()
-    if name not in (LOCAL, declared_name) and (entry.hostname or name) not in (
-        hostname,
-        hostname.split(".")[0],
-    ):
+    here = (hostname, hostname.split(".")[0])
+    is_here = declared_name is None if name == LOCAL else (entry.hostname or name) in here
+    if name != declared_name and not is_here:
         raise TrialNotRun(
             f"This trial is for {name}, but Airflow ran it on {declared_name or hostname}. Start a worker on "
             f"{name} with BENCHFLEET_HOST={name}, or, if this is that machine, give its fleet entry "

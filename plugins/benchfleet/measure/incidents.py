@@ -24,6 +24,7 @@ INCIDENTS: dict[str, tuple[Verdict, str]] = {
     "rapl_wrap_lost": ("trusted", "Make max_energy_range_uj readable."),
     "sampler_failed": ("rejected", "Check the host's free disk, and the task's log."),
     "host_not_tuned": ("suspect", "Allow it in the host's fleet entry, and run `benchfleet doctor` there."),
+    "not_prepared": ("suspect", "Clear a trial's whole run, not one of its tasks."),
     "phases_unplaced": ("suspect", "Add `monotonic_s` or `time` to the job's lines, and flush them."),
     "unreadable_report": ("trusted", "Correct what the job prints, or choose another parser."),
     "work_unreadable": ("suspect", "Correct the job's lines that have `phase` or `samples`."),

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.config.project import read_suite
-from benchfleet.devices.selection import VISIBILITY_VARIABLES
 from benchfleet.measure.preparation import Preparation
 from benchfleet.measure.worker import Worker
 from benchfleet.model.campaign import Campaign, Trial, env_digest
 from benchfleet.model.errors import TrialNotRun
-from benchfleet.model.job import Container
+from benchfleet.model.job import VISIBILITY_VARIABLES, Container
 from benchfleet.model.placeholders import fill, fill_command
 from benchfleet.provision.provide import Site
 from benchfleet.runners.base import Launch, Runner

@@ -31,13 +31,14 @@ def admit(worker: Worker, trial: Trial) -> tuple[datetime, str] | None:
 
 
 def provision_host(worker: Worker, trial: Trial, preparation: Preparation) -> None:
-    preparation.provisioned = True
+    preparation.provisioned, preparation.release = True, trial.entry.release
+    worker.keep(trial, preparation)
     if trial.entry.reserve and not any(action.action == "reserve" for action in preparation.actions):
         if failure := worker.run_host_command(trial.entry.reserve):
+            preparation.release = None  # The reservation may be someone else's.
+            worker.keep(trial, preparation)
             raise TrialNotRun(f"The host could not be reserved: {failure}")
         preparation.record(Action(action="reserve", done=True, detail=f"Ran {trial.entry.reserve[0]}."))
-    preparation.release = trial.entry.release
-    worker.keep(trial, preparation)
     launcher = Launcher(worker, trial, preparation)
     gpus = launcher.selection.gpus
     _wait_for_strangers(worker, trial, gpus)

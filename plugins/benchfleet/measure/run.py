@@ -45,10 +45,14 @@ class Run:
 
 def run_hooks(launcher: Launcher, when: str, folder: Path) -> None:
     worker = launcher.worker
+
+    def stop_reason() -> str | None:
+        return worker.stop_reason if when == "before" else None  # A cancelled trial still cleans up.
+
     for command in getattr(launcher.job, when):
         output = Output(folder / HOOKS_FILE, launcher.secrets, echo=worker.echo)
         status, reason = run_to_end(
-            launcher.hook_runner(command), output, _HOOK_TIMEOUT_S, worker.clock, lambda: worker.stop_reason
+            launcher.hook_runner(command), output, _HOOK_TIMEOUT_S, worker.clock, stop_reason
         )
         if status != "succeeded":
             error = TrialNotRun if status == "cancelled" else BenchfleetError

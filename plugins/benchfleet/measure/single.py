@@ -1,6 +1,7 @@
 """One command, measured on its own into a folder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class SingleRun:
         gpus: str | None,
         timeout_s: float | None,
     ) -> None:
-        self.worker, self._out = Worker(settings), out
+        self.worker, self._out = Worker(replace(settings, host_name=None)), out
         job: dict[str, Any] = {
             "name": Path(command[0]).name,
             "command": [escape(argument) for argument in command],

@@ -9,6 +9,7 @@ from benchfleet.artifacts.store import StoreUnavailable
 from benchfleet.host import caches
 from benchfleet.host.record import host_record
 from benchfleet.measure.cooldown import CooldownWait
+from benchfleet.measure.incidents import incident
 from benchfleet.measure.launcher import Launcher
 from benchfleet.measure.observe import described, observe
 from benchfleet.measure.preparation import Preparation
@@ -56,16 +57,21 @@ def cooldown(worker: Worker, trial: Trial) -> Iterator[CooldownWait]:
             worker.check_stop,
         )
         yield wait
+        preparation.job_started = False
         wait.finish(preparation)
 
 
-def measure(worker: Worker, trial: Trial) -> Measurement:
+def measure(worker: Worker, trial: Trial, expects_cooldown: bool = False) -> Measurement:
     try:
         with _step(worker, trial) as preparation:
             worker.end_leftovers(trial.id, preparation)  # Of an earlier try of this task.
             launcher = Launcher(worker, trial, preparation)
             make_ready(launcher)
             measurement = described(launcher)
+            if evidence := _why_unprepared(preparation, expects_cooldown):
+                measurement.findings.append(incident("not_prepared", evidence))
+            preparation.job_started = True
+            worker.keep(trial, preparation)
             interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
             interrupted.explain_nulls(_INTERRUPTED)
             observe(launcher, measurement, worker.outbox.begin(interrupted))
@@ -102,24 +108,38 @@ def _step(worker: Worker, trial: Trial) -> Iterator[Preparation]:
     """Whatever keeps the job from running ends the trial, with the reason on record."""
     if (earlier := recorded(worker, trial)) and earlier.status != "cancelled":
         raise TrialEnded(earlier)
-    with worker.step(trial) as preparation:
-        try:
-            admit(worker, trial)
-            yield preparation
-        except (BenchfleetError, OSError) as error:
-            if measured := worker.outbox.finished(trial.id):
-                raise TrialEnded(measured) from error
-            reason = str(error)
-            measurement = trial.unmeasured(
-                "cancelled" if isinstance(error, TrialNotRun) else "failed", reason
-            )
-            if not isinstance(error, TrialNotRun):  # One that was not run may be on the wrong machine.
-                measurement = measurement.model_copy(update=host_record(worker.settings.host_root))
-            measurement.preparation, measurement.findings = preparation.actions, preparation.findings
-            measurement.explain_nulls("The job did not run to its end.")
+    try:
+        with worker.step(trial) as preparation:
             try:
-                worker.outbox.finish(measurement)
-            except OSError as full:  # XCom still carries the summary.
-                log.error("The measurement could not be saved: %s", full)
-            worker.put_back()
-            raise TrialEnded(measurement) from error
+                admit(worker, trial)
+                yield preparation
+            except (BenchfleetError, OSError) as error:
+                measurement = _ended_by(error, worker, trial, preparation)
+                with suppress(OSError):  # The restore tries again.
+                    worker.put_back()
+                raise TrialEnded(measurement) from error
+    except OSError as error:  # Not even the lease can be written.
+        raise TrialEnded(_ended_by(error, worker, trial, Preparation())) from error
+
+
+def _ended_by(error: Exception, worker: Worker, trial: Trial, preparation: Preparation) -> Measurement:
+    if (earlier := recorded(worker, trial)) and earlier.status != "cancelled":
+        return earlier
+    measurement = trial.unmeasured("cancelled" if isinstance(error, TrialNotRun) else "failed", str(error))
+    if not isinstance(error, TrialNotRun):  # One that was not run may be on the wrong machine.
+        measurement = measurement.model_copy(update=host_record(worker.settings.host_root))
+    measurement.preparation, measurement.findings = preparation.actions, preparation.findings
+    measurement.explain_nulls("The job did not run to its end.")
+    try:
+        worker.outbox.finish(measurement)
+    except OSError as full:  # XCom still carries the summary.
+        log.error("The measurement could not be saved: %s", full)
+    return measurement
+
+
+def _why_unprepared(preparation: Preparation, expects_cooldown: bool) -> str | None:
+    if preparation.job_started:
+        return "The job started again straight after an earlier try, with no new cache drop or cooldown."
+    if expects_cooldown and not any(action.action == "cooldown" for action in preparation.actions):
+        return "The host was freed after this trial's cooldown, so its preparation no longer held."
+    return None

@@ -1,5 +1,6 @@
 """A machine as a trial's steps see it. Everything that touches the outside is passed in."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from benchfleet.artifacts.atomic import write_atomically
 from benchfleet.artifacts.outbox import Outbox
 from benchfleet.artifacts.store import Store
 from benchfleet.clock import Clock
@@ -129,8 +131,7 @@ class Worker:
         preparation = Preparation.model_validate(lease.state if lease else {})
         problems = self.end_leftovers(lease.trial_id, preparation) if lease else []
         problems += self.tuner.restore()
-        if preparation.release and (failure := self.run_host_command(preparation.release)):
-            problems.append(f"The host was not released: {failure}")
+        problems += self._release(preparation.release)
         if lease:
             shutil.rmtree(trial_dir := self.trial_dir(lease.trial_id), ignore_errors=True)
             if trial_dir.exists():
@@ -140,6 +141,16 @@ class Worker:
         self.outbox.send()
         self.lock.give_up()
         return problems
+
+    def _release(self, command: list[str] | None) -> list[str]:
+        """A release that fails is remembered, and tried again."""
+        owed = self.folder / "release.json"
+        command = command or (json.loads(owed.read_bytes()) if owed.exists() else None)
+        if command and (failure := self.run_host_command(command)):
+            write_atomically(owed, json.dumps(command).encode())
+            return [f"The host was not released: {failure}"]
+        owed.unlink(missing_ok=True)
+        return []
 
     def end_leftovers(self, trial_id: str, preparation: Preparation) -> list[str]:
         if count := end_processes(trial_id):
@@ -159,6 +170,6 @@ class Worker:
                 command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_HOST_COMMAND_TIMEOUT_S
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            return str(error)
+            return secrets.mask_text(str(error))
         said = secrets.mask(done.stderr or done.stdout).decode(errors="replace").strip()[-300:]
         return f"{command[0]} exited with {done.returncode}: {said}" if done.returncode else None

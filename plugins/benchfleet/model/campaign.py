@@ -147,6 +147,7 @@ class Campaign(BaseModel):
         """The form that is stored and passed by XCom. Hosts read the values from the suite's file."""
         self.suite.refuse_credentials()
         stored = self.model_dump()
+        refuse_logins(stored["hosts"], "fleet.yaml: hosts")
         for job in stored["suite"]["jobs"]:
             # Placeholders stay: they say which variables and resources belong to the case.
             job["env"] = {k: "".join(f"{{{n}}}" for n in names_in(text)) for k, text in job["env"].items()}

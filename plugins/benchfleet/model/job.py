@@ -26,7 +26,7 @@ _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSW(OR)?D|CREDENTIALS?|APIKEY|WEBHOOK|(?<![a-z])(KEY|PASS|AUTH|PAT|DSN))(?![a-z])",
     re.I,
 )
-_GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 Match = Annotated[dict[Identifier, Scalar | list[Scalar]], Field(min_length=1)]
 
 
@@ -38,7 +38,7 @@ def _env_names(env: Any) -> Any:
     for name in env if isinstance(env, dict) else ():
         if not str(name).isidentifier():  # Not quoted: `{TOKEN=abc}` is one name to YAML.
             raise ValueError("a name has more than letters, digits and '_'; write each as `NAME: value`")
-        if name in _GPU_VISIBILITY:
+        if name in VISIBILITY_VARIABLES:
             raise ValueError(f"{name} would run the job on GPUs that aren't measured; use `gpus`")
     return env
 

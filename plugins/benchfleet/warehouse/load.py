@@ -79,11 +79,17 @@ def _store_batch(
         key: hashlib.sha1(f"{unstable_pct:g} {m.model_dump_json()}".encode()).hexdigest()
         for key, m in by_id.items()
     }
-    query = sa.select(trials.c.trial_id, trials.c.content_id, trials.c.campaign_id)
+    query = sa.select(trials.c.trial_id, trials.c.content_id, trials.c.campaign_id, trials.c.status)
     stored = {row.trial_id: row for row in connection.execute(query.where(trials.c.trial_id.in_(by_id)))}
-    changed = [
-        m for key, m in by_id.items() if key not in stored or stored[key].content_id != content_ids[key]
-    ]
+
+    def is_news(measurement: Measurement) -> bool:
+        if (row := stored.get(measurement.trial_id)) is None:
+            return True
+        # A late load of a campaign's first run must not undo what resuming it measured.
+        is_stale = measurement.status == "cancelled" and row.status not in ("cancelled", None)
+        return not is_stale and row.content_id != content_ids[measurement.trial_id]
+
+    changed = list(filter(is_news, by_id.values()))
     if outdated := [measurement.trial_id for measurement in changed if measurement.trial_id in stored]:
         for table in (trials, *schema.DETAILS.values()):
             connection.execute(table.delete().where(table.c.trial_id.in_(outdated)))
