@@ -1,4 +1,3 @@
-
 import pytest
 
 from benchfleet.measure.progress import Progress

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from benchfleet.airflow import names
 from benchfleet.airflow.docker import docker_client, registry_login
 from benchfleet.airflow.task_context import pull_campaign, run_type, settings_of, with_warehouse
-from benchfleet.airflow.trial_queue import AirflowTrialQueue, TrialEndTrigger
+from benchfleet.airflow.trial_queue import AirflowTrialQueue, TrialEndTrigger, WarmUpTrigger
 from benchfleet.artifacts.store import Store
 from benchfleet.campaign import planning, settle
 from benchfleet.campaign.dispatch import advance, planned
@@ -53,13 +53,15 @@ class DispatchOperator(BaseOperator):
         self.host = host
 
     def execute(self, context: Context, event: Any = None, progress: Any = None) -> None:
+        if event is None:
+            self.defer(trigger=WarmUpTrigger(), method_name="execute")
         campaign = pull_campaign(context)
         assert campaign is not None
         known = HostProgress.model_validate(progress or {})
         known.loaded_at = known.loaded_at or datetime.now(UTC)
         queue = AirflowTrialQueue(context, Store.of(settings_of(context)))
         entry = campaign.hosts[self.host]
-        if event and event["host_is_down"]:
+        if event["host_is_down"]:
             known.ended_early = (
                 f"The host is down: none of its tasks ran for {entry.down_after_s:g} s. "
                 "`benchfleet doctor` looks for a missing worker and a paused DAG."
@@ -67,7 +69,7 @@ class DispatchOperator(BaseOperator):
         else:
             advance(campaign, self.host, known, queue, datetime.now(UTC))
         context["ti"].xcom_push(names.PROGRESS_KEY, known.model_dump(mode="json"))
-        if not known.waiting_for or (event and event["host_is_down"]):
+        if not known.waiting_for or (event["host_is_down"]):
             if known.ended_early:
                 self.log.warning("The remaining trials on %s are not run. %s", self.host, known.ended_early)
             return

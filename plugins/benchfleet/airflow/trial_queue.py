@@ -17,6 +17,7 @@ from benchfleet.airflow.task_context import pull_ref
 from benchfleet.artifacts.raw_format import DamagedFile, NewerFormat
 from benchfleet.artifacts.store import Store
 from benchfleet.model.campaign import Trial
+from benchfleet.model.fleet import LOCAL
 from benchfleet.model.measurement import MeasurementRef
 
 _STEPS_WITH_A_MEASUREMENT = [names.MEASURE, names.RESTORE, names.PROVISION, names.DROP_CACHES, names.COOLDOWN]
@@ -88,3 +89,14 @@ class TrialEndTrigger(BaseTrigger):
                 return True
             await asyncio.sleep(poll_s)
         return False
+
+
+class WarmUpTrigger(BaseTrigger):
+    """A triggerer's first query takes seconds of CPU, which must not fall within the first trial."""
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{type(self).__module__}.{type(self).__name__}", {}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        await sync_to_async(task_runner.RuntimeTaskInstance.get_dr_count)(dag_id=names.trial_dag_id(LOCAL))
+        yield TriggerEvent({"host_is_down": False})

@@ -1,9 +1,10 @@
 """A row of `case_summary`: one case on one host in one campaign."""
 
 import json
+import math
 from collections.abc import Sequence
 from datetime import datetime
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -93,7 +94,7 @@ class CaseStatistics(BaseModel, use_attribute_docstrings=True):
             duration_max_s=max(durations_s, default=None),
             duration_mean_s=centre("duration_s", fmean),
             duration_median_s=centre("duration_s", median),
-            duration_stdev_s=stdev(durations_s) if len(durations_s) > 1 else None,
+            duration_stdev_s=_stdev(durations_s) if len(durations_s) > 1 else None,
             throughput_mean=centre("throughput", fmean),
             throughput_median=centre("throughput", median),
             gpu_energy_mean_j=centre("gpu_energy_j", fmean),
@@ -119,3 +120,8 @@ SUMMARISED_COLUMNS = (
 
 def _first_known(trials: Sequence[Any], column: str) -> Any:
     return next((value for trial in trials if (value := getattr(trial, column)) is not None), None)
+
+
+def _stdev(values: Sequence[float]) -> float:
+    """The standard library's uses exact fractions, and took a twentieth of a large import."""
+    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
