@@ -157,7 +157,7 @@ def test_the_hand_written_dag_loads_its_trials(embedded):
 def test_the_embedded_airflow_listens_only_on_loopback(embedded):
     addresses = {
         connection.laddr.ip
-        for process in embedded.airflow.own_processes()
+        for process in embedded.airflow.services.processes()
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }

@@ -1,13 +1,9 @@
 """An Airflow of benchfleet's own, on SQLite and loopback. This doesn't import Airflow."""
 
-import ctypes
 import json
 import os
 import secrets
-import signal
 import socket
-import subprocess
-import sys
 import time
 from base64 import urlsafe_b64encode
 from collections.abc import Callable, Mapping
@@ -15,24 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 from filelock import FileLock, Timeout
 
 from benchfleet.airflow import names
 from benchfleet.airflow.rest import AirflowApi, AirflowUnreachable
+from benchfleet.airflow.services import Services
 from benchfleet.artifacts.atomic import write_atomically
 from benchfleet.measure.worker import Worker
 from benchfleet.model.errors import BadInput, BenchfleetError
-from benchfleet.runners.base import TRIAL_ID_VARIABLE
 from benchfleet.runners.container import DockerClients
-from benchfleet.runners.leftovers import is_alive
 from benchfleet.settings import SHIPPED, Settings
 
 _START_TIMEOUT_S = 600
-_STOP_TIMEOUT_S = 12
-_prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _ADDRESS_FILE = "address.json"
-_MARK = "_BENCHFLEET_EMBEDDED"
 _SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -69,7 +60,7 @@ class EmbeddedAirflow:
     ) -> None:
         self.folder, self._settings, self._port = folder, settings, port
         self._dags, self._extra_env = dags or _project_dags(settings), env or {}
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.services = Services(folder)
         self._lock = FileLock(folder / "running.lock")
 
     @staticmethod
@@ -97,23 +88,18 @@ class EmbeddedAirflow:
         """Ends every process that it started. Safe after a start that failed."""
         if self._lock.is_locked:
             (self.folder / _ADDRESS_FILE).unlink(missing_ok=True)
-            self._end_processes()
+            self.services.end()
             self._lock.release()
 
     def wait_for(self, is_ready: Callable[[], object], what: str) -> None:
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while time.monotonic() < deadline_s:
-            self.check()
+            self.services.check()
             with suppress(AirflowUnreachable):
                 if is_ready():
                     return
             time.sleep(0.5)
         raise BenchfleetError(f"gave up waiting for {what}; see the logs in {self.folder}")
-
-    def check(self) -> None:
-        for name, process in self._processes.items():
-            if process.poll() is not None:
-                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
 
     def start(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -121,12 +107,13 @@ class EmbeddedAirflow:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise BenchfleetError(f"an embedded Airflow already runs in {self.folder}") from None
-        self._end_processes()  # Those of a benchfleet that was killed.
+        self.services.end()  # Those of a benchfleet that was killed.
         self._port = _free_port(self._port)
         env = self._environment(self.url)
-        if self._spawn("migrate", ["db", "migrate"], env).wait():
+        if self.services.spawn("migrate", ["db", "migrate"], env).wait():
             raise BenchfleetError(f"Airflow's database could not be made; see {self.folder}/migrate.log")
-        self._processes = {name: self._spawn(name, [name, *flags], env) for name, flags in _SERVICES.items()}
+        for name, flags in _SERVICES.items():
+            self.services.start(name, flags, env)
         self.api = AirflowApi(self.url, "admin", _secrets(self.folder)["admin"])
         self.wait_for(lambda: self.api.get("version"), "Airflow's API server")
         address = {"url": self.url, "include": str(self._settings.include)}
@@ -156,46 +143,8 @@ class EmbeddedAirflow:
             "BENCHFLEET_HOME": str(self._settings.home),
             "BENCHFLEET_INCLUDE": str(self._settings.include),
             "no_proxy": ",".join(filter(None, ["127.0.0.1", env.get("no_proxy") or env.get("NO_PROXY")])),
-            # Otherwise Airflow's process titles overwrite the environment that holds the mark.
-            "SPT_NOENV": "1",
-            _MARK: str(self.folder),
             **self._extra_env,
         }
-
-    def _spawn(self, name: str, arguments: list[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-        with (self.folder / f"{name}.log").open("wb") as log:
-            # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", "airflow", *arguments],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=_end_with_parent,
-            )
-
-    def _end_processes(self) -> None:
-        processes = self.own_processes()
-        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-            deadline_s = time.monotonic() + patience_s
-            while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
-                time.sleep(0.05)
-            processes |= self.own_processes()
-        for service in self._processes.values():
-            service.poll()
-
-    def own_processes(self) -> set[psutil.Process]:
-        """Jobs are left out: their tasks stop them, and record it."""
-        found = set()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get(_MARK) == str(self.folder):
-                    found |= {process, *process.children(recursive=True)}
-        return {process for process in found if is_alive(process) and not _is_job(process)}
 
 
 def docker_outside_tasks(airflow_home: Path) -> DockerClients:
@@ -206,18 +155,6 @@ def docker_outside_tasks(airflow_home: Path) -> DockerClients:
         return docker_client(base_url, connection_id)
 
     return client
-
-
-def _end_with_parent() -> None:
-    """So that not even `kill -9` of benchfleet leaves a scheduler running."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _is_job(process: psutil.Process) -> bool:
-    try:
-        return TRIAL_ID_VARIABLE in process.environ()
-    except psutil.Error:
-        return False
 
 
 def _project_dags(settings: Settings) -> Path:

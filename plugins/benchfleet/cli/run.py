@@ -126,7 +126,7 @@ def _run_embedded(settings: Settings, path: Path, campaign: "Campaign", config: 
         airflow.start()
         airflow.wait_for(lambda: all(airflow.api.get(f"dags/{dag_id}") for dag_id in dag_ids), "the DAGs")
         campaign_run = CampaignRun.trigger(airflow.api, campaign.suite.name, config)
-        problem = _follow(campaign_run, airflow.check)
+        problem = _follow(campaign_run, airflow.services.check)
         return campaign_run.campaign(), problem, False
     except (KeyboardInterrupt, BenchfleetError) as error:
         failure = error

@@ -28,7 +28,7 @@ def up(
         print(f"Airflow:  {url}\nResults:  {url}/benchfleet/", flush=True)
         print(f"Username: admin\nPassword: {airflow.api.password}", flush=True)
         while True:
-            airflow.check()
+            airflow.services.check()
             time.sleep(1)
     except KeyboardInterrupt:
         say("Stopping. An unfinished campaign goes on at the next start.")

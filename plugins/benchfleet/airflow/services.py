@@ -1,0 +1,82 @@
+"""The processes of an embedded Airflow."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchfleet.model.errors import BenchfleetError
+from benchfleet.runners.base import TRIAL_ID_VARIABLE
+from benchfleet.runners.leftovers import is_alive
+
+_STOP_TIMEOUT_S = 12
+_prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
+_MARK = "_BENCHFLEET_EMBEDDED"
+
+
+class Services:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._started: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str, flags: list[str], env: Mapping[str, str]) -> None:
+        self._started[name] = self.spawn(name, [name, *flags], env)
+
+    def check(self) -> None:
+        for name, process in self._started.items():
+            if process.poll() is not None:
+                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+
+    def spawn(self, name: str, arguments: list[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        with (self.folder / f"{name}.log").open("wb") as log:
+            # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "airflow", *arguments],
+                # Without SPT_NOENV, Airflow's process titles overwrite the environment that holds the mark.
+                env={**env, "SPT_NOENV": "1", _MARK: str(self.folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    def end(self) -> None:
+        processes = self.processes()
+        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            deadline_s = time.monotonic() + patience_s
+            while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
+                time.sleep(0.05)
+            processes |= self.processes()
+        for service in self._started.values():
+            service.poll()
+
+    def processes(self) -> set[psutil.Process]:
+        """Jobs are left out: their tasks stop them, and record it."""
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_MARK) == str(self.folder):
+                    found |= {process, *process.children(recursive=True)}
+        return {process for process in found if is_alive(process) and not _is_job(process)}
+
+
+def _end_with_parent() -> None:
+    """So that not even `kill -9` of benchfleet leaves a scheduler running."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _is_job(process: psutil.Process) -> bool:
+    try:
+        return TRIAL_ID_VARIABLE in process.environ()
+    except psutil.Error:
+        return False
