@@ -1,7 +1,7 @@
 """Time, passed in so that tests can replay hours in a moment."""
 
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 
 
 class Clock:
@@ -17,3 +17,8 @@ class Clock:
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.unix_s(), UTC)
+
+
+def in_utc(moment: datetime, assumed: tzinfo = UTC) -> datetime:
+    """SQLite, and people, give times without their zone."""
+    return (moment if moment.tzinfo else moment.replace(tzinfo=assumed)).astimezone(UTC)

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchfleet.analysis.fingerprint import SHORT_NAMES
 from benchfleet.analysis.trials import CASE, json_object, text
+from benchfleet.clock import in_utc
 from benchfleet.model.errors import BadInput, suggest
 from benchfleet.model.result import Result
 from benchfleet.warehouse.schema import case_statistics, trials
@@ -119,7 +120,7 @@ def _column_equals(column: sa.Column[Any], value: str) -> Condition:
     except ValidationError:
         return sa.or_(sa.false(), *unset)
     if isinstance(typed, datetime):
-        typed = _in_utc(typed)
+        typed = in_utc(typed)
     elif isinstance(typed, int) and typed.bit_length() > 63:
         return sa.false()
     return sa.or_(column == typed, *unset)
@@ -131,9 +132,5 @@ def _moment(name: str, given: str | None, time_of_a_date: time) -> datetime | No
     with suppress(ValueError):
         return datetime.combine(date.fromisoformat(given), time_of_a_date, UTC)
     with suppress(ValueError, OverflowError):
-        return _in_utc(datetime.fromisoformat(given))
+        return in_utc(datetime.fromisoformat(given))
     raise BadInput(f"{name} is {given!r}; give a date or time such as 2025-03-01 or 2025-03-01T14:30+01:00")
-
-
-def _in_utc(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, tzinfo
 
+from benchfleet.clock import in_utc
+
 NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "[n/a]", "null", "none", "-"})
 _SPACES = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
@@ -58,7 +60,7 @@ def date_order_of(text: str) -> str | None:
 def read_time(text: str, file_order: str | None, timezone: tzinfo) -> datetime:
     if text[4:5] == "-" or _COMPACT_ISO.fullmatch(text):
         with suppress(ValueError):
-            return _in_utc(datetime.fromisoformat(text), timezone)
+            return in_utc(datetime.fromisoformat(text), timezone)
     if re.fullmatch(r"\d{10}(\.\d+)?", text):
         return datetime.fromtimestamp(float(text), UTC)
     if (parts := _DATE_AND_TIME.fullmatch(text)) and (day := _read_date(parts[1], file_order)):
@@ -66,7 +68,7 @@ def read_time(text: str, file_order: str | None, timezone: tzinfo) -> datetime:
         if parts[4]:
             hour = hour % 12 + 12 * (parts[4].upper() == "PM")
         zone = "Z" if (parts[5] or "").isalpha() else parts[5] or ""
-        return _in_utc(
+        return in_utc(
             datetime.combine(day, time.fromisoformat(f"{hour:02}{parts[3] or ':00'}{zone}")), timezone
         )
     raise ValueError("expected a date and time such as 2024-01-31 02:00:00")
@@ -84,7 +86,3 @@ def _read_date(text: str, file_order: str | None) -> date | None:
         with suppress(ValueError):
             return datetime.strptime(re.sub(r"[\s/.,-]+", " ", text), form).replace(tzinfo=UTC).date()
     return None
-
-
-def _in_utc(moment: datetime, timezone: tzinfo) -> datetime:
-    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone)).astimezone(UTC)

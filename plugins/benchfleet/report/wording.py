@@ -4,13 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import Any
 
 import pandas as pd
 
 from benchfleet.analysis.trials import text
 from benchfleet.answers.messages import case_name
+from benchfleet.clock import in_utc
 from benchfleet.report.content import Cell, Link, Notice, Tone
 
 SAMPLE_SOURCE = "sample"
@@ -75,11 +75,6 @@ def some(names: Iterable[Any], most: int = 3) -> str:
 
 def with_short_hashes(words: str) -> str:
     return re.sub(r"\b([0-9a-f]{10})[0-9a-f]{22,}\b", r"\1…", words)
-
-
-def in_utc(moment: datetime) -> datetime:
-    """SQLite returns times without their zone."""
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def when(moment: Any, link: Link | None = None) -> Cell:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from benchfleet.analysis.trials import text
+from benchfleet.clock import in_utc
 from benchfleet.report.content import Block, Cell, Link, Notice, Page, Table, Tiles
 from benchfleet.report.pages import attention
 from benchfleet.report.pages.tables import MEANS, Rows, level_columns, trials_table
@@ -16,7 +17,7 @@ from benchfleet.report.reading.answers import one_per_event, read_changes, read_
 from benchfleet.report.reading.levels import levels, with_nights
 from benchfleet.report.reading.night import NIGHT, SHOWN_METRICS, Night, last_night
 from benchfleet.report.reading.source import Source, cut_notice
-from benchfleet.report.wording import SAMPLE_SOURCE, case_cell, count, counted, in_utc, sample_notice, when
+from benchfleet.report.wording import SAMPLE_SOURCE, case_cell, count, counted, sample_notice, when
 
 _TITLE = "Last night"
 # A change is found on its third night at the earliest, and a small one much later.

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from benchfleet.answers.filters import Filter
 from benchfleet.answers.results import read_results
+from benchfleet.clock import in_utc
 from benchfleet.report.reading.levels import TRIAL_COLUMNS
 from benchfleet.report.reading.source import Source, narrowed, newest_first
-from benchfleet.report.wording import in_utc
 from benchfleet.warehouse.schema import campaigns, trials
 
 # Under a day, so that a nightly suite that starts a little early is not there twice.

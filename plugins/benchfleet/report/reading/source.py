@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from benchfleet.answers.filters import Filter
 from benchfleet.answers.results import read_results
 from benchfleet.artifacts.store import Store
+from benchfleet.clock import in_utc
 from benchfleet.report.content import Notice
-from benchfleet.report.wording import in_utc
 from benchfleet.settings import Settings
 from benchfleet.warehouse.connection import Warehouse
 from benchfleet.warehouse.migrate import open_warehouse
