@@ -54,7 +54,7 @@ class DispatchOperator(BaseOperator):
 
     def execute(self, context: Context, event: Any = None, progress: Any = None) -> None:
         if event is None:
-            self.defer(trigger=WarmUpTrigger(), method_name="execute")
+            self.defer(trigger=WarmUpTrigger(), method_name="execute")  # type: ignore[no-untyped-call]
         campaign = pull_campaign(context)
         assert campaign is not None
         known = HostProgress.model_validate(progress or {})
