@@ -15,7 +15,7 @@ from benchfleet.airflow import names
 from benchfleet.airflow.following import CampaignRun
 from tests.fleet.harness import HOSTS, Fleet
 from tests.servers.postgres import Postgres
-from tests.servers.process import Server, free_port, listens, program
+from tests.servers.redis import Redis
 from tests.servers.s3 import S3
 
 
@@ -79,13 +79,9 @@ def main(repetitions=50, seed=0):
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="bf-", ignore_cleanup_errors=True))
             )
 
-        port = free_port()
-        redis = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-        stack.enter_context(Server(redis, folder() / "redis.log", lambda: listens(port)))
+        redis = stack.enter_context(Redis(folder()))
         postgres, warehouse = (stack.enter_context(Postgres(folder())) for _ in range(2))
-        fleet = Fleet(
-            folder(), postgres, f"redis://127.0.0.1:{port}/0", stack.enter_context(S3(folder())), warehouse
-        )
+        fleet = Fleet(folder(), postgres, redis.url, stack.enter_context(S3(folder())), warehouse)
         stack.enter_context(fleet.celery)
         fleet.connect()
         soak(fleet, repetitions, random.Random(seed))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers.process import Exited, Server, free_port, listens, program
+from tests.servers.process import Exited
+from tests.servers.redis import Redis
 
 _REFUSALS = ("root privileges", "permission denied", "operation not permitted", "read-only file system")
 
@@ -30,10 +31,8 @@ def postgres(server_folder):
 
 @pytest.fixture(scope="session")
 def redis_url(server_folder):
-    folder, port = server_folder(), free_port()
-    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    with Server(command, folder / "redis.log", lambda: listens(port), cwd=folder):
-        yield f"redis://127.0.0.1:{port}/0"
+    with Redis(server_folder()) as server:
+        yield server.url
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from uuid import uuid4
 
@@ -78,7 +77,6 @@ class CeleryFleet:
         self.logs.mkdir(parents=True)
         (folder / "passwords.json").write_text(json.dumps({"admin": self._password}))
         self.env = self._environment(postgres, redis_url, dags) | (env or {})
-        self.warehouse_url = self.env["BENCHFLEET_WAREHOUSE"]
         self.api = httpx.Client(base_url=f"{self.url}/api/v2", timeout=60, trust_env=False)
         self.services = {name: self._service(name, command, self.env) for name, command in COMMANDS.items()}
         self.services["api-server"].ready = lambda: listens(self.port) and self._log_in()
@@ -121,39 +119,9 @@ class CeleryFleet:
         """`kill -9` of the service and its tasks. Jobs live on, as after a real crash."""
         self.services[name].kill(spare=_is_of_a_trial)
 
-    def restart(self, name):
-        if self.services[name].running:
-            self.stop(name)
-        self.start(name)
-
     def run(self, *command):
         """A command, such as `airflow` or `benchfleet`, in the control worker's environment."""
         return subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True)
-
-    def trigger(self, dag_id, conf=None):
-        """Waits for the DAG to be parsed and unpauses it. Returns the run's id."""
-        self.wait_for(lambda: self.api.get(f"/dags/{dag_id}").is_success, f"the DAG {dag_id}")
-        self.api.patch(f"/dags/{dag_id}", json={"is_paused": False}).raise_for_status()
-        response = self.api.post(f"/dags/{dag_id}/dagRuns", json={"logical_date": None, "conf": conf or {}})
-        assert response.is_success, response.text
-        return response.json()["dag_run_id"]
-
-    def wait_for_run(self, dag_id, run_id, timeout_s=300):
-        """Returns `success` or `failed`."""
-
-        def final_state():
-            state = self.api.get(f"/dags/{dag_id}/dagRuns/{run_id}").raise_for_status().json()["state"]
-            return state if state in ("success", "failed") else None
-
-        return self.wait_for(final_state, f"the end of {dag_id}", timeout_s)
-
-    def wait_for(self, condition, what, timeout_s=300):
-        deadline = time.monotonic() + timeout_s
-        while not (found := condition()):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"waited {timeout_s} s for {what}; the logs are in {self.logs}")
-            time.sleep(0.5)
-        return found
 
     def _service(self, name, command, env):
         log = self.logs / f"{name}.log"

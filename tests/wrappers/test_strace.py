@@ -1,13 +1,11 @@
 import json
-import shutil
 import subprocess
 from pathlib import Path
-
-import pytest
 
 from benchfleet.model.job import Wrapper
 from benchfleet.wrappers.registry import wrap
 from benchfleet.wrappers.strace_summary import OTHERS, Summary
+from tests.servers.process import program
 
 
 def summarise(lines, **limits):
@@ -46,8 +44,8 @@ def test_the_summary_is_bounded_and_says_what_it_left_out():
     assert (len(report["most_repeated"]), report["reads_not_remembered"]) == (5, 90)
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
 def test_a_traced_job_keeps_its_exit_code_and_leaves_only_the_summary(tmp_path):
+    program("strace")
     trial_dir, shard = tmp_path / "it's a trial", tmp_path / "données" / "shard <1>"
     trial_dir.mkdir()
     shard.parent.mkdir()

@@ -69,7 +69,7 @@ class DispatchOperator(BaseOperator):
         else:
             advance(campaign, self.host, known, queue, datetime.now(UTC))
         context["ti"].xcom_push(names.PROGRESS_KEY, known.model_dump(mode="json"))
-        if not known.waiting_for or (event["host_is_down"]):
+        if not known.waiting_for or event["host_is_down"]:
             if known.ended_early:
                 self.log.warning("The remaining trials on %s are not run. %s", self.host, known.ended_early)
             return

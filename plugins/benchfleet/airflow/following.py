@@ -79,9 +79,6 @@ class CampaignRun:
         runs = self.api.get("dags/~/dagRuns", run_id_pattern=pattern, state=list(names.ENDED), limit=1)
         return int(runs["total_entries"])
 
-    def tasks(self) -> list[dict[str, Any]]:
-        return self.api.get_all(f"{self.path}/taskInstances", "task_instances")
-
     def xcom(self, task_id: str, key: str, map_index: int = -1) -> Any:
         path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
         entry = self.api.get(path, map_index=map_index, stringify=False)

@@ -12,8 +12,7 @@ from benchfleet.model.conditions import Sampling
 from benchfleet.model.errors import BadInput, located, suggest
 from benchfleet.model.job import GpuRequest, Job
 from benchfleet.model.placeholders import fill, fill_command, fill_known, means, names_in, require
-from benchfleet.model.suite import BUILT_IN_WRAPPERS, Suite
-from benchfleet.model.suite import HOST_PLACEHOLDERS as HOST_PLACEHOLDERS
+from benchfleet.model.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, Suite
 from benchfleet.model.variables import BatchRule, pick
 
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}

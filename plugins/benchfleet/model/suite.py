@@ -112,9 +112,6 @@ class Suite(Conditions):
                     "fetch what needs it as a resource, or build the image yourself and push it"
                 )
 
-    def job(self, name: str) -> Job:
-        return next(job for job in self.jobs if job.name == name)
-
     def all_variables(self) -> dict[str, Variable]:
         return {name: v for job in self.jobs for name, v in job.variables.items()} | self.variables
 

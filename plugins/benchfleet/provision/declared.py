@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from benchfleet.model.base import digest
-from benchfleet.model.case import HOST_PLACEHOLDERS, Case
+from benchfleet.model.case import Case
 from benchfleet.model.errors import BadInput, BenchfleetError
 from benchfleet.model.placeholders import fill, fill_command, fill_value, names_in, sole_name
 from benchfleet.model.resources import BuildSteps, Image, ImageBuild, Resource, Venv
+from benchfleet.model.suite import HOST_PLACEHOLDERS
 from benchfleet.provision.credentials import redact, without_login
 from benchfleet.provision.site import Site
 

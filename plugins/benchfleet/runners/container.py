@@ -34,7 +34,7 @@ class ContainerRunner:
         gpu_ids: list[str],
         host_root: Path,
     ) -> None:
-        self._client, self._trial_id, self._host_root = client, launch.trial_id, host_root
+        self._client, self._host_root = client, host_root
         self._outcome: Exit | BenchfleetError | None = None
         self._exited = threading.Event()
         self._reader: threading.Thread | None = None
