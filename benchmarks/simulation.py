@@ -1,6 +1,5 @@
-"""Simulated rows of `results` whose truth is known, and the real data to check them against."""
+"""Simulated rows of `results` whose truth is known."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -62,31 +61,3 @@ def as_results(values: Floats, hosts: int = 1) -> pd.DataFrame:
 def fleet(generator: np.random.Generator, hosts: int = 50, correlation: float = 0.0) -> Floats:
     """One history per host, on cards that differ by up to 8%."""
     return noise(generator, hosts, correlation) * generator.uniform(1, 1.08, (hosts, 1, 1))
-
-
-def green_ai() -> pd.DataFrame:
-    """The training trials of Georgiou et al. (ICSE 2022). The files have no dates, only an order."""
-    rows = []
-    for path in sorted((DATA / "greenai" / "measurements_train").glob("*_perf_*.txt")):
-        job, framework, _, repetition = path.stem.rsplit("_", 3)
-        package_j, dram_j, duration_s = re.findall(
-            r"([\d.]+) (?:Joules|seconds)", path.read_text().replace(",", "")
-        )
-        watts = re.findall(r"([\d.]+) W", path.with_name(path.name.replace("perf", "nvidia_smi")).read_text())
-        rows.append(
-            {
-                "trial_id": path.stem,
-                "campaign_id": "green-ai",
-                "case_id": f"{job} {framework}",
-                "job": job,
-                "model": job,
-                "framework": framework,
-                "parameters": f'{{"framework": "{framework}"}}',
-                "started_at": FIRST_NIGHT + pd.Timedelta(hours=int(repetition)),
-                "duration_s": float(duration_s),
-                "gpu_energy_j": sum(map(float, watts)),
-                "cpu_energy_j": float(package_j),
-                "dram_energy_j": float(dram_j),
-            }
-        )
-    return pd.DataFrame(rows).sort_values("started_at")

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.analysis.stopping import Decision, decide
-from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE, green_ai
+from benchfleet.importers import green_ai
+from benchfleet.importers.base import Messages, Options
+from benchmarks.simulation import DATA, SLOW_FACTOR, SLOW_SHARE
 
 MINIMUM = 3
 TARGET_PCT = 2.0
@@ -20,7 +22,10 @@ def replay(values: Sequence[float]) -> Decision:
 
 def green_ai_hours() -> tuple[float, float]:
     """The hours with the rule, and as they were run."""
-    cases = [durations_s.tolist() for _, durations_s in green_ai().groupby("case_id")["duration_s"]]
+    by_case: dict[str, list[float]] = {}
+    for found in green_ai.read(DATA / "greenai/measurements_train", Options(), Messages()):
+        by_case.setdefault(found.measurement.case_id, []).append(found.measurement.duration_s)
+    cases = by_case.values()
     return sum(sum(case[: replay(case).trials]) for case in cases) / 3600, sum(map(sum, cases)) / 3600
 
 

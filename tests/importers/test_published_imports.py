@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
+from benchfleet.analysis.compare import compare
+from benchfleet.answers.filters import Filter
+from benchfleet.answers.results import read_results
+
 
 def test_green_ai_means(home, data, expected):
     imported = home.take("green-ai", data / "greenai")
@@ -22,6 +26,27 @@ def test_green_ai_means(home, data, expected):
             assert row[metric] == approx(answers["mean_of_files"][row["framework"]], abs=0.001)
             if (row["job"], row["framework"]) != ("ssd", "TensorFlow"):  # The paper differs from its files.
                 assert int(row[metric]) == answers["published_mean"][row["framework"]]
+
+
+def test_green_ai_comparisons(home, data, expected):
+    home.take("green-ai", data / "greenai")
+    assert [row["unstable"] for row in home.rows("SELECT unstable FROM case_summary")] == [False] * 12
+    names = {
+        "duration_s": "seconds",
+        "gpu_energy_j": "gpu_j",
+        "cpu_energy_j": "pkg_j",
+        "dram_energy_j": "ram_j",
+    }
+    rows = compare(read_results(home.warehouse, Filter()), by="framework")
+    assert len(rows) == 24
+    for row in rows:
+        answer = expected["greenai_train"][row.job][names[row.metric]]
+        means = answer["mean_of_files"]
+        assert (row.value, row.baseline) == ("PyTorch", "TensorFlow")
+        assert row.p_value == approx(answer["p_mann_whitney_exact"])
+        assert row.a12 == answer["a12_pytorch_greater"]
+        assert row.ratio == approx(means["PyTorch"] / means["TensorFlow"], rel=1e-5)
+        assert row.outcome == ("worse" if row.a12 else "better")
 
 
 def lambda_log(row):
