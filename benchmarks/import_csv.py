@@ -47,7 +47,8 @@ def time_import(rows: int) -> None:
             (loaded,) = warehouse.execute("SELECT COUNT(*) FROM results").fetchone()
     cpu_s, peak_mib = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
     print(
-        f"{rows:,} rows, {loaded:,} loaded: {wall_s:.1f} s, {cpu_s:.1f} s of CPU, {peak_mib:.0f} MiB at most"
+        f"{rows:,} rows, {loaded:,} loaded: {wall_s:.1f} s, {cpu_s:.1f} s of CPU, {peak_mib:.0f} MiB at most",
+        flush=True,
     )
 
 

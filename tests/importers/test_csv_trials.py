@@ -2,9 +2,9 @@ import gzip
 
 import pytest
 
-from benchfleet.artifacts.raw_format import DamagedFile, NewerFormat
 from benchfleet.importers import csv_trials
-from benchfleet.importers.stored import stored_measurements
+from benchfleet.importers.rebuild import stored_imports
+from benchfleet.importers.stored import batch_keys
 from benchfleet.model.measurement import Measurement
 from benchfleet.warehouse.load import load
 
@@ -14,6 +14,12 @@ lenet,jax,2024-03-16T02:00Z,30
 lenet,jax,2024-03-16T01:00+02:00,12
 lenet,pytorch,2024-03-15T02:00Z,20
 """
+
+
+def rebuild(store, into):
+    problems = []
+    batches = stored_imports(store, into.warehouse, into.validator, problems)
+    return sum(load(into.warehouse, batch) for batch in batches), problems
 
 
 def test_each_utc_day_is_a_campaign_and_labels_make_the_case(home, write):
@@ -64,9 +70,7 @@ def test_the_store_rebuilds_the_warehouse_after_a_correction_is_undone(home, new
     for text in (HISTORY, HISTORY.replace(",30", ",31"), HISTORY):
         home.take("csv", write("a.csv", text))
     rebuilt = new_home()
-    for batch in stored_measurements(home.store):
-        rebuilt.validator.validate(batch)
-        load(rebuilt.warehouse, batch)
+    assert (rebuild(home.store, rebuilt), rebuild(home.store, rebuilt)) == ((4, []), (0, []))
     assert [row["duration_s"] for row in home.rows()][2:] == [12, 30]
     for table in ("trials", "unmeasured", "case_summary"):
         query = f"SELECT * FROM {table} ORDER BY 1, 2"
@@ -74,11 +78,19 @@ def test_the_store_rebuilds_the_warehouse_after_a_correction_is_undone(home, new
 
 
 @pytest.mark.parametrize(
-    ("content", "error"),
-    [(gzip.compress(b'{"format_version": 99}'), NewerFormat), (gzip.compress(b"{}")[:-4], DamagedFile)],
-    ids=["newer", "cut short"],
+    ("content", "cause"),
+    [
+        (gzip.compress(b'{"format_version": 99}'), "format version 99"),
+        (gzip.compress(b"{}")[:-4], "cut short"),
+    ],
 )
-def test_a_batch_that_could_be_misread_is_refused(home, content, error):
-    home.store.write("imports/batches/1-a.jsonl.gz", content)
-    with pytest.raises(error, match="1-a"):
-        list(stored_measurements(home.store))
+def test_an_unreadable_batch_is_named_undoes_no_correction_and_holds_up_no_other(
+    home, new_home, write, content, cause
+):
+    for text in (HISTORY, HISTORY.replace(",30", ",31"), "job,started_at,duration_s\nbert,2024-04-01,5\n"):
+        home.take("csv", write("a.csv", text))
+    home.store.write(correction := batch_keys(home.store)[1], content)
+    changed, [problem] = rebuild(home.store, home)
+    assert (changed, correction in problem, cause in problem) == (0, True, True)
+    assert [row["duration_s"] for row in home.rows()][3:] == [31, 5]
+    assert rebuild(home.store, new_home())[0] == 5

@@ -35,11 +35,10 @@ def rebuild() -> None:
     from benchfleet.answers.nightly import analyse
     from benchfleet.artifacts.store import Store
     from benchfleet.campaign.rebuild import stored_campaigns
-    from benchfleet.importers.stored import stored_measurements
+    from benchfleet.importers.rebuild import stored_imports
     from benchfleet.quality.validator import Validator
-    from benchfleet.warehouse.load import load, load_outcome
+    from benchfleet.warehouse.load import load, load_outcome, not_yet_loaded
     from benchfleet.warehouse.migrate import open_warehouse
-    from benchfleet.warehouse.query import has_trial
 
     settings = Settings.from_env()
     warehouse, store, validator = open_warehouse(settings), Store.of(settings), Validator(settings.include)
@@ -47,7 +46,7 @@ def rebuild() -> None:
     problems: list[str] = []
     for campaign in stored_campaigns(store):
         problems += campaign.problems
-        campaign.measurements += [m for m in campaign.unreadable if not has_trial(warehouse, m.trial_id)]
+        campaign.measurements += not_yet_loaded(warehouse, campaign.unreadable)
         if campaign.measurements:
             validator.validate(campaign.measurements)
             trials, changed = (
@@ -58,8 +57,7 @@ def rebuild() -> None:
             if campaign.outcome.finished_at:
                 campaign.outcome.usable_trials = sum(m.verdict != "rejected" for m in campaign.measurements)
             load_outcome(warehouse, campaign.outcome)
-    for batch in stored_measurements(store):
-        validator.validate(batch)
+    for batch in stored_imports(store, warehouse, validator, problems):
         trials, changed = trials + len(batch), changed + load(warehouse, batch)
     analyse(warehouse, store, None)
     say(f"Read {trials:,} trials from {store.uri('')}; {changed:,} were new or changed.")

@@ -125,7 +125,9 @@ def _trial(fields: dict[str, Any], key: str) -> Measurement:
         ]
     # Left out, these would be deep-copied from their defaults, which takes longer than all the rest.
     empty: dict[str, Any] = {name: kind() for name, kind in _COLLECTIONS.items()}
-    return Measurement.model_validate(empty | fields | {"trial_id": f"csv-{key}", "source": "csv"})
+    # The date keeps a day's ids together, so that loading doesn't slow as the index grows.
+    trial_id = f"csv-{fields['started_at'][:10]}-{key}"
+    return Measurement.model_validate(empty | fields | {"trial_id": trial_id, "source": "csv"})
 
 
 def _notice_near_names(jobs: set[str], messages: Messages) -> None:

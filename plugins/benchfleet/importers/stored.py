@@ -10,7 +10,7 @@ import hashlib
 import json
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchfleet.artifacts.raw_format import DamagedFile, check_version
@@ -20,17 +20,19 @@ from benchfleet.model.measurement import FORMAT_VERSION, Measurement
 _BATCHES = "imports/batches"
 
 
-def stored_measurements(store: Store) -> Iterator[list[Measurement]]:
-    """Validate each batch by itself, and load them in this order: a later one corrects an earlier one."""
-    for name in store.children(_BATCHES):
-        key = f"{_BATCHES}/{name}"
-        try:
-            header, *lines = gzip.decompress(store.read(key)).splitlines()
-            check_version(json.loads(header)["format_version"], store.uri(key))
-            batch = [Measurement.model_validate_json(line) for line in lines]
-        except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise DamagedFile(f"{store.uri(key)} is damaged or cut short: {error}") from None
-        yield _completed(batch, store)
+def batch_keys(store: Store) -> list[str]:
+    """Oldest first: a later batch corrects an earlier one."""
+    return [f"{_BATCHES}/{name}" for name in store.children(_BATCHES)]
+
+
+def read_batch(store: Store, key: str) -> list[Measurement]:
+    try:
+        header, *lines = gzip.decompress(store.read(key)).splitlines()
+        check_version(json.loads(header)["format_version"], store.uri(key))
+        batch = [Measurement.model_validate_json(line) for line in lines]
+    except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise DamagedFile(f"{store.uri(key)} is damaged or cut short: {error}") from None
+    return _completed(batch, store)
 
 
 class Shelf:
@@ -43,7 +45,7 @@ class Shelf:
         self._reused: list[str] = []
 
     def keep(self, batch: list[Measurement]) -> list[Measurement]:
-        """Returns the batch as `stored_measurements` will."""
+        """Returns the batch as `read_batch` will."""
         header = json.dumps({"format_version": FORMAT_VERSION})
         lines = (trial.model_dump_json(exclude_defaults=True) for trial in batch)
         content = "\n".join((header, *lines)).encode()

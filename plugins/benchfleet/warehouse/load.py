@@ -1,9 +1,11 @@
 """Putting measurements into the warehouse. Loading the same ones again changes nothing."""
 
 import hashlib
+from collections import namedtuple
 from collections.abc import Iterable, Iterator
 from datetime import UTC
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -17,6 +19,9 @@ from benchfleet.warehouse.case_statistics import CASE_COLUMNS, SUMMARISED_COLUMN
 from benchfleet.warehouse.connection import Warehouse
 
 Item = TypeVar("Item")
+_BATCH_TRIALS = 2000
+# Its fields are read ten times faster than those of SQLAlchemy's rows.
+_Summarised = namedtuple("_Summarised", (*CASE_COLUMNS, *SUMMARISED_COLUMNS))  # type: ignore[misc]
 
 
 def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
@@ -24,11 +29,11 @@ def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
     changed = 0
     campaign_ids: set[str] = set()
     with warehouse.writing() as connection:
-        for batch in batched(measurements, 2000):
+        for batch in batched(measurements, _BATCH_TRIALS):
             count, touched = _store_batch(connection, batch, warehouse.unstable_pct)
             changed += count
             campaign_ids |= touched
-        for campaign_id in campaign_ids:
+        for campaign_id in sorted(campaign_ids):  # Roughly the order of time, and so of the indexes.
             _summarise(connection, campaign_id, warehouse.unstable_pct)
     return changed
 
@@ -42,6 +47,14 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
         ):
             connection.execute(table.delete().where(table.c.campaign_id == outcome.campaign_id))
             insert(connection, table, rows)
+
+
+def not_yet_loaded(warehouse: Warehouse, measurements: list[Measurement]) -> list[Measurement]:
+    ids, known = schema.trials.c.trial_id, set[str]()
+    with warehouse.reading() as connection:
+        for batch in batched(measurements, _BATCH_TRIALS):
+            known.update(connection.scalars(sa.select(ids).where(ids.in_([m.trial_id for m in batch]))))
+    return [measurement for measurement in measurements if measurement.trial_id not in known]
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -134,7 +147,7 @@ def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -
 def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float) -> None:
     trials, table = schema.trials, schema.case_statistics
     query = (
-        sa.select(*(trials.c[name] for name in (*CASE_COLUMNS, *SUMMARISED_COLUMNS)))
+        sa.select(*(trials.c[name] for name in _Summarised._fields))
         .where(trials.c.campaign_id == campaign_id)
         .order_by(
             trials.c.case_id,
@@ -144,7 +157,7 @@ def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float)
             trials.c.trial_id,
         )
     )
-    groups = groupby(connection.execute(query), key=lambda trial: (trial.case_id, trial.host))
+    groups = groupby(map(_Summarised._make, connection.execute(query)), key=attrgetter("case_id", "host"))
     rows = [CaseStatistics.of(list(group), unstable_pct).model_dump() for _, group in groups]
     connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
     insert(connection, table, rows)

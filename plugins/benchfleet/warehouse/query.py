@@ -21,9 +21,3 @@ def run_sql(warehouse: Warehouse, query: str) -> tuple[list[str], list[tuple[Any
             return list(result.keys()), [tuple(row) for row in result]
         except sa.exc.DBAPIError as error:
             raise BadInput(f"the query failed: {error.orig}") from None
-
-
-def has_trial(warehouse: Warehouse, trial_id: str) -> bool:
-    with warehouse.reading() as connection:
-        query = sa.text("SELECT 1 FROM trials WHERE trial_id = :trial_id")
-        return connection.execute(query, {"trial_id": trial_id}).first() is not None
