@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +23,7 @@ from benchfleet.warehouse.migrate import migrate
 from benchfleet.warehouse.query import run_sql
 from benchfleet.warehouse.schema import DETAILS
 from benchmarks.big_warehouse import PHASE_SHARES, SUITE, fill
-from benchmarks.simulation import NIGHTS
+from benchmarks.simulation import FIRST_NIGHT, NIGHTS
 from tests.servers.postgres import Postgres
 
 LIMIT_MS, REQUESTS = 1000, 5
@@ -39,11 +40,13 @@ def urls(settings: Settings) -> dict[str, str]:
         phases, phase_s = DETAILS["phases"], TRIAL_S / len(PHASE_SHARES)
         own = phases.update().where(phases.c.trial_id == trial_id)
         connection.execute(own.values(start_s=phases.c.position * phase_s, duration_s=phase_s))
+    since = (FIRST_NIGHT + timedelta(days=NIGHTS - 60)).date()
     return {
         "Last night": "/",
         "Last night, one host": "/?host=gpu-00",
         "Last night, as CSV": "/?csv=cases",
         "The list of cases": "/history",
+        "The list of cases, 60 nights": f"/history?since={since}",
         "A case's history, all hosts": f"/history?case={case_id}",
         "A case's history, one host": f"/history?case={case_id}&host=gpu-00",
         "Compare by framework": "/compare",
@@ -51,6 +54,7 @@ def urls(settings: Settings) -> dict[str, str]:
         "Compare by driver": "/compare?by=driver",
         "Compare by campaign": "/compare?by=campaign",
         "Fleet": "/fleet",
+        "Fleet, 60 nights": f"/fleet?since={since}",
         "A trial of an hour on 8 GPUs": f"/trial?id={trial_id}",
     }
 

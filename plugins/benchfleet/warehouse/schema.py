@@ -58,7 +58,8 @@ trials = sa.Table(
         "started_at",
         postgresql_include=["campaign_id", "verdict", "gpu_temp_max_c", "gpu_throttled_s"],
     ),
-    sa.Index("trials_by_time", "started_at"),
+    # The same for counting each case's trials between two dates.
+    sa.Index("trials_by_time", "started_at", postgresql_include=["case_id", "host", "verdict"]),
 )
 # Most trials share their reasons with thousands of others, so each set is stored once.
 null_reasons = sa.Table(

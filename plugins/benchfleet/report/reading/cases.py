@@ -10,6 +10,8 @@ from benchfleet.answers.filters import Filter
 from benchfleet.report.reading.source import Source
 from benchfleet.warehouse.schema import case_statistics, trials
 
+_NAMES = ("suite", "job", "parameters", "source")
+
 
 def cases_on_hosts(source: Source, wanted: Filter) -> list[Any]:
     """One row for each case and host, with `trials`, `trusted_trials` and `last_at`."""
@@ -28,12 +30,22 @@ def cases_on_hosts(source: Source, wanted: Filter) -> list[Any]:
         query = sa.select(
             table.c.case_id,
             table.c.host,
-            *(sa.func.min(table.c[name]).label(name) for name in ("suite", "job", "parameters", "source")),
             total.label("trials"),
             trusted.label("trusted_trials"),
             sa.func.max(table.c.started_at).label("last_at"),
         )
-        return list(connection.execute(query.where(*conditions).group_by(table.c.case_id, table.c.host)))
+        counts = query.where(*conditions).group_by(table.c.case_id, table.c.host).cte()
+        names = _names(counts)
+        named = sa.select(counts, *(names.c[name] for name in _NAMES))
+        return list(connection.execute(named.join(names, names.c.case_id == counts.c.case_id)))
+
+
+def _names(counts: sa.CTE) -> sa.Subquery:
+    """Looked up once a case: comparing four texts in every row takes longer than the counting."""
+    summary = case_statistics.alias()
+    first = sa.select(summary).where(summary.c.case_id == counts.c.case_id).order_by(summary.c.started_at)
+    names = (first.with_only_columns(summary.c[name]).limit(1).label(name) for name in _NAMES)
+    return sa.select(counts.c.case_id, *names).group_by(counts.c.case_id).subquery()
 
 
 def _needs_trials(wanted: Filter) -> bool:

@@ -282,4 +282,6 @@ def upgrade() -> None:
         postgresql_include=["campaign_id", "verdict", "gpu_temp_max_c", "gpu_throttled_s"],
     )
     op.create_index("trials_by_job", "trials", ["job", "started_at"])
-    op.create_index("trials_by_time", "trials", ["started_at"])
+    op.create_index(
+        "trials_by_time", "trials", ["started_at"], postgresql_include=["case_id", "host", "verdict"]
+    )
