@@ -87,6 +87,12 @@ def test_a_refusal_says_what_differs_and_can_be_overruled(field):
     assert (row.outcome, row.also_differs) == ("worse", (f"{field}: a against b",))
 
 
+def test_refusals_come_after_the_answers():
+    alike = (case(around(100), framework=name, job="z") for name in ("jax", "torch"))
+    rows = compared("framework", case(around(100), framework="other", job="a"), *alike)
+    assert [row.outcome for row in rows] == ["no clear difference", "not comparable"]
+
+
 def test_parameters_split_cases_and_row_order_does_not_matter():
     results = pd.concat(
         case(around(100 * epochs), {"framework": framework, "epochs": epochs})

@@ -64,7 +64,11 @@ def compare(
         both = np.concatenate((pair.rows, pair.baseline_rows))
         measured = [name for name in names if not np.isnan(columns[name][both]).all()]
         found += [_row(columns, pair, name, shared) for name in measured or names[:1]]
-    return sorted(_with_outcomes(found), key=lambda row: (row.suite or "", row.job or "", row.parameters))
+    return sorted(_with_outcomes(found), key=_refusals_last)
+
+
+def _refusals_last(row: Comparison) -> tuple[bool, str, str, str]:
+    return row.outcome == "not comparable", row.suite or "", row.job or "", row.parameters
 
 
 def _known_baseline(baseline: str | None, values: "pd.Series[str]") -> str | None:

@@ -62,7 +62,8 @@ def history_page(source: Source, query: Query) -> Page:
     first, verdicts = next(trials.head(1).itertuples()), trials["verdict"].value_counts()
     unstable = nights["trusted"][nights["unstable"]].sum()
     subtitle = (
-        f"{counted(len(trials), 'trial')}. In no mean: {verdicts.get('rejected', 0):,} failed or rejected, "
+        f"{counted(len(trials), 'trial')}. Left out of the means: "
+        f"{verdicts.get('rejected', 0):,} failed or rejected, "
         f"{verdicts.get('suspect', 0):,} suspect, and {unstable:,} of unstable nights."
     )
     links = {"Compare this job": query.link("compare", job=str(first.job))}
