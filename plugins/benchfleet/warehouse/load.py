@@ -20,8 +20,9 @@ from benchfleet.warehouse.connection import Warehouse
 
 Item = TypeVar("Item")
 _BATCH_TRIALS = 2000
+_SUMMARY_INPUTS = (*CASE_COLUMNS, *SUMMARISED_COLUMNS)
 # Its fields are read ten times faster than those of SQLAlchemy's rows.
-_Summarised = namedtuple("_Summarised", (*CASE_COLUMNS, *SUMMARISED_COLUMNS))  # type: ignore[misc]
+_Summarised = namedtuple("_Summarised", _SUMMARY_INPUTS)  # type: ignore[misc]
 
 
 def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
@@ -147,7 +148,7 @@ def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -
 def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float) -> None:
     trials, table = schema.trials, schema.case_statistics
     query = (
-        sa.select(*(trials.c[name] for name in _Summarised._fields))
+        sa.select(*(trials.c[name] for name in _SUMMARY_INPUTS))
         .where(trials.c.campaign_id == campaign_id)
         .order_by(
             trials.c.case_id,
