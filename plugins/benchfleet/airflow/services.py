@@ -1,6 +1,7 @@
 """The processes of an embedded Airflow."""
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -23,20 +24,21 @@ _MARK = "_BENCHFLEET_EMBEDDED"
 class Services:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._started: dict[str, subprocess.Popen[bytes]] = {}
+        self._started: dict[str, psutil.Popen] = {}
 
     def start(self, name: str, flags: list[str], env: Mapping[str, str]) -> None:
         self._started[name] = self.spawn(name, [name, *flags], env)
 
     def check(self) -> None:
         for name, process in self._started.items():
-            if process.poll() is not None:
+            # Not polled: until a service is reaped, no stranger's session can take its id.
+            if not is_alive(process):
                 raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
 
-    def spawn(self, name: str, arguments: list[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    def spawn(self, name: str, arguments: list[str], env: Mapping[str, str]) -> psutil.Popen:
         with (self.folder / f"{name}.log").open("wb") as log:
             # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
-            return subprocess.Popen(
+            return psutil.Popen(
                 [sys.executable, "-P", "-m", "airflow", *arguments],
                 # Without SPT_NOENV, Airflow's process titles overwrite the environment that holds the mark.
                 env={**env, "SPT_NOENV": "1", _MARK: str(self.folder)},
@@ -62,10 +64,12 @@ class Services:
 
     def processes(self) -> set[psutil.Process]:
         """Jobs are left out: their tasks stop them, and record it."""
+        # Airflow's workers hide their environment from all but root, so they are known by their session.
+        session_ids = {service.pid for service in self._started.values() if service.returncode is None}
         found = set()
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get(_MARK) == str(self.folder):
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in session_ids or process.environ().get(_MARK) == str(self.folder):
                     found |= {process, *process.children(recursive=True)}
         return {process for process in found if is_alive(process) and not _is_job(process)}
 
