@@ -1,24 +1,20 @@
 """Giving the trials of each imported folder their campaign."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import sqlalchemy as sa
+from collections.abc import Sequence
 
 from benchfleet.importers.base import Options
 from benchfleet.model.base import digest
 from benchfleet.model.measurement import Measurement
-from benchfleet.warehouse import schema
 from benchfleet.warehouse.connection import Warehouse
-from benchfleet.warehouse.load import batched
+from benchfleet.warehouse.load import loaded_rows
 
 _CASE = ("case_id", "job", "model", "parameters", "mode")
 
 
 def place_in_campaign(trials: Sequence[Measurement], warehouse: Warehouse, options: Options) -> None:
     """A folder that was imported before keeps its campaign, though it has grown, moved or been renamed."""
-    known = _known(trials, warehouse)
+    known = loaded_rows(warehouse, trials, "campaign_id", "host", "repetition", *_CASE)
     earlier = [known[trial.trial_id] for trial in trials if trial.trial_id in known]
     new_campaign_id = f"{trials[0].source}-{digest(trials[0].trial_id, 12)}"
     hosts = {trial.host: known[trial.trial_id]["host"] for trial in trials if trial.trial_id in known}
@@ -42,14 +38,3 @@ def _says_more(earlier: str, now: str) -> bool:
     """Folders' names hold parameters, which a copy elsewhere has lost."""
     before, after = json.loads(earlier), json.loads(now)
     return len(before) > len(after) and all(before.get(name) == value for name, value in after.items())
-
-
-def _known(trials: Sequence[Measurement], warehouse: Warehouse) -> dict[str, Mapping[Any, Any]]:
-    table = schema.trials
-    query = sa.select(*(table.c[name] for name in ("trial_id", "campaign_id", "host", "repetition", *_CASE)))
-    with warehouse.reading() as connection:
-        return {
-            row["trial_id"]: row
-            for ids in batched((trial.trial_id for trial in trials), 2000)
-            for row in connection.execute(query.where(table.c.trial_id.in_(ids))).mappings()
-        }

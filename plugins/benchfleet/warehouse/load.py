@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import namedtuple
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC
 from itertools import groupby, islice
 from operator import attrgetter
@@ -50,11 +50,22 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
             insert(connection, table, rows)
 
 
-def not_yet_loaded(warehouse: Warehouse, measurements: list[Measurement]) -> list[Measurement]:
-    ids, known = schema.trials.c.trial_id, set[str]()
+def loaded_rows(
+    warehouse: Warehouse, measurements: Iterable[Measurement], *columns: str
+) -> dict[str, Mapping[Any, Any]]:
+    """These columns of the trials that the warehouse already has, by trial id."""
+    trials = schema.trials
+    query = sa.select(trials.c.trial_id, *(trials.c[name] for name in columns))
     with warehouse.reading() as connection:
-        for batch in batched(measurements, _BATCH_TRIALS):
-            known.update(connection.scalars(sa.select(ids).where(ids.in_([m.trial_id for m in batch]))))
+        return {
+            row["trial_id"]: row
+            for ids in batched((measurement.trial_id for measurement in measurements), _BATCH_TRIALS)
+            for row in connection.execute(query.where(trials.c.trial_id.in_(ids))).mappings()
+        }
+
+
+def not_yet_loaded(warehouse: Warehouse, measurements: list[Measurement]) -> list[Measurement]:
+    known = loaded_rows(warehouse, measurements)
     return [measurement for measurement in measurements if measurement.trial_id not in known]
 
 
