@@ -9,6 +9,8 @@ import httpx
 
 from benchfleet.model.errors import BadInput, BenchfleetError
 
+_ATTEMPTS = 3
+
 
 class AirflowUnreachable(BenchfleetError):
     """No answer, or a server's error."""
@@ -74,7 +76,12 @@ class AirflowApi:
 
     def _send(self, method: str, path: str, **arguments: Any) -> httpx.Response:
         try:
-            response = self._client.request(method, path, **arguments)
+            # On SQLite, Airflow's audit log can deadlock with a task's write. The request then fails undone.
+            # A gateway's error is not repeated: Airflow may have acted.
+            for _ in range(_ATTEMPTS):
+                response = self._client.request(method, path, **arguments)
+                if response.status_code != httpx.codes.INTERNAL_SERVER_ERROR:
+                    break
         except httpx.TransportError as error:
             raise AirflowUnreachable(f"Airflow at {self.url} doesn't answer: {error}") from None
         if response.is_server_error:
