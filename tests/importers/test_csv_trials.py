@@ -83,6 +83,7 @@ def test_the_store_rebuilds_the_warehouse_after_a_correction_is_undone(home, new
         (gzip.compress(b'{"format_version": 99}'), "format version 99"),
         (gzip.compress(b"{}")[:-4], "cut short"),
     ],
+    ids=["newer", "cut short"],  # The bytes hold the time, so each test worker would make other ids.
 )
 def test_an_unreadable_batch_is_named_undoes_no_correction_and_holds_up_no_other(
     home, new_home, write, content, cause
