@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.schema.raw_format import GPU_SAMPLES, HOST_SAMPLES, JOB_SAMPLES, DamagedFile
-from benchfleet.stats.cuts import Floats
+from benchfleet.stats.runs import Floats
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.schema import DETAILS
 

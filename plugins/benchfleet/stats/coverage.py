@@ -7,10 +7,10 @@ from datetime import datetime
 import pandas as pd
 
 from benchfleet.schema.metrics import SHARES, judged_metrics, own_names
-from benchfleet.stats.cuts import LASTING_NIGHTS
 from benchfleet.stats.doubts import Doubt, Threshold
 from benchfleet.stats.naming import Names
 from benchfleet.stats.pools import host_histories
+from benchfleet.stats.spikes import LASTING_NIGHTS
 from benchfleet.stats.trials import MACHINE, prepared
 
 FEWEST_NIGHTS = 2 * LASTING_NIGHTS

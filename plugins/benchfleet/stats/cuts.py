@@ -5,24 +5,18 @@ Proposing first matters: a step that is not yet cut looks like noise, and hides 
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import bdtrc, stdtrit
+from scipy.special import stdtrit
 
-Floats = NDArray[np.float64]
+from benchfleet.stats.runs import Floats, Ints, Runs, blocks
+from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE, night_noises
 
-LASTING_NIGHTS = 3
-# Rounded values can have no scatter at all, which would make any move infinitely sure.
-LEAST_NOISE = 0.001
 # A short history understates how much its noise wanders. So assume this correlation between nights at
 # least, and give the assumption the weight of this many nights.
 ASSUMED_CORRELATION = 0.5
 ASSUMED_NIGHTS = 60
-SPIKE_SIGMAS = 4.5
-SPIKE_RUN_CHANCE = 0.05
-LONGEST_SPIKE_RUN = 10
 PROPOSAL_SIGMAS = 4.0
 EXCURSION_NIGHTS = np.array([3, 4, 5, 7, 10, 14, 20, 30, 45])[:, None]
 # What a placement is worth when it is up to two nights out.
@@ -32,60 +26,37 @@ FALSE_ALERT_CHANCE = 0.01
 NIGHTLY_FALSE_ALERT_CHANCE = 0.0002
 
 
-def night_noise(levels: Floats) -> float:
-    """A night's standard deviation, from moves between neighbours, which steps and spikes barely affect."""
-    moves = np.sort(np.abs(np.diff(levels)))
-    # Seven in ten moves of normal noise are under 1.466 standard deviations.
-    return max(float(moves[int(0.7 * (len(moves) - 1))]) / 1.466, LEAST_NOISE)
+class Proposal(NamedTuple):
+    cuts: list[int]
+    noise: float
 
 
-def robust_sigma(deviations: Floats) -> float:
-    # The median deviation of normal noise is 0.6745 standard deviations.
-    return max(float(np.median(np.abs(deviations))) / 0.6745, LEAST_NOISE)
+def proposals(levels: Floats, histories: Runs) -> list[Proposal]:
+    """For each history, in levels without spikes."""
+    noises = night_noises(levels, histories)
+    found = [Proposal([], noise) for noise in noises.tolist()]
+    for cut in _proposed(levels, histories, noises).tolist():
+        own = histories.lasts.searchsorted(cut)
+        found[own].cuts.append(cut - int(histories.firsts[own]))
+    return found
 
 
-def without_spikes(levels: Floats) -> Floats:
-    """Replace one or two nights that stand far from those around them with the median around them.
-
-    Where spikes are so common that chance would put three or more in a row, such runs go too.
-    """
-    run = LASTING_NIGHTS - 1
-    if len(levels) <= 2 * run:
-        return levels
-    cleaned = _without_runs(levels, run)
-    # The latest nights don't count: they may be the start of a step.
-    spike_share = np.count_nonzero(cleaned[:-run] != levels[:-run]) / len(levels)
-    chance = SPIKE_RUN_CHANCE / len(levels)
-    if spike_share**LASTING_NIGHTS <= chance:
-        return cleaned
-    # Widen the median until spikes are unlikely to be the majority in it anywhere.
-    while (
-        run < min((len(levels) - 1) // 2, LONGEST_SPIKE_RUN) and bdtrc(run, 2 * run + 1, spike_share) > chance
-    ):
-        run += 1
-    return _without_runs(levels, run)
-
-
-def _without_runs(levels: Floats, run: int) -> Floats:
-    width = 2 * run + 1
-    starts = np.clip(np.arange(len(levels)) - run, 0, len(levels) - width)
-    medians = np.sort(levels[starts[:, None] + np.arange(width)])[:, run]
-    return np.where(np.abs(levels - medians) > SPIKE_SIGMAS * night_noise(levels), medians, levels)
+def with_proposed(levels: Floats, cuts: Sequence[int]) -> list[int]:
+    parts = Runs.sized(np.diff([0, *cuts, len(levels)]))
+    noises = night_noises(levels, Runs.sized([len(levels)])).repeat(len(parts.counts))
+    return sorted([*cuts, *_proposed(levels, parts, noises).tolist()])
 
 
 def find_cuts(
-    levels: Floats, trial_variances: Floats, least_step: float, false_alert_chance: float = FALSE_ALERT_CHANCE
+    levels: Floats, trial_variances: Floats, proposal: Proposal, least_step: float, false_alert_chance: float
 ) -> list[int]:
-    """The first night of each new level, in levels without spikes.
+    """The first night of each new level.
 
     `trial_variances` is how unsure each night's level is from the noise between its trials.
     """
-    if len(levels) < 2 * LASTING_NIGHTS:
-        return []
-    noise = night_noise(levels)
-    cuts = _propose(levels, 0, len(levels), noise)
+    cuts = proposal.cuts
     while cuts:
-        cuts = _place(levels, cuts, noise)
+        cuts = _place(levels, cuts, proposal.noise)
         strengths = strengths_of(levels, trial_variances, cuts, least_step, false_alert_chance)
         if strengths.min() >= 1:
             break
@@ -101,44 +72,55 @@ def sure_cuts(levels: Floats, trial_variances: Floats, cuts: list[int]) -> list[
     return [cut for cut, strength in zip(cuts, strengths, strict=True) if strength >= 1]
 
 
-def with_proposed(levels: Floats, cuts: Sequence[int]) -> list[int]:
-    noise, parts = night_noise(levels), pairwise([0, *cuts, len(levels)])
-    return sorted([*cuts, *(cut for part in parts for cut in _propose(levels, *part, noise))])
+def _proposed(levels: Floats, stretches: Runs, noises: Floats) -> Ints:
+    """Cuts each stretch at its best step, or around its best excursion, and goes on in each part."""
+    starts, counts, found = stretches.firsts, stretches.counts, [np.zeros(0, np.int64)]
+    while len(long := np.flatnonzero(counts >= 2 * LASTING_NIGHTS)):
+        starts, counts, noises = starts[long], counts[long], noises[long]
+        gains, cuts = np.zeros(len(long)), np.zeros((len(long), 2), np.int64)
+        for own, positions in blocks(starts, counts):
+            gains[own], cuts[own] = _best_cuts(levels[positions], noises[own])
+        chosen = np.flatnonzero(gains >= (PROPOSAL_SIGMAS * noises) ** 2)
+        edges = starts[chosen, None] + np.column_stack((0 * chosen, cuts[chosen], counts[chosen]))
+        found.append(edges[:, 1:3].ravel())
+        starts, counts, noises = edges[:, :3].ravel(), np.diff(edges).ravel(), noises[chosen].repeat(3)
+    return np.unique(np.concatenate(found))
 
 
-def _propose(levels: Floats, start: int, end: int, noise: float) -> list[int]:
-    """Cut at the best step, or around the best excursion, and go on in each part."""
-    count = end - start
-    if count < 2 * LASTING_NIGHTS:
-        return []
-    sums = _centred_sums(levels[start:end])
-    gains = _step_gains(sums)
-    gain, cuts = gains.max(), [LASTING_NIGHTS + int(gains.argmax())]
+def _best_cuts(levels: Floats, noises: Floats) -> tuple[Floats, Ints]:
+    """For each row: the gain, and two cuts. Those of a step are both the same."""
+    count, sums = levels.shape[1], _centred_sums(levels)
+    of_steps = _step_gains(sums)
+    gains, cuts = of_steps.max(1), (LASTING_NIGHTS + of_steps.argmax(1))[:, None].repeat(2, 1)
     if count >= 3 * LASTING_NIGHTS:
         widths = EXCURSION_NIGHTS[EXCURSION_NIGHTS[:, 0] <= count - 2 * LASTING_NIGHTS]
         firsts = np.arange(LASTING_NIGHTS, count - 2 * LASTING_NIGHTS + 1)
         ends = np.minimum(firsts + widths, count - LASTING_NIGHTS)
-        gains = (sums[ends] - sums[firsts]) ** 2 * count / ((ends - firsts) * (count - ends + firsts))
-        row, column = divmod(int(gains.argmax()), len(firsts))
+        of_excursions = sums.take(ends, axis=1) - sums[:, None, firsts[0] : firsts[-1] + 1]
+        of_excursions *= of_excursions
+        of_excursions *= count / ((ends - firsts) * (count - ends + firsts))
+        rows, columns = np.divmod(of_excursions.reshape(len(levels), -1).argmax(1), len(firsts))
         # Two cuts must explain clearly more than one.
-        if gains[row, column] - 4 * noise**2 > gain:
-            gain, cuts = gains[row, column] - 4 * noise**2, [int(firsts[column]), int(ends[row, column])]
-    if gain < (PROPOSAL_SIGMAS * noise) ** 2:
-        return []
-    cuts = [start + cut for cut in cuts]
-    inner = [cut for part in pairwise([start, *cuts, end]) for cut in _propose(levels, *part, noise)]
-    return sorted(cuts + inner)
+        best = of_excursions[np.arange(len(levels)), rows, columns] - 4 * noises**2
+        cuts = np.where(
+            (best > gains)[:, None], np.column_stack((firsts[columns], ends[rows, columns])), cuts
+        )
+        gains = np.maximum(best, gains)
+    return gains, cuts
 
 
 def _centred_sums(levels: Floats) -> Floats:
-    return np.concatenate(([0.0], np.cumsum(levels - levels.sum() / len(levels))))
+    """Along the last axis, from 0."""
+    sums = np.zeros((*levels.shape[:-1], levels.shape[-1] + 1))
+    (levels - levels.sum(-1, keepdims=True) / levels.shape[-1]).cumsum(-1, out=sums[..., 1:])
+    return sums
 
 
 def _step_gains(sums: Floats) -> Floats:
     """The squared error that a cut would remove, for each cut that leaves both sides lasting."""
-    count = len(sums) - 1
+    count = sums.shape[-1] - 1
     before = np.arange(LASTING_NIGHTS, count - LASTING_NIGHTS + 1)
-    return sums[before] ** 2 * count / (before * (count - before))
+    return sums[..., LASTING_NIGHTS:-LASTING_NIGHTS] ** 2 * count / (before * (count - before))
 
 
 def _place(levels: Floats, cuts: list[int], noise: float) -> list[int]:
@@ -190,7 +172,7 @@ def strengths_of(
     return strengths
 
 
-def _wander(correlation: float, nights: NDArray[np.int64]) -> Floats:
+def _wander(correlation: float, nights: Ints) -> Floats:
     """How many times the variance of a mean grows when each night is correlated with the last."""
     lasting = (1 + correlation) / (1 - correlation)
     return lasting - 2 * correlation * (1 - correlation**nights) / (nights * (1 - correlation) ** 2)

@@ -10,11 +10,11 @@ from scipy.special import stdtrit
 
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.changes import Change
-from benchfleet.stats.cuts import LASTING_NIGHTS, LEAST_NOISE
 from benchfleet.stats.histories import History, from_level, to_levels
 from benchfleet.stats.marks import Mark
 from benchfleet.stats.provisional import noise_around_levels
 from benchfleet.stats.rises import DOUBT_CHANCE, LEAST_DOUBTFUL_RISE_PCT, standing_rises
+from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE
 from benchfleet.stats.steps import Step, steps_in
 
 DOUBTFUL_NIGHT_SIGMAS = 3.0

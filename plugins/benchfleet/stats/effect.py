@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from scipy.special import stdtr, stdtrit
 from scipy.stats import mannwhitneyu
 
-from benchfleet.stats.cuts import LEAST_NOISE, Floats
 from benchfleet.stats.nights import FEWEST_TRIALS
+from benchfleet.stats.runs import Floats
+from benchfleet.stats.spikes import LEAST_NOISE
 
 MOST_TRIALS_FOR_EXACT_P = 60
 

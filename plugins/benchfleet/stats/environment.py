@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.histories import History, Ints
+from benchfleet.stats.distinct import Distinct, numbered
+from benchfleet.stats.histories import History
+from benchfleet.stats.runs import Ints
 from benchfleet.stats.trials import ENVIRONMENT, json_object, text
 
 WATCHED = (*ENVIRONMENT, "gpu_name", "gpu_uuids", "gpu_count", "batch_size", "nodes")
@@ -33,13 +35,9 @@ class EnvironmentChange:
 
 
 class Environments:
-    """The environment of each trial. Each distinct one is read once."""
-
     def __init__(self, trials: pd.DataFrame) -> None:
-        self._numbers = trials.groupby(list(WATCHED), dropna=False, sort=False).ngroup().to_numpy()
-        self._distinct = trials[list(WATCHED)][~pd.Series(self._numbers).duplicated()].to_numpy(dtype=object)
-        self._read: dict[int, dict[str, str]] = {}
-        self._nodes = pd.factorize(trials["nodes"])[0]
+        self._of = Distinct(trials, WATCHED, lambda values: dict(_recorded(values))).of
+        self._nodes = numbered(trials, ["nodes"])
 
     def changes_near(self, history: History, night: int) -> tuple[EnvironmentChange, ...]:
         nearest: dict[str, EnvironmentChange] = {}
@@ -51,6 +49,8 @@ class Environments:
         }
         for near in (night + offset for offset in NIGHTS_AROUND if 0 < night + offset < len(history.levels)):
             for field, value in nights[near].items():
+                if value == nights[near - 1].get(field):
+                    continue
                 span = _SETTLED_NIGHTS if is_pool and field in _OF_THE_NODE else 1
                 before, after = (
                     [nights[other].get(field) for other in range(start, start + span) if other in nights]
@@ -70,12 +70,6 @@ class Environments:
     def _of_most(self, rows: Ints) -> dict[str, str]:
         counts = Counter(item for row in rows for item in self._of(row).items())
         return {field: value for (field, value), count in counts.items() if 2 * count > len(rows)}
-
-    def _of(self, row: int) -> dict[str, str]:
-        number = int(self._numbers[row])
-        if number not in self._read:
-            self._read[number] = dict(_recorded(self._distinct[number]))
-        return self._read[number]
 
 
 def _recorded(values: Any) -> Iterator[tuple[str, str]]:

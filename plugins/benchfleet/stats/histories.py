@@ -8,18 +8,17 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from scipy.ndimage import median_filter
 
 from benchfleet.schema.metrics import Metric
-from benchfleet.stats.cuts import LASTING_NIGHTS, LEAST_NOISE, Floats, without_spikes
+from benchfleet.stats.cuts import Proposal, proposals
 from benchfleet.stats.declared import as_declared, fact_column, scaled
+from benchfleet.stats.distinct import numbered
+from benchfleet.stats.night_levels import night_levels, night_shares
 from benchfleet.stats.offset_model import OffsetModel
-
-Ints = NDArray[np.int64]
+from benchfleet.stats.runs import Floats, Ints, Runs, median
+from benchfleet.stats.spikes import LASTING_NIGHTS, without_spikes
 
 DAY_US = 86_400_000_000
-STRAY_TRIAL_SIGMAS = 4.0
 
 
 def to_levels(metric: Metric, values: Floats) -> Floats:
@@ -59,6 +58,8 @@ class History:
     left_out: int
     rows: Ints
     """Of every trial, night after night."""
+    proposal: Proposal
+    """Where it may have steps, unless it is a share's or a pool's."""
     pool: OffsetModel | None = None
     """Where the nights ran on several nodes. Their offsets are then taken out of the levels."""
 
@@ -80,17 +81,18 @@ class History:
         """
         # A peer's trials of the same night may start some hours earlier.
         nights = self.starts_us.searchsorted(edges_us - self._lead_us)
-        counts, fewest = np.diff(nights), LASTING_NIGHTS if lasting else 1
-        sums = self._sums if lasting else _running_sums(self.raw_levels)
-        return np.diff(sums[nights]) / np.where(counts >= fewest, counts, np.nan)
+        counts, fewest = nights[..., 1:] - nights[..., :-1], LASTING_NIGHTS if lasting else 1
+        sums = (self.running_sums if lasting else _running_sums(self.raw_levels))[nights]
+        return (sums[..., 1:] - sums[..., :-1]) / np.where(counts >= fewest, counts, np.nan)
 
     @cached_property
-    def _sums(self) -> Floats:
+    def running_sums(self) -> Floats:
+        """Of the levels before each night, and of all."""
         return _running_sums(self.levels)
 
     @cached_property
     def _lead_us(self) -> int:
-        return min(int(np.median(np.diff(self.starts_us))), DAY_US) // 2
+        return min(int(median(self.starts_us[1:] - self.starts_us[:-1])), DAY_US) // 2
 
 
 def histories(
@@ -105,84 +107,80 @@ def histories(
     counted = (trials["usable"] & ~trials["unstable"]).to_numpy()
     # A night without a time has no place in a history.
     timed = trials["night_at"].notna().to_numpy()
-    usual = _numbered(trials, ["history_id"]), _numbered(trials, ["history_id", *keys])
+    grouped: dict[tuple[str, ...], tuple[Ints, Ints, Ints]] = {}
     for metric in metrics:
         values = trials[metric.column].to_numpy()
-        rows = np.flatnonzero(timed & ~np.isnan(values) & (counted | metric.is_share))
-        if not (values[rows].any() if metric.is_share else len(rows)):
+        has_value = timed & ~np.isnan(values) & (counted | metric.is_share)
+        if not (has_value & (values != 0) if metric.is_share else has_value).any():
             continue
-        cases, owners = usual
-        if (unit := fact_column(metric, "unit")) in trials:  # In another unit it is another quantity.
-            cases, owners = (_numbered(trials, ["history_id", unit, *more]) for more in ((), keys))
-        left_out = np.bincount(owners, weights=~counted)
-        rows = rows[np.lexsort((nights[rows], owners[rows]))]
-        by_case: dict[int, list[tuple[Ints, Ints]]] = {}
-        for own in np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1):
-            firsts = np.flatnonzero(np.diff(nights[own], prepend=-1))
-            if len(firsts) >= LASTING_NIGHTS:
-                by_case.setdefault(int(cases[own[0]]), []).append((own, firsts))
-        for fleet in by_case.values():
-            # Hosts are set against each other, so they share one scale.
-            every = np.concatenate([own for own, _ in fleet])
-            found = scaled(as_declared(trials, metric, every[:1]), values[every])
-            yield [
-                history_of(found, own, firsts, values, times_us, int(left_out[owners[own[0]]]))
-                for own, firsts in fleet
-            ]
+        # In another unit it is another quantity.
+        of_case = ("history_id", *(unit for unit in [fact_column(metric, "unit")] if unit in trials))
+        if of_case not in grouped:
+            cases, owners = numbered(trials, of_case), numbered(trials, [*of_case, *keys])
+            grouped[of_case] = cases, owners, np.lexsort((nights, owners, cases))
+        cases, owners, order = grouped[of_case]
+        if not len(rows := _of_lasting_histories(order[has_value[order]], owners, nights)):
+            continue
+        by_night = Runs.of(owners[rows], nights[rows])
+        by_owner = Runs.of(owners[rows[by_night.firsts]])
+        first_rows = rows[by_night.firsts[by_owner.firsts]]
+        fleets, own_metrics = Runs.of(cases[first_rows]), []
+        # Hosts are set against each other, so they share one scale.
+        for own, count in zip(Runs.of(cases[rows]).slices, fleets.counts.tolist(), strict=True):
+            own_metrics += [scaled(as_declared(trials, metric, rows[own][:1]), values[rows[own]])] * count
+        left_out = np.bincount(owners[~counted], minlength=owners.max() + 1)[owners[first_rows]].tolist()
+        found = histories_of(own_metrics, rows, by_night, by_owner, values, times_us, left_out)
+        yield from (found[fleet] for fleet in fleets.slices)
 
 
-def history_of(
-    metric: Metric, rows: Ints, firsts: Ints, values: Floats, times_us: Ints, left_out: int
-) -> History:
-    """`firsts` are the positions in `rows` at which nights start."""
-    trial_levels, counts = to_levels(metric, values[rows]), np.diff(firsts, append=len(rows))
-    if metric.is_share:
-        levels, variances = np.add.reduceat(trial_levels, firsts) / counts, np.zeros(len(firsts))
+def histories_of(
+    metrics: Sequence[Metric],
+    rows: Ints,
+    nights: Runs,
+    owners: Runs,
+    values: Floats,
+    times_us: Ints,
+    left_out: Sequence[int],
+) -> list[History]:
+    """`nights` are runs of `rows`, and `owners` runs of nights. Each owner has its scale of one metric."""
+    trials = Runs.sized(owners.sums(nights.counts))
+    trial_levels = values[rows]
+    for metric, own in zip(metrics, trials.slices, strict=True):
+        trial_levels[own] = to_levels(metric, trial_levels[own])
+    if metrics[0].is_share:
+        raw = night_shares(trial_levels, nights)
+        levels, proposed = raw.means, [Proposal([], 0)] * len(metrics)
     else:
-        levels, variances, _ = night_levels(trial_levels, firsts)
-    return History(
-        metric=metric,
-        starts_us=times_us[rows[firsts]],
-        levels=levels if metric.is_share else without_spikes(levels),
-        raw_levels=levels,
-        lowest_trials=np.minimum.reduceat(trial_levels, firsts),
-        highest_trials=np.maximum.reduceat(trial_levels, firsts),
-        counts=counts,
-        trial_variances=variances,
-        first_rows=rows[firsts],
-        last_rows=rows[firsts + counts - 1],
-        left_out=left_out,
-        rows=rows,
-    )
+        raw = night_levels(trial_levels, nights, owners)
+        levels = without_spikes(raw.means, owners)
+        proposed = proposals(levels, owners)
+    first_rows, last_rows = rows[nights.firsts], rows[nights.lasts]
+    starts_us = times_us[first_rows]
+    return [
+        History(
+            metric=metrics[number],
+            starts_us=starts_us[own],
+            levels=levels[own],
+            raw_levels=raw.means[own],
+            lowest_trials=raw.lowest[own],
+            highest_trials=raw.highest[own],
+            counts=nights.counts[own],
+            trial_variances=raw.variances[own],
+            first_rows=first_rows[own],
+            last_rows=last_rows[own],
+            left_out=left_out[number],
+            rows=rows[trials.slices[number]],
+            proposal=proposed[number],
+        )
+        for number, own in enumerate(owners.slices)
+    ]
+
+
+def _of_lasting_histories(rows: Ints, owners: Ints, nights: Ints) -> Ints:
+    own = owners[rows]
+    is_lasting = np.bincount(own[Runs.of(own, nights[rows]).firsts]) >= LASTING_NIGHTS
+    return rows[is_lasting[own]]
 
 
 def _running_sums(levels: Floats) -> Floats:
-    return np.concatenate(([0.0], np.cumsum(levels)))
-
-
-def _numbered(trials: pd.DataFrame, keys: list[str]) -> Ints:
-    return np.asarray(trials.groupby(keys, dropna=False, sort=False).ngroup(), dtype=np.int64)
-
-
-def night_levels(levels: Floats, firsts: Ints) -> tuple[Floats, Floats, NDArray[np.bool_]]:
-    """Each night's mean without its stray trials, that mean's variance, and which trials were kept.
-
-    A median would also ignore strays, but it is noisier, and small steps would be placed less well.
-    """
-    counts = np.diff(firsts, append=len(levels))
-    nights = np.repeat(np.arange(len(firsts)), counts)
-    same_night = nights[1:] == nights[:-1]
-    if not same_night.any():
-        return levels, np.zeros(len(levels)), np.ones(len(levels), bool)
-    # Half of all moves of normal noise are under 0.954 standard deviations.
-    noise = max(float(np.median(np.abs(np.diff(levels)[same_night]))) / 0.954, LEAST_NOISE)
-    ordered = levels[np.lexsort((levels, nights))]
-    lows, highs = ordered[firsts + (counts - 1) // 2], ordered[firsts + counts // 2]
-    medians = (lows + highs) / 2
-    # When a night's two middle trials disagree, the nights around it say which is the stray.
-    nearer = np.where(median_filter(medians, 5, mode="mirror") > medians, highs, lows)
-    medians = np.where(highs - lows > 1.5 * STRAY_TRIAL_SIGMAS * noise, nearer, medians)
-    deviations = levels - medians[nights]
-    kept = np.abs(deviations) <= STRAY_TRIAL_SIGMAS * noise
-    kept_counts = np.maximum(np.bincount(nights, kept), 1)
-    return medians + np.bincount(nights, deviations * kept) / kept_counts, noise**2 / kept_counts, kept
+    return np.concatenate(([0.0], levels.cumsum()))

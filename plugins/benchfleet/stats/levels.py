@@ -8,10 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+from benchfleet.stats.runs import Floats, Ints
 
 _PRIOR_OF_STEPS = (0.3, 0.55, 0.15)
 """Of none, one and two."""

@@ -1,10 +1,11 @@
 """Whose history a step is in."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
+from benchfleet.stats.distinct import Distinct
 from benchfleet.stats.marks import Identity, Mark, Scope
 from benchfleet.stats.steps import Step
 from benchfleet.stats.trials import text
@@ -27,14 +28,9 @@ class TrialNames(NamedTuple):
         return self.host, self.nodes
 
 
-class Names:
+class Names(Distinct[TrialNames]):
     def __init__(self, trials: pd.DataFrame) -> None:
-        self._trials = trials
-        self._columns = [trials[name].array for name in TrialNames._fields]
-
-    def of(self, row: int) -> TrialNames:
-        values: list[Any] = [text(column[row]) for column in self._columns]
-        return TrialNames(*values)
+        super().__init__(trials, TrialNames._fields, lambda values: TrialNames._make(map(text, values)))
 
     def identity(self, step: Step, scope: Scope, of_node: bool = False) -> Identity:
         history = step.history
@@ -55,5 +51,7 @@ class Names:
 
     @cached_property
     def _case_ids(self) -> dict[str, frozenset[str]]:
-        pairs = self._trials[["history_id", "case_id"]].drop_duplicates()
-        return {str(key): frozenset(own) for key, own in pairs.groupby("history_id")["case_id"]}
+        found: dict[str, frozenset[str]] = {}
+        for history_id, case_id in {(row[0], row[1]) for row in self.rows}:
+            found[history_id] = found.get(history_id, frozenset()) | {case_id}
+        return found

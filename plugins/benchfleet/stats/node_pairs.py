@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, stdtr, stdtrit
 from scipy.stats import rankdata
 
-from benchfleet.stats.cuts import LEAST_NOISE, Floats
 from benchfleet.stats.effect import Effect, Sample, uncertainty, welch
-from benchfleet.stats.histories import Ints
 from benchfleet.stats.nights import FEWEST_TRIALS
+from benchfleet.stats.runs import Floats, Ints
+from benchfleet.stats.spikes import LEAST_NOISE
 
 
 class Sides(NamedTuple):

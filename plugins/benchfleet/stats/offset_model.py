@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchfleet.stats.cuts import LEAST_NOISE, Floats
+from benchfleet.stats.runs import Floats
+from benchfleet.stats.spikes import LEAST_NOISE
 
 # A few nights can't say how far nodes differ, nor how noisy a node is. These stand in, with the weight of a
 # few observations. They also keep a move from one node to another from being taken for a step.

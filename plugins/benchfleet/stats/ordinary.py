@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchfleet.stats.cuts import Floats, robust_sigma
-from benchfleet.stats.histories import Ints
+from benchfleet.stats.runs import Floats, Ints
+from benchfleet.stats.spikes import robust_sigma
 
 FEWEST_PEERS = 3
 SIGMAS = 3.7

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.stats.fingerprint import UNSET, differences
-from benchfleet.stats.histories import Ints
+from benchfleet.stats.runs import Ints
 from benchfleet.stats.trials import ENVIRONMENT
 
 COMPARED_WITH_EARLIEST = ("campaign_id", *ENVIRONMENT)

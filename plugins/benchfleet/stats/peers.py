@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchfleet.stats.histories import History, Ints
+from benchfleet.stats.histories import History
 from benchfleet.stats.marks import Scope
+from benchfleet.stats.runs import Ints, median
 from benchfleet.stats.steps import Step
 
 # How long before and after a step the peers are looked at.
@@ -34,12 +35,12 @@ def peers_of(steps: list[Step], fleet: list[History]) -> list[Peers]:
     for provisional in {step.provisional for step in steps}:
         alike = [step for step in steps if step.provisional == provisional]
         edges_us = np.array([_window_us(step) for step in alike])
-        moves = np.array([np.diff(peer.mean_levels(edges_us, not provisional))[:, 0] for peer in fleet])
-        for step, column in zip(alike, moves.T, strict=True):
+        means = np.array([peer.mean_levels(edges_us, not provisional) for peer in fleet])
+        for step, column in zip(alike, (means[..., 1] - means[..., 0]).T, strict=True):
             others = np.delete(column, fleet.index(step.history))
             others, size = others[~np.isnan(others)], step.levels[1] - step.levels[0]
-            median = float(np.median(others)) if len(others) else None
-            found[step] = Peers(len(others), int((others / size >= 0.5).sum()), median)
+            usual = median(others) if len(others) else None
+            found[step] = Peers(len(others), int((others / size >= 0.5).sum()), usual)
     return [found[step] for step in steps]
 
 

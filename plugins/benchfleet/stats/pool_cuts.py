@@ -9,24 +9,21 @@ import numpy as np
 
 from benchfleet.stats.cuts import (
     FALSE_ALERT_CHANCE,
-    LASTING_NIGHTS,
     NIGHTLY_FALSE_ALERT_CHANCE,
-    SPIKE_SIGMAS,
-    Floats,
     likeliest_cut,
-    robust_sigma,
     strengths_of,
     with_proposed,
-    without_spikes,
 )
 from benchfleet.stats.offset_model import ASSUMED_WEIGHT, OffsetModel, PoolNights
+from benchfleet.stats.runs import Floats, Runs
+from benchfleet.stats.spikes import LASTING_NIGHTS, SPIKE_SIGMAS, robust_sigma, without_spikes
 
 _PROPOSAL_ROUNDS = 2
 _MOST_SPIKE_SHARE = 0.1
 
 
 def fitted(nights: PoolNights) -> OffsetModel:
-    levels = without_spikes(nights.levels)
+    levels = without_spikes(nights.levels, Runs.sized([len(nights.levels)]))
     # Starting without cuts, a node that was first used after a step would take it all for its offset.
     model = OffsetModel(nights, with_proposed(levels, []), np.flatnonzero(levels != nights.levels).tolist())
     # Each cut makes the offsets more exact, which can bring out further cuts and spikes.

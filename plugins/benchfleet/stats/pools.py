@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.schema.metrics import Metric
-from benchfleet.stats.cuts import LASTING_NIGHTS, Floats
-from benchfleet.stats.histories import History, Ints, histories, history_of, night_levels
+from benchfleet.stats.distinct import numbered
+from benchfleet.stats.histories import History, histories, histories_of
+from benchfleet.stats.night_levels import night_levels
 from benchfleet.stats.offset_model import ASSUMED_NOISE, ASSUMED_SPREAD, ASSUMED_WEIGHT, PoolNights
 from benchfleet.stats.peers import peers_of
 from benchfleet.stats.pool_cuts import fitted, levels_without_offsets
+from benchfleet.stats.runs import Floats, Ints, Runs
+from benchfleet.stats.spikes import LASTING_NIGHTS
 from benchfleet.stats.steps import Step, steps_in
 from benchfleet.stats.trials import MACHINE
 
@@ -24,11 +27,12 @@ def host_histories(
     trials: pd.DataFrame, metrics: Sequence[Metric], by_node: bool = False
 ) -> Iterator[list[History]]:
     """As `histories` by host. The levels of a pool are those of its average node, unless it is `by_node`."""
-    nodes = np.asarray(pd.factorize(trials["nodes"], use_na_sentinel=False)[0], dtype=np.int64)
+    nodes = numbered(trials, ["nodes"])
+    has_pools = nodes.any()
     for fleet in histories(trials, MACHINE if by_node else ["host"], metrics):
         yield [
             _pooled(history, nodes[history.rows], trials)
-            if np.ptp(nodes[history.rows]) and not history.metric.is_share
+            if has_pools and not history.metric.is_share and np.ptp(nodes[history.rows])
             else history
             for history in fleet
         ]
@@ -47,18 +51,21 @@ def _pooled(history: History, nodes: Ints, trials: pd.DataFrame) -> History:
     metric, values = history.metric, trials[history.metric.column].to_numpy()
     times_us = np.asarray(trials["night_at"].astype("int64"), dtype=np.int64)
     nights = np.repeat(np.arange(len(history.counts)), history.counts)
-    by_node = np.lexsort((nights, nodes))
-    rows, nodes, nights = history.rows[by_node], nodes[by_node], nights[by_node]
-    firsts = np.flatnonzero(np.diff(nights, prepend=-1) | np.diff(nodes, prepend=-1))
-    visits = history_of(metric, rows, firsts, values, times_us, 0)
+    order = np.lexsort((nights, nodes))
+    rows, nodes, nights = history.rows[order], nodes[order], nights[order]
+    by_visit = Runs.of(nights, nodes)
+    firsts = by_visit.firsts
+    [visits] = histories_of([metric], rows, by_visit, Runs.sized([len(firsts)]), values, times_us, [0])
 
-    node_firsts = np.flatnonzero(np.diff(nodes[firsts], prepend=-1))
-    of_nodes = {
-        int(start): history_of(metric, rows[own[0] : own[-1]], own[:-1] - own[0], values, times_us, 0)
-        for start, end in zip(node_firsts, [*node_firsts[1:], len(firsts)], strict=True)
-        if len(own := np.append(firsts, len(rows))[start : end + 1]) > LASTING_NIGHTS
+    by_node = Runs.of(nodes[firsts])
+    count = len(by_node.counts)
+    of_nodes = histories_of([metric] * count, rows, by_visit, by_node, values, times_us, [0] * count)
+    lasting = {
+        start: own
+        for start, own in zip(by_node.firsts.tolist(), of_nodes, strict=True)
+        if len(own.levels) >= LASTING_NIGHTS
     }
-    offset_starts = np.sort([*node_firsts, *_own_steps(of_nodes)])
+    offset_starts = np.sort([*by_node.firsts, *_own_steps(lasting)])
     offset_numbers = offset_starts.searchsorted(np.arange(len(firsts)), "right") - 1
 
     by_night = np.argsort(nights[firsts], kind="stable")
@@ -108,7 +115,8 @@ def _offsets_within_nights(levels: Floats, nights: Ints, numbers: Ints) -> tuple
 
     Returns the visits that are no strays, the offsets, and how their remaining errors move each night.
     """
-    firsts, kept = np.flatnonzero(np.diff(nights, prepend=-1)), np.arange(len(levels))
+    by_night, kept = Runs.of(nights), np.arange(len(levels))
+    firsts, whole = by_night.firsts, Runs.sized([len(by_night.firsts)])
     for round in range(_STRAY_ROUNDS):
         ran = np.zeros((len(firsts), numbers.max() + 1))
         ran[nights[kept], numbers[kept]] = 1
@@ -122,7 +130,7 @@ def _offsets_within_nights(levels: Floats, nights: Ints, numbers: Ints) -> tuple
         weight = max(centred @ centred / max(contrasts, 1), ASSUMED_SPREAD**2) / noise
         unknown_shares = 1 / (1 + weight * sizes * known)
         offsets = axes @ (weight * unknown_shares * along)
-        typical = np.flatnonzero(night_levels(levels - offsets[numbers], firsts)[2])
+        typical = np.flatnonzero(night_levels(levels - offsets[numbers], by_night, whole).kept)
         if round == _STRAY_ROUNDS - 1 or np.array_equal(typical, kept):
             break
         kept = typical

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from benchfleet.stats.cuts import LASTING_NIGHTS, LEAST_NOISE, LONGEST_SPIKE_RUN, Floats
 from benchfleet.stats.histories import History
 from benchfleet.stats.nights import FEWEST_TRIALS
+from benchfleet.stats.runs import Floats
+from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE, LONGEST_SPIKE_RUN
 
 FEWEST_EARLIER_NIGHTS = 5
 # For each night's look, so that a season of them stays well inside the budget for false alerts.
@@ -26,10 +27,12 @@ def provisional_night(history: History, cuts: Sequence[int], least_step: float) 
     nights, start = len(history.levels), cuts[-1] if cuts else 0
     least_step = max(least_step, LEAST_MOVE)
     earliest = max(FEWEST_EARLIER_NIGHTS, start + LASTING_NIGHTS - 1, nights - LONGEST_SPIKE_RUN)
-    if earliest >= nights or np.ptp(np.append(history.levels[start:], history.raw_levels[-1])) < least_step:
-        return None
-    for night in range(earliest, nights):
-        level = float(history.levels[start:night].mean())
+    before = history.running_sums.item(start)
+    latest_low, latest_high = history.lowest_trials.item(-1), history.highest_trials.item(-1)
+    for night, total in enumerate(history.running_sums[earliest:nights].tolist(), earliest):
+        level = (total - before) / (night - start)
+        if max(latest_low - level, level - latest_high) < least_step:  # Most histories go no further.
+            continue
         above, below = (
             history.lowest_trials[night:].min() - level,
             level - history.highest_trials[night:].max(),

@@ -6,8 +6,9 @@ import numpy as np
 from scipy.special import bdtr, gammaln
 from scipy.stats import hypergeom
 
-from benchfleet.stats.cuts import LASTING_NIGHTS, Floats
-from benchfleet.stats.histories import History, Ints
+from benchfleet.stats.histories import History
+from benchfleet.stats.runs import Floats, Ints
+from benchfleet.stats.spikes import LASTING_NIGHTS
 
 # Shared between the nights on which the rise could have begun.
 FALSE_ALERT_CHANCE = 0.003

@@ -14,11 +14,12 @@ import pandas as pd
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import SHARES, judged_metrics
-from benchfleet.stats.cuts import Floats, robust_sigma
-from benchfleet.stats.histories import History, change_pct, from_level, histories
+from benchfleet.stats.histories import change_pct, from_level, histories
 from benchfleet.stats.marks import Identity, Mark, Marks
-from benchfleet.stats.naming import Names
+from benchfleet.stats.naming import Names, TrialNames
 from benchfleet.stats.peers import peers_of
+from benchfleet.stats.runs import Floats, Runs
+from benchfleet.stats.spikes import robust_sigma
 from benchfleet.stats.steps import Step, steps_in
 from benchfleet.stats.trials import MACHINE, prepared
 
@@ -83,7 +84,8 @@ def find_sick_hosts(
     if not (least_pct > 0 and least_c > 0):
         raise BadInput(f"the least signs of sickness must be above 0, not {least_pct}% and {least_c} °C")
     trials, baselines = prepared(results), Marks(accepted)
-    trials = trials[trials["host"].notna()].reset_index(drop=True)
+    if trials["host"].hasnans:
+        trials = trials[trials["host"].notna()].reset_index(drop=True)
     names, sick = Names(trials), []
     for signs in (*_worse_levels(trials, names, least_pct, least_c), *_risen_shares(trials, names)):
         sick += [row for row in signs if row.identity not in baselines][:1]
@@ -98,18 +100,30 @@ def _worse_levels(
 ) -> Iterator[list[SickHost]]:
     for fleet in histories(trials, _CARDS, judged_metrics(SYMPTOMS)):
         least = least_c / 100 if fleet[0].metric.is_temperature else float(np.log1p(least_pct / 100))
-        owners = {history: names.of(history.first_rows[0]) for history in fleet}
-        for history, own in owners.items() if len(fleet) > 1 else ():
-            steps = [
-                step for step in steps_in(history, least / 2, FALSE_ALERT_CHANCE) if not step.provisional
-            ]
-            if steps:
-                # The same model of GPU on other machines or, failing that, the other GPUs of this one.
-                alike = [
-                    peer for peer in fleet if peer is not history and owners[peer].gpu_name == own.gpu_name
-                ]
-                peers = [peer for peer in alike if owners[peer].machine != own.machine] or alike
-                yield list(_unhealed(steps, peers, least, names))
+        stepped = {
+            number: steps
+            for number, history in enumerate(fleet if len(fleet) > 1 else ())
+            if (steps := [s for s in steps_in(history, least / 2, FALSE_ALERT_CHANCE) if not s.provisional])
+        }
+        if not stepped:
+            continue
+        owners = [names.of(history.first_rows[0]) for history in fleet]
+        edges_us = [
+            fleet[n].edges_us([0, *(s.night for s in own), own[-1].end]) for n, own in stepped.items()
+        ]
+        spans, all_edges_us = Runs.sized([len(own) for own in edges_us]), np.concatenate(edges_us)
+        means = np.array([history.mean_levels(all_edges_us) for history in fleet])
+        for (number, steps), span in zip(stepped.items(), spans.slices, strict=True):
+            yield list(
+                _unhealed(steps, means[_peers(number, owners), span.start : span.stop - 1], least, names)
+            )
+
+
+def _peers(number: int, owners: list[TrialNames]) -> list[int]:
+    """The same model of GPU on other machines or, failing that, the other GPUs of this one."""
+    own = owners[number]
+    alike = [peer for peer, theirs in enumerate(owners) if peer != number and theirs.gpu_name == own.gpu_name]
+    return [peer for peer in alike if owners[peer].machine != own.machine] or alike
 
 
 def _risen_shares(trials: pd.DataFrame, names: Names) -> Iterator[list[SickHost]]:
@@ -126,13 +140,13 @@ def _risen_shares(trials: pd.DataFrame, names: Names) -> Iterator[list[SickHost]
                 ]
 
 
-def _unhealed(steps: list[Step], peers: list[History], least: float, names: Names) -> Iterator[SickHost]:
-    """The steps for the worse since which every level has been worse than the peers' moves explain."""
-    history = steps[0].history
-    sign = history.metric.worse_sign
+def _unhealed(steps: list[Step], theirs: Floats, least: float, names: Names) -> Iterator[SickHost]:
+    """The steps for the worse since which every level has been worse than the peers' moves explain.
+
+    `theirs` has a row for each peer: its mean before the first step, and after each.
+    """
+    sign = steps[0].history.metric.worse_sign
     own = np.array([steps[0].levels[0], *(step.levels[1] for step in steps)])
-    edges_us = history.edges_us([0, *(step.night for step in steps), steps[-1].end])
-    theirs = np.array([peer.mean_levels(edges_us) for peer in peers]).reshape(len(peers), len(own))
     for index, step in enumerate(steps):
         peer_moves = theirs[:, index + 1 :] - theirs[:, [index]]
         peer_moves = peer_moves[~np.isnan(peer_moves[:, -1])]

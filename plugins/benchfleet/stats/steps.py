@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from benchfleet.stats import pool_cuts
-from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, LASTING_NIGHTS, find_cuts, sure_cuts
+from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, find_cuts, sure_cuts
 from benchfleet.stats.histories import History, change_pct, from_level
 from benchfleet.stats.provisional import provisional_night
 from benchfleet.stats.rises import standing_rises
+from benchfleet.stats.spikes import LASTING_NIGHTS
 
 # How far a step's estimated night may shift before it counts as another step.
 SHIFT_NIGHTS = 14
@@ -86,5 +87,5 @@ def lasting_cuts(history: History, least_step: float, chance: float) -> tuple[li
     if history.pool:
         model = pool_cuts.pruned(history.pool, least_step, chance)
         return model.cuts, pool_cuts.sure_cuts(model)
-    cuts = find_cuts(history.levels, history.trial_variances, least_step, chance)
+    cuts = find_cuts(history.levels, history.trial_variances, history.proposal, least_step, chance)
     return cuts, sure_cuts(history.levels, history.trial_variances, cuts)

@@ -8,10 +8,11 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from benchfleet.schema.metrics import judged_metrics, own_names
-from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, LASTING_NIGHTS
+from benchfleet.stats.cuts import FALSE_ALERT_CHANCE
 from benchfleet.stats.histories import History, change_pct
 from benchfleet.stats.pools import host_histories
 from benchfleet.stats.provisional import FEWEST_EARLIER_NIGHTS, noise_around_levels, provisional_night
+from benchfleet.stats.spikes import LASTING_NIGHTS
 from benchfleet.stats.steps import lasting_cuts
 
 NEEDLESS_RERUN_CHANCE = 0.02

@@ -11,7 +11,9 @@ import pandas as pd
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import JUDGED, METRICS, OWN_PREFIX
 from benchfleet.stats.declared import is_fact
+from benchfleet.stats.distinct import first_rows, numbered
 from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, night_numbers, node_set
+from benchfleet.stats.runs import Ints
 from benchfleet.stats.stability import is_unstable
 
 REQUIRED = ("trial_id", "campaign_id", "case_id", "job", "started_at")
@@ -85,11 +87,12 @@ def prepared(results: pd.DataFrame, unstable_pct: float = 20.0) -> pd.DataFrame:
     ]
     trials = results.reindex(columns=list(dict.fromkeys([*COLUMNS, *asked_for, "campaign_started_at"])))
     for name in ("started_at", "campaign_started_at"):
-        trials[name] = pd.to_datetime(trials[name], utc=True, format="ISO8601").dt.as_unit("us")
+        trials[name] = pd.to_datetime(trials[name], utc=True, format="ISO8601", cache=False).dt.as_unit("us")
     for name in METRICS.keys() & set(trials.columns):
         values = trials[name].astype("float64")
         trials[name] = values.where(((values > 0) | METRICS[name].can_be_zero) & np.isfinite(values))
-    trials["history_id"] = trials["case_id"].where(trials["history_id"].isna(), trials["history_id"])
+    if trials["history_id"].hasnans:
+        trials["history_id"] = trials["history_id"].astype(object).fillna(trials["case_id"].astype(object))
     return _with_shares(with_nights(trials, unstable_pct))
 
 
@@ -98,40 +101,57 @@ def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
 
     Nights are numbered in time order. Those in which nothing ran are dated by their campaign.
     """
-    order = [name for name in ("started_at", "repetition", "trial_id") if name in trials]
-    trials = trials.sort_values(order, ignore_index=True)
+    trials = _in_time_order(trials)
     trials["usable"] = _each_ending(trials, is_usable)
-    starts = trials["started_at"]
-    runs = trials.groupby(["case_id", "host", "campaign_id"], dropna=False, sort=False).ngroup()
+    starts, runs = trials["started_at"], numbered(trials, ["case_id", "host", "campaign_id"])
     numbers = np.zeros(len(trials), dtype=np.int64)
-    is_long = starts.groupby(runs).transform("max") - starts.groupby(runs).transform("min") >= NIGHT
-    for _, own in trials[is_long & (trials["source"] != MEASURED_SOURCE)].groupby(runs):
+    is_long = (starts - _earliest(starts, runs) >= NIGHT) & (trials["source"] != MEASURED_SOURCE)
+    for _, own in trials[in_long := np.isin(runs, runs[is_long])].groupby(runs[in_long]):
         moments = [None if pd.isna(start) else start for start in own["started_at"]]
         numbers[own.index] = night_numbers(moments, text(own["source"].iloc[0]))
     trials["night_of_campaign"] = numbers
-    nights = runs.groupby([runs, numbers], sort=False).ngroup()
-    night_at = starts.groupby(nights).transform("min")
-    night_at = night_at.fillna(starts.groupby(trials["campaign_id"]).transform("min"))
+    nights = numbered(trials, [runs, numbers]) if numbers.any() else runs
+    night_at = _earliest(starts, nights).fillna(_earliest(starts, numbered(trials, ["campaign_id"])))
     trials["night_at"] = night_at.fillna(trials.get("campaign_started_at", night_at))
-    trials["night"] = nights.groupby([trials["night_at"], nights], dropna=False).ngroup()
+    in_order = trials["night_at"].take(first_rows(nights)).array.argsort(kind="stable")
+    trials["night"] = np.argsort(in_order)[nights]
     trials["nodes"] = trials["nodes"].map({n: node_set(n) for n in trials["nodes"].dropna().unique()})
     trials["unstable"] = in_unstable_group(trials, trials["night"], unstable_pct)
     return trials
+
+
+def _in_time_order(trials: pd.DataFrame) -> pd.DataFrame:
+    """Sorting by text is slow, so only the trials that started together are."""
+    trials = trials.reset_index(drop=True)
+    tied = trials.loc[trials["started_at"].duplicated(keep=False)]
+    tied = tied.sort_values([name for name in ("repetition", "trial_id") if name in trials])
+    order = np.arange(len(trials))
+    order[np.sort(tied.index)] = tied.index
+    order = order[trials["started_at"].array.take(order).argsort(kind="stable")]
+    return trials.take(order).reset_index(drop=True)
+
+
+def _earliest(starts: "pd.Series[Any]", groups: Ints) -> "pd.Series[Any]":
+    """For each trial, the start of the first in its group. Those with no start come last."""
+    return starts.take(first_rows(groups)[groups]).set_axis(starts.index)
 
 
 def in_unstable_group(
     trials: pd.DataFrame, groups: "pd.Series[int]", threshold_pct: float
 ) -> "pd.Series[bool]":
     """Nodes differ, so each node's part of a group is judged by itself."""
-    groups = trials.groupby([groups, "nodes"], dropna=False, sort=False).ngroup()
-    durations_s = trials["duration_s"].where(trials["usable"])
-    by_group = durations_s.groupby(groups)
+    numbers = numbered(trials, [groups, "nodes"])
+    durations_s = trials["duration_s"].where(trials["usable"]).to_numpy(np.float64)
+    longest_s, shortest_s = np.full((2, numbers.max(initial=0) + 1), np.nan)
+    np.fmax.at(longest_s, numbers, durations_s)
+    np.fmin.at(shortest_s, numbers, durations_s)
     # Most groups are too narrow to be unstable, and need no closer look.
-    wide = by_group.transform("max") > by_group.transform("min") * (1 + threshold_pct / 100)
+    wide = (longest_s > shortest_s * (1 + threshold_pct / 100))[numbers]
     candidates: dict[int, list[float]] = {}
-    for group, duration_s in zip(groups[wide].tolist(), durations_s[wide].tolist(), strict=True):
+    for group, duration_s in zip(numbers[wide].tolist(), durations_s[wide].tolist(), strict=True):
         candidates.setdefault(group, []).append(duration_s)
-    return groups.isin([group for group, values in candidates.items() if is_unstable(values, threshold_pct)])
+    unstable = [group for group, values in candidates.items() if is_unstable(values, threshold_pct)]
+    return pd.Series(np.isin(numbers, unstable), index=trials.index)
 
 
 def _with_shares(trials: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,77 @@
+"""Many short sequences in one long array. With thousands of them, a NumPy call for each takes too long."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """They follow one another with no gap, and none is empty."""
+
+    firsts: Ints
+    counts: Ints
+
+    @classmethod
+    def of(cls, *keys: Ints) -> Self:
+        """A run starts wherever any key changes."""
+        is_first = np.zeros(len(keys[0]), bool)
+        is_first[:1] = True
+        for key in keys:
+            is_first[1:] |= key[1:] != key[:-1]
+        firsts = np.flatnonzero(is_first)
+        return cls(firsts, np.diff(firsts, append=len(is_first)))
+
+    @classmethod
+    def sized(cls, counts: Any) -> Self:
+        counts = np.asarray(counts, np.int64)
+        return cls(np.cumsum(counts) - counts, counts)
+
+    @cached_property
+    def lasts(self) -> Ints:
+        return self.firsts + self.counts - 1
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        return list(map(slice, self.firsts.tolist(), (self.lasts + 1).tolist()))
+
+    def spread(self, of_runs: NDArray[Any]) -> NDArray[Any]:
+        """Each run's value, at all of its positions."""
+        return np.repeat(of_runs, self.counts)
+
+    def sums(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.add.reduceat(values, self.firsts)
+
+    def sorted(self, values: Floats) -> Floats:
+        """Each run by itself."""
+        ordered = np.empty_like(values)
+        for _, positions in blocks(self.firsts, self.counts):
+            ordered[positions] = np.sort(values[positions])
+        return ordered
+
+    def moves(self, values: Floats) -> Floats:
+        """How far the next value is from each. It is infinite at a run's end, and so sorts last."""
+        moves = np.empty_like(values)
+        np.abs(values[1:] - values[:-1], out=moves[:-1])
+        moves[self.lasts] = np.inf
+        return moves
+
+
+def blocks(firsts: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """For each length: which stretches have it, and their positions, in a row for each."""
+    for count in np.flatnonzero(np.bincount(counts)).tolist():
+        chosen = np.flatnonzero(counts == count)
+        yield chosen, firsts[chosen, None] + np.arange(count)
+
+
+def median(values: NDArray[Any]) -> float:
+    """NumPy's takes ten times as long on a short array."""
+    ordered = np.sort(values)
+    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
