@@ -7,7 +7,9 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +27,7 @@ from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.case_statistics import CASE_COLUMNS
 from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.store.warehouse.load import note_new_version
 from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.suite.base import canonical_json, digest
@@ -40,7 +43,12 @@ QUERY_LIMIT_MS, ANALYSIS_LIMIT_S, ANALYSIS_LIMIT_MIB = 200, 10, 500
 
 
 def fill(
-    warehouse: Warehouse, cases: int = 75, hosts: int = 50, nights: int = NIGHTS, seed: int = 2026
+    warehouse: Warehouse,
+    cases: int = 75,
+    hosts: int = 50,
+    nights: int = NIGHTS,
+    seed: int = 2026,
+    before_last_night: Callable[[], object] = lambda: None,
 ) -> int:
     """Fills a migrated, empty PostgreSQL warehouse with one suite's nights. Returns the number of trials.
 
@@ -54,13 +62,17 @@ def fill(
     )
     with warehouse.writing() as connection:
         _copy(connection, schema.null_reasons, reasons)
-        for night in range(nights):
-            trials = _night(planned, night, night >= 2 * nights // 3, generator)
+    for night in range(nights):
+        if night == nights - 1:
+            # Autovacuum would have done this as the nights went by.
+            with warehouse.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+                connection.exec_driver_sql("VACUUM ANALYZE")
+            before_last_night()
+        trials = _night(planned, night, night >= 2 * nights // 3, generator)
+        with warehouse.writing() as connection:
             for table, rows in {schema.trials: trials, **_details(trials)}.items():
                 _copy(connection, table, rows)
-    # Autovacuum would have done this as the nights went by.
-    with warehouse.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.exec_driver_sql("VACUUM ANALYZE")
+            note_new_version(connection, trials["campaign_id"].iloc[0])
     return nights * len(planned)
 
 
@@ -224,11 +236,22 @@ def timed_analysis(settings: Settings) -> tuple[float, float, float]:
     return time.perf_counter() - started_s, time.process_time() - started_cpu_s, peak_kib / 1024
 
 
-def measure(warehouse: Warehouse, settings: Settings) -> bool:
-    """Prints the figures, and returns whether they are within the limits."""
+def report_analysis(settings: Settings, name: str) -> tuple[float, float]:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         analysis_s, cpu_s, peak_mib = pool.apply(timed_analysis, (settings,))
-    print(f"analysis: {analysis_s:.1f} s ({cpu_s:.1f} s of CPU outside PostgreSQL), {peak_mib:.0f} MiB")
+    print(
+        f"{name}: {analysis_s:.1f} s ({cpu_s:.1f} s of CPU outside PostgreSQL), {peak_mib:.0f} MiB",
+        flush=True,
+    )
+    return analysis_s, peak_mib
+
+
+def measure(warehouse: Warehouse, settings: Settings) -> bool:
+    """Prints the figures, and returns whether they are within the limits."""
+    analysis_s, peak_mib = report_analysis(settings, "the last night's analysis")
+    print(
+        f"its cache: {sum(path.stat().st_size for path in warehouse.cache.iterdir()) / 2**20:.0f} MiB on disk"
+    )
     print("changes:", run_sql(warehouse, "SELECT scope, COUNT(*) FROM changes GROUP BY scope")[1])
     print("sick hosts:", run_sql(warehouse, "SELECT host, COUNT(*) FROM sick_hosts GROUP BY host")[1])
     within = analysis_s < ANALYSIS_LIMIT_S and peak_mib < ANALYSIS_LIMIT_MIB
@@ -256,7 +279,8 @@ def main() -> None:
         settings = Settings(Path(folder), SHIPPED / "include", warehouse_url=server.new_database())
         warehouse, started_s = Warehouse.of(settings), time.perf_counter()
         migrate(warehouse)
-        trials = fill(warehouse, nights=options.nights, seed=options.seed)
+        first_analysis = partial(report_analysis, settings, "the night before, with nothing cached")
+        trials = fill(warehouse, nights=options.nights, seed=options.seed, before_last_night=first_analysis)
         print(f"filled with {trials:,} trials in {time.perf_counter() - started_s:.0f} s", flush=True)
         if not measure(warehouse, settings):
             raise SystemExit(

@@ -1,19 +1,20 @@
 """Adding to a frame of trials the metrics that are read only on demand, and what suites declared of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from benchfleet.results.filters import Filter
-from benchfleet.results.reading import read_results
+from benchfleet.results.reading import frame_of, read_results
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, metric_named, own_metric
 from benchfleet.stats.declared import fact_column
+from benchfleet.stats.distinct import numbered
 from benchfleet.stats.nights import MEASURED_SOURCE
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.metric_rows import StoredNames, rows_of_metric
 
-_STORED = ("trial_id", "value", "unit", "better", "is_declared")
+_STORED = {"value": "float64", "unit": "str", "better": "str", "is_declared": "boolean"}
 
 
 def meanings(name: str, stored: StoredNames) -> list[Metric]:
@@ -22,25 +23,40 @@ def meanings(name: str, stored: StoredNames) -> list[Metric]:
     return [METRICS[name], *own] if name in METRICS else own
 
 
-def with_metrics(
-    trials: pd.DataFrame, warehouse: Warehouse, wanted: Filter, metrics: Iterable[Metric], stored: StoredNames
+def with_stored(
+    trials: pd.DataFrame, warehouse: Warehouse, wanted: Filter, metrics: Sequence[Metric], stored: StoredNames
 ) -> pd.DataFrame:
-    """`wanted` selects these trials, or more."""
-    metrics = [metric for metric in dict.fromkeys(metrics) if metric.is_own or metric.name in METRICS]
+    """With what each trial itself says of these metrics. `wanted` selects these trials, or more."""
     if columns := [metric.name for metric in metrics if not metric.is_own and metric.name not in trials]:
         more = read_results(warehouse, wanted, ["trial_id", *columns])
         trials = trials.join(more.set_index("trial_id"), on="trial_id")
-    metrics = [metric for metric in metrics if metric.is_own or metric.name in stored.declared]
-    if not metrics:
-        return trials
-    jobs = _Jobs(trials)
-    added: dict[str, Any] = {}
-    with warehouse.reading() as connection:
-        conditions = wanted.conditions(connection)
-        for metric in metrics:
+    for metric in _with_rows(metrics, stored):
+        with warehouse.reading() as connection:
             name = metric.label if metric.is_own else metric.name
-            added |= jobs.columns(metric, rows_of_metric(connection, name, _STORED, conditions))
+            rows = rows_of_metric(connection, name, ["trial_id", *_STORED], wanted.conditions(connection))
+        found = frame_of(rows, {"trial_id": "str", **_STORED}).set_index("trial_id")
+        trials = trials.join(found.add_prefix(_prefix(metric)), on="trial_id")
+    return trials
+
+
+def with_declarations(trials: pd.DataFrame, metrics: Sequence[Metric], stored: StoredNames) -> pd.DataFrame:
+    """In place of what `with_stored` added: the values, and what holds for each whole job."""
+    if not (metrics := _with_rows(metrics, stored)):
+        return trials
+    jobs, trials = _Jobs(trials), trials.copy(deep=False)
+    added: dict[str, Any] = {}
+    for metric in metrics:
+        found = pd.DataFrame({name: trials.pop(_prefix(metric) + name) for name in _STORED})
+        added |= jobs.columns(metric, found.astype({"unit": object, "better": object}))
     return pd.concat([trials, pd.DataFrame(added, index=trials.index)], axis=1)
+
+
+def _with_rows(metrics: Sequence[Metric], stored: StoredNames) -> list[Metric]:
+    return [metric for metric in metrics if metric.is_own or metric.name in stored.declared]
+
+
+def _prefix(metric: Metric) -> str:
+    return f"{metric.column}:stored:"
 
 
 def watched(trials: pd.DataFrame, besides: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
@@ -59,19 +75,16 @@ class _Jobs:
     """A job's latest declaration holds for its past too, so a direction can be added or corrected."""
 
     def __init__(self, trials: pd.DataFrame) -> None:
-        ordered = trials[["trial_id", "suite", "job", "source", "started_at"]]
-        ordered = ordered.sort_values("started_at", na_position="first")
-        self._ids, self._numbers = (
-            ordered["trial_id"],
-            ordered.groupby(["suite", "job"], dropna=False).ngroup(),
+        ordered = trials[["suite", "job", "source", "started_at"]].sort_values(
+            "started_at", na_position="first"
         )
+        self._order, self._numbers = ordered.index, numbered(ordered, ["suite", "job"])
         # Imports declare nothing, which must not end the watch.
         self._can_declare = ordered["source"] == MEASURED_SOURCE
 
-    def columns(self, metric: Metric, rows: Sequence[Any]) -> dict[str, Any]:
-        found = pd.DataFrame(rows, columns=list(_STORED)).set_index("trial_id").reindex(self._ids)
-        found.index = self._ids.index
-        found["is_declared"] = found["is_declared"].eq(True).astype("float64").where(self._can_declare)
+    def columns(self, metric: Metric, found: pd.DataFrame) -> dict[str, Any]:
+        found = found.reindex(self._order)
+        found["is_declared"] = found["is_declared"].fillna(False).astype("float64").where(self._can_declare)
         found["better"] = found["better"].fillna("").where(found["is_declared"] == 1)
         jobs = found.groupby(self._numbers)
         columns: dict[str, Any] = {

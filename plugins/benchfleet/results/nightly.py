@@ -6,15 +6,16 @@ from uuid import uuid4
 
 import pandas as pd
 
+from benchfleet.results.cached_trials import CachedTrials
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
 from benchfleet.results.parts import parts
 from benchfleet.results.records import Kind, read_marks, write_record
-from benchfleet.results.results import Results
+from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import JUDGED, PER_STEP, SPEED_AND_ENERGY
 from benchfleet.stats.changes import Change, not_yet_alerted
 from benchfleet.stats.marks import Mark, Marks
-from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost
+from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
 from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE, text
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
@@ -37,14 +38,14 @@ def analyse(
 ) -> list[str]:
     """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
     with warehouse.analysing():
-        wanted = Filter() if suite is None else Filter({"suite": [suite]})
+        selection = Selection(warehouse, store, Filter(), _COLUMNS)
+        cached = CachedTrials(warehouse.cache, selection.stored_trials, [_COLUMNS, selection.stored_names])
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
-        for part in parts(warehouse, wanted):
-            selection = Results.of(warehouse, store).select(part, _COLUMNS)
-            # To a filter, `none` also means no suite.
-            changes += [row for row in selection.changes() if suite in (None, row.suite)]
-            sick += [row for row in selection.sick_hosts() if suite in (None, row.suite)]
-            names |= _case_names(selection.histories, suite)
+        for part in parts(warehouse, suite):
+            if not (trials := selection.as_histories(cached.of(part))).empty:
+                changes += selection.changes_in(trials)
+                sick += find_sick_hosts(trials, selection.accepted)
+                names |= _case_names(trials)
         _replace_answers(warehouse, suite, changes, sick)
 
         news = _news(store, changes, sick, names, airflow_url)
@@ -57,9 +58,10 @@ def analyse(
     return [message for _, message, _ in news]
 
 
-def _case_names(trials: pd.DataFrame, suite: str | None) -> dict[str, str]:
-    own = trials[["case_id", "suite", "job", "parameters"]].drop_duplicates("case_id")
-    cases = (own if suite is None else own[own["suite"] == suite]).to_numpy(dtype=object)
+def _case_names(trials: pd.DataFrame) -> dict[str, str]:
+    cases = (
+        trials[["case_id", "suite", "job", "parameters"]].drop_duplicates("case_id").to_numpy(dtype=object)
+    )
     return {case_id: case_name(*map(text, rest)) for case_id, *rest in cases}
 
 

@@ -1,32 +1,46 @@
 """Splitting a large warehouse into parts that can be analysed one after another."""
 
-import sqlalchemy as sa
+from collections import Counter
+from typing import NamedTuple
 
-from benchfleet.results.filters import Filter
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.renames import with_other_names
-from benchfleet.store.warehouse.schema import trials
+from benchfleet.store.warehouse.schema import job_versions, renamed_jobs
 
 # An analysis holds about 2 KiB for each trial.
 MOST_TRIALS = 50_000
 # SQLite refuses a condition of a thousand terms.
-_MOST_JOBS = 200
+MOST_TERMS = 200
 
 
-def parts(warehouse: Warehouse, wanted: Filter) -> list[Filter]:
-    """No answer looks beyond one job, under all its names, so a job is never split."""
+class Job(NamedTuple):
+    suite: str | None
+    name: str
+
+
+Part = dict[Job, dict[str, str]]
+"""For each job, the version of its trials in each campaign."""
+
+
+def parts(warehouse: Warehouse, suite: str | None) -> list[Part]:
+    """Of one suite, or of everything. No answer looks beyond one job, under all its names."""
+    query = job_versions.select()
     with warehouse.reading() as connection:
-        query = sa.select(trials.c.job, sa.func.count()).where(*wanted.conditions(connection))
-        left = dict(connection.execute(query.group_by(trials.c.job)).all())
-        if sum(left.values()) <= MOST_TRIALS:
-            return [wanted]
-        groups: list[dict[str, int]] = [{}]
-        for job in sorted(left):
-            names = [job]
-            while (joined := with_other_names(connection, names)) != names:
-                names = joined
-            own, last = {name: left.pop(name) for name in names if name in left}, groups[-1]
-            if last and own and (sum((last | own).values()) > MOST_TRIALS or len(last) >= _MOST_JOBS):
-                groups.append({})
-            groups[-1] |= own
-    return [Filter({**wanted.values, "job": list(group)}) for group in groups]
+        rows = connection.execute(
+            query if suite is None else query.where(job_versions.c.suite == suite)
+        ).all()
+        first_names = {Job(*job): first for *job, first in connection.execute(renamed_jobs.select())}
+    wholes: dict[tuple[str | None, str], Part] = {}
+    sizes: Counter[Job] = Counter()
+    for campaign_id, own_suite, name, trials, version in rows:
+        job = Job(own_suite, name)
+        whole = wholes.setdefault((own_suite, first_names.get(job, name)), {})
+        whole.setdefault(job, {})[campaign_id] = version
+        sizes[job] += trials
+    found: list[Part] = []
+    for whole in wholes.values():
+        joined = found[-1] | whole if found else {}
+        if 0 < len(joined) <= MOST_TERMS and sum(sizes[job] for job in joined) <= MOST_TRIALS:
+            found[-1] = joined
+        else:
+            found.append(whole)
+    return found

@@ -28,11 +28,11 @@ def read_results(
         query = sa.select(*selected).where(*wanted.conditions(connection))
         query = query if set_aside_too else query.where(trials.c.set_aside.is_(None))
         batches = connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions()
-        frames = [_frame(rows, dtypes) for rows in batches]
-    return pd.concat(frames, ignore_index=True) if frames else _frame([], dtypes)
+        frames = [frame_of(rows, dtypes) for rows in batches]
+    return pd.concat(frames, ignore_index=True) if frames else frame_of([], dtypes)
 
 
-def _frame(rows: Sequence[Sequence[object]], dtypes: dict[str, str]) -> pd.DataFrame:
+def frame_of(rows: Sequence[Sequence[object]], dtypes: dict[str, str]) -> pd.DataFrame:
     columns = zip(*rows, strict=True) if rows else [()] * len(dtypes)
     return pd.DataFrame(
         {name: pd.Series(values, dtype=dtypes[name]) for name, values in zip(dtypes, columns, strict=True)}

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import Gate, sick_host_gate
-from benchfleet.results.more_metrics import meanings, watched, with_metrics
+from benchfleet.results.more_metrics import meanings, watched, with_declarations, with_stored
 from benchfleet.results.reading import read_results
 from benchfleet.results.records import read_marks
 from benchfleet.results.remarks import read_annotations, with_leads
-from benchfleet.schema.metrics import METRICS, PER_STEP, SPEED_AND_ENERGY, judged_metrics, own_metric
+from benchfleet.schema.metrics import METRICS, PER_STEP, SPEED_AND_ENERGY, Metric, judged_metrics, own_metric
+from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.changes import Change, find_changes
 from benchfleet.stats.compare import COMPARED, compare
 from benchfleet.stats.comparison import Comparison
@@ -55,12 +57,28 @@ class Selection:
         """The other hosts and earlier nights too. Hosts and `since` only choose among the answers."""
         with self.warehouse.reading() as connection:
             wanted = self.wanted.with_peers_and_past(connection)
+        return self.as_histories(self.stored_trials(wanted))
+
+    def stored_trials(self, wanted: Filter) -> pd.DataFrame:
+        """Nothing in a row depends on another trial."""
+        trials = read_results(self.warehouse, wanted, self.columns)
+        return with_stored(trials, self.warehouse, wanted, self._meant(self._in_histories), self.stored_names)
+
+    def as_histories(self, stored_trials: pd.DataFrame) -> pd.DataFrame:
+        trials = with_declarations(stored_trials, self._meant(self._in_histories), self.stored_names)
+        numbers, campaign_ids = pd.factorize(trials["campaign_id"])
+        trials["campaign_started_at"] = self._campaign_starts.reindex(campaign_ids).array.take(numbers)
+        return prepared(trials, self.warehouse.unstable_pct)
+
+    @cached_property
+    def _campaign_starts(self) -> "pd.Series[Any]":
+        with self.warehouse.reading() as connection:
             rows = connection.execute(sa.select(campaigns.c.campaign_id, campaigns.c.started_at))
-            starts = {row.campaign_id: row.started_at for row in rows}
-        results = self._with(read_results(self.warehouse, wanted, self.columns), wanted, self._in_histories)
-        by_campaign = pd.to_datetime(pd.Series(starts), utc=True)
-        results["campaign_started_at"] = by_campaign.reindex(results["campaign_id"]).array
-        return prepared(results, self.warehouse.unstable_pct)
+            return pd.to_datetime(pd.Series({row.campaign_id: row.started_at for row in rows}), utc=True)
+
+    @cached_property
+    def _annotations(self) -> list[Annotation]:
+        return read_annotations(self.warehouse)
 
     @cached_property
     def accepted(self) -> list[Mark]:
@@ -81,25 +99,35 @@ class Selection:
     def trials_with(self, metrics: Sequence[str], usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
         """With the metrics asked for, or else the usual and the declared ones. Also those metrics' names."""
         judged_metrics(metrics, self.stored_names.own)
-        return self._chosen(self._with(self.trials, self.wanted, metrics or usual), metrics, usual)
+        meant, stored = self._meant(metrics or usual), self.stored_names
+        trials = with_stored(self.trials, self.warehouse, self.wanted, meant, stored)
+        return self._chosen(with_declarations(trials, meant, stored), metrics, usual)
 
     def histories_with(
         self, metrics: Sequence[str], usual: Sequence[str] = SPEED_AND_ENERGY
     ) -> tuple[pd.DataFrame, list[str]]:
         """As `trials_with`."""
+        return self._chosen(self._histories_having(metrics), metrics, usual)
+
+    def _histories_having(self, metrics: Sequence[str]) -> pd.DataFrame:
         judged_metrics(metrics, self.stored_names.own)
         has_them = {*self._in_histories, *(METRICS.keys() & self.columns)}
         if more := [name for name in metrics if name not in has_them]:
             self._in_histories += more
             vars(self).pop("histories", None)
-        return self._chosen(self.histories, metrics, usual)
+        return self.histories
 
     def changes(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
         return self.shown(self.every_change(metrics, least_pct))
 
     def every_change(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
-        found = find_changes(*self.histories_with(metrics), self.accepted, least_pct)
-        return with_leads(found, read_annotations(self.warehouse))
+        return self.changes_in(self._histories_having(metrics), metrics, least_pct)
+
+    def changes_in(
+        self, histories: pd.DataFrame, metrics: Sequence[str] = (), least_pct: float = 1.0
+    ) -> list[Change]:
+        found = find_changes(*self._chosen(histories, metrics, SPEED_AND_ENERGY), self.accepted, least_pct)
+        return with_leads(found, self._annotations)
 
     def shown(self, changes: Sequence[Change]) -> list[Change]:
         return [row for row in changes if self.shows(row.host, row.first_at)]
@@ -128,10 +156,12 @@ class Selection:
             hosts.isin([host for host in hosts.unique() if self.wanted.has_host(text(host))])
         ]
 
-    def _with(self, trials: pd.DataFrame, wanted: Filter, names: Sequence[str]) -> pd.DataFrame:
+    def _meant(self, names: Sequence[str]) -> list[Metric]:
+        """These and the declared ones."""
         stored = self.stored_names
-        metrics = (metric for name in (*names, *stored.declared) for metric in meanings(name, stored))
-        return with_metrics(trials, self.warehouse, wanted, metrics, stored)
+        return list(
+            dict.fromkeys(one for name in (*names, *stored.declared) for one in meanings(name, stored))
+        )
 
     def _chosen(
         self, trials: pd.DataFrame, asked: Sequence[str], usual: Sequence[str]

@@ -42,7 +42,7 @@ def is_on_most_nodes(step: Step, trials: pd.DataFrame) -> bool:
     """Whether the trials that go wrong since a share rose are on most of a pool's nodes, and two at least."""
     history = step.history
     since = trials.iloc[history.rows[history.counts[: step.night].sum() :]]
-    went_wrong = since.groupby("nodes")[history.metric.name].any()
+    went_wrong = since.groupby("nodes", observed=True)[history.metric.name].any()
     return bool(went_wrong.sum() > max(len(went_wrong) / 2, 1))
 
 

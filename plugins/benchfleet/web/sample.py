@@ -42,7 +42,7 @@ def remove_sample(store: Store, warehouse: Warehouse) -> int:
         campaign_ids = {*(row.campaign_id for row in found), *_campaign_ids()}
         for table in (*schema.DETAILS.values(), trials):
             connection.execute(table.delete().where(table.c.trial_id.in_(own)))
-        for table in (schema.campaigns, schema.stops, schema.case_statistics):
+        for table in (schema.campaigns, schema.stops, schema.case_statistics, schema.job_versions):
             connection.execute(table.delete().where(table.c.campaign_id.in_(campaign_ids)))
         for campaign_id in campaign_ids:
             store.delete_folder(f"campaigns/{campaign_id}")

@@ -27,7 +27,9 @@ class WarehouseUnavailable(BenchfleetError):
 @dataclass(frozen=True)
 class Warehouse:
     engine: sa.Engine
-    unstable_pct: float = 20.0
+    unstable_pct: float
+    cache: Path
+    """A folder on this machine for copies of its rows."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -44,9 +46,8 @@ class Warehouse:
                 options = {"connect_timeout": 10}
             else:
                 raise ValueError
-            return cls(
-                sa.create_engine(url, poolclass=sa.NullPool, connect_args=options), settings.unstable_pct
-            )
+            engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args=options)
+            return cls(engine, settings.unstable_pct, settings.home / "cache/trials")
         except (sa.exc.ArgumentError, ValueError):
             raise BadInput(
                 "BENCHFLEET_WAREHOUSE: give sqlite:///FILE or postgresql://USER@HOST/NAME"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC
 from itertools import islice
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import sqlalchemy as sa
 
@@ -262,3 +263,15 @@ def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float)
     ]
     connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
     insert(connection, table, rows)
+    note_new_version(connection, campaign_id)
+
+
+def note_new_version(connection: sa.Connection, campaign_id: str) -> None:
+    """It is random, so that no other warehouse, and no backup that is restored and goes on, can repeat it."""
+    summary, versions = schema.case_statistics.c, schema.job_versions
+    keys = summary.campaign_id, summary.suite, summary.job
+    jobs = sa.select(*keys, sa.func.sum(summary.trials), sa.literal(uuid4().hex)).group_by(*keys)
+    connection.execute(versions.delete().where(versions.c.campaign_id == campaign_id))
+    connection.execute(
+        versions.insert().from_select(list(versions.c), jobs.where(summary.campaign_id == campaign_id))
+    )
