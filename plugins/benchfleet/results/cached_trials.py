@@ -1,126 +1,148 @@
 """A local copy of the trials that the nightly analysis reads, so that it asks the warehouse only for news.
 
-Each job has one file, which names the version of each campaign in it. A file that is missing, damaged or of
+A file holds some campaigns of one job, and names the version of each. One that is missing, damaged or of
 another release is made again, so the folder may be deleted at any time.
 """
 
 import json
 import logging
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from benchfleet.results import parts
 from benchfleet.results.filters import NO_VALUE, Filter
-from benchfleet.results.parts import MOST_TERMS, Job, Part
+from benchfleet.results.parts import JobVersion
 from benchfleet.suite.base import digest
 
 _log = logging.getLogger(__name__)
+# A night rewrites only each job's last file.
+TRIALS_IN_A_FILE = 10_000
 _CHECKSUM_BYTES = 4
 
 
-@dataclass(frozen=True)
-class _Copy:
+class _File(NamedTuple):
+    path: Path
+    wanted: list[JobVersion]
     trials: pa.Table | None
     versions: dict[str, str]
+    """Of `trials`, by campaign."""
+
+    @property
+    def missing(self) -> list[JobVersion]:
+        return [one for one in self.wanted if self.versions.get(one.campaign_id) != one.version]
 
 
 class CachedTrials:
-    """`read` asks the warehouse. `layout` is anything that changes when the columns that it returns do."""
+    def __init__(
+        self,
+        folder: Path,
+        versions: Sequence[JobVersion],
+        read: Callable[[Filter], pd.DataFrame],
+        layout: object,
+    ) -> None:
+        """`read` asks the warehouse. `layout` is anything that changes when the columns that it returns do."""
+        self._folder, self._read = folder, read
+        self._layout = zlib.crc32(digest([version("benchfleet"), layout]).encode())
+        self._campaign_sizes: Counter[str] = Counter()
+        for one in versions:
+            self._campaign_sizes[one.campaign_id] += one.trials
+        self._read_or_reuse = lru_cache(maxsize=1)(self._from_warehouse)
 
-    def __init__(self, folder: Path, read: Callable[[Filter], pd.DataFrame], layout: object) -> None:
-        self._folder, self._read, self._layout = folder, read, digest([version("benchfleet"), layout])
-
-    def of(self, part: Part) -> pd.DataFrame:
+    def of(self, part: Sequence[JobVersion]) -> pd.DataFrame:
         """Text other than `trial_id` comes as categories."""
-        copies = {job: self._load(job) for job in part}
-        stale = {
-            job: [name for name, now in part[job].items() if copy.versions.get(name) != now]
-            for job, copy in copies.items()
-            if copy.versions != part[job]
-        }
-        tables = {job: copy.trials for job, copy in copies.items()}
-        fresh = self._fresh(stale) if stale else None
-        for job, campaign_ids in stale.items():
-            tables[job] = _updated(copies[job], _of_job(fresh, job, campaign_ids), part[job])
-            self._save(job, tables[job], part[job])
-        whole = pa.concat_tables(tables.values())
-        trials: pd.DataFrame = whole.to_pandas(
-            types_mapper={pa.bool_(): pd.BooleanDtype()}.get, use_threads=False
-        )
+        files = [self._load(path, wanted) for path, wanted in self._filed(part)]
+        missing = [one for file in files for one in file.missing]
+        fresh = self._fresh(missing) if missing else None
+        whole = pa.concat_tables([self._brought_up_to_date(file, fresh) for file in files])
+        types = {pa.bool_(): pd.BooleanDtype()}
+        trials: pd.DataFrame = whole.to_pandas(types_mapper=types.get, use_threads=False)
         return trials
 
-    def _fresh(self, stale: dict[Job, list[str]]) -> pa.Table:
-        """These jobs' trials in these campaigns, and perhaps more."""
-        values = {
-            "suite": {job.suite or NO_VALUE for job in stale},
-            "job": {job.name for job in stale},
-            "campaign_id": {name for campaign_ids in stale.values() for name in campaign_ids},
-        }
-        trials = self._read(
-            Filter({name: sorted(own) for name, own in values.items() if len(own) <= MOST_TERMS})
+    def _filed(self, part: Sequence[JobVersion]) -> Iterator[tuple[Path, list[JobVersion]]]:
+        earlier: Counter[tuple[str | None, str]] = Counter()
+        files: dict[tuple[str | None, str, int], list[JobVersion]] = {}
+        for one in part:
+            job = one.suite, one.job
+            files.setdefault((*job, earlier[job] // TRIALS_IN_A_FILE), []).append(one)
+            earlier[job] += one.trials
+        return ((self._folder / f"{digest(key)}.arrow", wanted) for key, wanted in files.items())
+
+    def _fresh(self, missing: list[JobVersion]) -> pa.Table:
+        """These trials, and perhaps more. Last night's are read once, for all jobs."""
+        campaign_ids = frozenset(one.campaign_id for one in missing)
+        is_small = sum(self._campaign_sizes[name] for name in campaign_ids) <= parts.MOST_TRIALS
+        suites = frozenset(one.suite or NO_VALUE for one in missing)
+        jobs = frozenset(one.job for one in missing)
+        return self._read_or_reuse(
+            suite=suites, campaign_id=campaign_ids, **({} if is_small else {"job": jobs})
         )
+
+    def _from_warehouse(self, **values: frozenset[str]) -> pa.Table:
+        wanted = {name: sorted(own) for name, own in values.items() if len(own) <= parts.MOST_TERMS}
+        trials = self._read(Filter(wanted))
         types = {name: pa.string() for name, dtype in trials.dtypes.items() if dtype.kind == "O"}
         return pa.table({name: pa.array(trials[name], types.get(name), from_pandas=True) for name in trials})
 
-    def _path(self, job: Job) -> Path:
-        return self._folder / f"{digest(job)}.arrow"
+    def _brought_up_to_date(self, file: _File, fresh: pa.Table) -> pa.Table:
+        versions = {one.campaign_id: one.version for one in file.wanted}
+        if file.versions == versions:
+            return file.trials
+        tables = [_as_categories(_own(fresh, file.missing))] if file.missing else []
+        if file.trials is not None:
+            current = [name for name, then in file.versions.items() if versions.get(name) == then]
+            tables.insert(0, file.trials.filter(_is_in(file.trials["campaign_id"], current)))
+        trials = pa.concat_tables(tables).unify_dictionaries().combine_chunks()
+        self._save(file.path, trials.replace_schema_metadata({"versions": json.dumps(versions)}))
+        return trials
 
-    def _load(self, job: Job) -> _Copy:
+    def _load(self, path: Path, wanted: list[JobVersion]) -> _File:
         try:
-            content = memoryview(self._path(job).read_bytes())
+            content = memoryview(path.read_bytes())
         except OSError:
-            return _Copy(None, {})
+            content = memoryview(b"")
         stream = content[:-_CHECKSUM_BYTES]
         if content[-_CHECKSUM_BYTES:] != self._checksum(stream):
-            return _Copy(None, {})
+            return _File(path, wanted, None, {})
         trials = pa.ipc.open_stream(stream).read_all()
-        return _Copy(trials, json.loads(trials.schema.metadata[b"versions"]))
+        return _File(path, wanted, trials, json.loads(trials.schema.metadata[b"versions"]))
 
-    def _save(self, job: Job, trials: pa.Table, versions: dict[str, str]) -> None:
-        trials, sink = (
-            trials.replace_schema_metadata({"versions": json.dumps(versions)}),
-            pa.BufferOutputStream(),
-        )
+    def _save(self, path: Path, trials: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, trials.schema) as writer:
             writer.write_table(trials)
-        stream = sink.getvalue()
+        stream = sink.getvalue().to_pybytes()
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with self._path(job).open("wb") as file:  # A torn file fails its checksum.
-                file.writelines([stream, self._checksum(stream)])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(stream + self._checksum(stream))  # A torn file fails its checksum.
         except OSError as error:
-            _log.warning("The next analysis will read job %s from the warehouse again: %s", job.name, error)
+            _log.warning("The next analysis will have to read these trials again: %s", error)
 
-    def _checksum(self, stream: Any) -> bytes:
-        """It covers the layout, so a file of another one reads as damaged."""
-        return zlib.crc32(stream, zlib.crc32(self._layout.encode())).to_bytes(_CHECKSUM_BYTES)
+    def _checksum(self, stream: bytes | memoryview) -> bytes:
+        """It starts from the layout, so a file of another one reads as damaged."""
+        return zlib.crc32(stream, self._layout).to_bytes(_CHECKSUM_BYTES)
 
 
-def _of_job(trials: pa.Table, job: Job, campaign_ids: list[str]) -> pa.Table:
-    is_own = pc.and_(_is_in(trials["suite"], [job.suite]), _is_in(trials["job"], [job.name]))
-    own = trials.filter(pc.and_(is_own, _is_in(trials["campaign_id"], campaign_ids)))
-    columns = zip(own.column_names, own.columns, strict=True)
+def _own(trials: pa.Table, of_one_job: list[JobVersion]) -> pa.Table:
+    first, campaign_ids = of_one_job[0], [one.campaign_id for one in of_one_job]
+    is_of_job = pc.and_(_is_in(trials["suite"], [first.suite]), _is_in(trials["job"], [first.job]))
+    return trials.filter(pc.and_(is_of_job, _is_in(trials["campaign_id"], campaign_ids)))
+
+
+def _as_categories(trials: pa.Table) -> pa.Table:
+    repeated = {field.name for field in trials.schema if field.type == pa.string()} - {"trial_id"}
+    names = trials.column_names
     return pa.table(
-        {
-            name: c.dictionary_encode() if c.type == pa.string() and name != "trial_id" else c
-            for name, c in columns
-        }
+        {name: trials[name].dictionary_encode() if name in repeated else trials[name] for name in names}
     )
-
-
-def _updated(copy: _Copy, fresh: pa.Table, versions: dict[str, str]) -> pa.Table:
-    if (kept := copy.trials) is None:
-        return fresh.combine_chunks()
-    if outdated := [name for name, then in copy.versions.items() if versions.get(name) != then]:
-        kept = kept.filter(pc.invert(_is_in(kept["campaign_id"], outdated)))
-    return pa.concat_tables([kept, fresh]).unify_dictionaries().combine_chunks()
 
 
 def _is_in(column: pa.ChunkedArray, values: list[Any]) -> pa.ChunkedArray:

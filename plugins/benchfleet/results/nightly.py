@@ -9,7 +9,7 @@ import pandas as pd
 from benchfleet.results.cached_trials import CachedTrials
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
-from benchfleet.results.parts import parts
+from benchfleet.results.parts import parts, versions_of
 from benchfleet.results.records import Kind, read_marks, write_record
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import JUDGED, PER_STEP, SPEED_AND_ENERGY
@@ -39,9 +39,10 @@ def analyse(
     """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
     with warehouse.analysing():
         selection = Selection(warehouse, store, Filter(), _COLUMNS)
-        cached = CachedTrials(warehouse.cache, selection.stored_trials, [_COLUMNS, selection.stored_names])
+        versions, layout = versions_of(warehouse, suite), [_COLUMNS, selection.stored_names]
+        cached = CachedTrials(warehouse.cache, versions, selection.stored_trials, layout)
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
-        for part in parts(warehouse, suite):
+        for part in parts(warehouse, versions):
             if not (trials := selection.as_histories(cached.of(part))).empty:
                 changes += selection.changes_in(trials)
                 sick += find_sick_hosts(trials, selection.accepted)

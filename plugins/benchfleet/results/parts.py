@@ -1,6 +1,5 @@
 """Splitting a large warehouse into parts that can be analysed one after another."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from benchfleet.store.warehouse.connection import Warehouse
@@ -12,35 +11,37 @@ MOST_TRIALS = 50_000
 MOST_TERMS = 200
 
 
-class Job(NamedTuple):
+class JobVersion(NamedTuple):
+    """Of one job's trials in one campaign."""
+
+    campaign_id: str
     suite: str | None
-    name: str
+    job: str
+    trials: int
+    version: str
 
 
-Part = dict[Job, dict[str, str]]
-"""For each job, the version of its trials in each campaign."""
-
-
-def parts(warehouse: Warehouse, suite: str | None) -> list[Part]:
-    """Of one suite, or of everything. No answer looks beyond one job, under all its names."""
-    query = job_versions.select()
+def versions_of(warehouse: Warehouse, suite: str | None) -> list[JobVersion]:
+    """Of one suite, or of everything, by campaign. A suite's campaign ids are in time order."""
+    query = job_versions.select().order_by(job_versions.c.campaign_id)
     with warehouse.reading() as connection:
-        rows = connection.execute(
-            query if suite is None else query.where(job_versions.c.suite == suite)
-        ).all()
-        first_names = {Job(*job): first for *job, first in connection.execute(renamed_jobs.select())}
-    wholes: dict[tuple[str | None, str], Part] = {}
-    sizes: Counter[Job] = Counter()
-    for campaign_id, own_suite, name, trials, version in rows:
-        job = Job(own_suite, name)
-        whole = wholes.setdefault((own_suite, first_names.get(job, name)), {})
-        whole.setdefault(job, {})[campaign_id] = version
-        sizes[job] += trials
-    found: list[Part] = []
-    for whole in wholes.values():
-        joined = found[-1] | whole if found else {}
-        if 0 < len(joined) <= MOST_TERMS and sum(sizes[job] for job in joined) <= MOST_TRIALS:
-            found[-1] = joined
-        else:
-            found.append(whole)
+        rows = connection.execute(query if suite is None else query.where(job_versions.c.suite == suite))
+        return [JobVersion(*row) for row in rows]
+
+
+def parts(warehouse: Warehouse, versions: list[JobVersion]) -> list[list[JobVersion]]:
+    """No answer looks beyond one job, under all its names, so a job is never split."""
+    with warehouse.reading() as connection:
+        first_names = {(suite, job): first for suite, job, first in connection.execute(renamed_jobs.select())}
+    jobs: dict[tuple[str | None, str], list[JobVersion]] = {}
+    for one in versions:
+        jobs.setdefault((one.suite, first_names.get((one.suite, one.job), one.job)), []).append(one)
+    found: list[list[JobVersion]] = []
+    room = 0
+    for own in jobs.values():
+        if (count := sum(one.trials for one in own)) > room:
+            found.append([])
+            room = MOST_TRIALS
+        found[-1] += own
+        room -= count
     return found

@@ -5,6 +5,7 @@ Proposing first matters: a step that is not yet cut looks like noise, and hides 
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -35,9 +36,10 @@ def proposals(levels: Floats, histories: Runs) -> list[Proposal]:
     """For each history, in levels without spikes."""
     noises = night_noises(levels, histories)
     found = [Proposal([], noise) for noise in noises.tolist()]
-    for cut in _proposed(levels, histories, noises).tolist():
-        own = histories.lasts.searchsorted(cut)
-        found[own].cuts.append(cut - int(histories.firsts[own]))
+    cuts = _proposed(levels, histories, noises)
+    owners = histories.lasts.searchsorted(cuts)
+    for owner, cut in zip(owners.tolist(), (cuts - histories.firsts[owners]).tolist(), strict=True):
+        found[owner].cuts.append(cut)
     return found
 
 
@@ -49,27 +51,20 @@ def with_proposed(levels: Floats, cuts: Sequence[int]) -> list[int]:
 
 def find_cuts(
     levels: Floats, trial_variances: Floats, proposal: Proposal, least_step: float, false_alert_chance: float
-) -> list[int]:
-    """The first night of each new level.
+) -> tuple[list[int], list[int]]:
+    """The first night of each new level, and those of them that stand out enough to alert on.
 
     `trial_variances` is how unsure each night's level is from the noise between its trials.
     """
     cuts = proposal.cuts
     while cuts:
         cuts = _place(levels, cuts, proposal.noise)
-        strengths = strengths_of(levels, trial_variances, cuts, least_step, false_alert_chance)
+        evidence = evidence_for(levels, trial_variances, cuts)
+        strengths = evidence.strengths(least_step, false_alert_chance)
         if strengths.min() >= 1:
-            break
+            return cuts, evidence.sure(cuts)
         del cuts[int(strengths.argmin())]
-    return cuts
-
-
-def sure_cuts(levels: Floats, trial_variances: Floats, cuts: list[int]) -> list[int]:
-    """Those that stand out enough to alert on."""
-    if not cuts:
-        return []
-    strengths = strengths_of(levels, trial_variances, cuts, 0, NIGHTLY_FALSE_ALERT_CHANCE)
-    return [cut for cut, strength in zip(cuts, strengths, strict=True) if strength >= 1]
+    return [], []
 
 
 def _proposed(levels: Floats, stretches: Runs, noises: Floats) -> Ints:
@@ -138,38 +133,41 @@ def likeliest_cut(gains: Floats, noise: float) -> int:
     return LASTING_NIGHTS + int(np.convolve(odds, NEAR_MISS_WORTH)[2:-2].argmax())
 
 
-def strengths_of(
-    levels: Floats,
-    trial_variances: Floats,
-    cuts: list[int],
-    least_step: float,
-    false_alert_chance: float,
-    extra_variances: Floats | float = 0.0,
-    freedoms: Floats | None = None,
-) -> Floats:
-    """Each step's size over the size that it needs.
+class Evidence(NamedTuple):
+    """For each step of one history."""
 
-    Where more than the levels was fitted, each step has `extra_variances`, and its own degrees of freedom.
-    """
-    starts = np.array([0, *cuts])
-    lengths = np.diff([*starts, len(levels)])
-    means = np.add.reduceat(levels, starts) / lengths
-    residuals = levels - np.repeat(means, lengths)
+    sizes: Floats
+    variances: Floats
+    freedoms: Floats | int
+    nights: int
+
+    def strengths(self, least_step: float, false_alert_chance: float) -> Floats:
+        """Each step's size over the size that it needs."""
+        # Any night could have been the step, so the chance is shared between them.
+        sigmas = -stdtrit(self.freedoms, false_alert_chance / (2 * self.nights))
+        strengths: Floats = self.sizes / np.maximum(sigmas * np.sqrt(self.variances), least_step)
+        return strengths
+
+    def sure(self, cuts: list[int]) -> list[int]:
+        return list(compress(cuts, (self.strengths(0, NIGHTLY_FALSE_ALERT_CHANCE) >= 1).tolist()))
+
+
+def evidence_for(levels: Floats, trial_variances: Floats, cuts: list[int]) -> Evidence:
+    edges = np.array([0, *cuts, len(levels)])
+    starts, lengths = edges[:-1], edges[1:] - edges[:-1]
+    means, of_trials = np.add.reduceat(levels, starts) / lengths, np.add.reduceat(trial_variances, starts)
+    residuals = levels - means.repeat(lengths)
     freedom = len(levels) - len(starts)
     variance = max(float(residuals @ residuals) / freedom, LEAST_NOISE**2)
     # Noise between trials is new every night. Only the rest can wander.
-    wandering = max(variance - float(trial_variances.mean()), variance / 2)
+    wandering = max(variance - float(of_trials.sum()) / len(levels), variance / 2)
     # Each fitted level soaks up some of the wander: give it back.
     covariance = float(residuals[1:] @ residuals[:-1]) / freedom + 2 * variance * len(starts) / len(levels)
     excess = max(covariance / wandering - ASSUMED_CORRELATION, 0)
     correlation = ASSUMED_CORRELATION + excess * len(levels) / (len(levels) + ASSUMED_NIGHTS)
     variances = wandering * _wander(min(correlation, 0.9), lengths) / lengths
-    variances += np.add.reduceat(trial_variances, starts) / lengths**2
-    # Any night could have been the step, so the chance is shared between them.
-    sigmas = -stdtrit(freedom if freedoms is None else freedoms, false_alert_chance / (2 * len(levels)))
-    needed = np.maximum(sigmas * np.sqrt(variances[1:] + variances[:-1] + extra_variances), least_step)
-    strengths: Floats = np.abs(np.diff(means)) / needed
-    return strengths
+    variances += of_trials / lengths**2
+    return Evidence(np.abs(means[1:] - means[:-1]), variances[1:] + variances[:-1], freedom, len(levels))
 
 
 def _wander(correlation: float, nights: Ints) -> Floats:

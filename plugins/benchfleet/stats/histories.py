@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.cuts import Proposal, proposals
@@ -19,6 +20,7 @@ from benchfleet.stats.runs import Floats, Ints, Runs, median
 from benchfleet.stats.spikes import LASTING_NIGHTS, without_spikes
 
 DAY_US = 86_400_000_000
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def to_levels(metric: Metric, values: Floats) -> Floats:
@@ -68,7 +70,7 @@ class History:
         return self.rows[start : start + self.counts[night]]
 
     def started_at(self, night: int) -> datetime:
-        return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=int(self.starts_us[night]))
+        return _EPOCH + timedelta(microseconds=self.starts_us.item(night))
 
     def edges_us(self, nights: Sequence[int]) -> Ints:
         """When these nights start. The night after the last may be among them."""
@@ -102,35 +104,55 @@ def histories(
     if trials.empty:
         return
     times_us = np.asarray(trials["night_at"].astype("int64"), dtype=np.int64)
-    nights = trials["night"].to_numpy()
     # An unstable night has no one level.
     counted = (trials["usable"] & ~trials["unstable"]).to_numpy()
     # A night without a time has no place in a history.
     timed = trials["night_at"].notna().to_numpy()
-    grouped: dict[tuple[str, ...], tuple[Ints, Ints, Ints]] = {}
+    layouts: dict[tuple[str, ...], _Layout] = {}
     for metric in metrics:
         values = trials[metric.column].to_numpy()
         has_value = timed & ~np.isnan(values) & (counted | metric.is_share)
         if not (has_value & (values != 0) if metric.is_share else has_value).any():
             continue
         # In another unit it is another quantity.
-        of_case = ("history_id", *(unit for unit in [fact_column(metric, "unit")] if unit in trials))
-        if of_case not in grouped:
-            cases, owners = numbered(trials, of_case), numbered(trials, [*of_case, *keys])
-            grouped[of_case] = cases, owners, np.lexsort((nights, owners, cases))
-        cases, owners, order = grouped[of_case]
-        if not len(rows := _of_lasting_histories(order[has_value[order]], owners, nights)):
+        unit = fact_column(metric, "unit")
+        of_case = ("history_id", unit) if unit in trials else ("history_id",)
+        if of_case not in layouts:
+            layouts[of_case] = _Layout(trials, of_case, keys)
+        layout = layouts[of_case]
+        rows, nights, owners = layout.lasting(has_value)
+        if not len(rows):
             continue
-        by_night = Runs.of(owners[rows], nights[rows])
-        by_owner = Runs.of(owners[rows[by_night.firsts]])
-        first_rows = rows[by_night.firsts[by_owner.firsts]]
-        fleets, own_metrics = Runs.of(cases[first_rows]), []
+        first_rows = rows[nights.firsts[owners.firsts]]
+        fleets, own_metrics = Runs.of(layout.cases[first_rows]), []
         # Hosts are set against each other, so they share one scale.
-        for own, count in zip(Runs.of(cases[rows]).slices, fleets.counts.tolist(), strict=True):
+        of_fleets = Runs.sized(fleets.sums(owners.sums(nights.counts)))
+        for own, count in zip(of_fleets.slices, fleets.counts.tolist(), strict=True):
             own_metrics += [scaled(as_declared(trials, metric, rows[own][:1]), values[rows[own]])] * count
-        left_out = np.bincount(owners[~counted], minlength=owners.max() + 1)[owners[first_rows]].tolist()
-        found = histories_of(own_metrics, rows, by_night, by_owner, values, times_us, left_out)
+        left_out = np.bincount(layout.owners[~counted], minlength=len(trials))[layout.owners[first_rows]]
+        found = histories_of(own_metrics, rows, nights, owners, values, times_us, left_out.tolist())
         yield from (found[fleet] for fleet in fleets.slices)
+
+
+class _Layout:
+    """The trials by case, owner and night, which is the same for most metrics."""
+
+    def __init__(self, trials: pd.DataFrame, of_case: Sequence[str], keys: Sequence[str]) -> None:
+        self.cases, self.owners = numbered(trials, of_case), numbered(trials, [*of_case, *keys])
+        nights = trials["night"].to_numpy()
+        self._order = np.lexsort((nights, self.owners, self.cases))
+        self._nights = Runs.of(self.owners[self._order], nights[self._order])
+        self._owners = Runs.of(self.owners[self._order[self._nights.firsts]])
+
+    def lasting(self, has_value: NDArray[np.bool_]) -> tuple[Ints, Runs, Runs]:
+        """The rows with a value, of owners with enough such nights. Also their nights, and those nights' owners."""
+        is_kept = has_value[self._order]
+        trials = self._nights.sums(is_kept)
+        nights = self._owners.sums(trials > 0)
+        if (is_short := nights < LASTING_NIGHTS).any():
+            trials[self._owners.spread(is_short)] = 0
+            is_kept &= self._nights.spread(trials > 0)
+        return self._order[is_kept], Runs.sized(trials[trials > 0]), Runs.sized(nights[~is_short])
 
 
 def histories_of(
@@ -176,11 +198,7 @@ def histories_of(
     ]
 
 
-def _of_lasting_histories(rows: Ints, owners: Ints, nights: Ints) -> Ints:
-    own = owners[rows]
-    is_lasting = np.bincount(own[Runs.of(own, nights[rows]).firsts]) >= LASTING_NIGHTS
-    return rows[is_lasting[own]]
-
-
 def _running_sums(levels: Floats) -> Floats:
-    return np.concatenate(([0.0], levels.cumsum()))
+    sums = np.zeros(len(levels) + 1)
+    np.add.accumulate(levels, out=sums[1:])
+    return sums

@@ -9,9 +9,9 @@ import numpy as np
 
 from benchfleet.stats.cuts import (
     FALSE_ALERT_CHANCE,
-    NIGHTLY_FALSE_ALERT_CHANCE,
+    Evidence,
+    evidence_for,
     likeliest_cut,
-    strengths_of,
     with_proposed,
 )
 from benchfleet.stats.offset_model import ASSUMED_WEIGHT, OffsetModel, PoolNights
@@ -36,14 +36,13 @@ def fitted(nights: PoolNights) -> OffsetModel:
 
 
 def pruned(model: OffsetModel, least_step: float, false_alert_chance: float) -> OffsetModel:
-    while model.cuts and (strengths := _strengths(model, least_step, false_alert_chance)).min() < 1:
+    while model.cuts and (strengths := _evidence(model).strengths(least_step, false_alert_chance)).min() < 1:
         model = _placed(model, np.delete(model.cuts, strengths.argmin()).tolist())
     return model
 
 
 def sure_cuts(model: OffsetModel) -> list[int]:
-    strengths = _strengths(model, 0, NIGHTLY_FALSE_ALERT_CHANCE).tolist() if model.cuts else []
-    return [cut for cut, strength in zip(model.cuts, strengths, strict=True) if strength >= 1]
+    return _evidence(model).sure(model.cuts) if model.cuts else []
 
 
 def levels_without_offsets(model: OffsetModel) -> tuple[Floats, Floats]:
@@ -82,19 +81,14 @@ def _with_spikes(model: OffsetModel) -> OffsetModel:
     return model
 
 
-def _strengths(model: OffsetModel, least_step: float, false_alert_chance: float) -> Floats:
+def _evidence(model: OffsetModel) -> Evidence:
     lengths, variances = model.segments.sum(axis=0), model.step_variances()
     from_noise, most_freedom = model.variance * (1 / lengths[1:] + 1 / lengths[:-1]), (lengths - 1).sum()
     # Offsets use up nights that would have told of the noise. That matters as far as the noise does.
     freedoms = (model.freedoms.sum() + ASSUMED_WEIGHT) * (variances / from_noise) ** 2
     # They also soak up some of the noise: give it back.
     scale = np.sqrt(model.variance * most_freedom / max(model.residuals @ model.residuals, 1e-12))
-    return strengths_of(
-        model.fitted + scale * model.residuals,
-        model.nights.trial_variances,
-        model.cuts,
-        least_step,
-        false_alert_chance,
-        extra_variances=variances - from_noise,
-        freedoms=np.minimum(freedoms, most_freedom),
+    plain = evidence_for(model.fitted + scale * model.residuals, model.nights.trial_variances, model.cuts)
+    return plain._replace(
+        variances=plain.variances + (variances - from_noise), freedoms=np.minimum(freedoms, most_freedom)
     )

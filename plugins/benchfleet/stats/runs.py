@@ -47,7 +47,10 @@ class Runs:
         return np.repeat(of_runs, self.counts)
 
     def sums(self, values: NDArray[Any]) -> NDArray[Any]:
-        return np.add.reduceat(values, self.firsts)
+        if values.dtype.kind == "f":
+            return np.add.reduceat(values, self.firsts)
+        # Whole numbers lose nothing in a running sum, which is far quicker over short runs.
+        return np.diff(values.cumsum()[self.lasts], prepend=0)
 
     def sorted(self, values: Floats) -> Floats:
         """Each run by itself."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from benchfleet.stats import pool_cuts
-from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, find_cuts, sure_cuts
+from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, find_cuts
 from benchfleet.stats.histories import History, change_pct, from_level
 from benchfleet.stats.provisional import provisional_night
 from benchfleet.stats.rises import standing_rises
@@ -41,7 +41,7 @@ class Step:
         later = history.raw_levels if self.provisional else history.levels
         return float(history.levels[before].mean()), float(later[after].mean())
 
-    @property
+    @cached_property
     def values(self) -> tuple[float, float]:
         before, after = self.levels
         return from_level(self.history.metric, before), from_level(self.history.metric, after)
@@ -75,6 +75,8 @@ def steps_in(
         sudden = [] if (night := provisional_night(history, cuts, least_step)) is None else [night]
         edges, is_provisional = [0, *cuts, *sudden], bool(sudden)
         sure = [*sure, *sudden]
+    if len(edges) == 1:
+        return []
     latest_lasting = edges[-1 - is_provisional]
     return [
         Step(history, start, night, end, night >= latest_lasting, night > latest_lasting, night in sure)
@@ -87,5 +89,4 @@ def lasting_cuts(history: History, least_step: float, chance: float) -> tuple[li
     if history.pool:
         model = pool_cuts.pruned(history.pool, least_step, chance)
         return model.cuts, pool_cuts.sure_cuts(model)
-    cuts = find_cuts(history.levels, history.trial_variances, history.proposal, least_step, chance)
-    return cuts, sure_cuts(history.levels, history.trial_variances, cuts)
+    return find_cuts(history.levels, history.trial_variances, history.proposal, least_step, chance)

@@ -13,7 +13,7 @@ from benchfleet.schema.metrics import JUDGED, METRICS, OWN_PREFIX
 from benchfleet.stats.declared import is_fact
 from benchfleet.stats.distinct import first_rows, numbered
 from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, night_numbers, node_set
-from benchfleet.stats.runs import Ints
+from benchfleet.stats.runs import Ints, Runs
 from benchfleet.stats.stability import is_unstable
 
 REQUIRED = ("trial_id", "campaign_id", "case_id", "job", "started_at")
@@ -85,15 +85,25 @@ def prepared(results: pd.DataFrame, unstable_pct: float = 20.0) -> pd.DataFrame:
     asked_for = [
         name for name in results.columns if name in METRICS or name.startswith(OWN_PREFIX) or is_fact(name)
     ]
-    trials = results.reindex(columns=list(dict.fromkeys([*COLUMNS, *asked_for, "campaign_started_at"])))
-    for name in ("started_at", "campaign_started_at"):
-        trials[name] = pd.to_datetime(trials[name], utc=True, format="ISO8601", cache=False).dt.as_unit("us")
-    for name in METRICS.keys() & set(trials.columns):
-        values = trials[name].astype("float64")
-        trials[name] = values.where(((values > 0) | METRICS[name].can_be_zero) & np.isfinite(values))
+    names = dict.fromkeys([*COLUMNS, *asked_for, "campaign_started_at"])
+    trials = pd.DataFrame({name: _cleaned(results, name) for name in names}, copy=False)
     if trials["history_id"].hasnans:
         trials["history_id"] = trials["history_id"].astype(object).fillna(trials["case_id"].astype(object))
     return _with_shares(with_nights(trials, unstable_pct))
+
+
+def _cleaned(results: pd.DataFrame, name: str) -> Any:
+    is_time = name.endswith("started_at")
+    if name not in results and not is_time:
+        return np.full(len(results), np.nan)
+    column = results[name] if name in results else pd.Series(pd.NaT, results.index)
+    if is_time:
+        return pd.to_datetime(column, utc=True, format="ISO8601", cache=False).array.as_unit("us")
+    if name not in METRICS:
+        return column.array
+    values = column.to_numpy(np.float64, na_value=np.nan)
+    least = -np.inf if METRICS[name].can_be_zero else 0
+    return np.where((values > least) & (values < np.inf), values, np.nan)
 
 
 def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
@@ -106,13 +116,16 @@ def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
     starts, runs = trials["started_at"], numbered(trials, ["case_id", "host", "campaign_id"])
     numbers = np.zeros(len(trials), dtype=np.int64)
     is_long = (starts - _earliest(starts, runs) >= NIGHT) & (trials["source"] != MEASURED_SOURCE)
-    for _, own in trials[in_long := np.isin(runs, runs[is_long])].groupby(runs[in_long]):
+    in_long = np.isin(runs, runs[is_long])
+    for _, own in trials.loc[in_long, ["started_at", "source"]].groupby(runs[in_long]):
         moments = [None if pd.isna(start) else start for start in own["started_at"]]
         numbers[own.index] = night_numbers(moments, text(own["source"].iloc[0]))
     trials["night_of_campaign"] = numbers
     nights = numbered(trials, [runs, numbers]) if numbers.any() else runs
-    night_at = _earliest(starts, nights).fillna(_earliest(starts, numbered(trials, ["campaign_id"])))
-    trials["night_at"] = night_at.fillna(trials.get("campaign_started_at", night_at))
+    if (night_at := _earliest(starts, nights)).hasnans:
+        night_at = night_at.fillna(_earliest(starts, numbered(trials, ["campaign_id"])))
+        night_at = night_at.fillna(trials.get("campaign_started_at", night_at))
+    trials["night_at"] = night_at
     in_order = trials["night_at"].take(first_rows(nights)).array.argsort(kind="stable")
     trials["night"] = np.argsort(in_order)[nights]
     trials["nodes"] = trials["nodes"].map({n: node_set(n) for n in trials["nodes"].dropna().unique()})
@@ -123,12 +136,13 @@ def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
 def _in_time_order(trials: pd.DataFrame) -> pd.DataFrame:
     """Sorting by text is slow, so only the trials that started together are."""
     trials = trials.reset_index(drop=True)
-    tied = trials.loc[trials["started_at"].duplicated(keep=False)]
-    tied = tied.sort_values([name for name in ("repetition", "trial_id") if name in trials])
-    order = np.arange(len(trials))
-    order[np.sort(tied.index)] = tied.index
-    order = order[trials["started_at"].array.take(order).argsort(kind="stable")]
-    return trials.take(order).reset_index(drop=True)
+    order = trials["started_at"].array.argsort(kind="stable")
+    starts = Runs.of(trials["started_at"].array.asi8[order])
+    if len(tied := np.flatnonzero(starts.spread(starts.counts > 1))):
+        keys = [name for name in ("started_at", "repetition", "trial_id") if name in trials]
+        order[tied] = trials[keys].take(order[tied]).sort_values(keys).index
+    is_in_order = (order[1:] > order[:-1]).all()
+    return trials if is_in_order else trials.take(order).reset_index(drop=True)
 
 
 def _earliest(starts: "pd.Series[Any]", groups: Ints) -> "pd.Series[Any]":
@@ -156,18 +170,22 @@ def in_unstable_group(
 
 def _with_shares(trials: pd.DataFrame) -> pd.DataFrame:
     """Each is 100 or 0, or NaN for a trial that had no chance to go wrong in that way."""
-    finished, failed = succeeded(trials), trials["status"].isin(_FAILURES)
-    untrusted, throttled = finished & ~trials["usable"], trials["gpu_throttled_s"] > 0
-    missed = trials["converged"].astype("float64") == 0
+    finished, usable = succeeded(trials).to_numpy(), trials["usable"].to_numpy()
+    failed = trials["status"].isin(_FAILURES).to_numpy()
+    untrusted, throttled = finished & ~usable, trials["gpu_throttled_s"].to_numpy() > 0
+    converged = trials["converged"].astype("float64").to_numpy()
+    # An unstable night is counted on one usable trial of each node.
+    is_first = np.zeros(len(trials), bool)
+    is_first[first_rows(numbered(trials, ["night", "nodes", "usable"]))] = True
+    shares = {
+        "failed_pct": (failed, finished | failed),
+        "missed_target_pct": (converged == 0, finished & ~np.isnan(converged)),
+        "throttled_pct": (untrusted & throttled, finished),
+        "untrusted_pct": (untrusted & ~throttled, finished),
+        "unstable_nights_pct": (trials["unstable"].to_numpy(), usable & is_first),
+    }
     return trials.assign(
-        failed_pct=(100.0 * failed).where(finished | failed),
-        missed_target_pct=(100.0 * missed).where(finished & trials["converged"].notna()),
-        throttled_pct=(100.0 * (untrusted & throttled)).where(finished),
-        untrusted_pct=(100.0 * (untrusted & ~throttled)).where(finished),
-        # Counted on one trial of each night and node.
-        unstable_nights_pct=(100.0 * trials["unstable"]).where(
-            trials["usable"] & ~trials.duplicated(["night", "nodes", "usable"])
-        ),
+        **{name: np.where(could, 100.0 * did, np.nan) for name, (did, could) in shares.items()}
     )
 
 
@@ -184,6 +202,8 @@ def _each_ending(trials: pd.DataFrame, test: Callable[[str | None, str | None], 
 
 def plain(value: Any) -> Any:
     """None for any NULL, and an int for a whole number that pandas made a float beside NULLs."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list | dict):
         return json.dumps(value, sort_keys=True)
     if pd.isna(value):
