@@ -1,6 +1,7 @@
 """Times the example queries and a night's analysis on a million trials in a private PostgreSQL."""
 
 import argparse
+import gc
 import io
 import multiprocessing
 import os
@@ -229,6 +230,7 @@ def _copy(connection: sa.Connection, table: sa.Table, rows: pd.DataFrame) -> Non
 
 def timed_analysis(settings: Settings) -> tuple[float, float, float]:
     """Seconds, CPU seconds and the peak in MiB. It runs in a new process, so that filling doesn't count."""
+    gc.set_threshold(700)  # Python's own, which `.ci/run` raises in its environment.
     started_s, started_cpu_s = time.perf_counter(), time.process_time()
     analyse(Warehouse.of(settings), Store.of(settings), lambda message: None, SUITE)
     # Unlike getrusage's peak, this one isn't inherited from the parent.

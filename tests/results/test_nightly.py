@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,6 @@ import pytest
 from pytest import approx
 
 from benchfleet.results import parts
-from benchfleet.results.filters import Filter
 from benchfleet.results.nightly import analyse
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.store.raw import Store
@@ -170,6 +170,10 @@ def test_a_large_warehouse_gives_the_same_answers_in_parts(warehouse, store, mon
 
     at_once = answers()
     monkeypatch.setattr(parts, "MOST_TRIALS", 1)
-    jobs = [part.values["job"] for part in parts.parts(warehouse, Filter())]
-    assert jobs == [["a-new", "old"], ["b"], ["c"]]
+    jobs = [
+        sorted({one.job for one in part})
+        for part in parts.parts(warehouse, parts.versions_of(warehouse, None))
+    ]
+    assert sorted(jobs) == [["a-new", "old"], ["b"], ["c"]]
+    shutil.rmtree(warehouse.cache)
     assert answers() == at_once and all(at_once)

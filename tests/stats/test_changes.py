@@ -237,3 +237,15 @@ def test_bad_input(slower):
     with pytest.raises(BadInput, match="started_at"):
         find_changes(slower.drop(columns="started_at"))
     assert find_changes(pd.DataFrame()) == []
+
+
+def test_a_history_has_the_same_changes_alone_as_among_others_of_any_length(generator):
+    values = stepped(stepped(noise(generator, 24, nights=40), 4, 12), 20, -8)
+    values[generator.random(values.shape[:2]) < 0.15] *= 1.3
+    results = as_results(values)
+    lengths = np.array([1, 2, 3, 4, 5, 6, 7, 9, 12, 25, 40, 40] * 2)[results["job"].astype(int)]
+    results = results[(nights_of(results) < lengths) & (generator.random(len(results)) < 0.7)]
+
+    together = sorted(find_changes(results), key=lambda change: change.job)
+    assert together == [change for _, own in results.groupby("job") for change in find_changes(own)]
+    assert len({change.job for change in together}) > 3

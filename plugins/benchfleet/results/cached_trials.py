@@ -49,13 +49,13 @@ class CachedTrials:
         read: Callable[[Filter], pd.DataFrame],
         layout: object,
     ) -> None:
-        """`read` asks the warehouse. `layout` is anything that changes when the columns that it returns do."""
+        """`read` asks the warehouse. `layout` must change whenever the columns that it returns do."""
         self._folder, self._read = folder, read
         self._layout = zlib.crc32(digest([version("benchfleet"), layout]).encode())
         self._campaign_sizes: Counter[str] = Counter()
         for one in versions:
             self._campaign_sizes[one.campaign_id] += one.trials
-        self._read_or_reuse = lru_cache(maxsize=1)(self._from_warehouse)
+        self._for_all_jobs = lru_cache(maxsize=1)(self._from_warehouse)
 
     def of(self, part: Sequence[JobVersion]) -> pd.DataFrame:
         """Text other than `trial_id` comes as categories."""
@@ -64,7 +64,7 @@ class CachedTrials:
         fresh = self._fresh(missing) if missing else None
         whole = pa.concat_tables([self._brought_up_to_date(file, fresh) for file in files])
         types = {pa.bool_(): pd.BooleanDtype()}
-        trials: pd.DataFrame = whole.to_pandas(types_mapper=types.get, use_threads=False)
+        trials: pd.DataFrame = whole.to_pandas(types_mapper=types.get, use_threads=False, split_blocks=True)
         return trials
 
     def _filed(self, part: Sequence[JobVersion]) -> Iterator[tuple[Path, list[JobVersion]]]:
@@ -79,11 +79,12 @@ class CachedTrials:
     def _fresh(self, missing: list[JobVersion]) -> pa.Table:
         """These trials, and perhaps more. Last night's are read once, for all jobs."""
         campaign_ids = frozenset(one.campaign_id for one in missing)
-        is_small = sum(self._campaign_sizes[name] for name in campaign_ids) <= parts.MOST_TRIALS
         suites = frozenset(one.suite or NO_VALUE for one in missing)
-        jobs = frozenset(one.job for one in missing)
-        return self._read_or_reuse(
-            suite=suites, campaign_id=campaign_ids, **({} if is_small else {"job": jobs})
+        trials = sum(self._campaign_sizes[name] for name in campaign_ids)
+        if trials <= parts.MOST_TRIALS and len(campaign_ids) <= parts.MOST_TERMS:
+            return self._for_all_jobs(suite=suites, campaign_id=campaign_ids)
+        return self._from_warehouse(
+            suite=suites, campaign_id=campaign_ids, job=frozenset(one.job for one in missing)
         )
 
     def _from_warehouse(self, **values: frozenset[str]) -> pa.Table:

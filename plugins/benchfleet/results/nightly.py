@@ -14,9 +14,10 @@ from benchfleet.results.records import Kind, read_marks, write_record
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import JUDGED, PER_STEP, SPEED_AND_ENERGY
 from benchfleet.stats.changes import Change, not_yet_alerted
+from benchfleet.stats.distinct import distinct_rows
 from benchfleet.stats.marks import Mark, Marks
 from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
-from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE, text
+from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.answer_rows import ChangeRow, SickHostRow
@@ -60,10 +61,8 @@ def analyse(
 
 
 def _case_names(trials: pd.DataFrame) -> dict[str, str]:
-    cases = (
-        trials[["case_id", "suite", "job", "parameters"]].drop_duplicates("case_id").to_numpy(dtype=object)
-    )
-    return {case_id: case_name(*map(text, rest)) for case_id, *rest in cases}
+    cases = distinct_rows(trials, ["case_id", "suite", "job", "parameters"])[1]
+    return {case_id: case_name(*rest) for case_id, *rest in cases}
 
 
 def _replace_answers(

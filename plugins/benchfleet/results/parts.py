@@ -37,11 +37,12 @@ def parts(warehouse: Warehouse, versions: list[JobVersion]) -> list[list[JobVers
     for one in versions:
         jobs.setdefault((one.suite, first_names.get((one.suite, one.job), one.job)), []).append(one)
     found: list[list[JobVersion]] = []
-    room = 0
+    room_for_trials = room_for_jobs = 0
     for own in jobs.values():
-        if (count := sum(one.trials for one in own)) > room:
+        trials, names = sum(one.trials for one in own), len({one.job for one in own})
+        if trials > room_for_trials or names > room_for_jobs:
             found.append([])
-            room = MOST_TRIALS
+            room_for_trials, room_for_jobs = MOST_TRIALS, MOST_TERMS
         found[-1] += own
-        room -= count
+        room_for_trials, room_for_jobs = room_for_trials - trials, room_for_jobs - names
     return found

@@ -66,8 +66,8 @@ class Selection:
 
     def as_histories(self, stored_trials: pd.DataFrame) -> pd.DataFrame:
         trials = with_declarations(stored_trials, self._meant(self._in_histories), self.stored_names)
-        numbers, campaign_ids = pd.factorize(trials["campaign_id"])
-        trials["campaign_started_at"] = self._campaign_starts.reindex(campaign_ids).array.take(numbers)
+        if trials["started_at"].hasnans:  # Only a night in which nothing ran is dated by its campaign.
+            trials["campaign_started_at"] = self._campaign_starts.reindex(trials["campaign_id"]).array
         return prepared(trials, self.warehouse.unstable_pct)
 
     @cached_property
@@ -127,7 +127,7 @@ class Selection:
         self, histories: pd.DataFrame, metrics: Sequence[str] = (), least_pct: float = 1.0
     ) -> list[Change]:
         found = find_changes(*self._chosen(histories, metrics, SPEED_AND_ENERGY), self.accepted, least_pct)
-        return with_leads(found, self._annotations)
+        return with_leads(found, self._annotations) if self._annotations else found
 
     def shown(self, changes: Sequence[Change]) -> list[Change]:
         return [row for row in changes if self.shows(row.host, row.first_at)]

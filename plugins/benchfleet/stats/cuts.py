@@ -115,7 +115,8 @@ def _step_gains(sums: Floats) -> Floats:
     """The squared error that a cut would remove, for each cut that leaves both sides lasting."""
     count = sums.shape[-1] - 1
     before = np.arange(LASTING_NIGHTS, count - LASTING_NIGHTS + 1)
-    return sums[..., LASTING_NIGHTS:-LASTING_NIGHTS] ** 2 * count / (before * (count - before))
+    gains: Floats = sums[..., LASTING_NIGHTS:-LASTING_NIGHTS] ** 2 * count / (before * (count - before))
+    return gains
 
 
 def _place(levels: Floats, cuts: list[int], noise: float) -> list[int]:

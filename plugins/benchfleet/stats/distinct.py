@@ -16,15 +16,20 @@ def numbered(trials: pd.DataFrame, keys: Sequence["str | pd.Series[Any] | Ints"]
     numbers, size = np.zeros(len(trials), np.int64), 1
     for key in keys:
         column = trials[key] if isinstance(key, str) else key
-        is_coded = isinstance(values := getattr(column, "array", column), pd.Categorical)
-        codes, distinct = (values.codes, values.categories) if is_coded else pd.factorize(values)
-        if size * (len(distinct) + 1) >= 2**63:
-            numbers, size = pd.factorize(numbers)[0], len(trials)
-        if len(distinct):
-            numbers *= len(distinct) + 1
-            numbers += codes  # NULL's is -1.
-            size *= len(distinct) + 1
-    return np.asarray(pd.factorize(numbers)[0], np.int64)
+        values = getattr(column, "array", column)
+        codes = values.codes if isinstance(values, pd.Categorical) else _codes(values)
+        lowest, highest = (int(codes.min()), int(codes.max())) if len(codes) else (0, 0)
+        if (count := highest - lowest + 1) > 1:
+            if size * count >= 2**62:
+                numbers, size = _codes(numbers), len(trials)
+            numbers *= count
+            numbers += codes
+            size *= count
+    return _codes(numbers) if size > 1 else numbers
+
+
+def _codes(values: Any) -> Ints:
+    return np.asarray(pd.factorize(values)[0], np.int64)
 
 
 def first_rows(numbers: Ints) -> Ints:
@@ -32,13 +37,23 @@ def first_rows(numbers: Ints) -> Ints:
     return np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
 
 
+def distinct_rows(trials: pd.DataFrame, columns: Sequence[str]) -> tuple[Ints, list[list[Any]]]:
+    """Each trial's number, and the values for each number, with None for NULL."""
+    numbers = numbered(trials, columns)
+    firsts = first_rows(numbers)
+    values = np.empty((len(firsts), len(columns)), object)
+    for place, name in enumerate(columns):
+        values[:, place] = np.asarray(trials[name].array.take(firsts), object)
+    values[pd.isna(values)] = None
+    return numbers, values.tolist()
+
+
 class Distinct(Generic[Read]):
     """What `read` makes of a row's values in these columns. Each distinct row is read once."""
 
     def __init__(self, trials: pd.DataFrame, columns: Sequence[str], read: Callable[[Any], Read]) -> None:
-        self._numbers, self._read = numbered(trials, columns), read
-        self.rows = trials[list(columns)].take(first_rows(self._numbers)).to_numpy(dtype=object)
-        self._known: dict[int, Read] = {}
+        self._numbers, self.rows = distinct_rows(trials, columns)
+        self._read, self._known = read, dict[int, Read]()
 
     def of(self, row: int) -> Read:
         if (number := self._numbers.item(row)) not in self._known:

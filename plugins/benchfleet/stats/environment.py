@@ -38,19 +38,19 @@ class Environments:
     def __init__(self, trials: pd.DataFrame) -> None:
         self._of = Distinct(trials, WATCHED, lambda values: dict(_recorded(values))).of
         self._nodes = numbered(trials, ["nodes"])
+        self._has_nodes = bool(self._nodes.any())
 
     def changes_near(self, history: History, night: int) -> tuple[EnvironmentChange, ...]:
         nearest: dict[str, EnvironmentChange] = {}
-        is_pool = bool(np.ptp(self._nodes[history.rows]))
+        is_pool = self._has_nodes and bool(np.ptp(self._nodes[history.rows]))
         reach = (_SETTLED_NIGHTS if is_pool else 1) + max(NIGHTS_AROUND)
         nights = {
             near: self._of_most(history.rows_of(near)) if is_pool else self._of(history.last_rows[near])
             for near in range(max(night - reach, 0), min(night + reach, len(history.levels)))
         }
         for near in (night + offset for offset in NIGHTS_AROUND if 0 < night + offset < len(history.levels)):
-            for field, value in nights[near].items():
-                if value == nights[near - 1].get(field):
-                    continue
+            new = (item for item in nights[near].items() if item not in nights[near - 1].items())
+            for field, value in new if nights[near] is not nights[near - 1] else ():
                 span = _SETTLED_NIGHTS if is_pool and field in _OF_THE_NODE else 1
                 before, after = (
                     [nights[other].get(field) for other in range(start, start + span) if other in nights]

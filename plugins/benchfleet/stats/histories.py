@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -110,7 +111,7 @@ def histories(
     timed = trials["night_at"].notna().to_numpy()
     layouts: dict[tuple[str, ...], _Layout] = {}
     for metric in metrics:
-        values = trials[metric.column].to_numpy()
+        values = trials[metric.column].to_numpy(np.float64)
         has_value = timed & ~np.isnan(values) & (counted | metric.is_share)
         if not (has_value & (values != 0) if metric.is_share else has_value).any():
             continue
@@ -129,7 +130,9 @@ def histories(
         of_fleets = Runs.sized(fleets.sums(owners.sums(nights.counts)))
         for own, count in zip(of_fleets.slices, fleets.counts.tolist(), strict=True):
             own_metrics += [scaled(as_declared(trials, metric, rows[own][:1]), values[rows[own]])] * count
-        left_out = np.bincount(layout.owners[~counted], minlength=len(trials))[layout.owners[first_rows]]
+        left_out = np.bincount(layout.owners[~counted], minlength=layout.owners.max() + 1)[
+            layout.owners[first_rows]
+        ]
         found = histories_of(own_metrics, rows, nights, owners, values, times_us, left_out.tolist())
         yield from (found[fleet] for fleet in fleets.slices)
 
@@ -140,12 +143,12 @@ class _Layout:
     def __init__(self, trials: pd.DataFrame, of_case: Sequence[str], keys: Sequence[str]) -> None:
         self.cases, self.owners = numbered(trials, of_case), numbered(trials, [*of_case, *keys])
         nights = trials["night"].to_numpy()
-        self._order = np.lexsort((nights, self.owners, self.cases))
+        self._order = np.lexsort((nights, _narrow(self.owners), _narrow(self.cases)))
         self._nights = Runs.of(self.owners[self._order], nights[self._order])
         self._owners = Runs.of(self.owners[self._order[self._nights.firsts]])
 
     def lasting(self, has_value: NDArray[np.bool_]) -> tuple[Ints, Runs, Runs]:
-        """The rows with a value, of owners with enough such nights. Also their nights, and those nights' owners."""
+        """The rows with a value, of owners with enough such nights, and the runs of nights and owners."""
         is_kept = has_value[self._order]
         trials = self._nights.sums(is_kept)
         nights = self._owners.sums(trials > 0)
@@ -166,9 +169,9 @@ def histories_of(
 ) -> list[History]:
     """`nights` are runs of `rows`, and `owners` runs of nights. Each owner has its scale of one metric."""
     trials = Runs.sized(owners.sums(nights.counts))
-    trial_levels = values[rows]
-    for metric, own in zip(metrics, trials.slices, strict=True):
-        trial_levels[own] = to_levels(metric, trial_levels[own])
+    trial_levels, alike = values[rows], Runs.of(np.array([metric.scale or 0 for metric in metrics]))
+    for first, own in zip(alike.firsts, Runs.sized(alike.sums(trials.counts)).slices, strict=True):
+        trial_levels[own] = to_levels(metrics[first], trial_levels[own])
     if metrics[0].is_share:
         raw = night_shares(trial_levels, nights)
         levels, proposed = raw.means, [Proposal([], 0)] * len(metrics)
@@ -196,6 +199,11 @@ def histories_of(
         )
         for number, own in enumerate(owners.slices)
     ]
+
+
+def _narrow(numbers: Ints) -> NDArray[np.unsignedinteger[Any]]:
+    """NumPy sorts numbers of one or two bytes several times faster."""
+    return numbers.astype(np.min_scalar_type(numbers.max()))
 
 
 def _running_sums(levels: Floats) -> Floats:

@@ -44,9 +44,9 @@ def night_levels(levels: Floats, nights: Runs, histories: Runs) -> NightLevels:
 
 
 def night_shares(levels: Floats, nights: Runs) -> NightLevels:
-    """No trial that goes wrong is a stray."""
-    lowest, highest = (end.reduceat(levels, nights.firsts) for end in (np.minimum, np.maximum))
-    means = nights.sums(levels) / nights.counts
+    """Each trial's level is 1 or 0, and none is a stray."""
+    means = nights.sums(levels > 0) / nights.counts
+    lowest, highest = np.floor(means), np.ceil(means)
     return NightLevels(means, np.zeros(len(means)), lowest, highest, np.ones(len(levels), bool))
 
 

@@ -48,7 +48,7 @@ def is_on_most_nodes(step: Step, trials: pd.DataFrame) -> bool:
 
 def _pooled(history: History, nodes: Ints, trials: pd.DataFrame) -> History:
     """A visit is the trials of one node on one night."""
-    metric, values = history.metric, trials[history.metric.column].to_numpy()
+    metric, values = history.metric, trials[history.metric.column].to_numpy(np.float64)
     times_us = np.asarray(trials["night_at"].astype("int64"), dtype=np.int64)
     nights = np.repeat(np.arange(len(history.counts)), history.counts)
     order = np.lexsort((nights, nodes))

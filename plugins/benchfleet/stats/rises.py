@@ -1,5 +1,7 @@
 """Where the share of trials that go wrong rose, in a history of such shares."""
 
+import math
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -25,15 +27,16 @@ LEAST_DOUBTFUL_RISE_PCT = 5.0
 def standing_rises(history: History, chance: float = FALSE_ALERT_CHANCE) -> list[int]:
     """The first night of the level before, then that of each rise that has not gone again."""
     bad, counts = np.rint(history.levels * history.counts).astype(np.int64), history.counts
-    kept, gone_nights = np.arange(len(bad)), [0]
+    kept, gone_nights, rise = np.arange(len(bad)), [0], _likeliest_rise(bad, counts, chance)
     # The nights of a rise that has gone would otherwise hide the next one.
-    while (rise := _likeliest_rise(bad[kept], counts[kept], chance)) is not None:
+    while rise is not None:
         before, after = kept[:rise], kept[rise:]
         if (gone := _gone_from(bad[after], counts[after], bad[before].sum() / counts[before].sum())) is None:
             nights = kept[_rises(bad[kept], counts[kept], chance)].tolist()
             return [max(night for night in gone_nights if night < nights[0]), *nights]
         kept = np.concatenate((before, after[gone:]))
         gone_nights.append(int(after[gone]))
+        rise = _likeliest_rise(bad[kept], counts[kept], chance)
     return [0]
 
 
@@ -50,17 +53,18 @@ def _rises(bad: Ints, counts: Ints, chance: float) -> list[int]:
 
 
 def _likeliest_rise(bad: Ints, counts: Ints, chance: float) -> int | None:
-    all_bad, total = int(bad.sum()), int(counts.sum())
     later_bad, later = _sums_from(bad), _sums_from(counts)
-    nights = np.flatnonzero((bad > 0) & (later_bad * total > all_bad * later))
-    nights = nights[nights >= LASTING_NIGHTS]
-    if not len(nights):
+    all_bad, total = later_bad.item(0), later.item(0)
+    is_rise = (bad > 0) & (later_bad * total > all_bad * later)
+    if not len(nights := LASTING_NIGHTS + is_rise[LASTING_NIGHTS:].nonzero()[0]):
         return None
     # The chance of exactly this split is far quicker to find than that of one at least as uneven.
-    log_chances = _log_choose(later[nights], later_bad[nights]) - _log_choose(total, all_bad)
-    log_chances += _log_choose(total - later[nights], all_bad - later_bad[nights])
-    night, allowed = int(nights[log_chances.argmin()]), chance / len(bad)
-    if np.exp(log_chances.min()) > allowed:
+    logs, since, bad_since = _log_factorials(total.bit_length()), later[nights], later_bad[nights]
+    log_chances = _log_choose(logs, since, bad_since) - _log_choose(logs, total, all_bad)
+    log_chances += _log_choose(logs, total - since, all_bad - bad_since)
+    likeliest = log_chances.argmin()
+    night, allowed = nights.item(likeliest), chance / len(bad)
+    if math.exp(log_chances[likeliest]) > allowed:
         return None
     p = rise_chance(later_bad[night], later[night], all_bad - later_bad[night], total - later[night])
     return night if p <= allowed else None
@@ -81,8 +85,13 @@ def _gone_from(bad: Ints, counts: Ints, usual_share: float) -> int | None:
 
 
 def _sums_from(values: Ints) -> Ints:
-    return np.cumsum(values[::-1])[::-1]
+    return np.add.accumulate(values[::-1])[::-1]
 
 
-def _log_choose(count: Ints | int, chosen: Ints | int) -> Floats:
-    return np.asarray(gammaln(count + 1) - gammaln(chosen + 1) - gammaln(count - chosen + 1))
+@cache
+def _log_factorials(bits: int) -> Floats:
+    return np.asarray(gammaln(np.arange(2**bits) + 1))
+
+
+def _log_choose(log_factorials: Floats, count: Ints | int, chosen: Ints | int) -> Floats:
+    return log_factorials[count] - log_factorials[chosen] - log_factorials[count - chosen]

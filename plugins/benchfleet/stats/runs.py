@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
+# From here on, a call for each run costs less than gathering them.
+_LONG_RUN = 30
+
 
 @dataclass(frozen=True)
 class Runs:
@@ -20,7 +23,7 @@ class Runs:
     counts: Ints
 
     @classmethod
-    def of(cls, *keys: Ints) -> Self:
+    def of(cls, *keys: NDArray[Any]) -> Self:
         """A run starts wherever any key changes."""
         is_first = np.zeros(len(keys[0]), bool)
         is_first[:1] = True
@@ -54,9 +57,13 @@ class Runs:
 
     def sorted(self, values: Floats) -> Floats:
         """Each run by itself."""
-        ordered = np.empty_like(values)
-        for _, positions in blocks(self.firsts, self.counts):
-            ordered[positions] = np.sort(values[positions])
+        ordered = values.copy()
+        if len(values) > _LONG_RUN * len(self.counts):
+            for own in self.slices:
+                ordered[own].sort()
+        else:
+            for _, positions in blocks(self.firsts, self.counts):
+                ordered[positions] = np.sort(values[positions])
         return ordered
 
     def moves(self, values: Floats) -> Floats:

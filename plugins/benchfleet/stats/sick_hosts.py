@@ -103,7 +103,8 @@ def _worse_levels(
         stepped = {
             number: steps
             for number, history in enumerate(fleet if len(fleet) > 1 else ())
-            if (steps := [s for s in steps_in(history, least / 2, FALSE_ALERT_CHANCE) if not s.provisional])
+            if history.proposal.cuts
+            and (steps := [s for s in steps_in(history, least / 2, FALSE_ALERT_CHANCE) if not s.provisional])
         }
         if not stepped:
             continue
@@ -130,7 +131,7 @@ def _risen_shares(trials: pd.DataFrame, names: Names) -> Iterator[list[SickHost]
     for name in SYMPTOMS_OF_SHARES:
         # A trial can fail before its GPUs are recorded.
         for fleet in histories(trials, MACHINE if name == "failed_pct" else _CARDS, [SHARES[name]]):
-            for steps in (steps_in(history, 0) for history in fleet):
+            for steps in filter(None, (steps_in(history, 0) for history in fleet)):
                 yield [
                     _sick_host(step, steps[-1].levels[1], peers.median_move, peers.count, names)
                     for step, peers in zip(steps, peers_of(steps, fleet), strict=True)

@@ -17,10 +17,9 @@ LONGEST_SPIKE_RUN = 10
 def night_noises(levels: Floats, histories: Runs) -> Floats:
     """A night's standard deviation, from moves between neighbours, which steps and spikes barely affect."""
     ranks = (0.7 * (histories.counts - 2)).astype(np.int64)
+    moves: Floats = histories.sorted(histories.moves(levels))[histories.firsts + ranks]
     # Seven in ten moves of normal noise are under 1.466 standard deviations.
-    return np.maximum(
-        histories.sorted(histories.moves(levels))[histories.firsts + ranks] / 1.466, LEAST_NOISE
-    )
+    return np.maximum(moves / 1.466, LEAST_NOISE)
 
 
 def robust_sigma(deviations: Floats) -> float:

@@ -202,7 +202,7 @@ def _each_ending(trials: pd.DataFrame, test: Callable[[str | None, str | None], 
 
 def plain(value: Any) -> Any:
     """None for any NULL, and an int for a whole number that pandas made a float beside NULLs."""
-    if isinstance(value, str):
+    if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | dict):
         return json.dumps(value, sort_keys=True)

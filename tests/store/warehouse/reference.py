@@ -81,6 +81,7 @@ def reference():
         names = {*inspector.get_view_names(), *schema.metadata.tables} - {
             *BEHIND_VIEWS.values(),
             "first_conditions",
+            "job_versions",
             "renamed_jobs",
         }
         assert names == set(PUBLIC), f"PUBLIC must describe exactly these: {sorted(names)}"
