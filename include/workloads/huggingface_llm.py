@@ -17,6 +17,7 @@ parser.add_argument("--feed-forward", type=int, default=5632)
 parser.add_argument("--vocabulary", type=int, default=32_000)
 parser.add_argument("--length", type=int, default=2048)
 parser.add_argument("--batch-size", type=int, default=8)
+parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa")
 parser.add_argument("--compile", action="store_true")
 flags = parser.parse_args()
 
@@ -28,6 +29,7 @@ config = LlamaConfig(
     vocab_size=flags.vocabulary,
     max_position_embeddings=flags.length,
     use_cache=False,
+    attn_implementation=flags.attention,
 )
 on_gpu = torch.cuda.is_available()
 with torch.device("cuda" if on_gpu else "cpu"):

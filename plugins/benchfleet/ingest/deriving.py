@@ -22,8 +22,9 @@ from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.events import progress_in
 
 log = logging.getLogger(__name__)
-# An import can give a trial other names than those in its host's record.
-_NAMES = ("trial_id", "campaign_id", "case_id", "suite", "job", "host", "repetition")
+# An import, or the sample, can give a trial other names than those in its host's record.
+_NAMES = ("trial_id", "campaign_id", "case_id", "source", "suite", "job", "host", "repetition")
+_PLACES = ("files", "raw_uri", "airflow_path")
 
 
 def rederived(stored: Measurement, store: Store) -> Measurement:
@@ -43,7 +44,7 @@ def rederived(stored: Measurement, store: Store) -> Measurement:
             return stored
     if derived is None:
         return stored
-    return derived.model_copy(update={name: getattr(stored, name) for name in (*_NAMES, "files", "raw_uri")})
+    return derived.model_copy(update={name: getattr(stored, name) for name in (*_NAMES, *_PLACES)})
 
 
 def _derived(stored: Measurement, store: Store, scratch: Path) -> Measurement | None:

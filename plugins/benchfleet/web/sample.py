@@ -14,7 +14,7 @@ from benchfleet.web.simulated_nights import CAMPAIGN_ID, simulated_nights
 from benchfleet.web.wording import SAMPLE_SOURCE
 
 SAMPLE = SHIPPED / "include/sample"
-"""Laid out as a store."""
+"""Laid out as a store. `benchmarks/gpu/sample.py` makes it."""
 
 
 def load_sample(ingest: Ingest) -> tuple[int, int]:
@@ -22,7 +22,10 @@ def load_sample(ingest: Ingest) -> tuple[int, int]:
     shipped, store = Store(str(SAMPLE)), ingest.store
     for path in sorted(SAMPLE.glob("campaigns/**/*.*")):
         if path.name == MEASUREMENT_FILE:
-            store.write_measurement(shipped.read_measurement(path.parents[2].name, path.parent.name))
+            trial = shipped.read_measurement(path.parents[2].name, path.parent.name)
+            # The files are as their host wrote them, and the Airflow that ran them is not the user's.
+            trial.source, trial.airflow_path = SAMPLE_SOURCE, None
+            store.write_measurement(trial)
         else:
             store.upload(path, path.relative_to(SAMPLE).as_posix())
     for trial in simulated_nights():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -87,6 +88,8 @@ class ProfiledSteps:
         self._stopwatch, self._log, self._folder = stopwatch, log, folder
         kinds = torch.profiler.ProfilerActivity
         self._profile = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA][: 1 + stopwatch.is_on_gpu])
+        # PyTorch 2.11 would tell the job's user about cycles, of which this profile has only one.
+        warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
         self._profile.start()
         self._steps, self._started_s = 0, time.monotonic()
 
