@@ -81,3 +81,12 @@ def test_different_failures_have_a_line_each(site):
     assert [what for _, what in news(site)] == [
         f"failed: {n} of resnet on a" for n in ("2 trials", "1 trial")
     ]
+
+
+def test_the_length_of_a_job_that_the_probe_stopped_is_not_called_unmeasured(site):
+    stopped = [trial(0, n, stopped_when_measured=True, duration_s=20, gpu_energy_j=9) for n in (1, 2, 3)]
+    site.load([*stopped, trial(0, 1, job="whole", gpu_energy_j=None)])
+    for table in ("cases", "trials"):
+        notes = {"whole" in row["Case"]: row["Notes"] for row in site.table("", table)}
+        assert "The probe stopped" in notes[False] and "The probe stopped" not in notes[True]
+    assert "Duration is not judged. The probe stopped" in site.html("history", case=stopped[0].case_id)

@@ -15,10 +15,12 @@ from benchfleet.web.charts.history import MOST_COLOURED_HOSTS, history_figure
 from benchfleet.web.content import Block, Chart, Choice, Notice, Page, Table
 from benchfleet.web.pages.cases import cases_page
 from benchfleet.web.pages.tables import (
+    CUT_SHORT,
     MEANS,
     Columns,
     Rows,
     changes_table,
+    is_cut_short,
     level_columns,
     metric_choice,
     trials_table,
@@ -122,8 +124,12 @@ def _charts(
     for metric in metrics:
         found = metric_named(metric)
         if trials[found.column].isna().all():
-            why = reasons.get((trials["reasons_id"].iloc[-1], metric), "")
-            yield Notice(f"{metric_name(metric)} was not measured. {why}")
+            latest = trials.iloc[-1]
+            if is_cut_short(metric, latest["stopped_when_measured"]):
+                yield Notice(f"{metric_name(metric)} is not judged. {CUT_SHORT}")
+            else:
+                why = reasons.get((latest["reasons_id"], metric), "")
+                yield Notice(f"{metric_name(metric)} was not measured. {why}")
             continue
         # In another unit it is another quantity.
         night_units, trial_units = (_units(rows, fact_column(found, "unit")) for rows in (nights, dated))

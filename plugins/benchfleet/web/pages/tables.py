@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from benchfleet.schema.metrics import SHARES, metric_named
+from benchfleet.schema.metrics import OF_THE_WHOLE_RUN, SHARES, metric_named
 from benchfleet.stats.declared import fact_column
 from benchfleet.stats.trials import text
 from benchfleet.web.content import Cell, Choice, Link, Table
@@ -31,6 +31,7 @@ from benchfleet.web.wording import (
 
 Columns = dict[str, Callable[[Any], Cell | str | None]]
 MEANS = "Means of the trusted trials, with their 95% intervals."
+CUT_SHORT = "The probe stopped the job once it was measured, so only its steps are judged."
 
 
 def metric_choice(query: Query, usual: str, every_metric: Sequence[str]) -> Choice:
@@ -99,7 +100,7 @@ def _level(metric: str, reasons: Reasons, row: Any) -> Cell:
     few = f"(n={trials})" if trials < max(2, row.trusted) else None
     detail = " ".join(filter(None, [interval, _unit(metric, row), few]))
     mean = getattr(row, column)
-    cell = number(mean, reasons.get((row.reasons_id, metric)), detail)
+    cell = _number(mean, metric, reasons, row, detail)
     return cell if pd.isna(margin) else replace(cell, interval=(float(mean - margin), float(mean + margin)))
 
 
@@ -119,7 +120,17 @@ def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons,
 
 def _value(metric: str, reasons: Reasons, row: Any) -> Cell:
     value = getattr(row, metric_named(metric).column)
-    return number(value, reasons.get((row.reasons_id, metric)), _unit(metric, row))
+    return _number(value, metric, reasons, row, _unit(metric, row))
+
+
+def _number(value: Any, metric: str, reasons: Reasons, row: Any, detail: str | None) -> Cell:
+    if pd.isna(value) and is_cut_short(metric, row.stopped_when_measured):
+        return Cell("not judged", why=CUT_SHORT)
+    return number(value, reasons.get((row.reasons_id, metric)), detail)
+
+
+def is_cut_short(metric: str, stopped_when_measured: Any) -> bool:
+    return metric in OF_THE_WHOLE_RUN and pd.notna(stopped_when_measured) and bool(stopped_when_measured)
 
 
 def _heading(metric: str) -> str:

@@ -20,6 +20,7 @@ TRIAL_COLUMNS = (
     "verdict",
     "throughput_unit",
     "reasons_id",
+    "stopped_when_measured",
 )
 
 
@@ -36,7 +37,9 @@ def levels(trials: pd.DataFrame) -> pd.DataFrame:
     )
     nights["nodes"] = by_night["nodes"].first()
     nights["distinct_nodes"] = by_night["nodes"].nunique()
-    nights["reasons_id"] = trials[trusted].drop_duplicates("night").set_index("night")["reasons_id"]
+    first_trusted = trials[trusted].drop_duplicates("night").set_index("night")
+    for name in ("reasons_id", "stopped_when_measured"):
+        nights[name] = first_trusted[name]
     nights["middle_at"] = by_night["started_at"].mean()
     for verdict in ("trusted", "suspect", "rejected"):
         nights[verdict] = (trials["verdict"] == verdict).groupby(trials["night"]).sum()
