@@ -52,7 +52,7 @@ def ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[s
     axes, shapes = {}, []
     for number, metric in enumerate(metrics, 1):
         domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
-        axes[f"xaxis{number}"] = axis(f"{metric_name(metric)} (× baseline)", domain=domain, nticks=4)
+        axes[f"xaxis{number}"] = axis(metric_name(metric), "(× baseline)", domain=domain, nticks=4)
         one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
         shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
         traces += [
@@ -62,7 +62,7 @@ def ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[s
         ]
     labels = [plain(short(sides, 70), short(case, 70)) for sides, case in pairs]
     ticks = {"tickvals": list(range(len(pairs))), "ticktext": labels, "range": [len(pairs) - 0.5, -0.5]}
-    return figure(traces, 90 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
+    return figure(traces, 105 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
 
 
 def _ratio(row: Comparison, line: int) -> dict[str, Any]:
