@@ -1,8 +1,8 @@
 """Measure the real trials that `benchfleet sample` ships: a campaign of sample.yaml on the embedded Airflow.
 
 rm -r include/sample
-python benchmarks/gpu/sample.py sample-h100 include/sample --job resnet50
 python benchmarks/gpu/sample.py sample-h100 include/sample --job llama --repetitions 3
+python benchmarks/gpu/sample.py sample-h100 include/sample --job resnet50
 
 The arguments are a name for this machine, the store to add the campaign to, and options of `benchfleet run`.
 `--set gpu_count=0` rehearses on the CPU.

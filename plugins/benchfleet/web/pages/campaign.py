@@ -21,10 +21,11 @@ from benchfleet.web.pages.trial import output_of
 from benchfleet.web.query import Query
 from benchfleet.web.reading.source import Source
 from benchfleet.web.visitor import Run
-from benchfleet.web.wording import count, name_of_case, verdict_cell, when
+from benchfleet.web.wording import count, name_of_case, sample_notice, verdict_cell, when
 
 _TRIAL_COLUMNS = (
     "trial_id",
+    "source",
     "suite",
     "job",
     "parameters",
@@ -58,7 +59,7 @@ def campaign_page(source: Source, query: Query) -> Page:
     is_whole = record and record.finished_at and not any(trial.status == "cancelled" for trial in loaded)
     return Page(
         f"Campaign {campaign_id}" if campaign_id else f"A campaign of {suite}",
-        [*blocks, _trials_table(loaded)],
+        [*sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
         f"{'Running' if is_active else 'Not running'}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
         links,
         has_filters=False,
