@@ -28,6 +28,9 @@ _SERVICES = {
     "scheduler": ["--skip-serve-logs"],
     "triggerer": ["--skip-serve-logs"],
 }
+_OWN_ENV = {
+    "api-server": {"AIRFLOW__LOGGING__LOGGING_CONFIG_CLASS": "benchfleet.airflow.embedded_logs.CONFIG"}
+}
 _CONFIG = {
     "CORE__EXECUTOR": "LocalExecutor",
     "CORE__PARALLELISM": "8",
@@ -106,7 +109,7 @@ class EmbeddedAirflow:
         if self.services.spawn("migrate", ["db", "migrate"], env).wait():
             raise BenchfleetError(f"Airflow's database could not be made; see {self.folder}/migrate.log")
         for name, flags in _SERVICES.items():
-            self.services.start(name, flags, env)
+            self.services.start(name, flags, env | _OWN_ENV.get(name, {}))
         self.api = AirflowApi(self.url, "admin", _secrets(self.folder)["admin"])
         self.wait_for(lambda: self.api.get("version"), "Airflow's API server")
         address = {"url": self.url, "include": str(self._settings.include)}
