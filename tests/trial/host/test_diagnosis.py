@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 from benchfleet.settings import Settings
@@ -49,3 +50,10 @@ def test_apptainer_is_looked_for_on_the_path(root, monkeypatch):
     assert "not on the PATH" in checks(root)["Apptainer"].detail
     (root / "apptainer").touch(0o755)
     assert checks(root)["Apptainer"].detail.startswith(f"{root}/apptainer")
+
+
+def test_a_user_with_no_name_is_diagnosed_as_in_a_pod(root, monkeypatch):
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 1_000_680_000)
+    assert "'#1000680000 ALL=" in checks(host_tree(root))["turbo"].fix

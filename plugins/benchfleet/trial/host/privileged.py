@@ -1,6 +1,7 @@
 """Calling the helper through sudo."""
 
 import getpass
+import os
 import shlex
 import subprocess
 
@@ -27,11 +28,18 @@ def helper_is_permitted() -> bool:
 
 
 def install_commands() -> str:
-    line = shlex.quote(f"{getpass.getuser()} ALL=(root) NOPASSWD: {HELPER}")
+    line = shlex.quote(f"{_sudoers_user()} ALL=(root) NOPASSWD: {HELPER}")
     return (
         f"sudo install -o root -m 755 {shlex.quote(helper.__file__)} {HELPER} && "
         f"echo {line} | sudo tee /etc/sudoers.d/benchfleet"
     )
+
+
+def _sudoers_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A pod's user is often in no /etc/passwd.
+        return f"#{os.getuid()}"
 
 
 def _sudo(*arguments: str) -> None:
