@@ -64,7 +64,8 @@ def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> Non
         say(f"{job} has no throughput. {reason}")
     for alike in distinct(findings):
         first, jobs = alike[0], ", ".join(sorted({finding.job for finding in alike}))
-        say(f"{len(alike)} × {first.code} ({first.verdict}) in {jobs}: {first.evidence} {first.remedy}")
+        evidence = f"{first.evidence.removesuffix('.')}."  # It can end in a job's own last line.
+        say(f"{len(alike)} × {first.code} ({first.verdict}) in {jobs}: {evidence} {first.remedy}")
 
 
 def say_comparison(results: Results, campaign_id: str, by: str) -> None:

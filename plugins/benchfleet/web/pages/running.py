@@ -78,7 +78,7 @@ def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
 
 def _name(trial: Trial) -> str:
     case = case_name(None, trial.case.job.name, canonical_json(trial.case.parameters))
-    return f"{case}, trial {trial.repetition}"
+    return f"{case}, warm-up" if trial.set_aside == "warmup" else f"{case}, trial {trial.repetition}"
 
 
 def _doing(visitor: Visitor, lane: _Lane) -> Cell:
