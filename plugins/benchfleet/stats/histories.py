@@ -1,23 +1,23 @@
 """Trials gathered into histories: one level per night, for each case, host and metric."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchfleet.schema.metrics import Metric
+from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
 from benchfleet.stats.cuts import Proposal, proposals
 from benchfleet.stats.declared import as_declared, fact_column, scaled
 from benchfleet.stats.distinct import numbered
-from benchfleet.stats.night_levels import night_levels, night_shares
+from benchfleet.stats.night_levels import NightLevels, night_levels, night_shares
 from benchfleet.stats.offset_model import OffsetModel
-from benchfleet.stats.runs import Floats, Ints, Runs, median
+from benchfleet.stats.runs import Floats, Ints, Runs
 from benchfleet.stats.spikes import LASTING_NIGHTS, without_spikes
 
 DAY_US = 86_400_000_000
@@ -43,7 +43,7 @@ def change_pct(metric: Metric, level: float, later_level: float) -> float:
     return after - before if metric.is_share else 100 * (after / before - 1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class History:
     """Each array has one entry per night. Rows are positions in the prepared trials."""
 
@@ -73,29 +73,10 @@ class History:
     def started_at(self, night: int) -> datetime:
         return _EPOCH + timedelta(microseconds=self.starts_us.item(night))
 
-    def edges_us(self, nights: Sequence[int]) -> Ints:
+    def edges_us(self, nights: Iterable[int]) -> list[int]:
         """When these nights start. The night after the last may be among them."""
-        return np.append(self.starts_us, 2 * self.starts_us[-1] - self.starts_us[-2])[list(nights)]
-
-    def mean_levels(self, edges_us: Ints, lasting: bool = True) -> Floats:
-        """The mean level between each time and the next along the last axis; NaN with too few nights.
-
-        Unless it must be `lasting`, one night is enough, and spikes count.
-        """
-        # A peer's trials of the same night may start some hours earlier.
-        nights = self.starts_us.searchsorted(edges_us - self._lead_us)
-        counts, fewest = nights[..., 1:] - nights[..., :-1], LASTING_NIGHTS if lasting else 1
-        sums = (self.running_sums if lasting else _running_sums(self.raw_levels))[nights]
-        return (sums[..., 1:] - sums[..., :-1]) / np.where(counts >= fewest, counts, np.nan)
-
-    @cached_property
-    def running_sums(self) -> Floats:
-        """Of the levels before each night, and of all."""
-        return _running_sums(self.levels)
-
-    @cached_property
-    def _lead_us(self) -> int:
-        return min(int(median(self.starts_us[1:] - self.starts_us[:-1])), DAY_US) // 2
+        start_us, count = self.starts_us.item, len(self.starts_us)
+        return [start_us(night) if night < count else 2 * start_us(-1) - start_us(-2) for night in nights]
 
 
 def histories(
@@ -176,9 +157,9 @@ def histories_of(
         raw = night_shares(trial_levels, nights)
         levels, proposed = raw.means, [Proposal([], 0)] * len(metrics)
     else:
-        raw = night_levels(trial_levels, nights, owners)
-        levels = without_spikes(raw.means, owners)
-        proposed = proposals(levels, owners)
+        raw, levels, proposed = _summed_up(
+            *(a.tobytes() for a in (trial_levels, nights.counts, owners.counts))
+        )
     first_rows, last_rows = rows[nights.firsts], rows[nights.lasts]
     starts_us = times_us[first_rows]
     return [
@@ -201,12 +182,15 @@ def histories_of(
     ]
 
 
+@lru_cache(maxsize=len(SPEED_AND_ENERGY) + 1)
+def _summed_up(levels: bytes, trials: bytes, nights: bytes) -> tuple[NightLevels, Floats, list[Proposal]]:
+    """Arrays come as bytes, to be a key: the search for sick hosts asks what that for changes just did."""
+    of_nights, of_owners = (Runs.sized(np.frombuffer(counts, np.int64)) for counts in (trials, nights))
+    raw = night_levels(np.frombuffer(levels), of_nights, of_owners)
+    cleaned = without_spikes(raw.means, of_owners)
+    return raw, cleaned, proposals(cleaned, of_owners)
+
+
 def _narrow(numbers: Ints) -> NDArray[np.unsignedinteger[Any]]:
     """NumPy sorts numbers of one or two bytes several times faster."""
     return numbers.astype(np.min_scalar_type(numbers.max()))
-
-
-def _running_sums(levels: Floats) -> Floats:
-    sums = np.zeros(len(levels) + 1)
-    np.add.accumulate(levels, out=sums[1:])
-    return sums

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from scipy.special import stdtrit
@@ -27,11 +28,12 @@ def provisional_night(history: History, cuts: Sequence[int], least_step: float) 
     nights, start = len(history.levels), cuts[-1] if cuts else 0
     least_step = max(least_step, LEAST_MOVE)
     earliest = max(FEWEST_EARLIER_NIGHTS, start + LASTING_NIGHTS - 1, nights - LONGEST_SPIKE_RUN)
-    before = history.running_sums.item(start)
     latest_low, latest_high = history.lowest_trials.item(-1), history.highest_trials.item(-1)
-    for night, total in enumerate(history.running_sums[earliest:nights].tolist(), earliest):
-        level = (total - before) / (night - start)
-        if max(latest_low - level, level - latest_high) < least_step:  # Most histories go no further.
+    first_total = float(np.add.reduce(history.levels[start:earliest]))
+    totals = accumulate(history.levels[earliest:].tolist(), initial=first_total)
+    for night, total in zip(range(earliest, nights), totals, strict=False):
+        level = total / (night - start)
+        if latest_low - least_step < level < latest_high + least_step:  # Most histories go no further.
             continue
         above, below = (
             history.lowest_trials[night:].min() - level,

@@ -60,11 +60,10 @@ def _likeliest_rise(bad: Ints, counts: Ints, chance: float) -> int | None:
         return None
     # The chance of exactly this split is far quicker to find than that of one at least as uneven.
     logs, since, bad_since = _log_factorials(total.bit_length()), later[nights], later_bad[nights]
-    log_chances = _log_choose(logs, since, bad_since) - _log_choose(logs, total, all_bad)
-    log_chances += _log_choose(logs, total - since, all_bad - bad_since)
-    likeliest = log_chances.argmin()
+    log_ways = _log_choose(logs, since, bad_since) + _log_choose(logs, total - since, all_bad - bad_since)
+    likeliest = log_ways.argmin()
     night, allowed = nights.item(likeliest), chance / len(bad)
-    if math.exp(log_chances[likeliest]) > allowed:
+    if math.exp(log_ways[likeliest] - _log_choose(logs, total, all_bad)) > allowed:
         return None
     p = rise_chance(later_bad[night], later[night], all_bad - later_bad[night], total - later[night])
     return night if p <= allowed else None

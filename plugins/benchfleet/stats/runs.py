@@ -73,6 +73,12 @@ class Runs:
         moves[self.lasts] = np.inf
         return moves
 
+    def median_moves(self, values: Floats) -> Floats:
+        """It is infinite for a run of one."""
+        ordered, counts = self.sorted(self.moves(values)), np.maximum(self.counts - 1, 1)
+        medians: Floats = (ordered[self.firsts + (counts - 1) // 2] + ordered[self.firsts + counts // 2]) / 2
+        return medians
+
 
 def blocks(firsts: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
     """For each length: which stretches have it, and their positions, in a row for each."""
@@ -85,3 +91,11 @@ def median(values: NDArray[Any]) -> float:
     """NumPy's takes ten times as long on a short array."""
     ordered = np.sort(values)
     return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
+def column_medians(values: Floats) -> Floats:
+    """Like `nanmedian`, but several times faster on small arrays, and silent about a column of only NaN."""
+    ordered, counts = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
+    columns = np.arange(values.shape[1])
+    medians: Floats = (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2
+    return medians

@@ -17,8 +17,8 @@ from benchfleet.schema.metrics import SHARES, judged_metrics
 from benchfleet.stats.histories import change_pct, from_level, histories
 from benchfleet.stats.marks import Identity, Mark, Marks
 from benchfleet.stats.naming import Names, TrialNames
-from benchfleet.stats.peers import peers_of
-from benchfleet.stats.runs import Floats, Runs
+from benchfleet.stats.peers import mean_levels, peers_of
+from benchfleet.stats.runs import Floats, Runs, column_medians
 from benchfleet.stats.spikes import robust_sigma
 from benchfleet.stats.steps import Step, steps_in
 from benchfleet.stats.trials import MACHINE, prepared
@@ -112,8 +112,7 @@ def _worse_levels(
         edges_us = [
             fleet[n].edges_us([0, *(s.night for s in own), own[-1].end]) for n, own in stepped.items()
         ]
-        spans, all_edges_us = Runs.sized([len(own) for own in edges_us]), np.concatenate(edges_us)
-        means = np.array([history.mean_levels(all_edges_us) for history in fleet])
+        spans, means = Runs.sized(list(map(len, edges_us))), mean_levels(fleet, np.concatenate(edges_us))
         for (number, steps), span in zip(stepped.items(), spans.slices, strict=True):
             yield list(
                 _unhealed(steps, means[_peers(number, owners), span.start : span.stop - 1], least, names)
@@ -128,9 +127,11 @@ def _peers(number: int, owners: list[TrialNames]) -> list[int]:
 
 
 def _risen_shares(trials: pd.DataFrame, names: Names) -> Iterator[list[SickHost]]:
-    for name in SYMPTOMS_OF_SHARES:
-        # A trial can fail before its GPUs are recorded.
-        for fleet in histories(trials, MACHINE if name == "failed_pct" else _CARDS, [SHARES[name]]):
+    of_cards = [SHARES[name] for name in SYMPTOMS_OF_SHARES if name != "failed_pct"]
+    # A trial can fail before its GPUs are recorded.
+    for keys, shares in ((_CARDS, of_cards), (MACHINE, [SHARES["failed_pct"]])):
+        for fleet in histories(trials, keys, shares):
+            name = fleet[0].metric.name
             for steps in filter(None, (steps_in(history, 0) for history in fleet)):
                 yield [
                     _sick_host(step, steps[-1].levels[1], peers.median_move, peers.count, names)
@@ -153,19 +154,11 @@ def _unhealed(steps: list[Step], theirs: Floats, least: float, names: Names) -> 
         peer_moves = peer_moves[~np.isnan(peer_moves[:, -1])]
         if not len(peer_moves) or sign * (own[index + 1] - own[index]) < 0:
             continue
-        usual = _column_medians(peer_moves)
+        usual = column_medians(peer_moves)
         excesses = sign * (own[index + 1 :] - own[index] - usual)
         spread = robust_sigma(peer_moves[:, -1] - usual[-1])
         if np.nanmin(excesses) >= least and excesses[-1] >= PEER_SPREAD_SIGMAS * spread:
             yield _sick_host(step, float(own[-1]), float(usual[-1]), len(peer_moves), names)
-
-
-def _column_medians(values: Floats) -> Floats:
-    """Like `nanmedian`, but several times faster on small arrays, and silent about a column of only NaN."""
-    ordered, counts = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
-    columns = np.arange(values.shape[1])
-    medians: Floats = (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2
-    return medians
 
 
 def _sick_host(step: Step, level_now: float, peer_move: float | None, peers: int, names: Names) -> SickHost:
