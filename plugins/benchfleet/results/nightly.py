@@ -9,7 +9,7 @@ import pandas as pd
 from benchfleet.results.cached_trials import CachedTrials
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
-from benchfleet.results.parts import parts, versions_of
+from benchfleet.results.parts import parts, read_ahead, versions_of
 from benchfleet.results.records import Kind, read_marks, write_record
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import JUDGED, PER_STEP, SPEED_AND_ENERGY
@@ -43,8 +43,10 @@ def analyse(
         versions, layout = versions_of(warehouse, suite), [_COLUMNS, selection.stored_names]
         cached = CachedTrials(warehouse.cache, versions, selection.stored_trials, layout)
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
-        for part in parts(warehouse, versions):
-            if not (trials := selection.as_histories(cached.of(part))).empty:
+        for trials in read_ahead(
+            parts(warehouse, versions), lambda part: selection.as_histories(cached.of(part))
+        ):
+            if not trials.empty:
                 changes += selection.changes_in(trials)
                 sick += find_sick_hosts(trials, selection.accepted)
                 names |= _case_names(trials)

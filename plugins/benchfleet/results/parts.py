@@ -1,6 +1,10 @@
 """Splitting a large warehouse into parts that can be analysed one after another."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+import pandas as pd
 
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.schema import job_versions, renamed_jobs
@@ -46,3 +50,15 @@ def parts(warehouse: Warehouse, versions: list[JobVersion]) -> list[list[JobVers
         found[-1] += own
         room_for_trials, room_for_jobs = room_for_trials - trials, room_for_jobs - names
     return found
+
+
+def read_ahead(
+    parts: list[list[JobVersion]], read: Callable[[list[JobVersion]], pd.DataFrame]
+) -> Iterator[pd.DataFrame]:
+    """Each part is read while the one before is analysed."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = (reader.submit(read, part) for part in parts)
+        following = next(coming, None)
+        while following:
+            trials, following = following.result(), next(coming, None)
+            yield trials

@@ -25,11 +25,11 @@ def numbered(trials: pd.DataFrame, keys: Sequence["str | pd.Series[Any] | Ints"]
             numbers *= count
             numbers += codes
             size *= count
-    return _codes(numbers) if size > 1 else numbers
+    return _codes(numbers, min(size, len(numbers))) if size > 1 else numbers
 
 
-def _codes(values: Any) -> Ints:
-    return np.asarray(pd.factorize(values)[0], np.int64)
+def _codes(values: Any, most_distinct: int | None = None) -> Ints:
+    return np.asarray(pd.factorize(values, size_hint=most_distinct)[0], np.int64)
 
 
 def first_rows(numbers: Ints) -> Ints:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ Ints = NDArray[np.int64]
 
 # From here on, a call for each run costs less than gathering them.
 _LONG_RUN = 30
+_SHORT_RUN = 5
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,7 @@ class Runs:
         return np.repeat(of_runs, self.counts)
 
     def sums(self, values: NDArray[Any]) -> NDArray[Any]:
-        if values.dtype.kind == "f":
-            return np.add.reduceat(values, self.firsts)
-        # Whole numbers lose nothing in a running sum, which is far quicker over short runs.
-        return np.diff(values.cumsum()[self.lasts], prepend=0)
+        return np.add.reduceat(values, self.firsts, dtype=np.result_type(values, np.int64))
 
     def sorted(self, values: Floats) -> Floats:
         """Each run by itself."""
@@ -63,7 +62,7 @@ class Runs:
                 ordered[own].sort()
         else:
             for _, positions in blocks(self.firsts, self.counts):
-                ordered[positions] = np.sort(values[positions])
+                ordered[positions.T] = _sorted_columns(values[positions.T])
         return ordered
 
     def moves(self, values: Floats) -> Floats:
@@ -84,7 +83,16 @@ def blocks(firsts: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
     """For each length: which stretches have it, and their positions, in a row for each."""
     for count in np.flatnonzero(np.bincount(counts)).tolist():
         chosen = np.flatnonzero(counts == count)
-        yield chosen, firsts[chosen, None] + np.arange(count)
+        yield chosen, (firsts[chosen] + np.arange(count)[:, None]).T
+
+
+def _sorted_columns(values: Floats) -> Floats:
+    """NumPy pays for each column. Where they are as short as a night's trials, whole rows are swapped."""
+    if len(values) > _SHORT_RUN:
+        return np.sort(values, axis=0)
+    for first, second in combinations(values, 2):
+        first[:], second[:] = np.minimum(first, second), np.maximum(first, second)
+    return values
 
 
 def median(values: NDArray[Any]) -> float:
