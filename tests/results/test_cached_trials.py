@@ -1,6 +1,9 @@
 """The nightly analysis reads from a local copy. Its answers must be those of the commands, which don't."""
 
 import shutil
+import signal
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,6 +11,7 @@ import pytest
 from benchfleet.results import cached_trials, remarks, selection
 from benchfleet.results.filters import Filter
 from benchfleet.results.nightly import analyse
+from benchfleet.results.parts import read_ahead
 from benchfleet.results.results import Results
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
@@ -31,7 +35,8 @@ def trials_read(monkeypatch):
     counts, read = [], selection.read_results
 
     def counting(*arguments):
-        counts.append(len(trials := read(*arguments)))
+        if count := len(trials := read(*arguments)):
+            counts.append(count)
         return trials
 
     monkeypatch.setattr(selection, "read_results", counting)
@@ -90,6 +95,40 @@ def test_a_metric_that_is_declared_later_is_read_for_earlier_nights_too(results)
     declared = {"metrics": {"p99": 7.0}, "declared_metrics": {"p99": {"better": "lower", "unit": "ms"}}}
     load(results.warehouse, history([100] * 3, first_night=8, job="own", **declared))
     assert ("own", "p99", 8, 3) in analysed(results)
+
+
+@on_sqlite
+def test_a_new_metric_that_nobody_declared_costs_only_its_own_trials(results, trials_read):
+    analyse(results.warehouse, results.store, None)
+    load(results.warehouse, history([100], first_night=90, job="own", metrics={"p99": 5.0}))
+    analyse(results.warehouse, results.store, None)
+    assert trials_read == [108, 3]
+
+
+@on_sqlite
+@pytest.mark.parametrize("suite", [None, "", "none"])
+def test_a_suite_without_a_name_is_analysed(results, suite):
+    load(results.warehouse, history([100] * 5 + [120] * 5, first_night=90, job="own", suite=suite))
+    assert ("own", "duration_s", 5, 5) in analysed(results)
+
+
+def test_ctrl_c_does_not_wait_for_a_read():
+    release, ended = threading.Event(), threading.Event()
+
+    def stuck(_):
+        time.sleep(0.1)  # Until the main thread waits.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        release.wait(30)
+        ended.set()
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(read_ahead([[]], stuck))
+        assert not ended.is_set()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+        release.set()
 
 
 @on_sqlite

@@ -1,7 +1,7 @@
 """A local copy of the trials that the nightly analysis reads, so that it asks the warehouse only for news.
 
-A file holds some campaigns of one job, and names the version of each. One that is missing, damaged or of
-another release is made again, so the folder may be deleted at any time.
+A file holds some campaigns of one job, and names the version of each. One that is missing, damaged or has
+other columns is made again, so the folder may be deleted at any time.
 """
 
 import json
@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 from benchfleet.results import parts
 from benchfleet.results.filters import NO_VALUE, Filter
 from benchfleet.results.parts import JobVersion
+from benchfleet.schema.metrics import OF_THE_WHOLE_RUN
 from benchfleet.suite.base import digest
 
 _log = logging.getLogger(__name__)
@@ -43,15 +44,13 @@ class _File(NamedTuple):
 
 class CachedTrials:
     def __init__(
-        self,
-        folder: Path,
-        versions: Sequence[JobVersion],
-        read: Callable[[Filter], pd.DataFrame],
-        layout: object,
+        self, folder: Path, versions: Sequence[JobVersion], read: Callable[[Filter], pd.DataFrame]
     ) -> None:
-        """`read` asks the warehouse. `layout` must change whenever the columns that it returns do."""
+        """`read` asks the warehouse."""
         self._folder, self._read = folder, read
-        self._layout = zlib.crc32(digest([version("benchfleet"), layout]).encode())
+        # Every trial has a campaign, so this reads only the columns.
+        columns = str(read(Filter({"campaign_id": [NO_VALUE]})).dtypes.to_dict())
+        self._layout = zlib.crc32(digest([version("benchfleet"), columns, sorted(OF_THE_WHOLE_RUN)]).encode())
         self._campaign_sizes: Counter[str] = Counter()
         for one in versions:
             self._campaign_sizes[one.campaign_id] += one.trials
@@ -79,7 +78,7 @@ class CachedTrials:
     def _fresh(self, missing: list[JobVersion]) -> pa.Table:
         """These trials, and perhaps more. Last night's are read once, for all jobs."""
         campaign_ids = frozenset(one.campaign_id for one in missing)
-        suites = frozenset(one.suite or NO_VALUE for one in missing)
+        suites = frozenset(NO_VALUE if one.suite is None else one.suite for one in missing)
         trials = sum(self._campaign_sizes[name] for name in campaign_ids)
         if trials <= parts.MOST_TRIALS and len(campaign_ids) <= parts.MOST_TERMS:
             return self._for_all_jobs(suite=suites, campaign_id=campaign_ids)

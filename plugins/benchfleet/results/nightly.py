@@ -40,8 +40,8 @@ def analyse(
     """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
     with warehouse.analysing():
         selection = Selection(warehouse, store, Filter(), _COLUMNS)
-        versions, layout = versions_of(warehouse, suite), [_COLUMNS, selection.stored_names]
-        cached = CachedTrials(warehouse.cache, versions, selection.stored_trials, layout)
+        versions = versions_of(warehouse, suite)
+        cached = CachedTrials(warehouse.cache, versions, selection.stored_trials)
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
         for trials in read_ahead(
             parts(warehouse, versions), lambda part: selection.as_histories(cached.of(part))

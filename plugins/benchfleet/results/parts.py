@@ -1,7 +1,7 @@
 """Splitting a large warehouse into parts that can be analysed one after another."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
 import pandas as pd
@@ -56,9 +56,10 @@ def read_ahead(
     parts: list[list[JobVersion]], read: Callable[[list[JobVersion]], pd.DataFrame]
 ) -> Iterator[pd.DataFrame]:
     """Each part is read while the one before is analysed."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = (reader.submit(read, part) for part in parts)
+    # Unlike an executor, this pool doesn't keep Ctrl-C waiting for a read.
+    with ThreadPool(1) as reader:
+        coming = (reader.apply_async(read, (part,)) for part in parts)
         following = next(coming, None)
         while following:
-            trials, following = following.result(), next(coming, None)
+            trials, following = following.get(), next(coming, None)
             yield trials
