@@ -29,7 +29,7 @@ config = LlamaConfig(
     vocab_size=flags.vocabulary,
     max_position_embeddings=flags.length,
     use_cache=False,
-    attn_implementation=flags.attention,  # type: ignore[call-arg]  # Taken through **kwargs.
+    attn_implementation=flags.attention,
 )
 on_gpu = torch.cuda.is_available()
 with torch.device("cuda" if on_gpu else "cpu"):

@@ -16,6 +16,41 @@ from benchfleet.settings import SHIPPED, Settings
 from tests.scheduler.project import Project, rows, wait_for
 
 pytestmark = pytest.mark.heavy
+NOTIFIERS = """
+from pathlib import Path
+
+from airflow.sdk import BaseNotifier
+
+FOLDER = Path(__file__).parents[1]
+
+
+class Unreachable(BaseNotifier):
+    def notify(self, context):
+        raise ConnectionError
+
+
+class ToFile(BaseNotifier):
+    def notify(self, context):
+        (FOLDER / "alerts").write_text(context["benchfleet_message"])
+"""
+DAGS = """
+from datetime import datetime
+
+from airflow.sdk import DAG, task
+from our_notifiers import FOLDER, ToFile, Unreachable
+
+from benchfleet.airflow.factory import make_dags
+
+globals().update({dag.dag_id: dag for dag in make_dags(__file__, [Unreachable(), ToFile()])})
+
+with DAG("other", schedule="@once", start_date=datetime(2020, 1, 1), is_paused_upon_creation=False):
+
+    @task
+    def touch():
+        (FOLDER / "other-dag-ran").touch()
+
+    touch()
+"""
 
 
 def install(folder, requirement):
@@ -61,17 +96,25 @@ def left_running(project):
     return found
 
 
-def test_a_wheel_runs_a_campaign_and_airflow_lists_the_plugin_once(tmp_path, project):
+def test_a_wheel_runs_a_campaign_tells_notifiers_and_is_listed_once_by_airflow(tmp_path, project):
     subprocess.run(
         [sys.executable, "-m", "build", "-wn", "-o", tmp_path, SHIPPED], check=True, capture_output=True
     )
     bin_folder = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
-    suite = project.write_suite("wheel").rename(tmp_path / "wheel.yaml")
-    options = {"env": project.env, "cwd": tmp_path, "capture_output": True, "text": True}
+    (project.dags / "our_notifiers.py").write_text(NOTIFIERS)
+    (project.dags / "benchfleet_suites.py").write_text(DAGS)
+    jobs = project.job("wheel"), project.job("wheel", "crash")
+    suite = project.write_suite("wheel", *jobs, min_usable_pct=100).rename(tmp_path / "wheel.yaml")
+    options = {"env": project.env, "cwd": project.folder, "capture_output": True, "text": True}
 
     done = subprocess.run([bin_folder / "benchfleet", "run", suite, "--format", "json"], **options)
-    assert done.returncode == 0, done.stderr
-    assert [(row["verdict"], row["trials"]) for row in json.loads(done.stdout)] == [("trusted", 1)]
+    assert done.returncode == 1, done.stderr
+    verdicts = sorted((row["verdict"], row["trials"]) for row in json.loads(done.stdout))
+    assert verdicts == [("rejected", 1), ("trusted", 1)]
+    assert "Only 1 of 2 trials are usable" in done.stderr
+    assert "Unreachable raised ConnectionError" in done.stderr
+    assert "Only 1 of 2 trials are usable" in (project.folder / "alerts").read_text()
+    assert not (project.folder / "other-dag-ran").exists()
     assert left_running(project) == []
 
     # As in a checkout that is Airflow's home: the package also lies in the plugins folder.
