@@ -30,12 +30,15 @@ def with_stored(
     if columns := [metric.name for metric in metrics if not metric.is_own and metric.name not in trials]:
         more = read_results(warehouse, wanted, ["trial_id", *columns])
         trials = trials.join(more.set_index("trial_id"), on="trial_id")
-    for metric in _with_rows(metrics, stored):
-        with warehouse.reading() as connection:
+    if not (metrics := _with_rows(metrics, stored)):
+        return trials
+    with warehouse.reading() as connection:
+        conditions = wanted.conditions(connection)
+        for metric in metrics:
             name = metric.label if metric.is_own else metric.name
-            rows = rows_of_metric(connection, name, ["trial_id", *_STORED], wanted.conditions(connection))
-        found = frame_of(rows, {"trial_id": "str", **_STORED}).set_index("trial_id")
-        trials = trials.join(found.add_prefix(_prefix(metric)), on="trial_id")
+            rows = rows_of_metric(connection, name, ["trial_id", *_STORED], conditions)
+            found = frame_of(rows, {"trial_id": "str", **_STORED}).set_index("trial_id")
+            trials = trials.join(found.add_prefix(_prefix(metric)), on="trial_id")
     return trials
 
 

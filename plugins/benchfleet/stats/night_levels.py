@@ -27,10 +27,7 @@ def night_levels(levels: Floats, nights: Runs, histories: Runs) -> NightLevels:
     A median would also ignore strays, but it is noisier, and small steps would be placed less well.
     """
     noises, ordered = histories.spread(_trial_noises(levels, nights, histories)), nights.sorted(levels)
-    lows, highs = (
-        ordered[nights.firsts + (nights.counts - 1) // 2],
-        ordered[nights.firsts + nights.counts // 2],
-    )
+    lows, highs = nights.middles(ordered, nights.counts)
     medians = (lows + highs) / 2
     # When a night's two middle trials disagree, the nights around it say which is the stray.
     torn = np.flatnonzero(highs - lows > 1.5 * STRAY_TRIAL_SIGMAS * noises)
@@ -54,7 +51,7 @@ def _trial_noises(levels: Floats, nights: Runs, histories: Runs) -> Floats:
     """For each history. It is 0 if no night has two trials."""
     trials = Runs.sized(histories.sums(nights.counts))
     ordered, counts = trials.sorted(nights.moves(levels)), trials.counts - histories.counts
-    medians = (ordered[trials.firsts + (counts - 1) // 2] + ordered[trials.firsts + counts // 2]) / 2
+    medians = np.add(*trials.middles(ordered, counts)) / 2
     # Half of all moves of normal noise are under 0.954 standard deviations.
     return np.where(counts, np.maximum(medians / 0.954, LEAST_NOISE), 0)
 

@@ -14,6 +14,7 @@ Ints = NDArray[np.int64]
 
 # From here on, a call for each run costs less than gathering them.
 _LONG_RUN = 30
+# Up to here, swapping whole rows costs less than NumPy's sort.
 _SHORT_RUN = 5
 
 
@@ -72,11 +73,14 @@ class Runs:
         moves[self.lasts] = np.inf
         return moves
 
+    def middles(self, ordered: Floats, counts: Ints) -> tuple[Floats, Floats]:
+        """The two around the median of each sorted run's first `counts` values."""
+        return ordered[self.firsts + (counts - 1) // 2], ordered[self.firsts + counts // 2]
+
     def median_moves(self, values: Floats) -> Floats:
         """It is infinite for a run of one."""
-        ordered, counts = self.sorted(self.moves(values)), np.maximum(self.counts - 1, 1)
-        medians: Floats = (ordered[self.firsts + (counts - 1) // 2] + ordered[self.firsts + counts // 2]) / 2
-        return medians
+        lows, highs = self.middles(self.sorted(self.moves(values)), np.maximum(self.counts - 1, 1))
+        return (lows + highs) / 2
 
 
 def blocks(firsts: Ints, counts: Ints) -> Iterator[tuple[Ints, Ints]]:
