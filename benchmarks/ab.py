@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import stats
 
 from benchfleet.stats.betting import Side, side_of
-from benchfleet.suite.experiment import USUAL_TRIALS
+from benchfleet.suite.experiment import DEFAULT_MAX_TRIALS
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE, Floats
 
 THRESHOLD = math.log(1.02)
-BUDGET_TRIALS = USUAL_TRIALS["ab"]
+BUDGET_TRIALS = DEFAULT_MAX_TRIALS["ab"]
 # The host wanders by this much from one trial to the next, and also slows steadily by as much.
 DRIFT = 0.001
 Design = Callable[[Floats, np.random.Generator, float], tuple[Side | None, int]]

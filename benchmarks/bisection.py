@@ -9,12 +9,12 @@ from statistics import fmean
 import numpy as np
 
 from benchfleet.stats.bisection import Search, search
-from benchfleet.suite.experiment import USUAL_TRIALS
+from benchfleet.suite.experiment import DEFAULT_MAX_TRIALS
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE
 
 COMMITS = 64
 """After the good one. Any of them may bring the step."""
-BUDGET_TRIALS = USUAL_TRIALS["bisect"]
+BUDGET_TRIALS = DEFAULT_MAX_TRIALS["bisect"]
 Measure = Callable[[int], float]
 
 

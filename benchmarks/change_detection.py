@@ -14,7 +14,7 @@ from benchfleet.schema.metrics import SPEED_AND_ENERGY
 from benchfleet.stats.changes import Change, find_changes, not_yet_alerted
 from benchfleet.stats.marks import Mark
 from benchfleet.stats.sick_hosts import SYMPTOMS, find_sick_hosts
-from benchfleet.stats.trials import prepared
+from benchfleet.stats.trials import prepare_trials
 from benchmarks.simulation import DATA, FIRST_NIGHT, NIGHTS, Floats, as_results, noise, stepped, with_failures
 
 Found = list[list[int]]
@@ -71,7 +71,7 @@ def rates_pct(detect: Detector, seed: int, count: int, correlation: float) -> di
 
 def alerts(results: pd.DataFrame) -> list[list[tuple[int, Change]]]:
     """For each history, when and on what it would have alerted, had it been analysed every night."""
-    trials = prepared(results)
+    trials = prepare_trials(results)
     found: list[list[tuple[int, Change]]] = [[] for _ in range(trials["job"].nunique())]
     alerted: list[Mark] = []
     nights = (trials["started_at"] - FIRST_NIGHT).dt.days

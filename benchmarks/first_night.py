@@ -6,8 +6,8 @@ import numpy as np
 
 from benchfleet.stats.changes import find_changes
 from benchfleet.stats.suspects import find_suspects
-from benchfleet.stats.trials import prepared
-from benchfleet.suite.experiment import USUAL_THRESHOLD_PCT
+from benchfleet.stats.trials import prepare_trials
+from benchfleet.suite.experiment import DEFAULT_THRESHOLD_PCT
 from benchmarks.simulation import as_results, noise, stepped
 
 EARLIER_NIGHTS = 30
@@ -20,8 +20,8 @@ def main() -> None:
     args = parser.parse_args()
     unchanged = noise(np.random.default_rng(args.seed), args.histories, nights=EARLIER_NIGHTS + 1)
     for change_pct in (0, 3, 5, 10):
-        trials = prepared(as_results(stepped(unchanged, EARLIER_NIGHTS, change_pct)))
-        reruns = find_suspects(trials, f"night-{EARLIER_NIGHTS}", ["duration_s"], USUAL_THRESHOLD_PCT)
+        trials = prepare_trials(as_results(stepped(unchanged, EARLIER_NIGHTS, change_pct)))
+        reruns = find_suspects(trials, f"night-{EARLIER_NIGHTS}", ["duration_s"], DEFAULT_THRESHOLD_PCT)
         alerts = [change for change in find_changes(trials, ["duration_s"]) if change.provisional]
         rerun_pct, alert_pct = (100 * len(found) / args.histories for found in (reruns, alerts))
         print(f"a step of {change_pct}%: {rerun_pct:.1f}% are rerun, {alert_pct:.1f}% alert", flush=True)

@@ -16,14 +16,14 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.conditions import Sampling
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.figures.progress import Progress
-from benchfleet.trial.launch.base import Exit
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.launch.base import ProcessExit
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.launch.supervise import Ending
-from benchfleet.trial.observe.listener import Listener
-from benchfleet.trial.observe.recording import conclude, record_of
-from benchfleet.trial.observe.run import Run
+from benchfleet.trial.launch.supervise import JobExit
+from benchfleet.trial.observe.listener import OutputListener
+from benchfleet.trial.observe.recording import build_record, save_and_derive
+from benchfleet.trial.observe.run import ObservedRun
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.prepare.preparation import Preparation
 from benchfleet.trial.sensors.gpu import GpuInfo, Health
@@ -52,7 +52,7 @@ def replay(folder, hours):
     frames = [Frame(tick / 10, POWER_W + tick % 3 - 1, POWER_W * tick / 10, health) for tick in range(301)]
     gpus = [ReplayGpu(GpuInfo(f"GPU-{i}", i), frames, clock.monotonic_s, 30) for i in range(GPU_COUNT)]
     sampler = Sampler(gpus, folder, folder, Sampling(), clock, lambda _: "job")
-    listener = Listener(JsonLines(), Progress(on_edge=sampler.edge), folder, clock)
+    listener = OutputListener(JsonLines(), JobReport(on_edge=sampler.edge), folder, clock)
 
     def sample_until(end_s):
         while (due_s := sampler.step()) < end_s:
@@ -68,10 +68,12 @@ def replay(folder, hours):
     sample_until(duration_s + 0.25)
     sampler.close()
     listener.close()
-    output = Output(folder / "output.log", Secrets())
-    run = Run(datetime.now(UTC), Ending(Exit(0, 0, duration_s, 0), None), sampler, listener, output)
+    output = JobOutput(folder / "output.log", Secrets())
+    run = ObservedRun(
+        datetime.now(UTC), JobExit(ProcessExit(0, 0, duration_s, 0), None), sampler, listener, output
+    )
     result = Measurement(trial_id="replay", campaign_id="replay", case_id="replay", job="replay")
-    result = conclude(record_of(run, result, Preparation(), {}, Host()), folder, listener.progress)
+    result = save_and_derive(build_record(run, result, Preparation(), {}, Host()), folder, listener.progress)
     assert abs(result.gpu_energy_j / (GPU_COUNT * POWER_W * duration_s) - 1) < 1e-3, result.gpu_energy_j
 
 
@@ -83,7 +85,7 @@ def flood(folder, megabytes):
 
 def reports(folder, count):
     """Each has another throughput, and every fourth is slow."""
-    listener = Listener(JsonLines(), Progress(), folder, Clock(), limit_bytes=64e6)
+    listener = OutputListener(JsonLines(), JobReport(), folder, Clock(), limit_bytes=64e6)
     for step in range(count):
         rate = (1000 if step % 4 else 400) + step / count
         listener.hear(b'[rank0]: {"step": %d, "samples": 32, "throughput": %r}\n' % (step, rate))

@@ -106,7 +106,9 @@ def campaign_of(project, trials):
         ingest = Ingest(settings)
         ingest.derive(gathered := Batch.of_campaign(campaign.id, measurements))
         ingest.validate(gathered)
-        batch = write_validated(store, measurements, [settle.close(store, campaign, {}, measurements, now)])
+        batch = write_validated(
+            store, measurements, [settle.closing_outcome(store, campaign, {}, measurements, now)]
+        )
     with timed(seconds, "loaded"):
         assert ingest.load(read_validated(store, batch), batch.outcomes) == trials
     return f"{trials} trials in {sum(seconds.values()):.1f} s: " + ", ".join(

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchfleet.trial.launch.leftovers import is_marked
+from benchfleet.trial.launch.leftovers import has_trial_id
 from tests.backends.site import processes_of
 from tests.backends.test_campaigns import Laptop
 from tests.scheduler.project import wait_for
@@ -48,7 +48,7 @@ def main(stack):
     print(f"The host side: {packed.stat().st_size / 1e6:.1f} MB to copy, {unpacked_bytes / 1e6:.0f} MB there")
 
     trial_id = job.environ()["BENCHFLEET_TRIAL_ID"]
-    measuring = {process for process in processes_of(trial_id) if not is_marked(process.pid, trial_id)}
+    measuring = {process for process in processes_of(trial_id) if not has_trial_id(process.pid, trial_id)}
     following = set(hosts[0].processes("")) - measuring - {job}
     before_s = cpu_s(following), cpu_s(measuring)
     time.sleep(WINDOW_S)

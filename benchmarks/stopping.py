@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.importers import green_ai
-from benchfleet.importers.base import Messages, Options
+from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.stats.stopping import Decision, decide
 from benchmarks.simulation import DATA, SLOW_FACTOR, SLOW_SHARE
 
@@ -23,7 +23,7 @@ def replay(values: Sequence[float]) -> Decision:
 def green_ai_hours() -> tuple[float, float]:
     """The hours with the rule, and as they were run."""
     by_case: dict[str, list[float]] = {}
-    for found in green_ai.read(DATA / "greenai/measurements_train", Options(), Messages()):
+    for found in green_ai.read(DATA / "greenai/measurements_train", ImportOptions(), Messages()):
         by_case.setdefault(found.measurement.case_id, []).append(found.measurement.duration_s)
     cases = by_case.values()
     return sum(sum(case[: replay(case).trials]) for case in cases) / 3600, sum(map(sum, cases)) / 3600

@@ -19,7 +19,7 @@ import psutil
 from trials import fresh_worker
 
 from benchfleet.campaign.specs import spec_of
-from benchfleet.schema.metrics import OF_STEPS
+from benchfleet.schema.metrics import STEP_METRICS
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
@@ -64,7 +64,7 @@ def run(folder, name, previous):
     ]
     print(f"\n{name} on {trial.gpu_name}: {trial.status_reason or trial.status}, {len(left)} processes left")
     print(f"  {after_first_step_s:.1f} s after the first step")
-    for metric in (*OF_STEPS, "mfu_pct", "gpu_energy_per_step_j", "gpu_energy_per_token_j"):
+    for metric in (*STEP_METRICS, "mfu_pct", "gpu_energy_per_step_j", "gpu_energy_per_token_j"):
         print(f"  {metric}={value:.6g}" if (value := getattr(trial, metric)) else "", end="")
     print("\n ", [finding.evidence for finding in trial.findings], trial.unmeasured.get("flops_per_step", ""))
     hand = [line.split()[1:] for line in output.splitlines() if line.startswith("hand ")]

@@ -9,14 +9,14 @@ import pytest
 
 from benchfleet.airflow.connections import backend_of, registry_login
 from benchfleet.backends.base import StepLog
-from benchfleet.backends.driver import Driver
+from benchfleet.backends.driver import TrialDriver
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial.desk import STEPS
-from benchfleet.trial.launch.leftovers import is_alive, is_marked
+from benchfleet.trial.launch.leftovers import has_trial_id, is_alive
 from tests.fakes.host_tree import governors_of
 from tests.scheduler.project import wait_for
 from tests.servers.sshd import GOVERNORS
@@ -60,7 +60,7 @@ class Site:
         fleet, now = Fleet(hosts={self.name: self.entry | entry}), datetime.now(UTC)
         trial = config.trial(self.suite_dir / "dag.py", fleet, uuid4().hex, now, "manual")
         spec = spec_of(trial, self.settings, now, registry_login, lane="lane")
-        return Driver(lambda: self.backend(**entry), self.store, spec)
+        return TrialDriver(lambda: self.backend(**entry), self.store, spec)
 
     def take(self, driver, *steps, log=None):
         """Returns the last step's ending."""
@@ -125,7 +125,7 @@ def _listed(trial_id):
         for process in psutil.process_iter(["cmdline"])
         if is_alive(process)
         and (
-            is_marked(process.pid, trial_id)
+            has_trial_id(process.pid, trial_id)
             or (process.info["cmdline"] or [""])[-1].endswith(f"desks/{trial_id}")
         )
     ]

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchfleet.backends.base import StepLog
-from benchfleet.backends.driver import Driver
+from benchfleet.backends.driver import TrialDriver
 from benchfleet.store.raw import Store
 from benchfleet.trial.spec import Confidential
 from tests.backends.site import GATED, PoolSite, processes_of
@@ -41,7 +41,7 @@ def test_a_spec_goes_in_and_a_folder_comes_out(site):
 
 def test_starting_a_step_twice_attaches_to_the_first(site):
     site.start_job(driver := site.trial(GATED))
-    again = Driver(driver.open_backend, driver.store, driver.spec)
+    again = TrialDriver(driver.open_backend, driver.store, driver.spec)
     for step in ("provision", "cooldown", "measure"):
         again.start(step)
     site.open_gate()

@@ -11,9 +11,9 @@ import pytest
 from benchfleet.airflow.connections import backend_of
 from benchfleet.backends.base import StepLog
 from benchfleet.backends.collect import collect_all
-from benchfleet.backends.driver import Driver
+from benchfleet.backends.driver import TrialDriver
 from benchfleet.campaign.specs import spec_of
-from benchfleet.ingest.deriving import rederived
+from benchfleet.ingest.deriving import derive_again
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial.peers.joining import master_port
@@ -45,7 +45,7 @@ class Pair(Site):
         now = datetime.now(UTC)
         trial = config.trial(self.suite_dir / "dag.py", self.fleet(**entry or {}), uuid4().hex, now, "manual")
         spec = spec_of(trial, self.settings, now, lane="lane")
-        return Driver(lambda: backend_of(self.settings, "pair", trial.entry), self.store, spec)
+        return TrialDriver(lambda: backend_of(self.settings, "pair", trial.entry), self.store, spec)
 
     def run(self, driver, step="measure"):
         """One step alone, which is quicker than all five."""
@@ -103,7 +103,7 @@ def test_two_nodes_make_one_trusted_row_whose_energy_is_their_sum(pair):
     assert measured.gpu_energy_per_sample_j == pytest.approx(train.gpu_energy_j / 600)
 
     assert codes(measured) == set()
-    again = rederived(measured, pair.store)
+    again = derive_again(measured, pair.store)
     assert again is not measured
     assert again == measured
     assert validated(measured).verdict == "trusted"
@@ -200,4 +200,4 @@ def test_a_job_of_one_node_takes_the_first_host_and_its_own_variable_wins(pair):
     assert (measured.nodes, measured.node_count, statuses(measured)) == ("h1", 1, ["succeeded"])
     assert pair.file(measured, "output.log") == b"0 1 mine\n"
     assert json.loads(measured.parameters) == {"master_addr": "mine"}
-    assert rederived(measured, pair.store) == measured
+    assert derive_again(measured, pair.store) == measured

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import pytest
 
 from benchfleet.backends.base import HostUnavailable, Interrupted, StepLog
-from benchfleet.backends.driver import Driver
+from benchfleet.backends.driver import TrialDriver
 from benchfleet.backends.pool.listing import reasons_for_waiting
 from benchfleet.errors import BadInput, TrialNotRun
-from benchfleet.ingest.deriving import rederived
+from benchfleet.ingest.deriving import derive_again
 from benchfleet.trial.spec import NodeRequest
 from tests.backends.site import GATED, ON_CLUSTERS, SCHEDULERS, PoolSite, processes_of
 from tests.quality.verdicts import codes, validated
@@ -53,7 +53,7 @@ def node_of(site):
 
 def test_trials_share_one_allocation_even_if_it_is_asked_for_twice_at_once(site):
     first = site.trial("true", suite=NO_TUNING)
-    twins = [Driver(first.open_backend, first.store, first.spec) for _ in range(2)]
+    twins = [TrialDriver(first.open_backend, first.store, first.spec) for _ in range(2)]
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda twin: twin.start("provision"), twins))
     [held] = site.cluster.held()
@@ -135,7 +135,7 @@ def test_a_trial_that_shared_its_node_is_flagged_and_sees_only_its_own_gpus(site
     site.afterwards.callback(site.cluster.occupy("n2", whole=False))
     site.open_gate()
     shared = driver.measurement(site.take(driver, "measure"))
-    assert codes(shared) == codes(rederived(shared, site.store)) == {"node_shared"}
+    assert codes(shared) == codes(derive_again(shared, site.store)) == {"node_shared"}
 
 
 @only("slurm")
@@ -180,7 +180,7 @@ def test_what_a_scheduler_does_is_not_the_jobs_failure(site, mishap, code):
         site.cluster.run("patch", held, "-p", json.dumps({"spec": {"activeDeadlineSeconds": 1}}))
     with pytest.raises(Interrupted) as caught:
         driver.measurement(driver.wait("measure", StepLog()))
-    recorded = driver.given_up(caught.value)
+    recorded = driver.record_no_measurement(caught.value)
     assert (recorded.status, codes(recorded), recorded.duration_s) == ("cancelled", {code}, None)
     assert not site.take(driver, "restore").problems
     wait_for(lambda: not processes_of(driver.spec.id) and not site.cluster.held(), "the job's end", 60)

@@ -16,7 +16,7 @@ from benchfleet.backends.base import HostUnavailable, HostUnreachable, StepLog
 from benchfleet.backends.remote import call
 from benchfleet.errors import BadInput
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.yaml_file import to_block
+from benchfleet.suite.yaml_file import validate_block
 from tests.backends.site import GATED
 from tests.quality.verdicts import codes, validated
 from tests.scheduler.project import wait_for
@@ -283,4 +283,4 @@ def test_doctor_asks_the_remote_machine(site):
 )
 def test_a_fleet_entry_that_cannot_work_is_refused(hosts, error):
     with pytest.raises(BadInput, match=error):
-        to_block({"hosts": hosts}, Fleet)
+        validate_block({"hosts": hosts}, Fleet)

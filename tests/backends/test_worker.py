@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from benchfleet.backends.base import HostUnavailable, StepLog
-from benchfleet.backends.folders import manifest
+from benchfleet.backends.folders import folder_manifest
 from benchfleet.store.raw import StoreUnavailable
 
 
@@ -44,8 +44,8 @@ def test_giving_up_never_replaces_a_measurement_that_cannot_be_read_just_now(wor
     measured = worker_site.measure(driver := worker_site.trial("true"))
     with monkeypatch.context() as outage:
         outage.setattr(driver.store, "read", Mock(side_effect=StoreUnavailable("down")))
-        driver.given_up(HostUnavailable("gone"))
-    assert driver.given_up(HostUnavailable("gone")) == driver.stored() == measured
+        driver.record_no_measurement(HostUnavailable("gone"))
+    assert driver.record_no_measurement(HostUnavailable("gone")) == driver.stored() == measured
 
 
 def test_a_sensors_own_timeout_stops_the_cooldown(worker_site):
@@ -70,4 +70,4 @@ def test_suites_beside_a_suite_are_not_copied_but_other_yaml_is(worker_site, tmp
         "model.yaml": "layers: 3",
     }.items():
         (folder / name).write_text(text)
-    assert list(manifest(folder, worker_site.settings)) == ["model.yaml"]
+    assert list(folder_manifest(folder, worker_site.settings)) == ["model.yaml"]

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import Settings
-from benchfleet.web.document import document
+from benchfleet.web.document import report_html
 from benchfleet.web.query import Query
 from benchfleet.web.reading.source import Source
 from benchfleet.web.sample import SAMPLE, load_sample
@@ -68,7 +68,7 @@ def test_a_probed_trials_steps_are_drawn_within_a_phones_width(site, base_url, p
 def test_a_report_draws_offline_and_its_names_stay_text(site, page, problems):
     names = {"job": HOSTILE, "throughput": 5, "throughput_unit": HOSTILE, "gpu_energy_j": 9}
     site.load([row for host in (HOSTILE, "b") for row in history([100], host, repetitions=3, **names)])
-    (path := site.settings.home / "report.html").write_text(document(Source.of(site.settings), Query())[0])
+    (path := site.settings.home / "report.html").write_text(report_html(Source.of(site.settings), Query())[0])
     page.goto(path.as_uri())
     for chart in page.locator(".chart").all():
         chart.scroll_into_view_if_needed()

@@ -1,7 +1,7 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.suite import Suite
 
@@ -11,7 +11,9 @@ NOW = datetime(2026, 3, 2, 2, 0, tzinfo=UTC)
 def planned_campaign(fleet=None, **keys):
     job = {"name": "job", "command": ["true", "{n}"], "matrix": {"n": [1, 2]}}
     suite = Suite.model_validate({"name": "suite", "jobs": [job]} | keys)
-    return Campaign.plan(suite, Path("suite.yaml"), Fleet(hosts=fleet or {}), Request(), "run", NOW, "manual")
+    return Campaign.plan(
+        suite, Path("suite.yaml"), Fleet(hosts=fleet or {}), CampaignRequest(), "run", NOW, "manual"
+    )
 
 
 def measured(trial, duration_s=10.0):

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from benchfleet.campaign.dispatch import QUEUED_AT_ONCE, advance, planned
+from benchfleet.campaign.dispatch import QUEUED_AT_ONCE, advance, needed_trials
 from benchfleet.schema.outcome import HostProgress
 from tests.campaign.plans import NOW, measured, planned_campaign
 
@@ -73,7 +73,9 @@ def test_a_steady_case_stops_early_and_a_noisy_one_runs_to_the_maximum():
     assert (steady.repetitions, steady.reason.split(":")[0]) == (3, "precise")
     assert (noisy.repetitions, noisy.reason.split(":")[0]) == (12, "reached_maximum")
     assert len(queue.added) in (15, 16)  # One more can be queued already.
-    assert [trial.id for trial in planned(campaign, "local", progress)] == [trial.id for trial in queue.added]
+    assert [trial.id for trial in needed_trials(campaign, "local", progress)] == [
+        trial.id for trial in queue.added
+    ]
 
 
 def test_a_resumed_campaign_queues_only_what_did_not_finish():

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from benchfleet.campaign.dispatch import advance, awaited, planned
+from benchfleet.campaign.dispatch import advance, awaited_trial, needed_trials
 from benchfleet.errors import BadInput
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.outcome import HostProgress
@@ -82,7 +82,7 @@ class Queue:
 
 def dispatched(campaign, fate=lambda _: None):
     advance(campaign, "pool", progress := HostProgress(), queue := Queue(fate), NOW)
-    assert awaited(campaign, "pool", progress) is None
+    assert awaited_trial(campaign, "pool", progress) is None
     return queue.added, HostProgress.model_validate_json(progress.model_dump_json())
 
 
@@ -97,7 +97,7 @@ def test_an_interrupted_trial_is_run_again_at_most_twice():
     }
     added, progress = dispatched(campaign, lambda trial: fates.get((trial.position, trial.rerun)))
     assert sorted(added) == [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (2, 2), (3, 0)]
-    assert [trial.rerun for trial in planned(campaign, "pool", progress)] == [1, 0, 2, 0]
+    assert [trial.rerun for trial in needed_trials(campaign, "pool", progress)] == [1, 0, 2, 0]
     assert progress.ended_early is None
 
 

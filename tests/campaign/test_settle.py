@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from benchfleet.campaign import settle
-from benchfleet.campaign.gather import gather
+from benchfleet.campaign.gather import gather_measurement
 from benchfleet.campaign.rebuild import stored_campaigns
 from benchfleet.campaign.retention import BULKY_BYTES, prune
 from benchfleet.ingest.batch import Batch
@@ -41,7 +41,7 @@ def found(measurement):
 def settled(settings, store, campaign, progress):
     measurements = settle.gather_all(store, campaign, progress, lambda _: None)
     Ingest(settings).validate(Batch.of_campaign(campaign.id, measurements))
-    return measurements, settle.close(store, campaign, progress, measurements, NOW)
+    return measurements, settle.closing_outcome(store, campaign, progress, measurements, NOW)
 
 
 def test_trials_that_never_ran_are_rejected_with_their_reasons(settings, store, saved):
@@ -81,7 +81,7 @@ def test_a_broken_expectation_rejects_trials_and_loses_none(settings, store, sav
 def test_no_number_from_a_damaged_file_is_believed(store, saved, damage):
     trial, key, ref = saved
     store.write(key, damaged := damage(store.read(key)))
-    with_xcom, without = gather(store, trial, ref, ""), gather(store, trial, None, "")
+    with_xcom, without = gather_measurement(store, trial, ref, ""), gather_measurement(store, trial, None, "")
     assert (with_xcom.duration_s, found(with_xcom)) == (10, [("raw_file_damaged", "suspect")])
     assert (without.duration_s, found(without)) == (None, [("raw_file_damaged", "rejected")])
     assert store.read(key) == damaged
@@ -90,7 +90,7 @@ def test_no_number_from_a_damaged_file_is_believed(store, saved, damage):
 def test_a_file_from_a_newer_worker_is_kept_and_named(settings, store, saved):
     trial, key, ref = saved
     store.write(key, newer := json.dumps(json.loads(store.read(key)) | {"format_version": 99}).encode())
-    measurement = gather(store, trial, ref, "")
+    measurement = gather_measurement(store, trial, ref, "")
     assert (measurement.duration_s, found(measurement)) == (None, [("raw_file_newer", "rejected")])
     settled(settings, store, trial.campaign, {})
     [stored] = stored_campaigns(store, Ingest(settings).warehouse, problems := [])
@@ -102,7 +102,7 @@ def test_a_file_from_a_newer_worker_is_kept_and_named(settings, store, saved):
 def test_xcom_stands_in_for_files_that_are_still_on_the_host(store, saved):
     trial, key, ref = saved
     store.delete(key)
-    measurement = gather(store, trial, ref, "")
+    measurement = gather_measurement(store, trial, ref, "")
     assert (measurement.duration_s, found(measurement)) == (10, [("raw_files_pending", "trusted")])
 
 
@@ -123,7 +123,7 @@ def test_retention_deletes_only_old_bulky_files(settings, store):
 def test_a_late_load_of_the_first_run_does_not_undo_a_resumed_trial(settings, store, saved):
     trial = saved[0]
     cancelled = trial.unmeasured("cancelled", "Stopped.")
-    resumed = gather(store, trial, reference(cancelled), "")
+    resumed = gather_measurement(store, trial, reference(cancelled), "")
     assert (resumed.status, found(resumed)) == ("succeeded", [])
     Ingest(settings).validate(Batch([resumed, cancelled]))
     assert [Ingest(settings).load([each], []) for each in (resumed, cancelled)] == [1, 0]

@@ -15,7 +15,7 @@ from benchfleet.campaign import frameworks
 from benchfleet.campaign.specs import spec_of
 from benchfleet.cli.plan import checked
 from benchfleet.errors import BadInput
-from benchfleet.schema.corrections import moving
+from benchfleet.schema.corrections import corrections_moving
 from benchfleet.schema.metrics import METRICS
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.placeholders import fill_command
@@ -34,11 +34,11 @@ def planned(suite, *assignments):
 
 
 def test_the_demo_leaves_out_what_is_not_installed_and_another_suite_names_its_extra(bare):
-    campaign, [reason] = frameworks.runnable(planned("demo"))
+    campaign, [reason] = frameworks.without_missing_frameworks(planned("demo"))
     assert {case.job.name for case in campaign.cases} == {"next-letter"}
     assert "benchfleet[jax,pytorch]" in reason
     with pytest.raises(BadInput, match=r"benchfleet\[pytorch]"):
-        frameworks.runnable(planned("resnet50"))
+        frameworks.without_missing_frameworks(planned("resnet50"))
 
 
 def test_the_demos_model_learns():
@@ -83,7 +83,7 @@ def test_the_demos_longer_trials_are_benchfleets_own_change_and_so_raise_no_aler
     campaign, settings, corrected = planned("demo"), Settings(tmp_path, SHIPPED / "include"), {}
     for position in range(4):
         spec = spec_of(campaign.trial("local", position), settings, datetime.now(UTC))
-        corrected[spec.case.job.name] = moving(
+        corrected[spec.case.job.name] = corrections_moving(
             METRICS["duration_s"], spec.unmeasured("cancelled", "").corrections
         )
     assert corrected == {"next-letter": {"demo_steps_2"}, "lenet": set()}

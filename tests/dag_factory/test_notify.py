@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchfleet.airflow.notifying import NotTold, notify
+from benchfleet.airflow.notifying import AlertNotSent, notify
 from benchfleet.airflow.suite_notifier import SuiteNotifier
 from benchfleet.errors import BadInput
 from benchfleet.suite.project import read_suite
@@ -37,7 +37,7 @@ def test_a_url_a_variable_and_a_connection_each_get_the_text_as_it_is(tmp_path, 
 
 def test_a_target_that_fails_is_named_without_its_url_and_the_rest_are_told(tmp_path, webhook):
     targets = [f"{webhook.url}/refuse-hunter2", {"env": "UNSET_HOOK"}, f"{webhook.url}/ok"]
-    with pytest.raises(NotTold) as raised:
+    with pytest.raises(AlertNotSent) as raised:
         send(suite_with(tmp_path, targets))
     assert "notify[0] (JSON) refused it" in str(raised.value) and "UNSET_HOOK" in str(raised.value)
     assert "hunter2" not in str(raised.value) and webhook.posts[-1][0] == "/ok"

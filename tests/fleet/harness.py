@@ -9,7 +9,7 @@ import fsspec
 import sqlalchemy as sa
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun, parse_again
+from benchfleet.airflow.following import CampaignRun, reparse_dags
 from benchfleet.airflow.rest import AirflowApi, run_path
 from benchfleet.settings import Settings
 from tests.fakes.host_tree import governors_of, host_tree
@@ -60,7 +60,7 @@ class Fleet:
     def start(self, suite, *jobs, **keys):
         usual = {"hosts": ["gpu"], "tuning": {"cpu_governor": "performance"}, "min_usable_pct": 0}
         self.project.write_suite(suite, *jobs, **usual | keys)
-        parse_again(self.api)
+        reparse_dags(self.api)
         wait_for(lambda: self.api.get(f"dags/{names.campaign_dag_id(suite)}"), f"the DAG of {suite}")
         return CampaignRun.trigger(self.api, suite, {})
 

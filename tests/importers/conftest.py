@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchfleet.importers.base import Options
+from benchfleet.importers.base import ImportOptions
 from benchfleet.importers.run import import_path
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import SHIPPED, Settings
@@ -21,7 +21,7 @@ class Home:
     def take(self, source, path, **options):
         ingest = Ingest(self.settings)
         ingest.warehouse = self.warehouse
-        return import_path(source, path, Options(**options), ingest)
+        return import_path(source, path, ImportOptions(**options), ingest)
 
     def rows(self, query="SELECT * FROM results ORDER BY started_at, repetition, trial_id"):
         columns, rows = run_sql(self.warehouse, query)

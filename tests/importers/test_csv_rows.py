@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from benchfleet.importers.base import Messages, Options
+from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.importers.csv_rows import read_rows
 
 HEADER = "job,started_at,duration_s\n"
@@ -15,7 +15,7 @@ def read(write):
     def read(text, **options):
         path, messages, rows = write("old.csv", text), Messages(), []
         with messages.reading(path):
-            rows += read_rows(path, Options(**options), messages)
+            rows += read_rows(path, ImportOptions(**options), messages)
         return rows, "\n".join(messages.problems)
 
     return read
@@ -27,9 +27,9 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, job, 
     path = tmp_path / "old.csv"
     path.write_text(f"{HEADER}{job},2024-03-15 14:05,{duration}\n", encoding=encoding)
     with (messages := Messages()).reading(path):
-        assert list(read_rows(path, Options(), messages)) == []
+        assert list(read_rows(path, ImportOptions(), messages)) == []
     assert "--encoding" in messages.problems[0]
-    assert list(read_rows(path, Options(encoding=encoding), Messages())) == [ROW | {"job": job}]
+    assert list(read_rows(path, ImportOptions(encoding=encoding), Messages())) == [ROW | {"job": job}]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "ascii"])

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchfleet.backends.collect import sealed
+from benchfleet.backends.collect import seal_folder
 from benchfleet.cli.warehouse import rebuild
-from benchfleet.importers.base import Options
+from benchfleet.importers.base import ImportOptions
 from benchfleet.importers.run import import_path
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import SHIPPED, Settings
@@ -41,7 +41,7 @@ class Home:
         self.settings = replace(self.settings, **settings)
 
     def take(self, source, path, **options):
-        return import_path(source, path, Options(**options), self.ingest)
+        return import_path(source, path, ImportOptions(**options), self.ingest)
 
     def rebuild(self, **options):
         """Returns what the command says."""
@@ -86,7 +86,7 @@ def contents(folder):
 def collect(home, real_trial):
     """As a campaign does. Returns the store, the trial's key in it and its measurement there."""
     folder = shutil.copytree(real_trial[1], home.settings.home / "fetched")
-    store, measurement = home.ingest.store, sealed(folder)
+    store, measurement = home.ingest.store, seal_folder(folder)
     key = trial_key(measurement.campaign_id, measurement.trial_id)
     for name in measurement.files:
         store.upload(folder / name, f"{key}/{name}")

@@ -6,7 +6,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.batch import Batch
-from benchfleet.ingest.deriving import rederived
+from benchfleet.ingest.deriving import derive_again
 from benchfleet.schema.raw_format import decode_as, encode
 from benchfleet.schema.record import Record
 from benchfleet.store.raw import StoreUnavailable, trial_key
@@ -28,7 +28,7 @@ def each_home(home, request, monkeypatch):
 
 def test_deriving_again_gives_exactly_the_hosts_measurement(home, real_trial):
     store, _, stored = collect(home, real_trial)
-    derived = rederived(stored, store)
+    derived = derive_again(stored, store)
     assert derived is not stored and encode(derived) == encode(stored)
     assert stored.gpu_energy_j and stored.throughput and stored.findings and len(stored.epochs) == 2
 
@@ -88,7 +88,7 @@ def test_the_stored_figures_stand_where_a_file_is_pruned_cut_or_damaged(home, re
         store.write(f"{key}/{name}", damage(store.read(f"{key}/{name}")))
     else:
         store.delete(f"{key}/{name}")
-    assert rederived(stored, store) is stored
+    assert derive_again(stored, store) is stored
 
 
 def test_samples_that_were_never_sealed_are_not_taken_for_no_samples(home, real_trial):
@@ -96,11 +96,11 @@ def test_samples_that_were_never_sealed_are_not_taken_for_no_samples(home, real_
     store = home.ingest.store
     for name in host.files:
         store.upload(folder / name, f"{trial_key(host.campaign_id, host.trial_id)}/{name}")
-    assert rederived(host, store) is host
+    assert derive_again(host, store) is host
 
 
 def test_an_outage_is_not_taken_for_damage(home, real_trial, monkeypatch):
     store, _, stored = collect(home, real_trial)
     monkeypatch.setattr(LocalFileSystem, "get_file", Mock(side_effect=OSError("Stale file handle")))
     with pytest.raises(StoreUnavailable):
-        rederived(stored, store)
+        derive_again(stored, store)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from benchfleet.backends.collect import sealed
+from benchfleet.backends.collect import seal_folder
 from benchfleet.results.results import Results
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.raw_format import PartOfTrial
@@ -56,7 +56,7 @@ def folder(node_folders, tmp_path):
 
 
 def test_work_and_scores_count_once_and_energies_are_summed_at_their_times(folder):
-    whole = sealed(folder)
+    whole = seal_folder(folder)
     assert (whole.status, whole.samples, whole.accuracy, whole.converged) == ("succeeded", 700, 0.9, True)
     assert whole.gpu_power_mean_w == pytest.approx(350, rel=0.05)
     assert whole.gpu_energy_to_target_j == pytest.approx(350 * whole.time_to_target_s, rel=0.1)
@@ -75,7 +75,7 @@ def test_without_one_nodes_folder_the_sums_are_null_and_name_it(folder, lost):
     for path in (folder / "nodes/1" if lost else folder).iterdir():
         if path.name != "nodes":
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    whole = sealed(folder)
+    whole = seal_folder(folder)
     for name in ("gpu_energy_j", "gpu_idle_power_w", "cost_usd", "co2_g", "gpu_temp_max_c"):
         assert getattr(whole, name) is None
         assert whole.unmeasured[name].startswith(f"Node {NODES[lost]} ")
@@ -88,7 +88,7 @@ def test_without_one_nodes_folder_the_sums_are_null_and_name_it(folder, lost):
 def test_one_nodes_folder_is_not_a_trial(home, node_folders, tmp_path):
     for rank, folder in enumerate(node_folders):
         with pytest.raises(PartOfTrial):
-            sealed(shutil.copytree(folder, tmp_path / str(rank)))
+            seal_folder(shutil.copytree(folder, tmp_path / str(rank)))
         assert "is not in its place" in str(home.take("measurement", folder))
     assert home.rows("SELECT * FROM results") == []
 

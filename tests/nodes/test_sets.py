@@ -8,7 +8,7 @@ import pytest
 from benchfleet.airflow.connections import backend_of
 from benchfleet.errors import BadInput
 from benchfleet.settings import Settings
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.suite import Suite
 from tests.servers.needs import program
@@ -29,7 +29,9 @@ def fleet(**hosts):
 
 def planned(host, **job):
     suite = Suite(name="s", hosts=[host], jobs=[{"name": "j", "command": ["true", "{node_rank}"]} | job])
-    return Campaign.plan(suite, Path("s.yaml"), fleet(), Request(), "key", datetime.now(UTC), "manual")
+    return Campaign.plan(
+        suite, Path("s.yaml"), fleet(), CampaignRequest(), "key", datetime.now(UTC), "manual"
+    )
 
 
 def test_a_job_takes_the_first_hosts_each_with_its_own_entry_and_address(tmp_path):

@@ -10,12 +10,17 @@ from benchfleet.results.causes import still_standing
 from benchfleet.results.filters import Filter
 from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
-from benchfleet.schema.corrections import CORRECTIONS, of_new_trial, once_derived_again, traits_of
+from benchfleet.schema.corrections import (
+    CORRECTIONS,
+    corrections_after_deriving,
+    corrections_of_new_trial,
+    traits_of,
+)
 from benchfleet.schema.measurement import Declaration
 from benchfleet.schema.metrics import METRICS, SHARES
 from benchfleet.settings import SHIPPED
 from benchfleet.stats.suspects import find_suspects
-from benchfleet.store.decisions import Record, decide
+from benchfleet.store.decisions import MarkedChanges, decide
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from benchmarks import corrections
@@ -23,8 +28,8 @@ from tests.results.judging import gate
 from tests.store.warehouse.trials import trial
 
 on_sqlite = pytest.mark.parametrize("settings", ["sqlite"], indirect=True)
-PROBED = of_new_trial(traits_of("jsonl", []))
-STOPPED = of_new_trial(traits_of("jsonl", ["stop_within_pct"]))
+PROBED = corrections_of_new_trial(traits_of("jsonl", []))
+STOPPED = corrections_of_new_trial(traits_of("jsonl", ["stop_within_pct"]))
 
 
 class Nights:
@@ -67,11 +72,11 @@ def nights(warehouse, settings):
 
 def test_corrections_name_real_metrics_and_apply_to_their_own_jobs():
     assert {name for one in CORRECTIONS for name in one.metrics} <= {*METRICS, *SHARES}
-    assert of_new_trial(traits_of("keras", None)) == "peaks_2,terminal_2"
-    assert of_new_trial(traits_of("megatron", None)) == "parsers_2,peaks_2,terminal_2"
+    assert corrections_of_new_trial(traits_of("keras", None)) == "peaks_2,terminal_2"
+    assert corrections_of_new_trial(traits_of("megatron", None)) == "parsers_2,peaks_2,terminal_2"
     assert PROBED == "peaks_2,probe_log_2,probe_rates_2,terminal_2"
-    assert once_derived_again(None, traits_of(None, ["stop_within_pct"])) == "peaks_2,probe_rates_2"
-    assert once_derived_again(STOPPED, traits_of(None, ["stop_within_pct"])) == STOPPED
+    assert corrections_after_deriving(None, traits_of(None, ["stop_within_pct"])) == "peaks_2,probe_rates_2"
+    assert corrections_after_deriving(STOPPED, traits_of(None, ["stop_within_pct"])) == STOPPED
 
 
 @on_sqlite
@@ -152,7 +157,7 @@ def test_an_accepted_level_holds_across_a_correction(nights):
     ("level", "fields", "metric"),
     [
         (100, {"corrections": PROBED, "duration_s": 120}, "duration_s"),
-        (80, {"corrections": of_new_trial(traits_of("jsonl", None))}, "throughput"),
+        (80, {"corrections": corrections_of_new_trial(traits_of("jsonl", None))}, "throughput"),
     ],
 )
 def test_what_no_correction_moves_is_judged_across_the_upgrade(nights, level, fields, metric):
@@ -196,8 +201,8 @@ def test_a_job_that_the_probe_now_sees_and_stops_keeps_its_history_and_its_gate(
 
 @on_sqlite
 def test_a_figure_that_the_upgrade_begins_to_measure_does_not_hold_up_the_gate(nights):
-    nights.run([None] * 8, corrections=once_derived_again(None, traits_of(None, None)))
-    nights.run([100], corrections=of_new_trial(traits_of("lightning", None)))
+    nights.run([None] * 8, corrections=corrections_after_deriving(None, traits_of(None, None)))
+    nights.run([100], corrections=corrections_of_new_trial(traits_of("lightning", None)))
     assert gate(nights.results).passes()
     assert not gate(nights.results, ["throughput"]).passes()
 
@@ -208,14 +213,14 @@ def test_an_accepted_change_stays_so_when_its_metric_becomes_a_column(nights):
     for compile_s in (10, 20):
         nights.run([100] * 6, metrics={"compile_s": compile_s}, declared_metrics=declared)
     [change] = nights.changes()
-    record = Record.now([replace(change.mark, metric="compile_s")], None)
+    record = MarkedChanges.now([replace(change.mark, metric="compile_s")], None)
     decide(nights.results.warehouse, nights.results.store, "accepted", {"earlier": record})
     assert [(row.metric, row.accepted) for row in nights.changes()] == [("metrics.compile_s", True)]
 
 
 @on_sqlite
 def test_a_rebuild_that_can_derive_only_some_trials_again_changes_nothing(nights):
-    derived = once_derived_again(None, traits_of(None, []))
+    derived = corrections_after_deriving(None, traits_of(None, []))
     nights.run([100] * 6)
     nights.run([70] * 3, corrections=derived)
     nights.run([100])

@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from benchfleet.quality.outliers import rate_throughputs
+from benchfleet.quality.outliers import set_outlier_ratios
 from benchfleet.results.accepting import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.nightly import analyse
@@ -64,5 +64,5 @@ def test_an_unstable_node_leaves_the_rest_of_its_night(site):
 def test_a_slow_node_makes_no_outlier():
     trials = [*on_node("a,b", [1], throughput=10), *on_node("c", [1], throughput=20, repetitions=5)]
     trials[0].nodes = "b,a"
-    rate_throughputs(trials)
+    set_outlier_ratios(trials)
     assert {row.throughput_outlier_ratio for row in trials} == {1}

@@ -6,7 +6,7 @@ import pytest
 
 from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
-from benchfleet.schema.metrics import measured
+from benchfleet.schema.metrics import value_in_summary
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial
@@ -38,4 +38,4 @@ def test_only_figures_per_step_make_changes_alerts_comparisons_and_summaries(war
     summary = results.sql("SELECT MAX(duration_mean_s) AS s, MAX(unstable) AS unstable FROM case_summary")
     assert summary.iloc[0].tolist() == [None, 0]
     assert results.trials()["duration_s"].notna().all()
-    assert measured(trials[0].model_dump(), "duration_s") is None
+    assert value_in_summary(trials[0].model_dump(), "duration_s") is None

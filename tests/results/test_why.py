@@ -13,7 +13,7 @@ from benchfleet.cli.main import app
 from benchfleet.results.nightly import analyse
 from benchfleet.results.why.explain import explain
 from benchfleet.results.why.profile import profile_of
-from benchfleet.results.why.side import Side
+from benchfleet.results.why.side import TrialEvidence
 from benchfleet.schema.raw_format import encode
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial
@@ -82,19 +82,21 @@ def test_the_planted_cause_comes_first(folder, planted, kind, name, share_pct):
 
 
 def test_nothing_stands_out_where_only_the_host_was_a_little_slower(folder):
-    explanation = explain(Side.in_folder(folder()), Side.in_folder(folder(step_ms=108, first_s=9)))
+    explanation = explain(
+        TrialEvidence.in_folder(folder()), TrialEvidence.in_folder(folder(step_ms=108, first_s=9))
+    )
     assert (explanation.rows, "Nothing stands out" in explanation.summary) == ([], True)
 
 
 def test_whole_runs_tell_start_up_from_steps_and_say_how_to_get_a_profile(folder):
-    explanation = explain(*(Side.in_folder(folder(first_s=s, stopped=False)) for s in (2, 9)))
+    explanation = explain(*(TrialEvidence.in_folder(folder(first_s=s, stopped=False)) for s in (2, 9)))
     assert explanation.rows == [("startup", "until the first step", 2, 9, 100)]
     assert ["stop_after_steps" in text for text in explanation.missing] == [True, True]
 
 
 def test_a_damaged_trace_leaves_what_the_steps_show(folder):
     ((after := folder(step_ms=150, wait_ms=50)) / "trace.json.gz").write_bytes(b"\x1f\x8b")
-    explanation = explain(Side.in_folder(folder()), Side.in_folder(after))
+    explanation = explain(TrialEvidence.in_folder(folder()), TrialEvidence.in_folder(after))
     assert (explanation.rows[0][0], len(explanation.missing)) == ("data", 1)
 
 
@@ -133,7 +135,7 @@ def test_an_alert_links_to_the_page_which_has_leads_even_without_raw_files(wareh
 
 
 def test_a_few_slow_steps_are_not_taken_for_an_idle_gpu(folder):
-    before, after = Side.in_folder(folder()), Side.in_folder(folder())
+    before, after = TrialEvidence.in_folder(folder()), TrialEvidence.in_folder(folder())
     after.steady = [step._replace(time_s=0.3) if n < 2 else step for n, step in enumerate(after.steady)]
     [(kind, name, _, _, share_pct)] = explain(before, after).rows
     assert (kind, name, share_pct) == ("step", "a few slow steps", 100)

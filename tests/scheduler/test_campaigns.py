@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun, parse_again
+from benchfleet.airflow.following import CampaignRun, reparse_dags
 from benchfleet.airflow.rest import run_path
 from benchfleet.errors import BadInput
 from tests.scheduler.fixtures import SECRET
@@ -128,13 +128,13 @@ def test_config_is_checked(embedded):
 
 def test_a_scheduled_run_reaches_the_warehouse_beside_a_broken_suite(embedded):
     path = embedded.project.write_suite("nightly", schedule="* * * * *")
-    parse_again(embedded.api)
+    reparse_dags(embedded.api)
     dag = f"dags/{names.campaign_dag_id('nightly')}"
     [first, *_] = wait_for(
         lambda: (embedded.api.get(f"{dag}/dagRuns") or {}).get("dag_runs"), "a scheduled run"
     )
     path.write_text(path.read_text().replace("* * * * *", "0 0 29 2 *"))
-    parse_again(embedded.api)
+    reparse_dags(embedded.api)
     assert embedded.end_of(CampaignRun(embedded.api, first["dag_id"], first["dag_run_id"])) == "success"
     query = "SELECT started_by FROM trusted_results JOIN campaigns c USING (campaign_id)"
     assert embedded.rows(f"{query} WHERE c.suite = 'nightly'")[0] == {"started_by": "scheduled"}
@@ -147,7 +147,7 @@ def test_a_scheduled_run_reaches_the_warehouse_beside_a_broken_suite(embedded):
 
 def test_two_requests_to_parse_at_once_both_succeed(embedded):
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(parse_again, [embedded.api] * 4)) == [None] * 4
+        assert list(pool.map(reparse_dags, [embedded.api] * 4)) == [None] * 4
 
 
 def test_the_hand_written_dag_loads_its_trials(embedded):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchfleet.airflow.following import parse_again
+from benchfleet.airflow.following import reparse_dags
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse
 from tests.campaign.experiments.lab import Repository
@@ -42,7 +42,7 @@ def test_a_nightly_alerts_confirms_and_names_the_commit(embedded, short_trials_c
     same |= {"duration_s": None, "throughput_unit": "images/s", "tuning": "{}", "timeout_variables": "[]"}
     nights = (trial(night, throughput=random.Random(night).gauss(100, 0.5), **same) for night in range(8))
     load(open_warehouse(embedded.settings), nights)
-    parse_again(embedded.api)
+    reparse_dags(embedded.api)
 
     nightly = embedded.trigger("watched")
     assert embedded.end_of(nightly) == "success"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import parse_again
+from benchfleet.airflow.following import reparse_dags
 from tests.scheduler.project import wait_for
 
 
@@ -17,10 +17,10 @@ def story(embedded):
     path = project.write_suite("mishaps", job, repetitions=4, min_usable_pct=0)
     path = path.rename(path.with_name("named-otherwise.yaml"))
     sound = path.read_text()
-    parse_again(embedded.api)
+    reparse_dags(embedded.api)
 
     path.write_text(sound[:-1])
-    parse_again(embedded.api)
+    reparse_dags(embedded.api)
     seen.run = run = embedded.trigger("mishaps")
     seen.unplanned = embedded.end_of(run), run.xcom(names.ANALYSE, names.ERROR_KEY)
 

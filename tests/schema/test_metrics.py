@@ -4,7 +4,7 @@ from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.result import Result
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.yaml_file import to_block
+from benchfleet.suite.yaml_file import validate_block
 
 
 def test_the_registry_has_exactly_the_columns_that_are_metrics():
@@ -12,7 +12,7 @@ def test_the_registry_has_exactly_the_columns_that_are_metrics():
 
 
 def suite(**keys):
-    return to_block({"name": "s", "jobs": [{"name": "j", "command": ["true"]}]} | keys, Suite)
+    return validate_block({"name": "s", "jobs": [{"name": "j", "command": ["true"]}]} | keys, Suite)
 
 
 @pytest.mark.parametrize("name", ["cpu_energy_j", "loss", "samples", "p99_ms"])

@@ -7,7 +7,7 @@ import pytest
 
 from benchfleet.errors import BadInput
 from benchfleet.stats.changes import find_changes, not_yet_alerted
-from benchfleet.stats.trials import LeftOut, left_out
+from benchfleet.stats.trials import LeftOut, count_left_out
 from benchmarks.change_detection import alert_nights, benchfleet, rates_pct
 from benchmarks.simulation import FIRST_NIGHT, as_results, fleet, noise, stepped, with_failures
 
@@ -183,7 +183,7 @@ def test_untrusted_trials_are_left_out_and_counted(slower, column, value, counts
     slower.loc[late, "duration_s"] *= 2
     slower[column] = np.where(late, value, None)
     assert [row.trials_left_out for row in find_changes(slower) if row.metric == "duration_s"] == [30]
-    assert left_out(slower) == LeftOut(*counts)
+    assert count_left_out(slower) == LeftOut(*counts)
 
 
 def test_another_unit_is_not_a_change(slower):

@@ -8,7 +8,7 @@ from scipy.stats import fisher_exact
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import METRICS
 from benchfleet.stats.compare import compare
-from benchfleet.stats.comparison import judged
+from benchfleet.stats.comparison import outcome_of
 from benchfleet.stats.effect import Sample, effect, holm
 from benchmarks.simulation import FIRST_NIGHT
 
@@ -143,7 +143,7 @@ def test_three_trials_of_equal_sides_seldom_differ():
     generator = np.random.default_rng(11)
     effects = [effect(*map(Sample, generator.normal(100, 2, (2, 3)))) for _ in range(400)]
     assert (
-        np.mean([judged(METRICS["duration_s"], found, 1, 1)[0] != "not enough data" for found in effects])
+        np.mean([outcome_of(METRICS["duration_s"], found, 1, 1)[0] != "not enough data" for found in effects])
         <= 0.05
     )
 

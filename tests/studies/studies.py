@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import cache
 
 from benchfleet.settings import SHIPPED
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.suite.project import read_suite
@@ -18,7 +18,7 @@ def suite(name):
 
 
 def cases(name, **variables):
-    request = Request(variables=variables)
+    request = CampaignRequest(variables=variables)
     return Campaign.plan(suite(name), SHIPPED, Fleet(), request, "", datetime.now(UTC), "test").cases
 
 

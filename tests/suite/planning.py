@@ -1,20 +1,20 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill_command
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.yaml_file import to_block
+from benchfleet.suite.yaml_file import validate_block
 
 NOW = datetime(2025, 3, 1, 22, 0, tzinfo=UTC)
 
 
 def plan(job=None, given=None, fleet=None, request=None, key="key", **suite):
     suite = {"name": "suite", "jobs": [{"name": "job", "command": ["run"]} | (job or {})]} | suite
-    request = Request(variables=given or {}, **request or {})
+    request = CampaignRequest(variables=given or {}, **request or {})
     return Campaign.plan(
-        to_block(suite, Suite), Path("s.yaml"), Fleet(hosts=fleet or {}), request, key, NOW, "test"
+        validate_block(suite, Suite), Path("s.yaml"), Fleet(hosts=fleet or {}), request, key, NOW, "test"
     )
 
 

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from benchfleet.backends.collect import sealed
+from benchfleet.backends.collect import seal_folder
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.fleet import Fleet, Host
@@ -50,7 +50,7 @@ class Machine:
 
     def files(self, measurement):
         """Its folder, with the samples as they are once it has been collected."""
-        sealed(folder := self.settings.home / "host/outbox" / measurement.trial_id)
+        seal_folder(folder := self.settings.home / "host/outbox" / measurement.trial_id)
         return folder
 
 

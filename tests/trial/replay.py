@@ -7,17 +7,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 from benchfleet.suite.conditions import Sampling
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.figures.progress import Progress
-from benchfleet.trial.launch.base import Exit
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.launch.base import ProcessExit
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.launch.supervise import Ending
-from benchfleet.trial.observe.listener import Listener
-from benchfleet.trial.observe.recording import conclude, record_of
-from benchfleet.trial.observe.run import Run
+from benchfleet.trial.launch.supervise import JobExit
+from benchfleet.trial.observe.listener import OutputListener
+from benchfleet.trial.observe.recording import build_record, save_and_derive
+from benchfleet.trial.observe.run import ObservedRun
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.prepare.preparation import Preparation
 from benchfleet.trial.sensors.gpu import GpuInfo, Health, Totals
@@ -56,7 +56,9 @@ def replay(*cards, seconds=10, start_s=0.0, lines=(), root=None, each_step=None,
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sampler = Sampler(gpus, root or folder, folder, Sampling(), clock, _owner)
-        listener = Listener(fill.get("parser") or JsonLines(), Progress(target, sampler.edge), folder, clock)
+        listener = OutputListener(
+            fill.get("parser") or JsonLines(), JobReport(target, sampler.edge), folder, clock
+        )
 
         busy_until_s = start_s
 
@@ -84,21 +86,21 @@ def replay(*cards, seconds=10, start_s=0.0, lines=(), root=None, each_step=None,
         sample_until(start_s + seconds + 0.3)
         sampler.close()
         listener.close()
-        (output := Output(folder / "output.log", Secrets())).close()
-        ending = Ending(
-            Exit(0, start_s, start_s + seconds, fill.get("cpu_s", 0)), None, fill.get("paused_s", 0)
+        (output := JobOutput(folder / "output.log", Secrets())).close()
+        ending = JobExit(
+            ProcessExit(0, start_s, start_s + seconds, fill.get("cpu_s", 0)), None, fill.get("paused_s", 0)
         )
-        run = Run(datetime.now(UTC), ending, sampler, listener, output)
+        run = ObservedRun(datetime.now(UTC), ending, sampler, listener, output)
         names = {"trial_id": "t", "campaign_id": "c", "case_id": str(folder), "job": "job"}
         names |= {"gpu_count": len(gpus)} | fill.get("described", {})
         described = Measurement(**names, status="succeeded", target_accuracy=target)
-        idle = {gpu.info.uuid: Idle(temp_c=40, power_w=50) for gpu in gpus}
-        record = record_of(run, described, Preparation(idle=idle), idle, fill.get("entry", Host()))
+        idle = {gpu.info.uuid: IdleReading(temp_c=40, power_w=50) for gpu in gpus}
+        record = build_record(run, described, Preparation(idle=idle), idle, fill.get("entry", Host()))
         record.asked_for_gpus, record.throughput_unit = True, fill.get("throughput_unit")
         record.probe = fill.get("probe")
         if "probe_lines" in fill:
             (folder / "probe.jsonl").write_text(fill["probe_lines"])
-        return conclude(record, folder, listener.progress)
+        return save_and_derive(record, folder, listener.progress)
 
 
 def _gpu(card, info, clock):

@@ -1,4 +1,4 @@
-from benchfleet.trial.desk import Desk, Ending
+from benchfleet.trial.desk import StepMailbox, StepResult
 
 
 def provisioned(desk):
@@ -6,7 +6,7 @@ def provisioned(desk):
 
 
 def test_an_ending_from_an_earlier_allocation_on_the_same_node_does_not_count(tmp_path):
-    first, second = (Desk(tmp_path, "trial", holder) for holder in ("first", "second"))
+    first, second = (StepMailbox(tmp_path, "trial", holder) for holder in ("first", "second"))
     first.start("provision", "{}", "", ["true"], {"PATH": "/usr/bin:/bin"})
-    first.end("provision", Ending())
+    first.end("provision", StepResult())
     assert provisioned(first) and not provisioned(second)

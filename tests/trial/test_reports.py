@@ -10,8 +10,8 @@ from pytest import approx
 
 from benchfleet.clock import Clock
 from benchfleet.schema.event import Event
-from benchfleet.trial.figures.progress import Progress
-from benchfleet.trial.observe.listener import Listener
+from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.observe.listener import OutputListener
 from benchfleet.trial.parsers.jsonl import JsonLines
 from tests.quality.verdicts import codes
 from tests.trial.replay import frames, replay
@@ -25,7 +25,7 @@ def printed(*lines, **options):
 
 @pytest.mark.parametrize("noise", [0, 0.05])
 def test_the_median_of_many_reports_counts_each(noise):
-    draw, progress = random.Random(0), Progress()
+    draw, progress = random.Random(0), JobReport()
     rates = [(1000 if step % 4 else 400) * draw.gauss(1, noise) for step in range(24_000)]
     for rate in rates:
         progress.add(Event(throughput=rate), None)
@@ -119,7 +119,7 @@ def test_reports_paced_by_time_are_summed():
     """As the built-in trainer prints them: one step first, then as many as fit in an interval."""
     draw = random.Random(0)
     for _ in range(300):
-        progress, epoch_steps, step, window = Progress(), draw.randint(2, 200), 0, 1
+        progress, epoch_steps, step, window = JobReport(), draw.randint(2, 200), 0, 1
         for epoch in range(1, draw.randint(2, 12)):
             progress.add(Event(phase="train", epoch=epoch), None)
             while steps := min(window, epoch * epoch_steps - step):
@@ -226,7 +226,7 @@ def test_a_pause_is_weighed_against_the_jobs_length(seconds, paused_s, found):
 
 @pytest.mark.parametrize(("age_s", "samples"), [(0, 5), (3600, None)])
 def test_a_file_that_an_earlier_job_left_is_not_read(tmp_path, age_s, samples):
-    listener = Listener(JsonLines(), Progress(), tmp_path, clock := Clock())
+    listener = OutputListener(JsonLines(), JobReport(), tmp_path, clock := Clock())
     (path := tmp_path / "report.jsonl").write_text('{"samples": 5}\n')
     os.utime(path, (clock.unix_s() - age_s,) * 2)
     listener.read_file(path)

@@ -10,7 +10,7 @@ from pytest import approx
 from benchfleet.results.accepting import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.nightly import analyse
-from benchfleet.web.document import document
+from benchfleet.web.document import report_html
 from benchfleet.web.query import Query
 from benchfleet.web.reading.source import Source
 from tests.store.warehouse.trials import history, trial
@@ -30,7 +30,7 @@ def test_a_sick_host_does_not_hide_a_slowdown_of_the_fleet(each_site):
     assert (sick["What"], slower["What"]) == ("d is slower, hungrier", "6 cases of nightly on the fleet")
     size_pct = re.match(r"Duration \+([\d.]+)%", slower["Evidence, and what to do"])[1]
     assert float(size_pct) == approx(6, abs=0.2)
-    report = document(Source.of(each_site.settings), Query())[0]
+    report = report_html(Source.of(each_site.settings), Query())[0]
     for html in (each_site.html("history"), report):
         assert sick["What"] in html and slower["What"] in html
 

@@ -11,7 +11,7 @@ from benchfleet.results.references import read_references
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill_command
 from tests.studies.studies import suite
@@ -20,7 +20,7 @@ FLEET = Fleet(hosts={"pool": {"slurm": {}}})
 
 
 def plan(name, host="pool", **variables):
-    request = Request(variables=variables, hosts=[host])
+    request = CampaignRequest(variables=variables, hosts=[host])
     return Campaign.plan(suite(name), SHIPPED, FLEET, request, "", datetime.now(UTC), "test")
 
 

@@ -21,8 +21,8 @@ from benchfleet.airflow.task_context import (
 )
 from benchfleet.airflow.trial_queue import AirflowTrialQueue, TrialEndTrigger, WarmUpTrigger
 from benchfleet.campaign import planning, pools, settle
-from benchfleet.campaign.dispatch import advance, awaited, planned
-from benchfleet.campaign.frameworks import runnable
+from benchfleet.campaign.dispatch import advance, awaited_trial, needed_trials
+from benchfleet.campaign.frameworks import without_missing_frameworks
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.outcome import HostProgress
@@ -63,7 +63,7 @@ class PlanOperator(BaseOperator):
             if config.get(form_field("change")) or config.get(form_field("between")):
                 settings = with_warehouse(settings)  # They name stored trials.
             campaign = planning.plan(settings, self.suite_file, config, key, now, run_type(context))
-            campaign, left_out = runnable(campaign)
+            campaign, left_out = without_missing_frameworks(campaign)
             for reason in left_out:
                 self.log.warning("Left out: %s", reason)
             campaign = pools.with_nodes(campaign, partial(backend_of, settings))
@@ -102,7 +102,7 @@ class DispatchOperator(BaseOperator):
         else:
             advance(campaign, self.lane, known, queue, datetime.now(UTC))
         context["ti"].xcom_push(names.PROGRESS_KEY, known.model_dump(mode="json"))
-        if (trial := awaited(campaign, self.lane, known)) is None or event["host_is_down"]:
+        if (trial := awaited_trial(campaign, self.lane, known)) is None or event["host_is_down"]:
             if known.ended_early:
                 self.log.warning("The remaining trials on %s are not run. %s", self.lane, known.ended_early)
             lane = lane_in_this_airflow(names.trial_dag_id(self.lane))
@@ -130,10 +130,10 @@ class DispatchOperator(BaseOperator):
         try:
             # Waiting out another host's trial would leave this one with nothing queued.
             with settle.between_trials(settings, waits_for_lane=names.trial_dag_id(self.lane)):
-                trials = planned(campaign, self.lane, known, known.loaded_up_to, min(known.waiting_for))
+                trials = needed_trials(campaign, self.lane, known, known.loaded_up_to, min(known.waiting_for))
                 ingest = Ingest(with_warehouse(settings))
                 ingest.load(
-                    settle.judged(ingest, list(trials), queue.ref, with_peers=True),
+                    settle.judge_finished_trials(ingest, list(trials), queue.ref, with_peers=True),
                     [settle.opening_outcome(campaign)],
                 )
             known.loaded_up_to = min(known.waiting_for)

@@ -5,26 +5,31 @@ from typing import Any
 
 from airflow.sdk import Param
 
-from benchfleet.suite.experiment import USUAL_CONFIDENCE_PCT, USUAL_THRESHOLD_PCT, USUAL_TRIALS, form_field
+from benchfleet.suite.experiment import (
+    DEFAULT_CONFIDENCE_PCT,
+    DEFAULT_MAX_TRIALS,
+    DEFAULT_THRESHOLD_PCT,
+    form_field,
+)
 from benchfleet.suite.resources import Repository
 from benchfleet.suite.suite import Suite
 
 _AB, _BISECT, _BOTH = "A/B", "Bisect", "Options of A/B and Bisect"
 _FIELDS: dict[str, tuple[str, str, type, str]] = {
     "vary": (_AB, "Vary", str, "NAME=A,B runs two values of a variable in pairs. A is the baseline."),
-    "fail_above_pct": (_AB, "Fail above, %", float, f"{USUAL_THRESHOLD_PCT:g} by default."),
+    "fail_above_pct": (_AB, "Fail above, %", float, f"{DEFAULT_THRESHOLD_PCT:g} by default."),
     "resource": (_BISECT, "Repository", str, "The resource whose commits are searched."),
     "good": (_BISECT, "Good revision", str, "A branch, a tag or a commit."),
     "bad": (_BISECT, "Bad revision", str, "A later one."),
     "change": (_BISECT, "Change", str, "The id from an alert, in place of the fields above."),
-    "confidence_pct": (_BISECT, "Confidence, %", float, f"{USUAL_CONFIDENCE_PCT:g} by default."),
+    "confidence_pct": (_BISECT, "Confidence, %", float, f"{DEFAULT_CONFIDENCE_PCT:g} by default."),
     "metric": (_BOTH, "Metric", str, "By default throughput, or duration_s if the job reports none."),
     "where": (_BOTH, "Only cases where", list, "NAME=VALUE, one a line."),
     "max_trials": (
         _BOTH,
         "Most trials",
         int,
-        f"By default {USUAL_TRIALS['ab']} for each case, or {USUAL_TRIALS['bisect']} for a bisection.",
+        f"By default {DEFAULT_MAX_TRIALS['ab']} for each case, or {DEFAULT_MAX_TRIALS['bisect']} for a bisection.",
     ),
     "time_budget_s": (_BOTH, "Time budget, s", float, "In place of the suite's."),
 }

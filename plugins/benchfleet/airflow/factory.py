@@ -14,7 +14,7 @@ from airflow.sdk import DAG, BaseNotifier, CronTriggerTimetable, TriggerRule, ch
 from benchfleet.airflow import names
 from benchfleet.airflow.campaign_operators import DispatchOperator, PlanOperator
 from benchfleet.airflow.form import form, form_of_broken_suite
-from benchfleet.airflow.outlines import Outlines, SuiteOutline, name_from_file
+from benchfleet.airflow.outlines import LastGoodParse, SuiteOutline, name_from_file
 from benchfleet.airflow.result_operators import AnalyseOperator, LoadOperator, ValidateOperator
 from benchfleet.airflow.suite_notifier import SuiteNotifier
 from benchfleet.airflow.task_context import settings_beside
@@ -27,7 +27,7 @@ from benchfleet.airflow.trial_operators import (
 )
 from benchfleet.errors import BadInput, located
 from benchfleet.settings import Settings
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.notify import Target
 from benchfleet.suite.project import read_fleet, read_suite, suite_files
@@ -44,9 +44,9 @@ def make_dags(dag_file: str | Path, notifiers: Sequence[BaseNotifier] = ()) -> l
     if wanted:
         is_ours = wanted.startswith(names.CAMPAIGN_DAG_PREFIX)
         return [_dag_for_a_task(wanted, settings, notifiers)] if is_ours else []
-    earlier = Outlines.recall(settings)
+    earlier = LastGoodParse.recall(settings)
     fleet = cache(partial(read_fleet, settings.include))  # A thousand hosts take a second to read.
-    now = Outlines(queues=earlier.queues_now(settings.include, fleet))
+    now = LastGoodParse(queues=earlier.queues_now(settings.include, fleet))
     dags = list(_campaign_dags(settings.include, fleet, notifiers, earlier, now))
     if now != earlier and not _only_suite():
         now.remember(settings)
@@ -105,8 +105,8 @@ def _campaign_dags(
     include: Path,
     fleet: Callable[[], Fleet],
     notifiers: Sequence[BaseNotifier],
-    earlier: Outlines,
-    now: Outlines,
+    earlier: LastGoodParse,
+    now: LastGoodParse,
 ) -> Iterator[DAG]:
     """Notes each suite's outline in `now`."""
     suites, errors = _read_suites(include)
@@ -118,7 +118,7 @@ def _campaign_dags(
             params = form(suite, fleet())
             if not _only_suite():
                 with located(path):
-                    Campaign.plan(suite, path, fleet(), Request(), "", datetime.now(UTC), "check")
+                    Campaign.plan(suite, path, fleet(), CampaignRequest(), "", datetime.now(UTC), "check")
             dag = _campaign_dag(suite, path, params, notifiers)
         except Exception as error:
             dag = _broken_dag(dag_id, path, _message(path, error), _scheduling(outline), notifiers)
@@ -144,7 +144,7 @@ def _dag_for_a_task(dag_id: str, settings: Settings, notifiers: Sequence[BaseNot
         # someone renames a job or a host.
         defaults = {name: field.value for name, field in form(suite, Fleet()).items()}
         return _campaign_dag(suite, path, defaults, notifiers)
-    earlier, folder = Outlines.recall(settings), settings.include / "suites"
+    earlier, folder = LastGoodParse.recall(settings), settings.include / "suites"
     named = {path: names.campaign_dag_id(earlier.of_broken_suite(path).name) for path in errors}
     likely = [message for path, message in errors.items() if named[path] == dag_id] or errors.values()
     error = "\n".join(likely) or f"{folder} no longer has this suite"

@@ -29,7 +29,7 @@ def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def parse_again(api: AirflowApi) -> None:
+def reparse_dags(api: AirflowApi) -> None:
     """Waits until the DAGs are those of the suites as they are now."""
     path = f"dags/{names.trial_dag_id(LOCAL)}"
     asked_at, deadline_s, was_asked = datetime.now(UTC), time.monotonic() + _PARSE_PATIENCE_S, False

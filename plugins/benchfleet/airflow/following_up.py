@@ -18,7 +18,7 @@ from benchfleet.suite.campaign import Campaign
 log = logging.getLogger(__name__)
 
 
-class FollowingUp:
+class AutoConfirm:
     def __init__(self, context: Context, campaign: Campaign, tell: Callable[[str], None]) -> None:
         self._context, self._campaign, self._tell = context, campaign, tell
         self._run_ids: list[str] = []

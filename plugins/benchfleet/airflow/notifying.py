@@ -13,7 +13,7 @@ from benchfleet.errors import BenchfleetError
 log = logging.getLogger(__name__)
 
 
-class NotTold(BenchfleetError):
+class AlertNotSent(BenchfleetError):
     """A notifier failed. News of a change then stays untold, and is sent after the next campaign."""
 
 
@@ -24,14 +24,16 @@ def notify(notifiers: Sequence[BaseNotifier], context: Context, message: str) ->
         try:
             # A notifier renders its templates in place, and the text must never be rendered a second time.
             copy.deepcopy(notifier)(cast(Context, {**context, "benchfleet_message": message}))
-        except NotTold as error:
+        except AlertNotSent as error:
             failures.append(str(error))
         except Exception as error:
             log.exception("An alert was not sent")
             # Only the type: a webhook's error can quote its secret URL, which the log masks.
             failures.append(f"{type(notifier).__name__} raised {type(error).__name__}")
     if failures:
-        raise NotTold(f"An alert was not sent: {', '.join(failures)}. See the log of the task `analyse`.")
+        raise AlertNotSent(
+            f"An alert was not sent: {', '.join(failures)}. See the log of the task `analyse`."
+        )
 
 
 @contextmanager
@@ -39,5 +41,5 @@ def noting_failure(failures: set[str]) -> Iterator[None]:
     """For work that must go on when an alert can't be sent."""
     try:
         yield
-    except NotTold as error:
+    except AlertNotSent as error:
         failures.add(str(error))

@@ -16,7 +16,7 @@ _USUAL_NAME = "benchfleet_suites.py"
 _FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
 
 
-def airflow_for(suite_file: Path, folder: Path, settings: Settings) -> EmbeddedAirflow:
+def airflow_for_one_campaign(suite_file: Path, folder: Path, settings: Settings) -> EmbeddedAirflow:
     """It reads one DAG file, once: parsing the rest of a project's would disturb the first trials."""
     dags = settings.include.parent
     dags = dags if dags.name == "dags" else dags / "dags"

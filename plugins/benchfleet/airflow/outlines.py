@@ -32,7 +32,7 @@ class SuiteOutline(BaseModel):
     """Without those that hold a URL, which can be a secret."""
 
 
-class Outlines(BaseModel):
+class LastGoodParse(BaseModel):
     suites: dict[str, SuiteOutline] = {}
     """By the file's name."""
     queues: dict[str, str | None] = {}

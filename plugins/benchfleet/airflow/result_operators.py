@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from benchfleet.airflow import names
 from benchfleet.airflow.campaign_operators import how_to_resume
 from benchfleet.airflow.connections import backend_of
-from benchfleet.airflow.following_up import FollowingUp
+from benchfleet.airflow.following_up import AutoConfirm
 from benchfleet.airflow.notifying import notify, noting_failure
 from benchfleet.airflow.task_context import (
     airflow_url,
@@ -28,8 +28,8 @@ from benchfleet.airflow.task_context import (
 from benchfleet.airflow.trial_queue import AirflowTrialQueue
 from benchfleet.airflow.trial_step import TrialStep
 from benchfleet.campaign import pools, settle
-from benchfleet.campaign.dispatch import awaited
-from benchfleet.campaign.gather import gather
+from benchfleet.campaign.dispatch import awaited_trial
+from benchfleet.campaign.gather import gather_measurement
 from benchfleet.campaign.records import Validated, read_validated, write_validated
 from benchfleet.campaign.retention import prune
 from benchfleet.errors import BadInput
@@ -66,7 +66,7 @@ class ValidateOperator(BaseOperator):
                 ingest.derive(batch := Batch.of_campaign(campaign.id, trials))
                 ingest.validate(batch)
             measurements = [trial for _, _, trials in gathered for trial in trials]
-            outcomes = [settle.close(store, *each, datetime.now(UTC)) for each in gathered]
+            outcomes = [settle.closing_outcome(store, *each, datetime.now(UTC)) for each in gathered]
             return write_validated(store, measurements, outcomes).model_dump(mode="json")
 
     def _from_operators(self, context: Context, store: Store) -> Iterable[Gathered]:
@@ -78,7 +78,8 @@ class ValidateOperator(BaseOperator):
         for _, same in groupby((steps[key] for key in sorted(steps)), key=lambda each: each[0].campaign.id):
             trials = list(same)
             measurements = [
-                gather(store, t, pull_ref(context, ids), settle.NO_MEASUREMENT) for t, ids in trials
+                gather_measurement(store, t, pull_ref(context, ids), settle.NO_MEASUREMENT)
+                for t, ids in trials
             ]
             yield trials[0][0].campaign, {}, measurements
 
@@ -97,7 +98,7 @@ class ValidateOperator(BaseOperator):
         last = [
             trial
             for lane, known in progress.items()
-            if not known.ended_early and (trial := awaited(campaign, lane, known))
+            if not known.ended_early and (trial := awaited_trial(campaign, lane, known))
         ]
         deadline_s = time.monotonic() + _LAST_TRIAL_PATIENCE_S
         while any(map(queue.is_running, last)) and time.monotonic() < deadline_s:
@@ -184,7 +185,7 @@ class AnalyseOperator(BaseOperator):
                 self._analyse(context, suite)
         if outcomes and (campaign := pull_campaign(context)):
             with noting_failure(failures_to_tell):
-                following = FollowingUp(context, campaign, lambda message: self._tell(context, message))
+                following = AutoConfirm(context, campaign, lambda message: self._tell(context, message))
                 if answer := outcomes[0].answer:
                     problems += following.of_experiment(answer, may_go_on=not problems)
                 elif is_loaded and not self._was_cut_short(context):

@@ -15,7 +15,7 @@ from asgiref.sync import sync_to_async
 from benchfleet.airflow import names
 from benchfleet.airflow.connections import backend_of
 from benchfleet.backends.base import INTERRUPTIONS, Backend, HostUnavailable, Interrupted, StepLog
-from benchfleet.backends.driver import patiently
+from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
@@ -99,7 +99,9 @@ class StepEndTrigger(BaseTrigger):
 
         # A thread of its own: the loop's few would all be taken by the first hosts of a fleet.
         thread = ThreadPoolExecutor(1)
-        following = loop.run_in_executor(thread, patiently, follow, self.entry["down_after_s"], stop.is_set)
+        following = loop.run_in_executor(
+            thread, retry_while_unreachable, follow, self.entry["down_after_s"], stop.is_set
+        )
         try:
             while not following.done():
                 if not is_told and await sync_to_async(is_cancelled)(self.order):

@@ -6,7 +6,7 @@ import re
 from airflow.sdk import BaseHook, BaseNotifier, Context
 from airflow.sdk.log import mask_secret
 
-from benchfleet.airflow.notifying import NotTold
+from benchfleet.airflow.notifying import AlertNotSent
 from benchfleet.suite.notify import Target
 
 
@@ -25,10 +25,10 @@ class SuiteNotifier(BaseNotifier):
             re.sub("^http", "json", url)
         )
         if service is None:
-            raise NotTold(f"{self._name} is not a URL that Apprise knows")
+            raise AlertNotSent(f"{self._name} is not a URL that Apprise knows")
         title, body = context["dag"].dag_id, str(dict(context)["benchfleet_message"])
         if not apprise.Apprise(service).notify(body, title, body_format=apprise.NotifyFormat.TEXT):
-            raise NotTold(f"{self._name} ({service.service_name}) refused it or didn't answer")
+            raise AlertNotSent(f"{self._name} ({service.service_name}) refused it or didn't answer")
 
     def _url(self) -> str:
         target = self._target
@@ -40,5 +40,5 @@ class SuiteNotifier(BaseNotifier):
         else:
             url, source = target.url or os.environ.get(str(target.env)), f"the variable {target.env}"
         if not url:
-            raise NotTold(f"{self._name} has no URL; put one in {source}")
+            raise AlertNotSent(f"{self._name} has no URL; put one in {source}")
         return url.strip()

@@ -76,7 +76,7 @@ class AirflowTrialQueue:
     def validated(self, trials: Sequence[Trial]) -> list[Measurement]:
         settings = settings_of(self._context)
         with settle.between_trials(settings):
-            return settle.judged(Ingest(settings), trials, self.ref)
+            return settle.judge_finished_trials(Ingest(settings), trials, self.ref)
 
     def _is_in(self, trial: Trial, states: list[str]) -> bool:
         dag_id, run_id = names.trial_dag_id(trial.lane), names.trial_run_id(trial)

@@ -41,7 +41,7 @@ from benchfleet.airflow.task_context import (
     settings_of,
 )
 from benchfleet.backends.base import HOST_UNAVAILABLE, HostUnavailable, StepLog
-from benchfleet.backends.driver import Driver
+from benchfleet.backends.driver import TrialDriver
 from benchfleet.backends.pool.backend import Pool
 from benchfleet.campaign.pools import earlier_interruptions, refuse_after_unavailable
 from benchfleet.campaign.specs import spec_of
@@ -53,7 +53,7 @@ from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Trial
 from benchfleet.suite.names import case_name
 from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.trial.desk import STEPS, Ending, Step
+from benchfleet.trial.desk import STEPS, Step, StepResult
 from benchfleet.trial.spec import Placement
 
 log = logging.getLogger(__name__)
@@ -87,20 +87,22 @@ class TrialStep:
             can_be_resumed=self.config is None,
             airflow_path=f"dags/{ti.dag_id}/runs/{quote(ti.run_id, safe='')}/tasks/{ti.task_id}",
         )
-        driver = Driver(lambda: backend_of(settings, trial.host, trial.entry), Store.of(settings), spec)
+        driver = TrialDriver(lambda: backend_of(settings, trial.host, trial.entry), Store.of(settings), spec)
         try:
             if self.name == "restore":
                 self._restore(context, driver, event)
             else:
                 self._step(context, driver, event, trial)
         except BenchfleetError as error:
-            _publish(context, stand_in := driver.given_up(error))
+            _publish(context, stand_in := driver.record_no_measurement(error))
             raise self._failure(stand_in, str(error)) from None
         except AirflowTaskTimeout as error:
             driver.cancel(str(error))
             raise AirflowFailException(str(error)) from None
 
-    def _step(self, context: Context, driver: Driver, event: dict[str, Any] | None, trial: Trial) -> None:
+    def _step(
+        self, context: Context, driver: TrialDriver, event: dict[str, Any] | None, trial: Trial
+    ) -> None:
         measurement = driver.stored()
         if measurement is None or measurement.status == "cancelled":
             if event is None:
@@ -143,7 +145,7 @@ class TrialStep:
         log.error("%s", message)  # Airflow's own line has it only at the end of a traceback.
         return AirflowFailException(message)
 
-    def _restore(self, context: Context, driver: Driver, event: dict[str, Any] | None) -> None:
+    def _restore(self, context: Context, driver: TrialDriver, event: dict[str, Any] | None) -> None:
         stored = driver.stored()
         was_unavailable = stored and any(finding.code == HOST_UNAVAILABLE for finding in stored.findings)
         if event is None:
@@ -157,11 +159,11 @@ class TrialStep:
         if ending.problems:
             raise AirflowFailException(" ".join(ending.problems))
 
-    def _wait(self, context: Context, driver: Driver, event: dict[str, Any] | None) -> Ending:
+    def _wait(self, context: Context, driver: TrialDriver, event: dict[str, Any] | None) -> StepResult:
         spec, step_log = driver.spec, StepLog(_echo, (event or {}).get("log_offset", 0))
         if event and "unavailable" in event:
             raise error_of(event)
-        if event and not (deferred := Ending(**event["ending"])).is_lost:
+        if event and not (deferred := StepResult(**event["ending"])).is_lost:
             return deferred
         # The triggerer can reach a remote host, but not a worker's disk.
         in_task_s = 0 if self.name == "measure" and not event else _DEFER_AFTER_S
@@ -191,7 +193,7 @@ class TrialStep:
         raise TaskDeferred(trigger=trigger, method_name="execute", timeout=timeout)
 
     @contextmanager
-    def _watching_for_cancellation(self, context: Context, driver: Driver) -> Iterator[None]:
+    def _watching_for_cancellation(self, context: Context, driver: TrialDriver) -> Iterator[None]:
         """In a thread, so that an API server that is slow to answer doesn't hold up the job's log."""
         done, order = threading.Event(), self._order(context)
 

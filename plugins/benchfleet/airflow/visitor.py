@@ -17,7 +17,7 @@ from airflow.utils.session import create_session
 from sqlalchemy.orm import Session
 
 from benchfleet.airflow import names
-from benchfleet.campaign.dispatch import awaited
+from benchfleet.campaign.dispatch import awaited_trial
 from benchfleet.schema.outcome import HostProgress
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web.visitor import Right, Run, Visitor
@@ -104,7 +104,7 @@ def _xcoms(session: Session, run: DagRun) -> dict[tuple[str, str, int], Any]:
 
 
 def _steps(session: Session, campaign: Campaign, progress: Mapping[str, HostProgress]) -> dict[str, str]:
-    trials = filter(None, (awaited(campaign, lane, known) for lane, known in progress.items()))
+    trials = filter(None, (awaited_trial(campaign, lane, known) for lane, known in progress.items()))
     lanes = {names.trial_run_id(trial): trial.lane for trial in trials}
     query = sa.select(TaskInstance.run_id, TaskInstance.task_id).where(
         TaskInstance.dag_id.in_([names.trial_dag_id(lane) for lane in lanes.values()]),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol, get_args
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.desk import Ending, Step
+from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.spec import TrialSpec
 
@@ -58,7 +58,7 @@ class Backend(Protocol):
     def start(self, spec: TrialSpec, step: Step) -> None:
         """Returns at once. Starting a step twice attaches to the first."""
 
-    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         """Waits for the step's end. None if `stop` said to give up waiting; the step goes on."""
 
     def cancel(self, trial_id: str, reason: str) -> None:
@@ -73,7 +73,7 @@ class Backend(Protocol):
     def diagnose(self) -> list[Check]:
         """For `benchfleet doctor`."""
 
-    def restore(self, cancelling: str | None = None) -> Ending:
+    def restore(self, cancelling: str | None = None) -> StepResult:
         """Puts the host back, and lists what it has to be collected.
 
         Trials whose ids start with `cancelling` are cancelled. Otherwise this waits until the host is free.

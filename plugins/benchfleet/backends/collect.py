@@ -21,8 +21,8 @@ from benchfleet.schema.raw_format import (
 from benchfleet.schema.record import Record
 from benchfleet.store.raw import Store, StoreUnavailable, trial_key
 from benchfleet.store.samples import SealedRows, seal_spools
-from benchfleet.trial.figures.combine import Part, combined
-from benchfleet.trial.figures.events import progress_in
+from benchfleet.trial.figures.combine import NodeFigures, combine_nodes
+from benchfleet.trial.figures.events import read_job_report
 from benchfleet.trial.outbox import attachments
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def collect(
     """The measurement, and whether the store took it. If not, the host keeps the folder for a later try."""
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as name:
         backend.fetch(trial_id, folder := Path(name))
-        measurement = sealed(folder)
+        measurement = seal_folder(folder)
         key = trial_key(measurement.campaign_id, trial_id)
         measurement.raw_uri = store.uri(key)
         try:
@@ -64,7 +64,7 @@ def collect_all(backend: Backend, store: Store, trial_ids: Iterable[str]) -> lis
     return left
 
 
-def sealed(folder: Path) -> Measurement:
+def seal_folder(folder: Path) -> Measurement:
     """Turns the folder's spools into Parquet. Its measurement is returned with the files as they now are.
 
     The measurements of a trial's nodes become one.
@@ -79,12 +79,12 @@ def sealed(folder: Path) -> Measurement:
             raise PartOfTrial(
                 f"{measurement.trial_id} ran on {measurement.nodes}, and this is one node's part"
             )
-        measurement = combined(parts)
+        measurement = combine_nodes(parts)
     measurement.files = attachments(folder)
     return measurement
 
 
-def _sealed_part(folder: Path, has_peers: bool) -> Part | None:
+def _sealed_part(folder: Path, has_peers: bool) -> NodeFigures | None:
     if not (path := folder / MEASUREMENT_FILE).exists():
         return None
     measurement, record = decode(path.read_bytes(), f"{folder.name}/{MEASUREMENT_FILE}"), None
@@ -92,8 +92,8 @@ def _sealed_part(folder: Path, has_peers: bool) -> Part | None:
         record = decode_as(Record, (folder / RECORD_FILE).read_bytes(), RECORD_FILE)
     seal_spools(folder, record.started_s if record else None)
     if not has_peers or record is None or measurement.duration_s is None:
-        return Part(measurement)
-    return Part(measurement, (record, SealedRows(folder)), progress_in(folder.joinpath, record))
+        return NodeFigures(measurement)
+    return NodeFigures(measurement, (record, SealedRows(folder)), read_job_report(folder.joinpath, record))
 
 
 def _better_in(store: Store, found: Measurement, was_left: bool) -> Measurement | None:

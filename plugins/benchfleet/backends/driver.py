@@ -15,7 +15,7 @@ from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import DamagedFile
 from benchfleet.store.raw import Store, StoreUnavailable
-from benchfleet.trial.desk import Ending, Step
+from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.spec import TrialSpec
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ Answer = TypeVar("Answer")
 _RECONNECT_EVERY_S = 2
 
 
-def patiently(
+def retry_while_unreachable(
     call: Callable[[], Answer], patience_s: float, stop: Callable[[], bool] = lambda: False
 ) -> Answer:
     """Makes the call again until the host has been out of reach for this long."""
@@ -41,7 +41,7 @@ def patiently(
 
 
 @dataclass
-class Driver:
+class TrialDriver:
     open_backend: Callable[[], Backend]
     """It can fail as any call to the host can, such as for a Connection that is missing."""
     store: Store
@@ -52,9 +52,13 @@ class Driver:
         return self.open_backend()
 
     def start(self, step: Step, patience_s: float | None = None) -> None:
-        patiently(lambda: self.backend.start(self.spec, step), patience_s or self.spec.entry.down_after_s)
+        retry_while_unreachable(
+            lambda: self.backend.start(self.spec, step), patience_s or self.spec.entry.down_after_s
+        )
 
-    def wait(self, step: Step, step_log: StepLog, stop: Callable[[], bool] = lambda: False) -> Ending | None:
+    def wait(
+        self, step: Step, step_log: StepLog, stop: Callable[[], bool] = lambda: False
+    ) -> StepResult | None:
         """None if `stop` said to give up waiting."""
         for _ in range(4):  # One is for a pool's queue, after which the step has yet to be started.
             ending = self._patiently(lambda: self.backend.follow(self.spec.id, step, step_log, stop), stop)
@@ -74,14 +78,14 @@ class Driver:
             return self.store.read_measurement(self.spec.campaign_id, self.spec.id)
         return None
 
-    def measurement(self, ending: Ending) -> Measurement | None:
+    def measurement(self, ending: StepResult) -> Measurement | None:
         """The trial's own, collected if the host still has it."""
         if self.spec.id in ending.uncollected:
             with suppress(FileNotFoundError):  # Another task was quicker.
                 return self._patiently(lambda: collect(self.backend, self.store, self.spec.id))[0]
         return self.stored()
 
-    def collect_earlier(self, ending: Ending) -> None:
+    def collect_earlier(self, ending: StepResult) -> None:
         """The folders that stayed on the host while the store, or Airflow, was away."""
         with suppress(BenchfleetError):  # The next trial tries again.
             earlier = [
@@ -97,7 +101,7 @@ class Driver:
                     count,
                 )
 
-    def given_up(self, error: BenchfleetError) -> Measurement:
+    def record_no_measurement(self, error: BenchfleetError) -> Measurement:
         """What stands for a trial whose host gave no measurement. Resuming the campaign tries it again."""
         measurement = self.spec.unmeasured(
             "failed" if isinstance(error, BadInput) else "cancelled", str(error)
@@ -120,4 +124,4 @@ class Driver:
         return measurement
 
     def _patiently(self, call: Callable[[], Answer], stop: Callable[[], bool] = lambda: False) -> Answer:
-        return patiently(call, self.spec.entry.down_after_s, stop)
+        return retry_while_unreachable(call, self.spec.entry.down_after_s, stop)

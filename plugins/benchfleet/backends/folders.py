@@ -18,7 +18,7 @@ MAX_FILES = 20_000
 _SUITE = re.compile(rb"""^jobs\s*:|^\{.*"jobs"\s*:""", re.MULTILINE)
 
 
-def manifest(folder: Path, settings: Settings, defined_in: Collection[Path] = ()) -> dict[str, str]:
+def folder_manifest(folder: Path, settings: Settings, defined_in: Collection[Path] = ()) -> dict[str, str]:
     """Suites' own files are left out, as is the DAG that a trial is `defined_in`: they hold `env` values."""
     left_out = {settings.home, *suite_files(settings.include), *defined_in}
     found: dict[str, str] = {}

@@ -16,7 +16,7 @@ from benchfleet.backends.base import Backend, StepLog
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, PartOfTrial, decode, node_folder
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.desk import Ending, Step
+from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.peers.group import ended_because
 from benchfleet.trial.spec import Placement, TrialSpec
@@ -50,12 +50,12 @@ class Gang:
 
         self._on_all(start)
 
-    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         is_given_up = Event()
         ended: list[tuple[float, str]] = []
         """When each node ended the trial."""
 
-        def follow(rank: int, member: Member) -> Ending | None:
+        def follow(rank: int, member: Member) -> StepResult | None:
             own_log = StepLog() if rank else log
             try:
                 ending = member.backend.follow(
@@ -81,7 +81,7 @@ class Gang:
 
         endings = [ending for ending in self._on_all(follow) if ending]
         if any(ending.is_lost for ending in endings):
-            return Ending(is_lost=True)
+            return StepResult(is_lost=True)
         return self._as_one(endings) if len(endings) == len(self._members) else None
 
     def cancel(self, trial_id: str, reason: str) -> None:
@@ -124,12 +124,12 @@ class Gang:
 
         return [check for checks in self._on_all(diagnose) for check in checks]
 
-    def restore(self, cancelling: str | None = None) -> Ending:
+    def restore(self, cancelling: str | None = None) -> StepResult:
         return self._as_one(self._on_all(lambda _, member: member.backend.restore(cancelling)))
 
-    def _as_one(self, endings: Sequence[Ending]) -> Ending:
+    def _as_one(self, endings: Sequence[StepResult]) -> StepResult:
         by_member = zip(self._members, endings, strict=True)
-        return Ending(
+        return StepResult(
             ends_trial=any(ending.ends_trial for ending in endings),
             problems=[self._of(member, text) for member, ending in by_member for text in ending.problems],
             uncollected={key: value for ending in endings for key, value in ending.uncollected.items()},

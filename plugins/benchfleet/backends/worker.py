@@ -12,9 +12,9 @@ from pathlib import Path
 from benchfleet.backends.base import HostUnavailable, StepLog
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import LOCAL, Host
-from benchfleet.trial.desk import Desk, Ending, Step
+from benchfleet.trial.desk import Step, StepMailbox, StepResult
 from benchfleet.trial.host.diagnosis import Check
-from benchfleet.trial.launch.base import inherited
+from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.spec import TrialSpec
 
 _HOST_SIDE = [sys.executable, "-P", "-m", "benchfleet.trial"]
@@ -27,24 +27,24 @@ class WorkerBackend:
 
     def start(self, spec: TrialSpec, step: Step) -> None:
         spec = spec.model_copy(update={"refused": self._why_not_here() or spec.refused})
-        env = inherited(os.environ) | {"BENCHFLEET_HOST_ROOT": str(self._settings.host_root)}
+        env = inheritable_env(os.environ) | {"BENCHFLEET_HOST_ROOT": str(self._settings.host_root)}
         confidential = json.dumps(spec.confidential.model_dump())
         try:
-            Desk(self._folder, spec.id).start(step, spec.as_json(), confidential, _HOST_SIDE, env)
+            StepMailbox(self._folder, spec.id).start(step, spec.as_json(), confidential, _HOST_SIDE, env)
         except OSError as error:
             raise HostUnavailable(
                 f"{self._name}: {error}. Free some space in {self._settings.home}, or check its owner."
             ) from None
 
-    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         def pause(seconds: float) -> bool:
             time.sleep(seconds)
             return stop()
 
-        return Desk(self._folder, trial_id).follow(step, log.offset, log.add, pause)
+        return StepMailbox(self._folder, trial_id).follow(step, log.offset, log.add, pause)
 
     def cancel(self, trial_id: str, reason: str) -> None:
-        Desk(self._folder, trial_id).cancel(reason)
+        StepMailbox(self._folder, trial_id).cancel(reason)
 
     def fetch(self, trial_id: str, into: Path) -> None:
         folder = self._folder / "outbox" / trial_id
@@ -62,12 +62,12 @@ class WorkerBackend:
     def diagnose(self) -> list[Check]:
         from benchfleet.trial import service
 
-        return service.diagnose(self._settings, self._entry)
+        return service.diagnose_host(self._settings, self._entry)
 
-    def restore(self, cancelling: str | None = None) -> Ending:
+    def restore(self, cancelling: str | None = None) -> StepResult:
         from benchfleet.trial import service
 
-        return service.restore(self._settings, cancelling)
+        return service.restore_host(self._settings, cancelling)
 
     def _why_not_here(self) -> str | None:
         """An executor without queues runs any host's tasks here, and they would carry the wrong name."""

@@ -48,6 +48,6 @@ def abandon(
         measurements = settle.gather_all(store, campaign, progress, lambda _: None)
 
         def close(validated: Sequence[Measurement]) -> Outcome:
-            return settle.close(store, campaign, progress, validated, datetime.now(UTC))
+            return settle.closing_outcome(store, campaign, progress, validated, datetime.now(UTC))
 
         Ingest(settings).run([Batch.of_campaign(campaign.id, measurements, close)], campaign.suite.name)

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from benchfleet.backends.base import HOST_UNAVAILABLE, INTERRUPTIONS
 from benchfleet.campaign.experiments.deciding import next_positions
-from benchfleet.campaign.experiments.readings import experiment_of, read
+from benchfleet.campaign.experiments.readings import experiment_of, reading_of
 from benchfleet.schema.finding import Finding, verdict_of
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.metrics import PER_STEP, measured
+from benchfleet.schema.metrics import PER_STEP_METRICS, value_in_summary
 from benchfleet.schema.outcome import HostProgress, Stop
 from benchfleet.stats.nights import is_usable
 from benchfleet.stats.stopping import decide
@@ -39,7 +39,7 @@ def advance(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
     """Notes the trials that have ended, and queues the next. The lane is done when none is waited for."""
     host = campaign.lanes[lane].host
     while True:
-        while (trial := awaited(campaign, lane, progress)) and queue.has_ended(trial):
+        while (trial := awaited_trial(campaign, lane, progress)) and queue.has_ended(trial):
             progress.waiting_for.pop(0)
             evidence = _evidence_by_code(trial, queue)
             if evidence.keys() & INTERRUPTIONS and trial.rerun < trial.entry.reruns:
@@ -58,7 +58,7 @@ def advance(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
             return
 
 
-def awaited(campaign: Campaign, lane: str, progress: HostProgress) -> Trial | None:
+def awaited_trial(campaign: Campaign, lane: str, progress: HostProgress) -> Trial | None:
     """The queued trial that ends next."""
     if not progress.waiting_for:
         return None
@@ -66,7 +66,7 @@ def awaited(campaign: Campaign, lane: str, progress: HostProgress) -> Trial | No
     return replace(campaign.trial(lane, position), rerun=progress.reruns.get(position, 0))
 
 
-def planned(
+def needed_trials(
     campaign: Campaign, lane: str, progress: HostProgress, start: int = 0, stop: int | None = None
 ) -> Iterator[Trial]:
     """Without the repetitions that a precise case no longer needs. Of an experiment, those it chose."""
@@ -79,7 +79,7 @@ def planned(
 
 def _top_up(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue) -> bool:
     added = False
-    for trial in planned(campaign, lane, progress, progress.next_position):
+    for trial in needed_trials(campaign, lane, progress, progress.next_position):
         if len(progress.waiting_for) >= QUEUED_AT_ONCE:
             return added
         added |= _take(trial, progress, queue)
@@ -96,9 +96,9 @@ def _choose(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
                 added |= _take(campaign.trial(lane, position), progress, queue)
         elif progress.validated < len(progress.readings):
             # It may only seem to have an answer: the expectations can still take trials away.
-            judged = queue.validated(list(planned(campaign, lane, progress)))
+            judged = queue.validated(list(needed_trials(campaign, lane, progress)))
             progress.readings = [
-                read(experiment_of(campaign), position, trial.model_dump(mode="json"))
+                reading_of(experiment_of(campaign), position, trial.model_dump(mode="json"))
                 for position, trial in zip(progress.chosen, judged, strict=True)
             ]
             progress.validated = len(judged)
@@ -126,7 +126,7 @@ def _evidence_by_code(trial: Trial, queue: TrialQueue) -> dict[str, str]:
 
 def _count(trial: Trial, progress: HostProgress, queue: TrialQueue) -> None:
     if experiment := trial.campaign.experiment:
-        progress.readings.append(read(experiment, trial.position, queue.summary(trial)))
+        progress.readings.append(reading_of(experiment, trial.position, queue.summary(trial)))
     rule, case_id = trial.campaign.suite.repetitions, trial.case.id
     if not isinstance(rule, UntilPrecise) or case_id in progress.stops or trial.set_aside:
         return
@@ -135,8 +135,12 @@ def _count(trial: Trial, progress: HostProgress, queue: TrialQueue) -> None:
     verdict = verdict_of(Finding(**found) for found in summary.get("findings", []))
     is_clean = is_usable(summary.get("status", "cancelled"), verdict)
     values = progress.values.setdefault(case_id, [])
-    metric = PER_STEP.get(rule.metric, rule.metric) if summary.get("stopped_when_measured") else rule.metric
-    values.append(measured(summary, metric) if is_clean else None)
+    metric = (
+        PER_STEP_METRICS.get(rule.metric, rule.metric)
+        if summary.get("stopped_when_measured")
+        else rule.metric
+    )
+    values.append(value_in_summary(summary, metric) if is_clean else None)
     usable = [value for value in values if value is not None]
     decision = decide(usable, rule.min, rule.max, rule.precision_pct, attempts=len(values))
     if decision.stop:

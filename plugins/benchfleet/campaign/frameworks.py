@@ -18,7 +18,7 @@ _MODULES_OF_EXTRAS = {
 _EXTRAS_OF_SCRIPTS = {"{workloads}/check_node.py": "pytorch", "{workloads}/huggingface_llm.py": "huggingface"}
 
 
-def runnable(campaign: Campaign) -> tuple[Campaign, list[str]]:
+def without_missing_frameworks(campaign: Campaign) -> tuple[Campaign, list[str]]:
     """Without the jobs that are to run only `if_installed`, and why. Raises if another lacks its framework.
 
     Only `local` is known to have this Python. On other hosts, the workload names the extra as it starts.

@@ -11,14 +11,16 @@ from benchfleet.suite.campaign import Trial
 _REBUILD = "Then run `benchfleet rebuild`."
 
 
-def gather(store: Store, trial: Trial, ref: MeasurementRef | None, why_not_run: str) -> Measurement:
+def gather_measurement(
+    store: Store, trial: Trial, ref: MeasurementRef | None, why_not_run: str
+) -> Measurement:
     try:
-        return _read(store, trial, ref) or _never_ran(store, trial, why_not_run)
+        return _read_measurement(store, trial, ref) or _never_ran(store, trial, why_not_run)
     except (DamagedFile, NewerFormat) as error:
-        return unreadable(trial, error, store)
+        return unreadable_measurement(trial, error, store)
 
 
-def unreadable(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
+def unreadable_measurement(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
     """The file stays as it is, and none of its numbers is believed."""
     measurement = trial.unmeasured("failed", None)
     measurement.status, measurement.raw_uri = None, store.uri(trial_key(trial.campaign.id, trial.id))
@@ -27,7 +29,7 @@ def unreadable(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> 
     return measurement
 
 
-def _read(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement | None:
+def _read_measurement(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement | None:
     """Where the store lacks the file that the host wrote, the summary in XCom stands in for it."""
     try:
         content = store.read(key := f"{trial_key(trial.campaign.id, trial.id)}/{MEASUREMENT_FILE}")

@@ -8,25 +8,25 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from benchfleet.backends.folders import manifest
+from benchfleet.backends.folders import folder_manifest
 from benchfleet.campaign.experiments import asking
 from benchfleet.campaign.records import find_campaign, write_campaign
-from benchfleet.campaign.specs import Logins, places
+from benchfleet.campaign.specs import Logins, placeholder_folders
 from benchfleet.errors import BadInput, located, suggest
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store, StoreUnavailable
 from benchfleet.suite.base import digest
-from benchfleet.suite.campaign import Campaign, Request, deadline_of
+from benchfleet.suite.campaign import Campaign, CampaignRequest, deadline_of
 from benchfleet.suite.experiment import FIELD_PREFIX
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.project import read_fleet, read_suite
 from benchfleet.suite.suite import FORM_FIELDS, Suite
-from benchfleet.suite.yaml_file import to_block
-from benchfleet.trial.launch.base import inherited
+from benchfleet.suite.yaml_file import validate_block
+from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.launch.docker_client import RegistryLogin, docker_client
 from benchfleet.trial.launch.secrets import Secrets
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.resources.pins import pin
+from benchfleet.trial.resources.pins import pin_resources
 from benchfleet.trial.resources.provide import Site
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ def plan(
         for name in given.keys() - known:
             raise BadInput(f"unknown variable {name!r}; {suggest(name, known)}")
         fields = {name: given.pop(name) for name in FORM_FIELDS if name in given}
-        request = to_block(fields | {"variables": given}, Request)
+        request = validate_block(fields | {"variables": given}, CampaignRequest)
         inside = suite_file.is_relative_to(settings.include)
         path = suite_file.relative_to(settings.include) if inside else suite_file
 
-        def planned(suite: Suite, request: Request) -> Campaign:
+        def planned(suite: Suite, request: CampaignRequest) -> Campaign:
             return Campaign.plan(suite, path, fleet, request, key, now, trigger)
 
         campaign = (
@@ -72,7 +72,7 @@ def plan(
             else planned(suite, request)
         )
         if any(entry.is_remote for entry in campaign.hosts.values()):
-            manifest(suite_file.parent, settings)  # Refuses a folder that is too big to copy.
+            folder_manifest(suite_file.parent, settings)  # Refuses a folder that is too big to copy.
         return campaign
 
 
@@ -81,7 +81,9 @@ def begin(settings: Settings, campaign: Campaign, login_of: Logins) -> Campaign:
     if campaign.resumption is None:
         values, site = _here(settings, campaign, login_of)
         campaign = asking.with_commits(campaign, values, site)
-        campaign = campaign.without_env_values().model_copy(update={"pins": pin(campaign, values, site)})
+        campaign = campaign.without_env_values().model_copy(
+            update={"pins": pin_resources(campaign, values, site)}
+        )
     try:
         write_campaign(Store.of(settings), campaign)
     except StoreUnavailable as error:
@@ -96,14 +98,14 @@ def check_revisions(settings: Settings, campaign: Campaign) -> None:
 
 def _here(settings: Settings, campaign: Campaign, login_of: Logins) -> tuple[dict[str, Any], Site]:
     """The placeholders that depend on the machine, and the machine as a place to resolve resources."""
-    values: dict[str, Any] = {**places(campaign, settings), "python": sys.executable}
+    values: dict[str, Any] = {**placeholder_folders(campaign, settings), "python": sys.executable}
     return values, Site(
         home=settings.home,
         entry=Host(),
         campaign_id=campaign.id,
         trial_id=campaign.id,
         suite_dir=values["suite_dir"],
-        env=inherited(os.environ),
+        env=inheritable_env(os.environ),
         secrets=Secrets.of(campaign.suite.jobs[0], os.environ),
         docker=lambda url, connection_id: docker_client(url, connection_id, login_of),
         registry_login=lambda name: login_of(name).user_and_password,

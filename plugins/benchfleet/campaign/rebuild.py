@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from benchfleet.campaign.gather import unreadable
+from benchfleet.campaign.gather import unreadable_measurement
 from benchfleet.campaign.records import read_campaign, read_outcome
 from benchfleet.campaign.settle import opening_outcome
 from benchfleet.errors import BadInput
@@ -42,7 +42,9 @@ def stored_campaign(campaign_id: str, store: Store, warehouse: Warehouse, proble
     if errors and campaign:
         # Stand-ins with no figures, for a warehouse that doesn't have the trial from before the damage.
         planned = (trial for lane in campaign.lanes for trial in campaign.trials(lane))
-        stand_ins = [unreadable(trial, errors[trial.id], store) for trial in planned if trial.id in errors]
+        stand_ins = [
+            unreadable_measurement(trial, errors[trial.id], store) for trial in planned if trial.id in errors
+        ]
         trials += not_yet_loaded(warehouse, stand_ins)
     close = partial(_recounted, outcome) if outcome else None
     return Batch.of_campaign(campaign_id, trials, close, just_measured=False)

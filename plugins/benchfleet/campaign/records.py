@@ -35,7 +35,7 @@ def write_campaign(store: Store, campaign: Campaign) -> None:
 
 def read_campaign(store: Store, campaign_id: str) -> Campaign:
     try:
-        return Campaign.model_validate(_read(store, f"campaigns/{campaign_id}/campaign.json"))
+        return Campaign.model_validate(_read_json(store, f"campaigns/{campaign_id}/campaign.json"))
     except FileNotFoundError:
         raise BadInput(f"the store has no campaign {campaign_id!r}; see the `campaigns` table") from None
 
@@ -67,7 +67,7 @@ def write_outcome(store: Store, outcome: Outcome) -> None:
 
 
 def read_outcome(store: Store, campaign_id: str) -> Outcome:
-    return Outcome.model_validate(_read(store, f"campaigns/{campaign_id}/outcome.json"))
+    return Outcome.model_validate(_read_json(store, f"campaigns/{campaign_id}/outcome.json"))
 
 
 def write_validated(store: Store, measurements: Sequence[Measurement], outcomes: list[Outcome]) -> Validated:
@@ -84,7 +84,7 @@ def read_validated(store: Store, validated: Validated) -> list[Measurement]:
     return [Measurement.model_validate_json(line) for line in gzip.decompress(content).splitlines()]
 
 
-def _read(store: Store, key: str) -> Any:
+def _read_json(store: Store, key: str) -> Any:
     try:
         content = json.loads(store.read(key))
         check_version(content["format_version"], store.uri(key))

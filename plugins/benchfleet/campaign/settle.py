@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 
-from benchfleet.campaign.dispatch import planned
+from benchfleet.campaign.dispatch import needed_trials
 from benchfleet.campaign.experiments.deciding import answer
-from benchfleet.campaign.gather import gather
+from benchfleet.campaign.gather import gather_measurement
 from benchfleet.campaign.records import write_campaign, write_outcome
 from benchfleet.clock import Clock
 from benchfleet.errors import BenchfleetError
@@ -48,21 +48,21 @@ def gather_all(
     measurements = []
     for lane in campaign.lanes:
         known = progress.get(lane, HostProgress())
-        for trial in planned(campaign, lane, known):
+        for trial in needed_trials(campaign, lane, known):
             ended = trial.position < known.next_position and trial.position not in known.waiting_for
             why_not_run = NO_MEASUREMENT if ended else known.ended_early or CANCELLED
-            measurements.append(gather(store, trial, refs(trial), why_not_run))
+            measurements.append(gather_measurement(store, trial, refs(trial), why_not_run))
     return measurements
 
 
-def judged(
+def judge_finished_trials(
     ingest: Ingest, trials: Sequence[Trial], refs: Refs, with_peers: bool = False
 ) -> list[Measurement]:
     """Trials of a campaign that goes on, which have ended, with their verdicts.
 
     `with_peers` adds the loaded trials whose verdicts depend on these, or that these depend on.
     """
-    measurements = [gather(ingest.store, trial, refs(trial), NO_MEASUREMENT) for trial in trials]
+    measurements = [gather_measurement(ingest.store, trial, refs(trial), NO_MEASUREMENT) for trial in trials]
     if trials:
         measurements += ingest.earliest_peers(measurements) if with_peers else []
         ingest.derive(batch := Batch.of_campaign(trials[0].campaign.id, measurements))
@@ -83,7 +83,7 @@ def opening_outcome(campaign: Campaign) -> Outcome:
     )
 
 
-def close(
+def closing_outcome(
     store: Store,
     campaign: Campaign,
     progress: Mapping[str, HostProgress],

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.atomic import write_atomically
-from benchfleet.backends.collect import sealed
+from benchfleet.backends.collect import seal_folder
 from benchfleet.campaign.specs import spec_of
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.schema.measurement import Measurement
@@ -16,12 +16,12 @@ from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import escape
 from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.suite.yaml_file import to_block
+from benchfleet.suite.yaml_file import validate_block
 from benchfleet.trial import steps
 from benchfleet.trial.node import Node
 from benchfleet.trial.outbox import Outbox
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.sensors.selection import select
+from benchfleet.trial.sensors.selection import select_gpus
 
 
 class SingleRun:
@@ -46,7 +46,7 @@ class SingleRun:
         }
         job |= {"parser": dict(parser), "gpus": self._indexes(gpus), "timeout_s": timeout_s}
         job |= {"probe": probe, "mode": mode}
-        self._config = to_block({"suite": "measure", "job": job}, TrialConfig)
+        self._config = validate_block({"suite": "measure", "job": job}, TrialConfig)
         make_parser(self._config.job.parser)
 
     def interrupt(self) -> None:
@@ -60,7 +60,7 @@ class SingleRun:
             raise BadInput(f"--out: {self._out} can't be written; choose another folder")
         measurement = steps.measure(node, spec_of(trial, node.settings, now))
         folder = node.outbox.folder / trial.id
-        return sealed(folder) if (folder / MEASUREMENT_FILE).exists() else measurement
+        return seal_folder(folder) if (folder / MEASUREMENT_FILE).exists() else measurement
 
     def save(self, measurement: Measurement) -> None:
         folder = self.node.outbox.folder / measurement.trial_id
@@ -83,7 +83,7 @@ class SingleRun:
             return None
         names = [] if gpus == "none" else [name.strip() for name in str(gpus).split(",") if name.strip()]
         try:
-            return [gpu.info.index for gpu in select(self.node.system, names, None, self.node.env).gpus]
+            return [gpu.info.index for gpu in select_gpus(self.node.system, names, None, self.node.env).gpus]
         except BenchfleetError as error:
             raise BadInput(
                 f"--gpus: {error}. It names cards, so 0 is the first. For no GPU, which a suite writes as "

@@ -11,7 +11,7 @@ from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.campaign import Campaign, Trial, env_digest, without_values
 from benchfleet.suite.project import read_suite
 from benchfleet.trial.launch.docker_client import RegistryLogin
-from benchfleet.trial.resources.pins import repinned
+from benchfleet.trial.resources.pins import replace_pins
 from benchfleet.trial.spec import Confidential, NodeRequest, TrialSpec
 
 Logins = Callable[[str], RegistryLogin]
@@ -25,7 +25,7 @@ _FOR_THE_CAMPAIGN_ONLY = {
 }
 
 
-def places(campaign: Campaign, settings: Settings) -> dict[str, Path]:
+def placeholder_folders(campaign: Campaign, settings: Settings) -> dict[str, Path]:
     """The folders that `{suite_dir}` and `{workloads}` stand for on this machine."""
     own = settings.include / "workloads"
     return {
@@ -63,7 +63,7 @@ def spec_of(
         parameters=case.parameters,
         pins=_pins(trial),
         entry=trial.entry.model_copy(update={"hours": None}),
-        **places(campaign, settings),
+        **placeholder_folders(campaign, settings),
         refused=campaign.why_closed(trial.host, now),
         limit=min(campaign.limits(trial.host, now), default=None),
         defined_in=settings.include / campaign.suite_file,
@@ -80,7 +80,7 @@ def spec_of(
 def _pins(trial: Trial) -> dict[str, Any]:
     pins, experiment = trial.campaign.pins, trial.campaign.experiment
     if experiment and trial.side:
-        return repinned(repinned(pins, trial.case, experiment.pins), trial.case, trial.side.pins)
+        return replace_pins(replace_pins(pins, trial.case, experiment.pins), trial.case, trial.side.pins)
     return pins
 
 

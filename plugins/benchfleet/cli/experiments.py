@@ -50,7 +50,7 @@ def ab(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Run two values of a variable in pairs until it can tell if B is worse. Exits 0 only if it isn't."""
-    from benchfleet.campaign.experiments.ab_answer import ROWS
+    from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
     from benchfleet.results import frames
     from benchfleet.results.markdown import ab_comment
 
@@ -60,7 +60,7 @@ def ab(
     asked |= {"max_trials": max_trials, "time_budget_s": time_budget_s}
     ending = _run("ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume)
     if answer := ending.answer:
-        rows = ROWS.validate_python(answer.rows)
+        rows = COMPARISON_ROWS.validate_python(answer.rows)
         if format is Format.MARKDOWN:
             print(ab_comment(answer, rows))
         else:
@@ -106,7 +106,7 @@ def bisect(
 
 
 def _suite_of(change_id: str) -> str:
-    from benchfleet.results.accepting import named
+    from benchfleet.results.accepting import find_by_id
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
     from benchfleet.settings import Settings
@@ -114,7 +114,7 @@ def _suite_of(change_id: str) -> str:
 
     if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
         raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
-    [change] = named(Results().select(Filter()), [change_id])
+    [change] = find_by_id(Results().select(Filter()), [change_id])
     for path in suite_files(Settings.from_env().include):
         with suppress(BadInput):
             if read_suite(path).name == change.suite:

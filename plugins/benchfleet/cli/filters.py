@@ -50,9 +50,9 @@ def select(**filters: list[str] | str | None) -> "Selection":
 
 
 def say_left_out(results: "pd.DataFrame") -> None:
-    from benchfleet.stats.trials import left_out
+    from benchfleet.stats.trials import count_left_out
 
-    counts = left_out(results)
+    counts = count_left_out(results)
     say(
         f"Read {len(results):,} trials. Left out: {counts.failed:,} that did not succeed, "
         f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."

@@ -28,12 +28,12 @@ def import_results(
     job: Annotated[str | None, typer.Option(help="The job that measurements belong to.")] = None,
 ) -> None:
     """Bring earlier results into the warehouse. Importing them again changes nothing."""
-    from benchfleet.importers.base import Options
+    from benchfleet.importers.base import ImportOptions
     from benchfleet.importers.run import import_path
     from benchfleet.ingest.pipeline import Ingest
     from benchfleet.settings import Settings
 
-    options = Options(
+    options = ImportOptions(
         host=host,
         mode=mode,
         timezone=_zone(timezone),

@@ -11,12 +11,12 @@ import typer
 from benchfleet.cli.interrupts import on_interrupt
 from benchfleet.cli.rows import Format, print_rows, say
 from benchfleet.errors import BadInput
-from benchfleet.schema.metrics import OF_STEPS
+from benchfleet.schema.metrics import STEP_METRICS
 from benchfleet.settings import Settings
 
 _SHOWN = ("status", "verdict", "duration_s", "throughput", "throughput_unit", "gpu_energy_j", "cpu_energy_j")
 _PROBED = (
-    *OF_STEPS,
+    *STEP_METRICS,
     "mfu_pct",
     "gpu_energy_per_step_j",
     "gpu_energy_per_token_j",

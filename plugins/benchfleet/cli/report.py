@@ -26,14 +26,14 @@ def report(
     until: filters.Until = None,
 ) -> None:
     """Write the results pages as one self-contained file."""
-    from benchfleet.web.document import document
+    from benchfleet.web.document import report_html
     from benchfleet.web.query import Query
     from benchfleet.web.reading.source import Source
 
     named = {"suite": suites, "job": jobs, "host": hosts, "campaign": campaigns, "where": where}
     pairs = [(name, value) for name, values in named.items() for value in values or ()]
     pairs += [(name, value) for name, value in (("since", since), ("until", until)) if value]
-    content, left_out = document(Source.of(Settings.from_env()), Query(tuple(pairs)), by or ())
+    content, left_out = report_html(Source.of(Settings.from_env()), Query(tuple(pairs)), by or ())
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(content, encoding="utf-8")

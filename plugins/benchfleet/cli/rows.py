@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchfleet.markdown import as_text, table_row
+from benchfleet.markdown import markdown_row, markdown_text
 from benchfleet.spreadsheet import write_csv
 
 
@@ -51,10 +51,14 @@ def print_rows(columns: Sequence[str], rows: Iterable[Sequence[Any]], format: Fo
 
 
 def _print_markdown(columns: Sequence[str], rows: list[list[Any]]) -> None:
-    print(table_row(map(as_text, columns)))
-    print(table_row("--:" if is_number else "---" for is_number in _numeric(columns, rows)))
+    print(markdown_row(map(markdown_text, columns)))
+    print(markdown_row("--:" if is_number else "---" for is_number in _numeric(columns, rows)))
     for row in rows:
-        print(table_row(as_text(_cell(value)) if isinstance(value, str) else _cell(value) for value in row))
+        print(
+            markdown_row(
+                markdown_text(_cell(value)) if isinstance(value, str) else _cell(value) for value in row
+            )
+        )
 
 
 def _numeric(columns: Sequence[str], rows: list[list[Any]]) -> list[bool]:

@@ -16,11 +16,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from benchfleet.airflow import names
 from benchfleet.airflow.embedded import EmbeddedAirflow
-from benchfleet.airflow.following import CampaignRun, parse_again, typed_config
-from benchfleet.airflow.one_campaign import airflow_for, has_dags
+from benchfleet.airflow.following import CampaignRun, reparse_dags, typed_config
+from benchfleet.airflow.one_campaign import airflow_for_one_campaign, has_dags
 from benchfleet.airflow.rest import AirflowApi, AirflowUnreachable
 from benchfleet.backends.pool.listing import reasons_for_waiting
-from benchfleet.campaign.frameworks import runnable
+from benchfleet.campaign.frameworks import without_missing_frameworks
 from benchfleet.cli.interrupts import on_interrupt
 from benchfleet.cli.rows import say
 from benchfleet.errors import BenchfleetError
@@ -59,7 +59,7 @@ def through_airflow(settings: Settings, path: Path, campaign: Campaign, config: 
     config = typed_config(campaign.suite, config)
     read_rules(settings.include)
     api = AirflowApi.configured()
-    for reason in () if api else runnable(campaign)[1]:
+    for reason in () if api else without_missing_frameworks(campaign)[1]:
         say(f"Left out: {reason}.")
     ending = Ending(has_warehouse=api is None or settings.warehouse_url is not None)
     if ending.has_warehouse:
@@ -67,7 +67,7 @@ def through_airflow(settings: Settings, path: Path, campaign: Campaign, config: 
     if api is None and path.parent == settings.include / "suites":
         api = EmbeddedAirflow.running_in(settings.home / "airflow", settings.include)
         if api:
-            parse_again(api)
+            reparse_dags(api)
     if api is None:
         _run_embedded(settings, path, campaign, config, ending)
     else:
@@ -101,7 +101,7 @@ def _run_embedded(
     folder = runs / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
     dag_ids = [names.campaign_dag_id(campaign.suite.name), *map(names.trial_dag_id, campaign.hosts)]
     say(f"Starting Airflow. Its logs are in {folder}")
-    airflow = airflow_for(path, folder, settings)
+    airflow = airflow_for_one_campaign(path, folder, settings)
     unfinished: list[CampaignRun] = []
     try:
         airflow.start()

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from benchfleet.cli.plan import joined
 from benchfleet.cli.rows import Format, print_rows, say
 from benchfleet.errors import BadInput
-from benchfleet.results.failures import distinct
+from benchfleet.results.failures import group_findings
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import on_machine
 from benchfleet.results.results import Results
@@ -63,7 +63,7 @@ def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> Non
     print_rows(columns, rows, format)
     for job, reason in silent_jobs:
         say(f"{job} has no throughput. {reason}")
-    for alike in distinct(findings):
+    for alike in group_findings(findings):
         first, jobs = alike[0], ", ".join(sorted({finding.job for finding in alike}))
         evidence = f"{first.evidence.removesuffix('.')}."  # It can end in a job's own last line.
         say(f"{len(alike)} × {first.code} ({first.verdict}) in {jobs}: {evidence} {first.remedy}")

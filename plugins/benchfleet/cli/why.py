@@ -17,10 +17,14 @@ def why(
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
     from benchfleet.results.why.explain import COLUMNS, explain, sides_of_change
-    from benchfleet.results.why.side import Side
+    from benchfleet.results.why.side import TrialEvidence
 
-    def side(name: str) -> Side:
-        return Side.in_folder(Path(name)) if Path(name).is_dir() else Side.in_warehouse(Results(), name)
+    def side(name: str) -> TrialEvidence:
+        return (
+            TrialEvidence.in_folder(Path(name))
+            if Path(name).is_dir()
+            else TrialEvidence.in_warehouse(Results(), name)
+        )
 
     explanation = explain(
         *(sides_of_change(Results(), before, Filter()) if after is None else map(side, (before, after)))

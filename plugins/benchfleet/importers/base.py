@@ -19,7 +19,7 @@ from benchfleet.suite.case import case_id
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     """What the user knows and the files don't say."""
 
     host: str | None = None
@@ -64,7 +64,7 @@ class BadFile(BadInput):
 
 
 @dataclass(frozen=True)
-class Found:
+class ImportedTrial:
     """One trial, with the files that it was read from by the names that they are kept under."""
 
     measurement: Measurement
@@ -73,7 +73,7 @@ class Found:
     """The trials of one folder are one campaign."""
 
 
-Reader = Callable[[Path, Options, Messages], Iterator[Found]]
+Reader = Callable[[Path, ImportOptions, Messages], Iterator[ImportedTrial]]
 
 
 def new_trial(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from benchfleet.importers.base import Options
+from benchfleet.importers.base import ImportOptions
 from benchfleet.schema.measurement import Measurement
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import loaded_rows
@@ -12,7 +12,7 @@ from benchfleet.suite.base import digest
 _CASE = ("case_id", "job", "model", "parameters", "mode")
 
 
-def place_in_campaign(trials: Sequence[Measurement], warehouse: Warehouse, options: Options) -> None:
+def place_in_campaign(trials: Sequence[Measurement], warehouse: Warehouse, options: ImportOptions) -> None:
     """A folder that was imported before keeps its campaign, though it has grown, moved or been renamed."""
     known = loaded_rows(warehouse, trials, "campaign_id", "host", "repetition", *_CASE)
     earlier = [known[trial.trial_id] for trial in trials if trial.trial_id in known]

@@ -6,7 +6,15 @@ from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 
-from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial, read_lines
+from benchfleet.importers.base import (
+    BadFile,
+    ImportedTrial,
+    ImportOptions,
+    Messages,
+    files_under,
+    new_trial,
+    read_lines,
+)
 from benchfleet.importers.tensorflow_log import record_failure, record_progress, replay
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
@@ -20,7 +28,7 @@ _MARGIN_S = 10
 _LARGEST_KEPT_BYTES = 100_000_000
 
 
-def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
     for log in files_under(path, _LOG_NAME):
         with messages.reading(log):
             trial = _trial(log, options)
@@ -31,10 +39,10 @@ def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
                 if host := re.search(r'"Host:","([^"]+)"', "\n".join(read_lines(dstat)[:10])):
                     trial.host = trial.hostname = host[1]
             files = {"output.log" if file == log else file.name: file for file in _files_kept(log, messages)}
-            yield Found(trial, files, log.parent.parent)
+            yield ImportedTrial(trial, files, log.parent.parent)
 
 
-def _trial(log: Path, options: Options) -> Measurement:
+def _trial(log: Path, options: ImportOptions) -> Measurement:
     name = re.fullmatch(_LOG_NAME, log.name, re.I)
     assert name is not None
     lines = read_lines(log)

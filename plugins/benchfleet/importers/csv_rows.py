@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from benchfleet.errors import suggest
-from benchfleet.importers.base import BadFile, Messages, Options
+from benchfleet.importers.base import BadFile, ImportOptions, Messages
 from benchfleet.importers.csv_cells import NO_VALUE, date_order_of, decimal_mark_of, read_number, read_time
 from benchfleet.importers.csv_table import REQUIRED, Table, is_garbled, wrong_encoding
 from benchfleet.schema.finding import Verdict
@@ -33,7 +33,7 @@ _OWN = "metrics_"  # How a header's `metrics.` is read.
 _MOST_ROWS_NAMED = 20
 
 
-def read_rows(path: Path, options: Options, messages: Messages) -> Iterator[dict[str, Any]]:
+def read_rows(path: Path, options: ImportOptions, messages: Messages) -> Iterator[dict[str, Any]]:
     """A bad row becomes a problem, and the others still load."""
     table = Table.find(path, options.encoding)
     known = _known_columns(table, messages)
@@ -115,7 +115,7 @@ def _conventions(table: Table, known: dict[int, str]) -> tuple[str | None, str |
     return marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
 
 
-def _reader(name: str, mark: str | None, order: str | None, options: Options) -> Callable[[str], Any]:
+def _reader(name: str, mark: str | None, order: str | None, options: ImportOptions) -> Callable[[str], Any]:
     if name == "started_at":
         return lambda text: read_time(text, order, options.timezone)
     if name == "nodes":

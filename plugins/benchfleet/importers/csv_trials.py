@@ -15,7 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from benchfleet.importers.base import Messages, Options
+from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.importers.csv_rows import read_rows
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
@@ -44,7 +44,7 @@ BATCH_TRIALS = 10_000
 
 
 def read_batches(
-    files: Sequence[Path], options: Options, messages: Messages, other_trial_ids: Container[str]
+    files: Sequence[Path], options: ImportOptions, messages: Messages, other_trial_ids: Container[str]
 ) -> Iterator[list[Measurement]]:
     """A case's trials on one host in one campaign stay in one batch, because they are validated together.
 
@@ -74,7 +74,7 @@ def read_batches(
 
 def _new_rows(
     path: Path,
-    options: Options,
+    options: ImportOptions,
     messages: Messages,
     other_trial_ids: Container[str],
     names: set[tuple[str, str]],

@@ -5,7 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial, read_lines
+from benchfleet.importers.base import (
+    BadFile,
+    ImportedTrial,
+    ImportOptions,
+    Messages,
+    files_under,
+    new_trial,
+    read_lines,
+)
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
 
@@ -22,7 +30,7 @@ _WATTS = re.compile(r"(\d+(?:\.\d+)?) ?W", re.I)
 _JOB_ERROR = re.compile(r"Traceback \(most recent|docker: Error|Workload failed|not a TTY")
 
 
-def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
     runs: dict[tuple[Path, str, str, int], dict[str, Path]] = {}
     chosen = set(files_under(path, _NAME))
     for file in files_under(path if path.is_dir() else path.parent, _NAME):
@@ -53,7 +61,7 @@ def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
                 trial.findings.append(
                     Finding(code="job_error", verdict="suspect", evidence=error[:300], remedy=remedy)
                 )
-            yield Found(trial, {f"{tool}.txt": file for tool, file in files.items()}, folder)
+            yield ImportedTrial(trial, {f"{tool}.txt": file for tool, file in files.items()}, folder)
 
 
 def _mode(folder: Path, messages: Messages) -> str | None:

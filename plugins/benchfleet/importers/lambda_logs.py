@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial, read_lines
+from benchfleet.importers.base import (
+    BadFile,
+    ImportedTrial,
+    ImportOptions,
+    Messages,
+    files_under,
+    new_trial,
+    read_lines,
+)
 from benchfleet.importers.tensorflow_log import record_failure, record_progress, replay
 from benchfleet.schema.measurement import Measurement
 from benchfleet.trial.parsers.tf_cnn_benchmarks import TfCnnBenchmarks
@@ -20,7 +28,7 @@ _TIMES_AND_RATES = re.compile(r"\d\d:\d\d:\d\d\.\d+|\b\d{10}\b|images/sec: \S+")
 _THERMAL_ROW = re.compile(r"(\d{10}), *[^,]*,(.*)")
 
 
-def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
     for log in files_under(path, r"\d+"):
         if log.parent.name != "throughput":
             continue
@@ -37,7 +45,7 @@ def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
                 with messages.reading(thermal):
                     _add_thermal(trial, thermal)
             files = {"output.log": log, "thermal.csv": thermal, "metadata.txt": metadata}
-            yield Found(trial, {name: file for name, file in files.items() if file.is_file()}, folder)
+            yield ImportedTrial(trial, {name: file for name, file in files.items() if file.is_file()}, folder)
 
 
 def _trial(log: Path, lines: list[str]) -> Measurement:

@@ -10,7 +10,7 @@ from datetime import UTC
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchfleet.importers.base import Messages, Options
+from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.importers.measurement_folder import ORIGINAL_FILE, MeasurementFolder, folders_under
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.stored_trials import stored_trials
@@ -24,7 +24,7 @@ _UNNAMED_SUITE = "measure"
 """What `benchfleet measure` calls its suite. Its job is named after the program, and its host is `local`."""
 
 
-def batches(path: Path, options: Options, messages: Messages, store: Store) -> Iterator[Batch]:
+def batches(path: Path, options: ImportOptions, messages: Messages, store: Store) -> Iterator[Batch]:
     """Each campaign that gained or lost a trial, whole, so that a trial is judged among all its peers."""
     keeper = _Keeper(store, options, messages)
     for folder in folders_under(path):
@@ -47,7 +47,7 @@ def batches(path: Path, options: Options, messages: Messages, store: Store) -> I
 class _Keeper:
     """Puts folders into the store under their new names."""
 
-    def __init__(self, store: Store, options: Options, messages: Messages) -> None:
+    def __init__(self, store: Store, options: ImportOptions, messages: Messages) -> None:
         self._store, self._options, self._messages = store, options, messages
         self._campaign_ids = set(store.children("campaigns"))
         self.trial_ids: dict[str, set[str]] = defaultdict(set)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from benchfleet.backends.collect import sealed
+from benchfleet.backends.collect import seal_folder
 from benchfleet.quality.findings import forget_verdict
 from benchfleet.schema import raw_format
 from benchfleet.schema.measurement import Measurement
@@ -75,7 +75,7 @@ class MeasurementFolder:
                 for name, path in part._present([*part._listed(), MEASUREMENT_FILE]).items():
                     (copy / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy / name)
-            whole = sealed(folder := Path(scratch).resolve())
+            whole = seal_folder(folder := Path(scratch).resolve())
             (folder / MEASUREMENT_FILE).write_bytes(raw_format.encode(whole))
             yield type(self)(folder, whole)
 

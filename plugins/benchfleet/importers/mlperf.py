@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchfleet.importers.base import BadFile, Found, Messages, Options, files_under, new_trial
+from benchfleet.importers.base import BadFile, ImportedTrial, ImportOptions, Messages, files_under, new_trial
 from benchfleet.importers.mlperf_power import PartlyMetered, entries_in, node_energy_j
 from benchfleet.schema.event import Event
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Epoch, Measurement
-from benchfleet.trial.figures.incidents import incident
+from benchfleet.trial.figures.incidents import make_finding
 from benchfleet.trial.parsers.mlperf import MlPerf, is_number
 
 _LOG_NAME = r"result.*\.(txt|log)"
@@ -35,7 +35,7 @@ class Run:
     """In the file, of which this is one."""
 
 
-def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
     folders: dict[Path, list[Run]] = defaultdict(list)
     for log in files_under(path, _LOG_NAME) if path.is_dir() else [path]:
         if log.parent.parent.name != "power":
@@ -95,7 +95,7 @@ def _scaling_factor(path: Path) -> float | None:
 
 def _trials(
     folder: Path, runs: list[Run], scaling_factor: float | None, messages: Messages
-) -> Iterator[Found]:
+) -> Iterator[ImportedTrial]:
     # A folder is one case, though a run that died early logs none of its settings.
     settings = {key: value for run in reversed(runs) for key, value in run.settings.items()}
     job = str(settings.get("submission_benchmark") or folder.name)
@@ -126,10 +126,10 @@ def _trials(
             if run.attempts > 1:
                 which = "the first that ended" if run.stop else "the last"
                 evidence = f"The log holds {run.attempts} attempts. The figures are those of {which}."
-                trial.findings.append(incident("job_restarted", evidence))
+                trial.findings.append(make_finding("job_restarted", evidence))
             _add_energy(trial, power_logs[run.path], nodes, messages)
             files = {"output.log": run.path} | {f"power-{log.name}": log for log in power_logs[run.path]}
-            yield Found(trial, files, folder)
+            yield ImportedTrial(trial, files, folder)
 
 
 def _outcome(run: Run) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchfleet.importers.base import Found, Messages, Options, files_under, new_trial
+from benchfleet.importers.base import ImportedTrial, ImportOptions, Messages, files_under, new_trial
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Epoch, Measurement
 
@@ -16,13 +16,13 @@ _SUFFIX = r"-report\.json"
 _GLOBAL_BATCH_SIZE = 32  # Fixed in the script.
 
 
-def read(path: Path, options: Options, messages: Messages) -> Iterator[Found]:
+def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
     for file in files_under(path, f".*{_SUFFIX}") if path.is_dir() else [path]:
         with messages.reading(file):
             trial = _trial(json.loads(file.read_bytes()))
             platform = re.fullmatch(f"(.+){_SUFFIX}", file.name, re.I)
             trial.host = platform[1] if platform else None
-            yield Found(trial, {"report.json": file}, file.parent)
+            yield ImportedTrial(trial, {"report.json": file}, file.parent)
 
 
 def _trial(report: Any) -> Measurement:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from benchfleet.errors import BadInput, suggest
 from benchfleet.importers import csv_trials, measurement
-from benchfleet.importers.base import Found, Messages, Options, files_under
+from benchfleet.importers.base import ImportedTrial, ImportOptions, Messages, files_under
 from benchfleet.importers.campaigns import place_in_campaign
 from benchfleet.importers.formats import FORMATS
 from benchfleet.importers.stored import Shelf
@@ -27,7 +27,7 @@ class Imported:
     messages: Messages
 
 
-def import_path(source: str, path: Path, options: Options, ingest: Ingest) -> Imported:
+def import_path(source: str, path: Path, options: ImportOptions, ingest: Ingest) -> Imported:
     _check_request(source, path, options)
     path, messages = path.resolve(), Messages()
     if source == "measurement":
@@ -41,7 +41,7 @@ def import_path(source: str, path: Path, options: Options, ingest: Ingest) -> Im
     return Imported(tally.verdicts, tally.changed, messages)
 
 
-def _check_request(source: str, path: Path, options: Options) -> None:
+def _check_request(source: str, path: Path, options: ImportOptions) -> None:
     if source not in FORMATS:
         raise BadInput(f"unknown format {source!r}; {suggest(source, FORMATS)}")
     if not (path.is_file() or path.is_dir()):
@@ -53,7 +53,7 @@ def _check_request(source: str, path: Path, options: Options) -> None:
 
 
 def _shelved(
-    source: str, path: Path, options: Options, messages: Messages, ingest: Ingest
+    source: str, path: Path, options: ImportOptions, messages: Messages, ingest: Ingest
 ) -> Iterator[Batch]:
     """Reads the warehouse at once, and leaves the rest for the load to draw, batch by batch."""
     shelf, csv_files = Shelf(ingest.store), []
@@ -78,11 +78,15 @@ def _shelved(
 
 
 def _campaigns(
-    found: Iterator[Found], options: Options, shelf: Shelf, warehouse: Warehouse, messages: Messages
+    found: Iterator[ImportedTrial],
+    options: ImportOptions,
+    shelf: Shelf,
+    warehouse: Warehouse,
+    messages: Messages,
 ) -> list[list[Measurement]]:
     """Batches of whole campaigns. Validation costs by the call, so small ones share a batch."""
     folders: dict[Path, list[Measurement]] = defaultdict(list)
-    first_seen: dict[str, Found] = {}
+    first_seen: dict[str, ImportedTrial] = {}
     for one in found:
         if (first := first_seen.setdefault(one.measurement.trial_id, one)) is not one:
             messages.notice(f"{one.folder} repeats trials of {first.folder}; each was imported once")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchfleet.importers.base import BadFile
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.record import Heard
-from benchfleet.trial.figures.doubts import doubts_of
-from benchfleet.trial.figures.incidents import incident
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.schema.record import ParseStats
+from benchfleet.trial.figures.doubts import findings_of_report
+from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.reader import Reader
+from benchfleet.trial.parsers.reader import EventReader
 
 # Not "ran out of memory": the allocator warns of that in runs that go on to finish.
 _OUT_OF_MEMORY = re.compile(
@@ -19,8 +19,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-def replay(parser: Parser, path: Path, lines: list[str]) -> Progress:
-    reader, progress = Reader(parser), Progress()
+def replay(parser: Parser, path: Path, lines: list[str]) -> JobReport:
+    reader, progress = EventReader(parser), JobReport()
     for number, text in enumerate(lines, 1):
         try:
             for event in (event for line in reader.lines(f"{text}\n") for event in reader.events(line)):
@@ -32,7 +32,7 @@ def replay(parser: Parser, path: Path, lines: list[str]) -> Progress:
     return progress
 
 
-def record_progress(trial: Measurement, progress: Progress) -> None:
+def record_progress(trial: Measurement, progress: JobReport) -> None:
     if throughput := progress.throughput(None):
         trial.throughput, trial.throughput_method = throughput.value, throughput.method
         trial.throughput_unit, trial.throughput_outlier_ratio = throughput.unit, throughput.outlier_ratio
@@ -45,7 +45,7 @@ def record_progress(trial: Measurement, progress: Progress) -> None:
     )
     if progress.scores.loss_diverged:
         trial.unmeasured["loss"] = "The last loss in the log is not a number."
-    trial.findings += (incident(*doubt) for doubt in doubts_of(progress, Heard(), None))
+    trial.findings += (make_finding(*doubt) for doubt in findings_of_report(progress, ParseStats(), None))
 
 
 def record_failure(trial: Measurement, lines: list[str], reason: str) -> None:

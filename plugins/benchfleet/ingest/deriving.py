@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchfleet.schema.corrections import once_derived_again, traits_of
+from benchfleet.schema.corrections import corrections_after_deriving, traits_of
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import (
     RECORD_FILE,
@@ -19,9 +19,9 @@ from benchfleet.schema.raw_format import (
 from benchfleet.schema.record import Record
 from benchfleet.store.raw import Store, trial_key
 from benchfleet.store.samples import SealedRows
-from benchfleet.trial.figures.combine import Part, combined
+from benchfleet.trial.figures.combine import NodeFigures, combine_nodes
 from benchfleet.trial.figures.derive import derive
-from benchfleet.trial.figures.events import progress_in
+from benchfleet.trial.figures.events import read_job_report
 
 log = logging.getLogger(__name__)
 # An import, or the sample, can give a trial other names than those in its host's record.
@@ -29,7 +29,7 @@ _NAMES = ("trial_id", "campaign_id", "case_id", "source", "suite", "job", "host"
 _PLACES = ("files", "raw_uri", "airflow_path")
 
 
-def rederived(stored: Measurement, store: Store) -> Measurement:
+def derive_again(stored: Measurement, store: Store) -> Measurement:
     """The stored figures stand where the raw files are of format 1, or are cut, pruned or damaged.
 
     An error in a formula is raised as it is.
@@ -60,11 +60,11 @@ def _derived(stored: Measurement, store: Store, scratch: Path) -> Measurement | 
         files = _Copies(stored, store, scratch, node_folder(rank))
         record = decode_as(Record, files.path(RECORD_FILE).read_bytes(), RECORD_FILE)
         traits = traits_of(None, record.probe)
-        record.described.corrections = once_derived_again(record.described.corrections, traits)
-        if (progress := progress_in(files.path, record)) is None:
+        record.described.corrections = corrections_after_deriving(record.described.corrections, traits)
+        if (progress := read_job_report(files.path, record)) is None:
             return None
-        parts.append(Part(derive(record, files.rows, progress), (record, files.rows), progress))
-    return combined(parts) if stored.node_results else parts[0].measured
+        parts.append(NodeFigures(derive(record, files.rows, progress), (record, files.rows), progress))
+    return combine_nodes(parts) if stored.node_results else parts[0].measured
 
 
 class _Copies:

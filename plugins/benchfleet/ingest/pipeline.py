@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.batch import Batch
-from benchfleet.ingest.deriving import rederived
+from benchfleet.ingest.deriving import derive_again
 from benchfleet.ingest.expectations import Expectations
-from benchfleet.quality.cold_first import TRIALS_READ
+from benchfleet.quality.cold_first import COLD_FIRST_TRIALS
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Outcome
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
@@ -98,7 +98,7 @@ class Ingest:
         from benchfleet.store.warehouse.load import earliest_trial_ids
 
         own_ids, peers = {trial.trial_id for trial in trials}, []
-        for trial_id in sorted(set(earliest_trial_ids(self.warehouse, trials, TRIALS_READ)) - own_ids):
+        for trial_id in sorted(set(earliest_trial_ids(self.warehouse, trials, COLD_FIRST_TRIALS)) - own_ids):
             # The campaign's end reports a file that can't be read.
             with suppress(FileNotFoundError, DamagedFile, NewerFormat):
                 peers.append(self.store.read_measurement(trials[0].campaign_id, trial_id))
@@ -112,7 +112,7 @@ class Ingest:
         faults: list[str] = []
         for position, trial in enumerate(batch.trials):
             try:
-                batch.trials[position] = rederived(trial, self.store)
+                batch.trials[position] = derive_again(trial, self.store)
             except BenchfleetError:
                 raise
             except Exception as error:

@@ -7,8 +7,8 @@ from benchfleet.schema.finding import Finding, Verdict
 from benchfleet.schema.measurement import Measurement
 from benchfleet.stats.nights import MEASURED_SOURCE
 
-CODE = "cold_first_trial"
-TRIALS_READ = 6
+COLD_FIRST_CODE = "cold_first_trial"
+COLD_FIRST_TRIALS = 6
 """Only a case's earliest trials on a machine decide, so that a campaign's later ones change nothing."""
 # Beyond an ordinary slow trial, which is no fault of being first.
 _LEAST_RATIO = 1.3
@@ -24,15 +24,17 @@ _REMEDY = "Set `warmup_trials: 1` in the suite, so that a trial that joins no st
 def find_cold_firsts(measurements: Sequence[Measurement]) -> None:
     """Adds the finding. A case that ran a warm-up trial on the machine has had the remedy."""
     for trial in measurements:
-        trial.findings = [finding for finding in trial.findings if finding.code != CODE]
+        trial.findings = [finding for finding in trial.findings if finding.code != COLD_FIRST_CODE]
     for group in peer_groups(trial for trial in measurements if trial.started_at and trial.duration_s):
         first, *later = sorted(
             group, key=lambda trial: (trial.started_at, trial.repetition or 0, trial.trial_id)
         )
-        others = [trial for trial in later[: TRIALS_READ - 1] if _finished(trial)]
+        others = [trial for trial in later[: COLD_FIRST_TRIALS - 1] if _finished(trial)]
         if first.source in _VERDICTS and _finished(first) and (evidence := _evidence(first, others)):
             verdict = _VERDICTS[first.source]
-            first.findings.append(Finding(code=CODE, verdict=verdict, evidence=evidence, remedy=_REMEDY))
+            first.findings.append(
+                Finding(code=COLD_FIRST_CODE, verdict=verdict, evidence=evidence, remedy=_REMEDY)
+            )
 
 
 def stands_apart(first: float, others: Sequence[float]) -> bool:

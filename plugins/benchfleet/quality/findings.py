@@ -3,7 +3,7 @@
 from benchfleet.quality.rules import Rule
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
-from benchfleet.trial.figures.incidents import INCIDENTS
+from benchfleet.trial.figures.incidents import FINDING_KINDS
 
 NOT_VALIDATED = "not_validated"
 EXPECTED = "; expected "
@@ -11,7 +11,9 @@ EXPECTED = "; expected "
 
 
 def is_from_expectation(finding: Finding) -> bool:
-    return finding.code == NOT_VALIDATED or (EXPECTED in finding.evidence and finding.code not in INCIDENTS)
+    return finding.code == NOT_VALIDATED or (
+        EXPECTED in finding.evidence and finding.code not in FINDING_KINDS
+    )
 
 
 def could_give(rule: Rule, finding: Finding) -> bool:

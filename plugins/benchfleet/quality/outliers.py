@@ -16,7 +16,7 @@ def peer_groups(measurements: Iterable[Measurement]) -> list[list[Measurement]]:
     return list(groups.values())
 
 
-def rate_throughputs(measurements: Iterable[Measurement]) -> None:
+def set_outlier_ratios(measurements: Iterable[Measurement]) -> None:
     """Raises each trial's `throughput_outlier_ratio` to its distance from the median of its peers."""
     for group in peer_groups(measurements):
         finished = (trial for trial in group if trial.status in ("succeeded", None) and not trial.set_aside)

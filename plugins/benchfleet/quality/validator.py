@@ -14,7 +14,7 @@ from great_expectations.expectations.expectation_configuration import Expectatio
 from benchfleet.errors import BadInput, located
 from benchfleet.quality.cold_first import find_cold_firsts
 from benchfleet.quality.findings import EXPECTED
-from benchfleet.quality.outliers import rate_throughputs
+from benchfleet.quality.outliers import set_outlier_ratios
 from benchfleet.quality.rules import Rule, RuleSuite, read_rules
 from benchfleet.schema.finding import Finding, verdict_of
 from benchfleet.schema.measurement import Measurement
@@ -52,7 +52,7 @@ class Validator:
         if not measurements:
             # Great Expectations passes every value check on an empty frame.
             raise BadInput("there is no measurement to validate")
-        rate_throughputs(measurements)
+        set_outlier_ratios(measurements)
         find_cold_firsts(measurements)
         frame = _frame(measurements, {name for suite in self._rules.values() for name in suite.columns})
         failures = [failure for path in self._rules for failure in self._failures(path, frame)]

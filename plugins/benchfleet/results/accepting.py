@@ -9,7 +9,7 @@ from benchfleet.results.selection import Selection
 from benchfleet.stats.changes import Change
 from benchfleet.stats.marks import Marks
 from benchfleet.stats.sick_hosts import SickHost
-from benchfleet.store.decisions import Record, decide, read_decisions, read_marks
+from benchfleet.store.decisions import MarkedChanges, decide, read_decisions, read_marks
 
 Answer = Change | SickHost
 
@@ -25,9 +25,9 @@ def accept(
     # Nobody was shown the metrics that aren't watched, so those are accepted only by their own ids.
     watched: list[Answer] = [*selection.every_change((), least_pct), *selection.sick_hosts(accepted_too=True)]
     accepted, records = [], {}
-    for answer in named(selection, change_ids, least_pct):
+    for answer in find_by_id(selection, change_ids, least_pct):
         together = _with_its_cause(answer, watched, all_cases)
-        records[answer.change_id] = Record.now((row.mark for row in together), note)
+        records[answer.change_id] = MarkedChanges.now((row.mark for row in together), note)
         accepted += together
     decide(selection.warehouse, selection.store, "accepted", records)
     return accepted
@@ -35,7 +35,10 @@ def accept(
 
 def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
     """Each with all that was accepted together with it."""
-    current, records = _current(selection, least_pct), read_decisions(selection.warehouse, "accepted", Record)
+    current, records = (
+        _current(selection, least_pct),
+        read_decisions(selection.warehouse, "accepted", MarkedChanges),
+    )
     names = set()
     for change_id, answer in zip(change_ids, _matching(selection, change_ids, current), strict=True):
         own = {name for name, record in records.items() if any(map(answer.identity.matches, record.marks))}
@@ -47,7 +50,7 @@ def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float =
     return [answer for answer in current if answer.identity in taken_back]
 
 
-def named(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
+def find_by_id(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
     """An id from an earlier alert still works after more nights have moved the change."""
     return _matching(selection, change_ids, _current(selection, least_pct))
 

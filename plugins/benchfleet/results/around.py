@@ -1,7 +1,7 @@
 """The trials on either side of a change."""
 
 from benchfleet.errors import BadInput
-from benchfleet.results.accepting import named
+from benchfleet.results.accepting import find_by_id
 from benchfleet.results.selection import Selection
 from benchfleet.stats.changes import Change
 from benchfleet.stats.environment import NIGHTS_AROUND
@@ -9,7 +9,7 @@ from benchfleet.stats.environment import NIGHTS_AROUND
 
 def trials_around(selection: Selection, change_id: str) -> tuple[Change, tuple[str, str]]:
     """The ids of a trial from before it and of one from after, even if it was placed a few nights out."""
-    [change] = named(selection, [change_id])
+    [change] = find_by_id(selection, [change_id])
     if not isinstance(change, Change) or change.definition.is_share or change.host is None:
         raise BadInput(f"{change_id} is about a sick host or a share of trials, and not a step in a metric")
     trials = selection.histories

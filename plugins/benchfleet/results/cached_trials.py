@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from benchfleet.results import parts
 from benchfleet.results.filters import NO_VALUE, Filter
 from benchfleet.results.parts import JobVersion
-from benchfleet.schema.metrics import OF_THE_WHOLE_RUN
+from benchfleet.schema.metrics import WHOLE_RUN_METRICS
 from benchfleet.suite.base import digest
 
 _log = logging.getLogger(__name__)
@@ -50,7 +50,9 @@ class CachedTrials:
         self._folder, self._read = folder, read
         # Every trial has a campaign, so this reads only the columns.
         columns = str(read(Filter({"campaign_id": [NO_VALUE]})).dtypes.to_dict())
-        self._layout = zlib.crc32(digest([version("benchfleet"), columns, sorted(OF_THE_WHOLE_RUN)]).encode())
+        self._layout = zlib.crc32(
+            digest([version("benchfleet"), columns, sorted(WHOLE_RUN_METRICS)]).encode()
+        )
         self._campaign_sizes: Counter[str] = Counter()
         for one in versions:
             self._campaign_sizes[one.campaign_id] += one.trials

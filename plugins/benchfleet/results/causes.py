@@ -34,7 +34,7 @@ class Cause:
         """What stands for it: the largest sign, or the change of middle size in its leading metric."""
         if self.signs:
             return max(self.signs, key=size_of)
-        return middle(next(iter(self.by_metric().values())))
+        return middle_sized(next(iter(self.by_metric().values())))
 
     @property
     def cases(self) -> int:
@@ -94,7 +94,7 @@ def level_since(change: Any, history: Sequence[Any]) -> float:
     return level
 
 
-def middle(rows: Sequence[Any]) -> Any:
+def middle_sized(rows: Sequence[Any]) -> Any:
     return sorted(rows, key=lambda row: (size_of(row), row.change_id))[len(rows) // 2]
 
 
@@ -148,7 +148,7 @@ def _middle_start(found: Sequence[Cause]) -> Any:
 def _by_size(found: list[Cause]) -> Iterator[Cause]:
     """A case that moved far more than the others must not hide behind their middle size."""
     while found:
-        limit = _SAME_SIZE_RATIO * size_of(middle([cause.lead for cause in found]))
+        limit = _SAME_SIZE_RATIO * size_of(middle_sized([cause.lead for cause in found]))
         yield Cause([row for cause in found if size_of(cause.lead) <= limit for row in cause.changes])
         found = [cause for cause in found if size_of(cause.lead) > limit]
 

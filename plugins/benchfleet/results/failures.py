@@ -8,7 +8,7 @@ from typing import Any
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
 
 
-def distinct(findings: Iterable[Any]) -> list[list[Any]]:
+def group_findings(findings: Iterable[Any]) -> list[list[Any]]:
     """Findings with their `trial_id` and `host`, in groups, the largest first."""
     groups: dict[tuple[str, str, str], list[Any]] = {}
     for row in findings:

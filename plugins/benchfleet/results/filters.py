@@ -14,7 +14,7 @@ from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, suggest
 from benchfleet.schema.result import LATER_COLUMNS, Result
 from benchfleet.stats.fingerprint import SHORT_NAMES, is_replaced_by_parameter
-from benchfleet.stats.trials import json_object, text
+from benchfleet.stats.trials import as_text, json_object
 from benchfleet.store.warehouse.renames import with_other_names
 from benchfleet.store.warehouse.schema import campaigns, case_statistics, trials
 
@@ -187,7 +187,7 @@ def _is(parameter: Any, value: str) -> bool:
     if isinstance(parameter, int | float):
         with suppress(ValueError):
             return parameter == (int(value) if value.isdecimal() else float(value))
-    return text(parameter) == value
+    return as_text(parameter) == value
 
 
 def _column_equals(column: sa.Column[Any], value: str) -> Condition:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchfleet.markdown import code, table_row
+from benchfleet.markdown import markdown_code, markdown_row
 from benchfleet.schema.answer import Answer
 from benchfleet.stats.comparison import Comparison
 from benchfleet.suite.names import case_name
@@ -53,7 +53,7 @@ def _table_row(row: Comparison) -> str:
         str(row.trials),
         outcome,
     )
-    return table_row(cells)
+    return markdown_row(cells)
 
 
 def _changes(row: Comparison) -> list[str]:
@@ -67,4 +67,4 @@ def _changes(row: Comparison) -> list[str]:
 
 
 def _code(text: str) -> str:
-    return code(" ".join(text.split())[:_MOST_CHARACTERS] or "(empty)")
+    return markdown_code(" ".join(text.split())[:_MOST_CHARACTERS] or "(empty)")

@@ -9,7 +9,7 @@ from benchfleet.results.filters import Filter
 from benchfleet.results.reading import frame_of, read_results
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, metric_named, own_metric
 from benchfleet.stats.declared import fact_column
-from benchfleet.stats.distinct import numbered
+from benchfleet.stats.distinct import group_numbers
 from benchfleet.stats.nights import MEASURED_SOURCE
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.metric_rows import StoredNames, rows_of_metric
@@ -81,7 +81,7 @@ class _Jobs:
         ordered = trials[["suite", "job", "source", "started_at"]].sort_values(
             "started_at", na_position="first"
         )
-        self._order, self._numbers = ordered.index, numbered(ordered, ["suite", "job"])
+        self._order, self._numbers = ordered.index, group_numbers(ordered, ["suite", "job"])
         # Imports declare nothing, which must not end the watch.
         self._can_declare = ordered["source"] == MEASURED_SOURCE
 

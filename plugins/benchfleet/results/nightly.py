@@ -11,13 +11,13 @@ from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
 from benchfleet.results.parts import parts, read_ahead, versions_of
 from benchfleet.results.selection import Selection
-from benchfleet.schema.metrics import JUDGED, PER_STEP, SPEED_AND_ENERGY
+from benchfleet.schema.metrics import ALWAYS_ANALYSED, PER_STEP_METRICS, SPEED_AND_ENERGY
 from benchfleet.stats.changes import Change, not_yet_alerted
 from benchfleet.stats.distinct import distinct_rows
 from benchfleet.stats.marks import Mark, Marks
 from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
 from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE
-from benchfleet.store.decisions import Kind, Record, decide, read_marks, synchronise
+from benchfleet.store.decisions import Kind, MarkedChanges, decide, read_marks, synchronise
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.answer_rows import ChangeRow, SickHostRow
@@ -26,7 +26,11 @@ from benchfleet.store.warehouse.load import insert
 from benchfleet.suite.names import case_name
 
 # A long history is most of the analysis's memory.
-_UNUSED = {*ONLY_TO_COMPARE, *JUDGED} - {*SPEED_AND_ENERGY, *map(PER_STEP.get, SPEED_AND_ENERGY), *SYMPTOMS}
+_UNUSED = {*ONLY_TO_COMPARE, *ALWAYS_ANALYSED} - {
+    *SPEED_AND_ENERGY,
+    *map(PER_STEP_METRICS.get, SPEED_AND_ENERGY),
+    *SYMPTOMS,
+}
 _COLUMNS = [name for name in COLUMNS if name not in _UNUSED]
 
 
@@ -58,7 +62,7 @@ def analyse(
             if tell:
                 tell(message)
                 name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid4().hex[:8]}"
-                decide(warehouse, store, kind, {name: Record.now(marks, message)})
+                decide(warehouse, store, kind, {name: MarkedChanges.now(marks, message)})
     return [message for _, message, _ in news]
 
 
@@ -103,7 +107,7 @@ def _news(
         news.append(("told_sick_hosts", about_sick_hosts(newly_sick), [row.mark for row in newly_sick]))
     # An accepted sign of sickness is no longer listed, but hasn't gone away.
     accepted = {mark.change_id for mark in read_marks(warehouse, "accepted")}
-    if gone := _gone(
+    if gone := _vanished_alerts(
         [*told_changes, *(m for m in told_sick if m.change_id not in accepted)], [*changes, *sick], names
     ):
         news.append(("withdrawn", about_withdrawn(gone), [mark for _, mark in gone]))
@@ -116,7 +120,7 @@ def _still_told(warehouse: Warehouse, kind: Kind) -> list[Mark]:
     return [mark for mark in read_marks(warehouse, kind) if mark not in withdrawn]
 
 
-def _gone(
+def _vanished_alerts(
     told: Sequence[Mark], found: Sequence[Change | SickHost], names: dict[str, str]
 ) -> list[tuple[str, Mark]]:
     """The provisional marks of the analysed cases that nothing matches any more, with their cases' names."""

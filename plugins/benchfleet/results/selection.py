@@ -14,16 +14,23 @@ from benchfleet.results.gates import Gate, sick_host_gate
 from benchfleet.results.more_metrics import meanings, watched, with_declarations, with_stored
 from benchfleet.results.reading import read_results
 from benchfleet.results.remarks import read_annotations, with_leads
-from benchfleet.schema.metrics import METRICS, PER_STEP, SPEED_AND_ENERGY, Metric, judged_metrics, own_metric
+from benchfleet.schema.metrics import (
+    METRICS,
+    PER_STEP_METRICS,
+    SPEED_AND_ENERGY,
+    Metric,
+    judged_metrics,
+    own_metric,
+)
 from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.changes import Change, find_changes
-from benchfleet.stats.compare import COMPARED, compare
+from benchfleet.stats.compare import DEFAULT_METRICS, compare
 from benchfleet.stats.comparison import Comparison
 from benchfleet.stats.coverage import Coverage, coverage
 from benchfleet.stats.doubts import Threshold
 from benchfleet.stats.marks import Mark
 from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
-from benchfleet.stats.trials import prepared, text
+from benchfleet.stats.trials import as_text, prepare_trials
 from benchfleet.store.decisions import read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
@@ -68,7 +75,7 @@ class Selection:
         trials = with_declarations(stored_trials, self._meant(self._in_histories), self.stored_names)
         if trials["started_at"].hasnans:  # Only a night in which nothing ran is dated by its campaign.
             trials["campaign_started_at"] = self._campaign_starts.reindex(trials["campaign_id"]).array
-        return prepared(trials, self.warehouse.unstable_pct)
+        return prepare_trials(trials, self.warehouse.unstable_pct)
 
     @cached_property
     def _campaign_starts(self) -> "pd.Series[Any]":
@@ -91,7 +98,7 @@ class Selection:
         baseline: str | None = None,
         ignore: Sequence[str] = (),
         all_needed: bool = False,
-        usual: Sequence[str] = COMPARED,
+        usual: Sequence[str] = DEFAULT_METRICS,
     ) -> list[Comparison]:
         trials, names = self.trials_with(metrics, usual)
         return compare(trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed)
@@ -153,7 +160,7 @@ class Selection:
     def trials_on_shown_hosts(self) -> pd.DataFrame:
         hosts = self.histories["host"]
         return self.histories[
-            hosts.isin([host for host in hosts.unique() if self.wanted.has_host(text(host))])
+            hosts.isin([host for host in hosts.unique() if self.wanted.has_host(as_text(host))])
         ]
 
     def _meant(self, names: Sequence[str]) -> list[Metric]:
@@ -168,7 +175,7 @@ class Selection:
     ) -> tuple[pd.DataFrame, list[str]]:
         """A column with no value in these trials gives way to the job's own metric of that name."""
         if not asked:
-            stand_ins = [new for name, new in PER_STEP.items() if name in (*SPEED_AND_ENERGY, *usual)]
+            stand_ins = [new for name, new in PER_STEP_METRICS.items() if name in (*SPEED_AND_ENERGY, *usual)]
             by_step = trials.reindex(columns=["duration_s", *stand_ins])
             by_step = by_step[by_step["duration_s"].isna()]
             return watched(trials, [*usual, *by_step.dropna(axis="columns", how="all").columns])

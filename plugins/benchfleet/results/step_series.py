@@ -15,7 +15,7 @@ from benchfleet.schema.record import Record
 from benchfleet.stats.runs import Floats
 from benchfleet.trial.probe.series import step_series
 
-QUANTITIES = ("time_s", "loss", "memory_bytes", "gpu_allocated_bytes")
+STEP_QUANTITIES = ("time_s", "loss", "memory_bytes", "gpu_allocated_bytes")
 _MOST_MARKED_REPORTS = 200
 
 _Point = tuple[int, float, str | None]
@@ -23,7 +23,7 @@ _Point = tuple[int, float, str | None]
 
 
 @dataclass(frozen=True)
-class Series:
+class StepSeries:
     """One quantity, at the steps where it is known. Only a loss can be NaN or infinite."""
 
     steps: list[int]
@@ -35,16 +35,16 @@ class Series:
 
 
 @dataclass
-class OverSteps:
-    series: dict[str, Series] = field(default_factory=dict)
+class TrialSteps:
+    series: dict[str, StepSeries] = field(default_factory=dict)
     """By the names in QUANTITIES. One that is known at no step is missing."""
     problems: list[str] = field(default_factory=list)
     """Why a file that the trial wrote gave nothing."""
 
 
-def read_steps(raw: RawFiles) -> OverSteps:
+def read_steps(raw: RawFiles) -> TrialSteps:
     """The job's own reports give only what the probe's log lacks."""
-    found, names = OverSteps(), raw.names()
+    found, names = TrialSteps(), raw.names()
     if RECORD_FILE not in names:
         return found
     with raw.open(RECORD_FILE) as file:
@@ -77,13 +77,13 @@ def _checked_lines(raw: RawFiles, name: str, sha256: str) -> Iterator[str]:
         yield from (line.decode() for line in file)
 
 
-def _probed(lines: Iterable[str]) -> dict[str, Series]:
+def _probed(lines: Iterable[str]) -> dict[str, StepSeries]:
     points = step_series(lines)
     most_steps = max((point.steps for point in points), default=1)
     remark = f"A point stands for up to {most_steps:,} steps." if most_steps > 1 else ""
     return {
         quantity: _series(known, remark)
-        for quantity in QUANTITIES
+        for quantity in STEP_QUANTITIES
         if (
             known := [
                 (point.number, value, point.left_out)
@@ -94,7 +94,7 @@ def _probed(lines: Iterable[str]) -> dict[str, Series]:
     }
 
 
-def _reported(lines: Iterable[str]) -> dict[str, Series]:
+def _reported(lines: Iterable[str]) -> dict[str, StepSeries]:
     """Of the first rank that reports a step. Where its numbers start again, as in each epoch, these go on."""
     points: dict[str, list[_Point]] = {"time_s": [], "loss": []}
     phase, rank, last_step, earlier_steps = None, None, None, 0
@@ -120,7 +120,7 @@ def _is_known(quantity: str, value: float | None) -> bool:
     return value is not None and (quantity == "loss" or 0 < value < math.inf)
 
 
-def _thinned(points: list[_Point]) -> Series:
+def _thinned(points: list[_Point]) -> StepSeries:
     line = Line()
     line.add(np.arange(len(points)), [value for _, value, _ in points])
     marked = [row for row, (_, value, left_out) in enumerate(points) if left_out or not math.isfinite(value)]
@@ -129,6 +129,6 @@ def _thinned(points: list[_Point]) -> Series:
     return _series([points[row] for row in rows], f"As the job reported it{thinning}.")
 
 
-def _series(points: list[_Point], remark: str) -> Series:
+def _series(points: list[_Point], remark: str) -> StepSeries:
     steps, values, left_out = zip(*points, strict=True)
-    return Series(list(steps), np.array(values, dtype=float), list(left_out), remark)
+    return StepSeries(list(steps), np.array(values, dtype=float), list(left_out), remark)

@@ -16,7 +16,7 @@ from benchfleet.results.references import Reference, standard_in
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import Metric, metric_named
 from benchfleet.stats.declared import fact_column
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 from benchfleet.stats.vet import Vetted, vet
 from benchfleet.store.warehouse.gpu_faults import gpu_faults
 from benchfleet.store.warehouse.metric_rows import rows_of_metric
@@ -124,7 +124,8 @@ def _faults(selection: Selection) -> dict[tuple[int, str | None], list[Fault]]:
     cards, trials = gpu_faults(selection.warehouse), selection.histories
     own = trials[trials["trial_id"].isin({card.trial_id for card in cards})]
     places = {
-        row[0]: (row[1], text(row[2])) for row in own[["trial_id", "night", "nodes"]].to_numpy(dtype=object)
+        row[0]: (row[1], as_text(row[2]))
+        for row in own[["trial_id", "night", "nodes"]].to_numpy(dtype=object)
     }
     found: dict[tuple[int, str | None], list[Fault]] = defaultdict(list)
     for card in (card for card in cards if card.trial_id in places):

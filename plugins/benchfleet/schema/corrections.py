@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from benchfleet.schema.metrics import METRICS, OF_STEPS, Metric
+from benchfleet.schema.metrics import METRICS, STEP_METRICS, Metric
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Correction:
 
 
 _OF_THE_WORK = frozenset(
-    {*OF_STEPS, "throughput", "throughput_outlier_ratio", "mfu_pct", "loss"}
+    {*STEP_METRICS, "throughput", "throughput_outlier_ratio", "mfu_pct", "loss"}
     | {"gpu_energy_per_step_j", "gpu_energy_per_sample_j", "gpu_energy_per_token_j"}
     | {"cost_per_step_usd", "cost_per_million_tokens_usd", "memory_growth_bytes_per_step"}
     # The findings that make a trial suspect follow from these figures.
@@ -81,23 +81,23 @@ def traits_of(
     return {f"parser.{parser}", *of_probe, *(["sized_demo"] if is_sized_demo else [])}
 
 
-def of_new_trial(traits: set[str]) -> str | None:
+def corrections_of_new_trial(traits: set[str]) -> str | None:
     """Returns `corrections` for a trial that this version measures."""
     return _stored(one.name for one in CORRECTIONS if _applies(one, traits))
 
 
-def once_derived_again(recorded: str | None, traits: set[str]) -> str | None:
+def corrections_after_deriving(recorded: str | None, traits: set[str]) -> str | None:
     """Returns `corrections` for a trial that this version derives from the raw files of any version."""
     added = (one.name for one in CORRECTIONS if not one.is_of_raw_files and _applies(one, traits))
     return _stored([*_names(recorded), *added])
 
 
-def moving(metric: Metric, corrections: str | None) -> frozenset[str]:
+def corrections_moving(metric: Metric, corrections: str | None) -> frozenset[str]:
     """Returns the names of those among a trial's `corrections` that can move this metric."""
     return frozenset(_names(corrections)) & {one.name for one in CORRECTIONS if one.moves(metric)}
 
 
-def in_words(names: Collection[str]) -> str:
+def describe_corrections(names: Collection[str]) -> str:
     summaries = ", and ".join(one.summary for one in CORRECTIONS if one.name in names)
     return f"benchfleet's own method ({summaries})"
 

@@ -146,7 +146,7 @@ METRICS = _by_name(
 )
 """Each is a column of `results`."""
 
-OF_STEPS = (
+STEP_METRICS = (
     "steps",
     "first_step_s",
     "step_time_p50_s",
@@ -174,17 +174,19 @@ SHARES = _by_name(
 )
 """Shares of a case's trials or nights that went wrong. Means leave those out, so they are watched too."""
 
-JUDGED = _by_name(*(metric for metric in METRICS.values() if metric.better and not metric.can_be_zero))
+ALWAYS_ANALYSED = _by_name(
+    *(metric for metric in METRICS.values() if metric.better and not metric.can_be_zero)
+)
 """Those that every analysis reads. The others are read when they are asked for or declared."""
 
 SPEED_AND_ENERGY = ("duration_s", "throughput", "gpu_energy_j", "cpu_energy_j", "dram_energy_j")
 
-OF_THE_WHOLE_RUN = frozenset(
+WHOLE_RUN_METRICS = frozenset(
     {"duration_s", "samples", "steps", "cost_usd", "co2_g", "gpu_power_mean_w", "gpu_util_mean_pct"}
     | {"gpu_energy_j", "gpu_energy_integrated_j", "gpu_energy_net_j", "cpu_energy_j", "dram_energy_j"}
 )
 """Not judged in a trial that was stopped when measured, since its length was our choice."""
-PER_STEP = {
+PER_STEP_METRICS = {
     "duration_s": "step_time_p50_s",
     "gpu_energy_j": "gpu_energy_per_step_j",
     "cost_usd": "cost_per_step_usd",
@@ -206,10 +208,10 @@ def metric_named(name: str) -> Metric:
     return METRICS.get(name) or SHARES.get(name) or own_metric(name.removeprefix(OWN_PREFIX))
 
 
-def measured(summary: Mapping[str, Any], name: str) -> float | None:
+def value_in_summary(summary: Mapping[str, Any], name: str) -> float | None:
     """From a measurement's summary. A column with no value gives way to the job's own metric of that name."""
     metric = metric_named(name)
-    if name in OF_THE_WHOLE_RUN and summary.get("stopped_when_measured"):
+    if name in WHOLE_RUN_METRICS and summary.get("stopped_when_measured"):
         return None
     value: float | None = None if metric.is_own else summary.get(name)
     if value is None:

@@ -12,10 +12,10 @@ from pydantic import BaseModel
 
 from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
 
-Owner = Literal["job", "stranger", "unknown"]
+ProcessOwner = Literal["job", "stranger", "unknown"]
 
 
-class Idle(BaseModel):
+class IdleReading(BaseModel):
     temp_c: float | None
     power_w: float | None
 
@@ -28,9 +28,9 @@ class GpuRecord(BaseModel):
     name: str | None = None
     has_mig_slices: bool = False
     counter_tick_s: float
-    idle: Idle | None = None
+    idle: IdleReading | None = None
     """Just before the job, if the card was seen at rest."""
-    baseline: Idle | None = None
+    baseline: IdleReading | None = None
     """What the host has learnt of the card at rest."""
     start_temp_c: float | None = None
     temp_max_c: float | None = None
@@ -46,7 +46,7 @@ class GpuRecord(BaseModel):
     began_unused: bool = False
     """It had no process, work or foreign memory when the job started."""
     lists_processes: bool = False
-    pids: dict[Owner, list[int]] = {}
+    pids: dict[ProcessOwner, list[int]] = {}
     unaccounted: str | None = None
     """Work or memory on the card that its listed processes don't explain."""
     gpus_on_meter: int = 1
@@ -74,19 +74,19 @@ class GpuRecord(BaseModel):
         return value if self.end_settings.get(name, value) == value else None
 
 
-class Lost(BaseModel):
+class LostValues(BaseModel):
     """The values of one key that a job printed, and that could not be read."""
 
     count: int = 0
     first: str
 
 
-class Heard(BaseModel):
+class ParseStats(BaseModel):
     """What the job's output held besides the events that were read from it."""
 
     unreadable_lines: int = 0
     first_unreadable: str = ""
-    lost: dict[str, Lost] = {}
+    lost: dict[str, LostValues] = {}
     """By key, or under `unknown` where the parser couldn't tell."""
     events_are_cut: bool = False
     """`events.jsonl` lacks some, so the figures can't be worked out from it again."""
@@ -117,7 +117,7 @@ class Record(BaseModel):
     exit_late_s: float = 0
     """By how much `duration_s` may be too long, because the job's exit was noticed only after a pause."""
     job_was_stopped: bool = False
-    heard: Heard = Heard()
+    heard: ParseStats = ParseStats()
     throughput_unit: str | None = None
     """As the suite states it."""
     gpus: list[GpuRecord] = []

@@ -12,7 +12,7 @@ Status = Literal["succeeded", "failed", "timed_out", "out_of_memory", "cancelled
 SetAside = Literal["warmup", "ab", "bisect", "excluded"]
 EnergyMethod = Literal["counter", "integrated_power", "mixed"]
 
-Metric = Optional[float]
+MetricValue = Optional[float]
 """A number that is NULL only with a reason in `unmeasured`. Each has its entry in `metrics.METRICS`."""
 
 
@@ -66,77 +66,77 @@ class Result(BaseModel):
     verdict: Verdict | None = None
     """The worst of the trial's findings."""
 
-    duration_s: Metric = None
+    duration_s: MetricValue = None
     """From the job's start to its exit, on a monotonic clock."""
-    throughput: Metric = None
+    throughput: MetricValue = None
     """On all GPUs together, without warm-up."""
     throughput_unit: str | None = None
     """Such as `images/s`."""
     throughput_method: Literal["reported", "reported_median", "samples_over_time", "probe"] | None = None
     """The job's one figure, the median of its figures, its samples over their phases' time, or the probe."""
-    samples: Metric = None
+    samples: MetricValue = None
     """Processed in the train and inference phases."""
-    loss: Metric = None
+    loss: MetricValue = None
     """The last that the job reported, or else that of the probe's last step."""
-    accuracy: Metric = None
+    accuracy: MetricValue = None
     """The last that the job reported."""
     target_accuracy: float | None = None
     """As the job sets it."""
     converged: bool | None = None
     """Whether the target was reached. NULL without a target."""
-    time_to_target_s: Metric = None
+    time_to_target_s: MetricValue = None
     """From the job's start, or MLPerf's `run_start`, until the target was reached."""
-    gpu_energy_to_target_j: Metric = None
+    gpu_energy_to_target_j: MetricValue = None
     """Over the same time."""
     scaling_factor: float | None = None
     """MLPerf's factor for the score, from `scaling.json`."""
 
-    gpu_energy_j: Metric = None
+    gpu_energy_j: MetricValue = None
     """Of the job's GPUs only, over the whole duration."""
     gpu_energy_method: EnergyMethod | None = None
     """`mixed` where the job's GPUs differ."""
-    gpu_energy_integrated_j: Metric = None
+    gpu_energy_integrated_j: MetricValue = None
     """The same from power readings alone, as a check."""
-    gpu_energy_net_j: Metric = None
+    gpu_energy_net_j: MetricValue = None
     """Less the idle draw over the same time."""
-    gpu_energy_per_sample_j: Metric = None
+    gpu_energy_per_sample_j: MetricValue = None
     """Gross energy of the train and inference phases over their samples."""
-    gpu_idle_power_w: Metric = None
+    gpu_idle_power_w: MetricValue = None
     """Of the job's GPUs together, just before the job."""
-    gpu_power_mean_w: Metric = None
+    gpu_power_mean_w: MetricValue = None
     """Energy over duration."""
-    gpu_temp_max_c: Metric = None
+    gpu_temp_max_c: MetricValue = None
     """Of the hottest GPU."""
-    gpu_util_mean_pct: Metric = None
+    gpu_util_mean_pct: MetricValue = None
     """Over time and GPUs."""
-    gpu_memory_max_bytes: Metric = None
+    gpu_memory_max_bytes: MetricValue = None
     """Of the fullest GPU."""
-    cpu_energy_j: Metric = None
+    cpu_energy_j: MetricValue = None
     """Of all the host's CPU packages, from RAPL."""
-    dram_energy_j: Metric = None
+    dram_energy_j: MetricValue = None
     """Of all the host's memory, from RAPL."""
-    system_energy_j: Metric = None
+    system_energy_j: MetricValue = None
     """Metered at the power supply. Only imported MLPerf power logs have it."""
-    cost_usd: Metric = None
+    cost_usd: MetricValue = None
     """The duration at the host's hourly price."""
-    co2_g: Metric = None
+    co2_g: MetricValue = None
     """The measured GPU, CPU and DRAM energy at the host's grid intensity."""
 
-    cooldown_s: Metric = None
+    cooldown_s: MetricValue = None
     """The rest since the previous job's exit, when the cooldown ended."""
-    start_temp_excess_c: Metric = None
+    start_temp_excess_c: MetricValue = None
     """How far above its idle temperature the warmest GPU started."""
-    gpu_throttled_s: Metric = None
+    gpu_throttled_s: MetricValue = None
     """Time slowed by heat, a power brake or a lasting hardware slowdown, on the worst GPU."""
-    gpu_power_capped_s: Metric = None
+    gpu_power_capped_s: MetricValue = None
     """Time at the software power cap, which is normal under full load, on the worst GPU."""
-    sample_gap_max_s: Metric = None
+    sample_gap_max_s: MetricValue = None
     """The most that a power reading came late."""
-    energy_disagreement_pct: Metric = None
+    energy_disagreement_pct: MetricValue = None
     """Between counter and integrated power, beyond what sampling explains, on the worst GPU."""
-    other_cpu_pct: Metric = None
+    other_cpu_pct: MetricValue = None
     """The share of the host's CPU time that went to other processes."""
-    throughput_outlier_ratio: Metric = None
+    throughput_outlier_ratio: MetricValue = None
     """How many times off the median the throughput is: among the job's reports, or its case's trials."""
 
     hostname: str | None = None
@@ -190,29 +190,29 @@ class Result(BaseModel):
     set_aside: SetAside | None = None
     """Why the trial joins no history or statistic: `warmup`, `ab`, `bisect` or `excluded`. Otherwise NULL."""
 
-    steps: Metric = None
+    steps: MetricValue = None
     """Updates of the weights, or in inference calls of the model, that the probe timed, with warm-up."""
-    first_step_s: Metric = None
+    first_step_s: MetricValue = None
     """From the job's start until its first step had ended."""
-    step_time_p50_s: Metric = None
+    step_time_p50_s: MetricValue = None
     """The median of the steps after warm-up."""
-    step_time_p99_s: Metric = None
+    step_time_p99_s: MetricValue = None
     """Their 99th percentile."""
-    data_wait_pct: Metric = None
+    data_wait_pct: MetricValue = None
     """The share of the steady steps' time that was lost waiting for a DataLoader, on the worst rank."""
-    samples_per_step: Metric = None
+    samples_per_step: MetricValue = None
     """On all ranks together, in the mean steady step."""
-    tokens_per_step: Metric = None
+    tokens_per_step: MetricValue = None
     """The same for tokens, without padding."""
-    tokens_per_s: Metric = None
+    tokens_per_s: MetricValue = None
     """On all GPUs together, without warm-up or padding."""
-    gpu_energy_per_step_j: Metric = None
+    gpu_energy_per_step_j: MetricValue = None
     """Gross, over the steady steps alone."""
-    gpu_energy_per_token_j: Metric = None
+    gpu_energy_per_token_j: MetricValue = None
     """Gross, over the steady steps alone."""
-    flops_per_step: Metric = None
+    flops_per_step: MetricValue = None
     """Of the model's matrix products, convolutions and attention on all ranks, without recomputed work."""
-    mfu_pct: Metric = None
+    mfu_pct: MetricValue = None
     """The model's FLOPs a second, as a share of the dense peak of the job's GPUs."""
     slowest_rank: int | None = None
     """The rank that the others waited for most. NULL without the probe, and for one process."""
@@ -221,25 +221,25 @@ class Result(BaseModel):
     size_variables: str | None = None
     """JSON: the parameters that say how many nodes and GPUs the job gets."""
 
-    paused_pct: Metric = None
+    paused_pct: MetricValue = None
     """The share of the steady window that rates leave out, such as evaluation and checkpoints."""
-    compile_s: Metric = None
+    compile_s: MetricValue = None
     """Time spent compiling."""
-    recompilations: Metric = None
+    recompilations: MetricValue = None
     """How often the job compiled after the warm-up."""
-    memory_peak_bytes: Metric = None
+    memory_peak_bytes: MetricValue = None
     """Of the job's own processes, in the host's memory."""
-    memory_growth_bytes_per_step: Metric = None
+    memory_growth_bytes_per_step: MetricValue = None
     """How fast that memory grew over the steady steps. Negative if it shrank."""
-    gpu_allocated_peak_bytes: Metric = None
+    gpu_allocated_peak_bytes: MetricValue = None
     """The most GPU memory that the framework's allocator had handed out."""
-    gpu_allocated_growth_bytes_per_step: Metric = None
+    gpu_allocated_growth_bytes_per_step: MetricValue = None
     """How fast the allocated memory grew over the steady steps. Negative if it shrank."""
-    cost_per_step_usd: Metric = None
+    cost_per_step_usd: MetricValue = None
     """The host's hourly price, over the steady steps alone."""
-    cost_per_million_tokens_usd: Metric = None
+    cost_per_million_tokens_usd: MetricValue = None
     """The same for a million tokens, without padding."""
-    padding_pct: Metric = None
+    padding_pct: MetricValue = None
     """The share of a step's token positions that are padding."""
     corrections: str | None = None
     """The corrections of benchfleet's own method that its figures have, joined by commas."""

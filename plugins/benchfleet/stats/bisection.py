@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from benchfleet.stats.levels import Beliefs, beliefs
-from benchfleet.suite.experiment import USUAL_CONFIDENCE_PCT
+from benchfleet.stats.levels import Posterior, step_posterior
+from benchfleet.suite.experiment import DEFAULT_CONFIDENCE_PCT
 
 LEAST_STEP = math.log(1.01)
 """Ends that are closer than this don't differ."""
@@ -48,7 +48,7 @@ def search(
     count: int,
     values: Mapping[int, Sequence[float]],
     failures: Mapping[int, int],
-    confidence: float = USUAL_CONFIDENCE_PCT / 100,
+    confidence: float = DEFAULT_CONFIDENCE_PCT / 100,
 ) -> Search:
     """Commit 0 is the good end. `values` are logarithms, and `failures` count each commit's failed trials."""
     values = {commit: measured for commit, measured in values.items() if measured}
@@ -60,7 +60,7 @@ def search(
     if len(values.get(next_end, ())) < _FEWEST_TRIALS:
         return Search(next_commit=next_end)
 
-    known = beliefs(values)
+    known = step_posterior(values)
     widths = np.diff(known.tested)
     probabilities = [0.0, *np.repeat(known.in_gap / widths, widths).tolist()]
     if known.none > _ENDS_MAY_BE_EQUAL:
@@ -80,12 +80,12 @@ def search(
     return Search("found" if len(steps) == 1 else "two_steps", None, steps, probabilities)
 
 
-def _chance_that_ends_agree(known: Beliefs, values: Mapping[int, Sequence[float]]) -> float:
+def _chance_that_ends_agree(known: Posterior, values: Mapping[int, Sequence[float]]) -> float:
     good, bad = (len(values[known.tested[end]]) for end in (0, -1))
     return known.chance_within(known.levels[-2, -1] - known.levels[0, 1], LEAST_STEP, (good, bad))
 
 
-def _likeliest_steps(known: Beliefs) -> list[Step]:
+def _likeliest_steps(known: Posterior) -> list[Step]:
     if known.two.sum() > known.one.sum():
         gaps = [int(gap) for gap in np.unravel_index(known.two.argmax(), known.two.shape)]
     else:

@@ -8,7 +8,7 @@ import pandas as pd
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.declared import fact_column
 from benchfleet.stats.methods import Methods
-from benchfleet.stats.trials import MACHINE, json_object, succeeded, text
+from benchfleet.stats.trials import MACHINE, as_text, json_object, succeeded
 
 CARD = ["history_id", *MACHINE, "place"]
 ALIKE = [
@@ -76,7 +76,7 @@ def _readings(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -> p
     )
     each = whole.drop(columns=["value", "place"]).merge(of_cards, on="trial_id")
     each["gpu"] = [
-        _uuid_at(text(uuids), place) for uuids, place in zip(each["gpu_uuids"], each["place"], strict=True)
+        _uuid_at(as_text(uuids), place) for uuids, place in zip(each["gpu_uuids"], each["place"], strict=True)
     ]
     each = each.assign(place=each["place"].astype(str).str.zfill(4), cards=1.0, is_of_one_card=True)
     rest = whole[~whole["trial_id"].isin(of_cards["trial_id"])]

@@ -19,7 +19,7 @@ from benchfleet.stats.naming import Names
 from benchfleet.stats.peers import Peers, peers_of
 from benchfleet.stats.pools import host_histories, is_on_most_nodes
 from benchfleet.stats.steps import Step, steps_in
-from benchfleet.stats.trials import prepared
+from benchfleet.stats.trials import prepare_trials
 
 # On one host alone, these are signs of sickness instead.
 _ONLY_OF_THE_FLEET = ("untrusted_pct", "unstable_nights_pct")
@@ -85,7 +85,7 @@ def find_changes(
     """
     if not 0 <= least_change_pct < math.inf:
         raise BadInput(f"the least change must be a percentage of 0 or more, not {least_change_pct}")
-    trials, baselines = prepared(results), Marks(accepted)
+    trials, baselines = prepare_trials(results), Marks(accepted)
     environments, names = Environments(trials), Names(trials)
     changes, methods, least_step = [], Methods(trials), math.log1p(least_change_pct / 100)
     watched = [
@@ -139,7 +139,10 @@ def _as_correction(change: Change, step: Step, trials: pd.DataFrame, methods: Me
     history, nights = step.history, (step.night - 1, step.night)
     old, new = (methods.of(history.metric, history.last_rows.item(night)) for night in nights)
     old_unit, unit = (_unit(trials, history, night) for night in nights)
-    causes = [corrections.in_words(old ^ new), *[f"unit: {old_unit} -> {unit}"] * (old_unit != unit)]
+    causes = [
+        corrections.describe_corrections(old ^ new),
+        *[f"unit: {old_unit} -> {unit}"] * (old_unit != unit),
+    ]
     return replace(
         change,
         is_correction=True,

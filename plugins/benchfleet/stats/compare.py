@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric, judged_metrics, own_names
-from benchfleet.stats.comparison import Comparison, Outcome, judged
+from benchfleet.stats.comparison import Comparison, Outcome, outcome_of
 from benchfleet.stats.effect import Effect, Sample, effect, holm
 from benchfleet.stats.fingerprint import (
     ONLY_COMPARED_BY,
@@ -32,18 +32,18 @@ from benchfleet.stats.trials import (
     MACHINE,
     in_unstable_group,
     json_object,
-    plain,
-    prepared,
+    plain_value,
+    prepare_trials,
     succeeded,
 )
 
-COMPARED = (*SPEED_AND_ENERGY, "cost_usd")
+DEFAULT_METRICS = (*SPEED_AND_ENERGY, "cost_usd")
 
 
 def compare(
     results: pd.DataFrame,
     by: str,
-    metrics: Sequence[str] = COMPARED,
+    metrics: Sequence[str] = DEFAULT_METRICS,
     baseline: str | None = None,
     ignore: Sequence[str] = (),
     unstable_pct: float = 20.0,
@@ -55,7 +55,7 @@ def compare(
     If the metrics are `all_needed`, so does one that neither side measured, and a stopped side's totals.
     """
     asked = judged_metrics(metrics, own_names(results.columns))
-    trials = _with_failures_described(prepared(results, unstable_pct))
+    trials = _with_failures_described(prepare_trials(results, unstable_pct))
     if trials.empty:
         return []
     fields = fields_of(trials)
@@ -126,7 +126,7 @@ def _shared_fields(columns: dict[str, Any], pair: Pair) -> dict[str, Any]:
     both = np.concatenate((pair.rows, pair.baseline_rows))
     shared = {}
     for name in (*CASE, "host", "gpu_name"):
-        values = {plain(value) for value in pd.unique(columns[name][both])}
+        values = {plain_value(value) for value in pd.unique(columns[name][both])}
         shared[name] = values.pop() if len(values) == 1 else None
     first, *others = map(json_object, pd.unique(columns["parameters"][both]))
     parameters = {name: value for name, value in first.items() if all(o.get(name) == value for o in others)}
@@ -217,7 +217,7 @@ def _with_outcomes(found: list[tuple[Comparison, Effect | None]]) -> list[Compar
     for row, result in found:
         if result:
             p_adjusted = next(adjusted)
-            outcome, reason = judged(row.definition, result, p_adjusted, len(p_values))
+            outcome, reason = outcome_of(row.definition, result, p_adjusted, len(p_values))
             reason = "; ".join(filter(None, (row.reason, reason))) or None
             row = replace(
                 row, ratio=result.ratio, ratio_low=result.low, ratio_high=result.high, a12=result.a12

@@ -71,7 +71,7 @@ class Comparison:
     """The fields that all its trials share, with their values."""
 
 
-def judged(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
+def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
     if metric.negligible and abs(effect.difference) + effect.difference_margin <= metric.negligible:
         return "no clear difference", f"a difference under {metric.negligible:g} {metric.unit} is negligible"
     if metric.can_be_zero and not effect.difference and not effect.difference_margin:

@@ -10,13 +10,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from benchfleet.schema.metrics import SHARES, Metric, judged_metrics, own_names
-from benchfleet.stats.distinct import numbered
+from benchfleet.stats.distinct import group_numbers
 from benchfleet.stats.doubts import Doubt, Threshold
 from benchfleet.stats.methods import Methods
 from benchfleet.stats.naming import Names
 from benchfleet.stats.pools import host_histories
 from benchfleet.stats.spikes import LASTING_NIGHTS
-from benchfleet.stats.trials import MACHINE, prepared
+from benchfleet.stats.trials import MACHINE, prepare_trials
 
 FEWEST_NIGHTS = 2 * LASTING_NIGHTS
 
@@ -51,7 +51,7 @@ def coverage(
     If they are `all_needed`, so does a metric that it never measured.
     With a gate's threshold, the latest nights must also show that nothing has got worse by more than that.
     """
-    trials = prepared(results)
+    trials = prepare_trials(results)
     if trials.empty:
         return []
     if by_node:  # A trial that a pool never gave a node says nothing of any.
@@ -106,7 +106,7 @@ def _begun_or_ended_by_us(
     is_current: dict[tuple[int, str], bool],
 ) -> set[tuple[int, str]]:
     """Returns the owners' metrics that an upgrade of benchfleet has just begun to measure, or has ended."""
-    versions = numbered(trials, ["corrections"])
+    versions = group_numbers(trials, ["corrections"])
     if not versions.any():
         return set()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from benchfleet.stats.runs import Floats, Ints, Runs, blocks
+from benchfleet.stats.runs import Floats, Groups, Ints, blocks
 from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE, night_noises
 
 # A short history understates how much its noise wanders. So assume this correlation between nights at
@@ -32,7 +32,7 @@ class Proposal(NamedTuple):
     noise: float
 
 
-def proposals(levels: Floats, histories: Runs) -> list[Proposal]:
+def proposals(levels: Floats, histories: Groups) -> list[Proposal]:
     """For each history, in levels without spikes."""
     noises = night_noises(levels, histories)
     found = [Proposal([], noise) for noise in noises.tolist()]
@@ -44,8 +44,8 @@ def proposals(levels: Floats, histories: Runs) -> list[Proposal]:
 
 
 def with_proposed(levels: Floats, cuts: Sequence[int]) -> list[int]:
-    parts = Runs.sized(np.diff([0, *cuts, len(levels)]))
-    noises = night_noises(levels, Runs.sized([len(levels)])).repeat(len(parts.counts))
+    parts = Groups.sized(np.diff([0, *cuts, len(levels)]))
+    noises = night_noises(levels, Groups.sized([len(levels)])).repeat(len(parts.counts))
     return sorted([*cuts, *_proposed(levels, parts, noises).tolist()])
 
 
@@ -67,7 +67,7 @@ def find_cuts(
     return [], []
 
 
-def _proposed(levels: Floats, stretches: Runs, noises: Floats) -> Ints:
+def _proposed(levels: Floats, stretches: Groups, noises: Floats) -> Ints:
     """Cuts each stretch at its best step, or around its best excursion, and goes on in each part."""
     starts, counts, found = stretches.firsts, stretches.counts, [np.zeros(0, np.int64)]
     while len(long := np.flatnonzero(counts >= 2 * LASTING_NIGHTS)):

@@ -24,7 +24,7 @@ def is_fact(column: str) -> bool:
     return ":" in column
 
 
-def stated(trials: Any, metric: Metric, fact: Fact, rows: Any) -> list[Any]:
+def stated_values(trials: Any, metric: Metric, fact: Fact, rows: Any) -> list[Any]:
     """The distinct values in these rows, with None for NULL. `trials` is a frame, or its columns by name."""
     if (column := fact_column(metric, fact)) not in trials:
         return []
@@ -36,8 +36,8 @@ def stated(trials: Any, metric: Metric, fact: Fact, rows: Any) -> list[Any]:
 def as_declared(trials: Any, metric: Metric, rows: Any) -> Metric:
     """With the unit and the direction that these trials agree on."""
     units, ways = (
-        stated(trials, metric, "unit", rows),
-        list(filter(None, stated(trials, metric, "better", rows))),
+        stated_values(trials, metric, "unit", rows),
+        list(filter(None, stated_values(trials, metric, "better", rows))),
     )
     return replace(
         metric,

@@ -11,7 +11,7 @@ from benchfleet.stats.runs import Ints
 Read = TypeVar("Read")
 
 
-def numbered(trials: pd.DataFrame, keys: Sequence["str | pd.Series[Any] | Ints"]) -> Ints:
+def group_numbers(trials: pd.DataFrame, keys: Sequence["str | pd.Series[Any] | Ints"]) -> Ints:
     """From 0, in the order in which they first appear. NULL is a value like any other."""
     numbers, size = np.zeros(len(trials), np.int64), 1
     for key in keys:
@@ -39,7 +39,7 @@ def first_rows(numbers: Ints) -> Ints:
 
 def distinct_rows(trials: pd.DataFrame, columns: Sequence[str]) -> tuple[Ints, list[list[Any]]]:
     """Each trial's number, and the values for each number, with None for NULL."""
-    numbers = numbered(trials, columns)
+    numbers = group_numbers(trials, columns)
     firsts = first_rows(numbers)
     values = np.empty((len(firsts), len(columns)), object)
     for place, name in enumerate(columns):

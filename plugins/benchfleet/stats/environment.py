@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.distinct import Distinct, numbered
+from benchfleet.stats.distinct import Distinct, group_numbers
 from benchfleet.stats.histories import History
 from benchfleet.stats.runs import Ints
-from benchfleet.stats.trials import ENVIRONMENT, json_object, text
+from benchfleet.stats.trials import ENVIRONMENT, as_text, json_object
 
 WATCHED = (*ENVIRONMENT, "gpu_name", "gpu_uuids", "gpu_count", "batch_size", "nodes")
 _OF_THE_NODE = (
@@ -37,7 +37,7 @@ class EnvironmentChange:
 class Environments:
     def __init__(self, trials: pd.DataFrame) -> None:
         self._of = Distinct(trials, WATCHED, lambda values: dict(_recorded(values))).of
-        self._nodes = numbered(trials, ["nodes"])
+        self._nodes = group_numbers(trials, ["nodes"])
         self._has_nodes = bool(self._nodes.any())
 
     def changes_near(self, history: History, night: int) -> tuple[EnvironmentChange, ...]:
@@ -76,5 +76,5 @@ def _recorded(values: Any) -> Iterator[tuple[str, str]]:
     for field, value in zip(WATCHED, values, strict=True):
         if field == "commits":
             yield from ((f"commits.{name}", str(commit)) for name, commit in json_object(value).items())
-        elif (known := text(value)) is not None:
+        elif (known := as_text(value)) is not None:
             yield field, known

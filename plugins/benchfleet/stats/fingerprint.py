@@ -9,7 +9,7 @@ import pandas as pd
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.result import LATER_COLUMNS
-from benchfleet.stats.trials import CASE, ENVIRONMENT, HARDWARE, json_object, text
+from benchfleet.stats.trials import CASE, ENVIRONMENT, HARDWARE, as_text, json_object
 
 SHORT_NAMES = {
     "gpu": "gpu_name",
@@ -49,7 +49,7 @@ def is_replaced_by_parameter(column: str) -> bool:
 def fields_of(trials: pd.DataFrame) -> pd.DataFrame:
     """Every field as text."""
     columns = dict.fromkeys((*CASE, *HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY, "tuning"))
-    fields = {name: _each_distinct(trials[name], text) for name in columns}
+    fields = {name: _each_distinct(trials[name], as_text) for name in columns}
     fields["tuning"] = fields["tuning"].replace("{}", UNSET)
     for name in _names_in(trials["parameters"]):
         values = _value_in(trials["parameters"], name)
@@ -115,7 +115,7 @@ def _names_in(objects: "pd.Series[Any]") -> list[str]:
 
 
 def _value_in(objects: "pd.Series[Any]", name: str) -> "pd.Series[str]":
-    return _each_distinct(objects, lambda value: text(json_object(value).get(name)))
+    return _each_distinct(objects, lambda value: as_text(json_object(value).get(name)))
 
 
 def _each_distinct(values: "pd.Series[Any]", convert: Callable[[Any], str | None]) -> "pd.Series[Any]":

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
 from benchfleet.stats.cuts import Proposal, proposals
 from benchfleet.stats.declared import as_declared, fact_column, scaled
-from benchfleet.stats.distinct import numbered
+from benchfleet.stats.distinct import group_numbers
 from benchfleet.stats.joins import Join, find_joins, shifts_of
 from benchfleet.stats.methods import Methods, continued_units, rows_left_out
 from benchfleet.stats.night_levels import NightLevels, night_levels, night_shares
 from benchfleet.stats.offset_model import OffsetModel
-from benchfleet.stats.runs import Floats, Ints, Runs
+from benchfleet.stats.runs import Floats, Groups, Ints
 from benchfleet.stats.spikes import LASTING_NIGHTS, without_spikes
 
 DAY_US = 86_400_000_000
@@ -131,9 +131,9 @@ def histories(
         if not len(rows):
             continue
         first_rows = rows[nights.firsts[owners.firsts]]
-        fleets, own_metrics = Runs.of(layout.cases[first_rows]), []
+        fleets, own_metrics = Groups.of(layout.cases[first_rows]), []
         # Hosts are set against each other, so they share one scale.
-        of_fleets = Runs.sized(fleets.sums(owners.sums(nights.counts)))
+        of_fleets = Groups.sized(fleets.sums(owners.sums(nights.counts)))
         for own, count in zip(of_fleets.slices, fleets.counts.tolist(), strict=True):
             own_metrics += [scaled(as_declared(trials, metric, rows[own][:1]), values[rows[own]])] * count
         left_out = np.bincount(layout.owners[~counted], minlength=layout.owners.max() + 1)[
@@ -150,7 +150,7 @@ def _joined(history: History, methods: Ints, values: Floats, times_us: Ints) -> 
     if not len(new_methods := np.flatnonzero(np.diff(methods[history.last_rows])) + 1):
         return history
     joins = find_joins(history.metric, history.raw_levels, history.trial_variances, new_methods.tolist())
-    nights, whole = Runs.sized(history.counts), Runs.sized([len(history.counts)])
+    nights, whole = Groups.sized(history.counts), Groups.sized([len(history.counts)])
     shifts = nights.spread(shifts_of(joins, len(history.counts)))
     [shifted] = histories_of(
         [history.metric], history.rows, nights, whole, values, times_us, [history.left_out], shifts
@@ -162,13 +162,13 @@ class _Layout:
     """The trials by case, owner and night, which is the same for most metrics."""
 
     def __init__(self, trials: pd.DataFrame, of_case: Sequence[str | Ints], keys: Sequence[str]) -> None:
-        self.cases, self.owners = numbered(trials, of_case), numbered(trials, [*of_case, *keys])
+        self.cases, self.owners = group_numbers(trials, of_case), group_numbers(trials, [*of_case, *keys])
         nights = trials["night"].to_numpy()
         self._order = np.lexsort((nights, _narrow(self.owners), _narrow(self.cases)))
-        self._nights = Runs.of(self.owners[self._order], nights[self._order])
-        self._owners = Runs.of(self.owners[self._order[self._nights.firsts]])
+        self._nights = Groups.of(self.owners[self._order], nights[self._order])
+        self._owners = Groups.of(self.owners[self._order[self._nights.firsts]])
 
-    def lasting(self, has_value: NDArray[np.bool_]) -> tuple[Ints, Runs, Runs]:
+    def lasting(self, has_value: NDArray[np.bool_]) -> tuple[Ints, Groups, Groups]:
         """The rows with a value, of owners with enough such nights, and the runs of nights and owners."""
         is_kept = has_value[self._order]
         trials = self._nights.sums(is_kept)
@@ -176,14 +176,14 @@ class _Layout:
         if (is_short := nights < LASTING_NIGHTS).any():
             trials[self._owners.spread(is_short)] = 0
             is_kept &= self._nights.spread(trials > 0)
-        return self._order[is_kept], Runs.sized(trials[trials > 0]), Runs.sized(nights[~is_short])
+        return self._order[is_kept], Groups.sized(trials[trials > 0]), Groups.sized(nights[~is_short])
 
 
 def histories_of(
     metrics: Sequence[Metric],
     rows: Ints,
-    nights: Runs,
-    owners: Runs,
+    nights: Groups,
+    owners: Groups,
     values: Floats,
     times_us: Ints,
     left_out: Sequence[int],
@@ -193,9 +193,9 @@ def histories_of(
 
     `shifts` are added to the levels of `rows`.
     """
-    trials = Runs.sized(owners.sums(nights.counts))
-    trial_levels, alike = values[rows], Runs.of(np.array([metric.scale or 0 for metric in metrics]))
-    for first, own in zip(alike.firsts, Runs.sized(alike.sums(trials.counts)).slices, strict=True):
+    trials = Groups.sized(owners.sums(nights.counts))
+    trial_levels, alike = values[rows], Groups.of(np.array([metric.scale or 0 for metric in metrics]))
+    for first, own in zip(alike.firsts, Groups.sized(alike.sums(trials.counts)).slices, strict=True):
         trial_levels[own] = to_levels(metrics[first], trial_levels[own])
     trial_levels += shifts
     if metrics[0].is_share:
@@ -230,7 +230,7 @@ def histories_of(
 @lru_cache(maxsize=len(SPEED_AND_ENERGY) + 1)
 def _summed_up(levels: bytes, trials: bytes, nights: bytes) -> tuple[NightLevels, Floats, list[Proposal]]:
     """Arrays come as bytes, to be a key: the search for sick hosts asks what that for changes just did."""
-    of_nights, of_owners = (Runs.sized(np.frombuffer(counts, np.int64)) for counts in (trials, nights))
+    of_nights, of_owners = (Groups.sized(np.frombuffer(counts, np.int64)) for counts in (trials, nights))
     raw = night_levels(np.frombuffer(levels), of_nights, of_owners)
     cleaned = without_spikes(raw.means, of_owners)
     return raw, cleaned, proposals(cleaned, of_owners)

@@ -13,7 +13,7 @@ import numpy as np
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.cuts import FALSE_ALERT_CHANCE, find_cuts, proposals
 from benchfleet.stats.offset_model import OffsetModel
-from benchfleet.stats.runs import Floats, Runs
+from benchfleet.stats.runs import Floats, Groups
 from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE, SPIKE_SIGMAS, night_noises, without_spikes
 
 # A short history can understate its noise, so nights that are this close always count as one level.
@@ -41,7 +41,7 @@ class Join:
 def find_joins(metric: Metric, levels: Floats, variances: Floats, nights: Sequence[int]) -> tuple[Join, ...]:
     """Returns a join for each of `nights`, on which new methods began. `levels` still have spikes."""
     edges = [0, *nights, len(levels)]
-    noise = _noise(levels, nights)
+    noise = _noise_within_methods(levels, nights)
     tolerance = max(SPIKE_SIGMAS * noise, _LEAST_TOLERANCE)
     joins = []
     for start, night, end in zip(edges, edges[1:], edges[2:], strict=False):
@@ -91,19 +91,19 @@ def shifts_of(joins: Sequence[Join], nights: int) -> Floats:
     return shifts
 
 
-def _noise(levels: Floats, nights: Sequence[int]) -> float:
+def _noise_within_methods(levels: Floats, nights: Sequence[int]) -> float:
     """Returns a night's standard deviation, without the moves from one method to the next."""
     moves = np.delete(np.diff(levels), np.array(nights) - 1)
     if len(moves) < 2:
         return LEAST_NOISE
-    return float(night_noises(np.cumsum([0, *moves]), Runs.sized([len(moves) + 1]))[0])
+    return float(night_noises(np.cumsum([0, *moves]), Groups.sized([len(moves) + 1]))[0])
 
 
 def _cuts(levels: Floats, variances: Floats) -> list[int]:
     """Returns the lasting steps within the nights of one method."""
     if len(levels) < 2 * LASTING_NIGHTS:
         return []
-    whole = Runs.sized([len(levels)])
+    whole = Groups.sized([len(levels)])
     cleaned = without_spikes(levels, whole)
     return find_cuts(cleaned, variances, proposals(cleaned, whole)[0], 0, FALSE_ALERT_CHANCE)[0]
 

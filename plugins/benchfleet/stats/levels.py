@@ -22,7 +22,7 @@ _NEAR_POINTS = np.arange(-2 * _POINTS_PER_NOISE, 2 * _POINTS_PER_NOISE + 1)
 
 
 @dataclass(frozen=True)
-class Beliefs:
+class Posterior:
     """Gap `g` has the commits after `tested[g]`, up to and with `tested[g + 1]`."""
 
     tested: list[int]
@@ -68,7 +68,7 @@ class Beliefs:
         return float(self.noises @ within)
 
 
-def beliefs(values: Mapping[int, Sequence[float]]) -> Beliefs:
+def step_posterior(values: Mapping[int, Sequence[float]]) -> Posterior:
     """`values` has the logarithms that were measured at each commit's index, both ends included."""
     tested = sorted(values)
     count, widths = len(tested), np.diff(tested) / (tested[-1] - tested[0])
@@ -94,7 +94,7 @@ def beliefs(values: Mapping[int, Sequence[float]]) -> Beliefs:
     none, one, two = (np.exp(part - highest) for part in logs)
     noises = none + one.sum(1) + two.sum((1, 2))
     total = noises.sum()
-    return Beliefs(
+    return Posterior(
         tested,
         float(none.sum() / total),
         one.sum(0) / total,

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchfleet.schema.corrections import moving
+from benchfleet.schema.corrections import corrections_moving
 from benchfleet.schema.metrics import Metric
-from benchfleet.stats.distinct import distinct_rows, numbered
-from benchfleet.stats.runs import Floats, Ints, Runs
+from benchfleet.stats.distinct import distinct_rows, group_numbers
+from benchfleet.stats.runs import Floats, Groups, Ints
 from benchfleet.stats.spikes import LASTING_NIGHTS
 
 
@@ -22,19 +22,22 @@ class Methods:
 
     def numbered(self, metric: Metric) -> Ints | None:
         """Returns each trial's method as a number, or None if all trials have the same one."""
-        methods = [moving(metric, corrections) for corrections in self._corrections]
+        methods = [corrections_moving(metric, corrections) for corrections in self._corrections]
         if len(set(methods)) < 2:
             return None
         numbers: Ints = np.array([methods.index(method) for method in methods])[self._numbers]
         return numbers
 
     def of(self, metric: Metric, row: int) -> frozenset[str]:
-        return moving(metric, self._corrections[self._numbers[row]])
+        return corrections_moving(metric, self._corrections[self._numbers[row]])
 
 
 def continued_units(trials: pd.DataFrame, column: str, methods: Ints, has_value: NDArray[np.bool_]) -> Ints:
     """Returns each trial's unit as a number. A unit that came with a new method has the old one's number."""
-    units, cases = numbered(trials, ["history_id", column]), numbered(trials, ["history_id", "host"])
+    units, cases = (
+        group_numbers(trials, ["history_id", column]),
+        group_numbers(trials, ["history_id", "host"]),
+    )
     rows = np.flatnonzero(has_value)
     rows = rows[np.argsort(cases[rows], kind="stable")]
     earlier, later = rows[:-1], rows[1:]
@@ -47,7 +50,7 @@ def continued_units(trials: pd.DataFrame, column: str, methods: Ints, has_value:
 
 
 def rows_left_out(
-    metric: Metric, values: Floats, methods: Ints, rows: Ints, nights: Runs, owners: Runs
+    metric: Metric, values: Floats, methods: Ints, rows: Ints, nights: Groups, owners: Groups
 ) -> Any:
     """Returns those of `rows` that can't stay in their histories.
 

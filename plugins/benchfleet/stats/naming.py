@@ -8,7 +8,7 @@ import pandas as pd
 from benchfleet.stats.distinct import Distinct
 from benchfleet.stats.marks import Identity, Mark, Scope
 from benchfleet.stats.steps import Step
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 
 
 class TrialNames(NamedTuple):
@@ -30,7 +30,7 @@ class TrialNames(NamedTuple):
 
 class Names(Distinct[TrialNames]):
     def __init__(self, trials: pd.DataFrame) -> None:
-        super().__init__(trials, TrialNames._fields, lambda values: TrialNames._make(map(text, values)))
+        super().__init__(trials, TrialNames._fields, lambda values: TrialNames._make(map(as_text, values)))
 
     def identity(self, step: Step, scope: Scope, of_node: bool = False) -> Identity:
         history = step.history

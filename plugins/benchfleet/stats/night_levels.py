@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from benchfleet.stats.runs import Floats, Ints, Runs
+from benchfleet.stats.runs import Floats, Groups, Ints
 from benchfleet.stats.spikes import LEAST_NOISE
 
 STRAY_TRIAL_SIGMAS = 4.0
@@ -21,7 +21,7 @@ class NightLevels(NamedTuple):
     """For each trial."""
 
 
-def night_levels(levels: Floats, nights: Runs, histories: Runs) -> NightLevels:
+def night_levels(levels: Floats, nights: Groups, histories: Groups) -> NightLevels:
     """Each night's mean without its stray trials. `nights` are runs of trials, and `histories` of nights.
 
     A median would also ignore strays, but it is noisier, and small steps would be placed less well.
@@ -40,23 +40,23 @@ def night_levels(levels: Floats, nights: Runs, histories: Runs) -> NightLevels:
     return NightLevels(means, noises**2 / kept_counts, ordered[nights.firsts], ordered[nights.lasts], kept)
 
 
-def night_shares(levels: Floats, nights: Runs) -> NightLevels:
+def night_shares(levels: Floats, nights: Groups) -> NightLevels:
     """Each trial's level is 1 or 0, and none is a stray."""
     means = nights.sums(levels > 0) / nights.counts
     lowest, highest = np.floor(means), np.ceil(means)
     return NightLevels(means, np.zeros(len(means)), lowest, highest, np.ones(len(levels), bool))
 
 
-def _trial_noises(levels: Floats, nights: Runs, histories: Runs) -> Floats:
+def _trial_noises(levels: Floats, nights: Groups, histories: Groups) -> Floats:
     """For each history. It is 0 if no night has two trials."""
-    trials = Runs.sized(histories.sums(nights.counts))
+    trials = Groups.sized(histories.sums(nights.counts))
     ordered, counts = trials.sorted(nights.moves(levels)), trials.counts - histories.counts
     medians = np.add(*trials.middles(ordered, counts)) / 2
     # Half of all moves of normal noise are under 0.954 standard deviations.
     return np.where(counts, np.maximum(medians / 0.954, LEAST_NOISE), 0)
 
 
-def _around(medians: Floats, nights: Ints, histories: Runs) -> Floats:
+def _around(medians: Floats, nights: Ints, histories: Groups) -> Floats:
     """The median of five nights, with each history mirrored at its ends."""
     own = histories.lasts.searchsorted(nights)[:, None]
     firsts, last = histories.firsts[own], histories.counts[own] - 1

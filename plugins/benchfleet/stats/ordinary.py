@@ -15,7 +15,7 @@ _ASSUMED_SPREAD, _ASSUMED_MACHINES = 0.025, 3
 _FAR_SIGMAS = 2.5
 
 
-class Ordinary(NamedTuple):
+class PeerTolerance(NamedTuple):
     """For each card: its peers' mean level, how far from it a card may lie, and how many they are."""
 
     levels: Floats
@@ -23,7 +23,7 @@ class Ordinary(NamedTuple):
     peers: Ints
 
 
-def among_other_machines(levels: Floats, machines: Ints) -> Ordinary:
+def among_other_machines(levels: Floats, machines: Ints) -> PeerTolerance:
     """`peers` is 0 where there are too few other machines. Machines are numbered from 0."""
     kept = _not_far(levels)
     counts, means, variances = _of_the_others(levels, kept, machines)
@@ -33,14 +33,14 @@ def among_other_machines(levels: Floats, machines: Ints) -> Ordinary:
     weights = (others - 1) / (others - 1 + _ASSUMED_MACHINES)
     variances = weights * variances + (1 - weights) * _ASSUMED_SPREAD**2
     is_enough = (len(np.unique(machines)) > FEWEST_PEERS) & (counts > 0)
-    return Ordinary(means, _margins(variances * (1 + 1 / others)), counts * is_enough)
+    return PeerTolerance(means, _margins(variances * (1 + 1 / others)), counts * is_enough)
 
 
-def among_other_cards(levels: Floats) -> Ordinary:
+def among_other_cards(levels: Floats) -> PeerTolerance:
     """For too few machines. It can't see what slows all cards of the only machine."""
     counts, means, variances = _of_the_others(levels, _not_far(levels), np.arange(len(levels)))
     margins = _margins(np.maximum(variances, _ASSUMED_SPREAD**2))
-    return Ordinary(means, margins, counts * (len(levels) > FEWEST_PEERS))
+    return PeerTolerance(means, margins, counts * (len(levels) > FEWEST_PEERS))
 
 
 def _not_far(levels: Floats) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchfleet.stats.histories import DAY_US, History
 from benchfleet.stats.marks import Scope
-from benchfleet.stats.runs import Floats, Ints, Runs, column_medians
+from benchfleet.stats.runs import Floats, Groups, Ints, column_medians
 from benchfleet.stats.spikes import LASTING_NIGHTS
 from benchfleet.stats.steps import Step
 
@@ -50,7 +50,7 @@ def mean_levels(fleet: list[History], edges_us: Ints, lasting: bool = True) -> F
 
     It is NaN with too few nights. Unless it must be `lasting`, one night is enough, and spikes count.
     """
-    runs = Runs.sized([len(history.levels) for history in fleet])
+    runs = Groups.sized([len(history.levels) for history in fleet])
     starts_us = np.concatenate([history.starts_us for history in fleet])
     # A peer's trials of the same night may start some hours earlier.
     leads_us = np.minimum(runs.median_moves(starts_us.astype(np.float64)), DAY_US).astype(np.int64) // 2

@@ -15,7 +15,7 @@ from benchfleet.stats.cuts import (
     with_proposed,
 )
 from benchfleet.stats.offset_model import ASSUMED_WEIGHT, OffsetModel, PoolNights
-from benchfleet.stats.runs import Floats, Runs
+from benchfleet.stats.runs import Floats, Groups
 from benchfleet.stats.spikes import LASTING_NIGHTS, SPIKE_SIGMAS, robust_sigma, without_spikes
 
 _PROPOSAL_ROUNDS = 2
@@ -23,7 +23,7 @@ _MOST_SPIKE_SHARE = 0.1
 
 
 def fitted(nights: PoolNights) -> OffsetModel:
-    levels = without_spikes(nights.levels, Runs.sized([len(nights.levels)]))
+    levels = without_spikes(nights.levels, Groups.sized([len(nights.levels)]))
     # Starting without cuts, a node that was first used after a step would take it all for its offset.
     model = OffsetModel(nights, with_proposed(levels, []), np.flatnonzero(levels != nights.levels).tolist())
     # Each cut makes the offsets more exact, which can bring out further cuts and spikes.

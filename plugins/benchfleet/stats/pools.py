@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.schema.metrics import Metric
-from benchfleet.stats.distinct import numbered
+from benchfleet.stats.distinct import group_numbers
 from benchfleet.stats.histories import History, histories, histories_of
 from benchfleet.stats.joins import refitted
 from benchfleet.stats.night_levels import night_levels
 from benchfleet.stats.offset_model import ASSUMED_NOISE, ASSUMED_SPREAD, ASSUMED_WEIGHT, PoolNights
 from benchfleet.stats.peers import peers_of
 from benchfleet.stats.pool_cuts import fitted, levels_without_offsets
-from benchfleet.stats.runs import Floats, Ints, Runs
+from benchfleet.stats.runs import Floats, Groups, Ints
 from benchfleet.stats.spikes import LASTING_NIGHTS
 from benchfleet.stats.steps import Step, steps_in
 from benchfleet.stats.trials import MACHINE
@@ -28,7 +28,7 @@ def host_histories(
     trials: pd.DataFrame, metrics: Sequence[Metric], by_node: bool = False
 ) -> Iterator[list[History]]:
     """As `histories` by host. The levels of a pool are those of its average node, unless it is `by_node`."""
-    nodes = numbered(trials, ["nodes"])
+    nodes = group_numbers(trials, ["nodes"])
     has_pools = nodes.any()
     for fleet in histories(trials, MACHINE if by_node else ["host"], metrics):
         yield [
@@ -62,12 +62,12 @@ def _pooled(history: History, nodes: Ints, trials: pd.DataFrame) -> History:
     nights = np.repeat(np.arange(len(history.counts)), history.counts)
     order = np.lexsort((nights, nodes))
     rows, nodes, nights = history.rows[order], nodes[order], nights[order]
-    by_visit = Runs.of(nights, nodes)
+    by_visit = Groups.of(nights, nodes)
     firsts = by_visit.firsts
-    whole, joined = Runs.sized([len(firsts)]), history.shifts[nights]
+    whole, joined = Groups.sized([len(firsts)]), history.shifts[nights]
     [visits] = histories_of([metric], rows, by_visit, whole, values, times_us, [0], joined)
 
-    by_node = Runs.of(nodes[firsts])
+    by_node = Groups.of(nodes[firsts])
     count = len(by_node.counts)
     of_nodes = histories_of([metric] * count, rows, by_visit, by_node, values, times_us, [0] * count, joined)
     lasting = {
@@ -125,8 +125,8 @@ def _offsets_within_nights(levels: Floats, nights: Ints, numbers: Ints) -> tuple
 
     Returns the visits that are no strays, the offsets, and how their remaining errors move each night.
     """
-    by_night, kept = Runs.of(nights), np.arange(len(levels))
-    firsts, whole = by_night.firsts, Runs.sized([len(by_night.firsts)])
+    by_night, kept = Groups.of(nights), np.arange(len(levels))
+    firsts, whole = by_night.firsts, Groups.sized([len(by_night.firsts)])
     for round in range(_STRAY_ROUNDS):
         ran = np.zeros((len(firsts), numbers.max() + 1))
         ran[nights[kept], numbers[kept]] = 1

@@ -14,7 +14,7 @@ from benchfleet.stats.spikes import LASTING_NIGHTS, LEAST_NOISE, LONGEST_SPIKE_R
 
 FEWEST_EARLIER_NIGHTS = 5
 # For each night's look, so that a season of them stays well inside the budget for false alerts.
-FALSE_ALERT_CHANCE = 1e-5
+FALSE_PROVISIONAL_CHANCE = 1e-5
 # Real noise has longer tails than a short history shows.
 LEAST_MOVE = math.log(1.05)
 # One or two trials can be strays, so they must move further than strays usually do.
@@ -45,7 +45,7 @@ def provisional_night(history: History, cuts: Sequence[int], least_step: float) 
         if move < max(least_step, is_few * LEAST_MOVE_OF_FEWER_TRIALS):
             continue
         noise, freedom = noise_around_levels(history.levels[:night], cuts)
-        sigmas = -stdtrit(freedom, FALSE_ALERT_CHANCE / 2)
+        sigmas = -stdtrit(freedom, FALSE_PROVISIONAL_CHANCE / 2)
         needed = sigmas * noise * math.sqrt(1 + 1 / (night - start))
         if move >= needed and not _has_common_spikes(history, night, move / 2):
             return night

@@ -13,7 +13,7 @@ from benchfleet.stats.runs import Floats, Ints
 from benchfleet.stats.spikes import LASTING_NIGHTS
 
 # Shared between the nights on which the rise could have begun.
-FALSE_ALERT_CHANCE = 0.003
+FALSE_RISE_CHANCE = 0.003
 # The same for a rise that is too unsure to report, but that a gate must not pass.
 DOUBT_CHANCE = 0.3
 # A rise has gone when chance would give so few bad trials since no more often than this.
@@ -24,7 +24,7 @@ LULL_CHANCE = 1e-5
 LEAST_DOUBTFUL_RISE_PCT = 5.0
 
 
-def standing_rises(history: History, chance: float = FALSE_ALERT_CHANCE) -> list[int]:
+def standing_rises(history: History, chance: float = FALSE_RISE_CHANCE) -> list[int]:
     """The first night of the level before, then that of each rise that has not gone again."""
     bad, counts = np.rint(history.levels * history.counts).astype(np.int64), history.counts
     kept, gone_nights, rise = np.arange(len(bad)), [0], _likeliest_rise(bad, counts, chance)
@@ -40,7 +40,7 @@ def standing_rises(history: History, chance: float = FALSE_ALERT_CHANCE) -> list
     return [0]
 
 
-def rise_chance(bad: int, count: int, other_bad: int, other_count: int) -> float:
+def fisher_p_value(bad: int, count: int, other_bad: int, other_count: int) -> float:
     """Fisher's one-sided p: how often chance alone would put so many of the bad trials on the first side."""
     return float(hypergeom.sf(bad - 1, count + other_count, bad + other_bad, count))
 
@@ -65,7 +65,7 @@ def _likeliest_rise(bad: Ints, counts: Ints, chance: float) -> int | None:
     night, allowed = nights.item(likeliest), chance / len(bad)
     if math.exp(log_ways[likeliest] - _log_choose(logs, total, all_bad)) > allowed:
         return None
-    p = rise_chance(later_bad[night], later[night], all_bad - later_bad[night], total - later[night])
+    p = fisher_p_value(later_bad[night], later[night], all_bad - later_bad[night], total - later[night])
     return night if p <= allowed else None
 
 

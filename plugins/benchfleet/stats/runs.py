@@ -19,7 +19,7 @@ _SHORT_RUN = 5
 
 
 @dataclass(frozen=True)
-class Runs:
+class Groups:
     """They follow one another with no gap, and none is empty."""
 
     firsts: Ints

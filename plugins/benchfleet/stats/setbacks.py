@@ -10,7 +10,7 @@ from benchfleet.schema.metrics import SHARES
 from benchfleet.stats.comparison import ALPHA, Comparison
 from benchfleet.stats.effect import holm
 from benchfleet.stats.pairs import Pair
-from benchfleet.stats.rises import rise_chance
+from benchfleet.stats.rises import fisher_p_value
 
 MOST_EXTRA_LEFT_OUT_PCT = 20
 
@@ -33,7 +33,7 @@ def setback_rows(columns: dict[str, Any], pair: Pair, like: Comparison) -> Itera
                 baseline_trials=len(theirs),
                 mean=float(ours.mean()),
                 baseline_mean=float(theirs.mean()),
-                p_value=rise_chance(bad, len(ours), baseline_bad, len(theirs)),
+                p_value=fisher_p_value(bad, len(ours), baseline_bad, len(theirs)),
                 doubt=None,
             )
 

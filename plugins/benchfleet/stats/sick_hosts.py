@@ -18,10 +18,10 @@ from benchfleet.stats.histories import change_pct, from_level, histories
 from benchfleet.stats.marks import Identity, Mark, Marks
 from benchfleet.stats.naming import Names, TrialNames
 from benchfleet.stats.peers import mean_levels, peers_of
-from benchfleet.stats.runs import Floats, Runs, column_medians
+from benchfleet.stats.runs import Floats, Groups, column_medians
 from benchfleet.stats.spikes import robust_sigma
 from benchfleet.stats.steps import Step, steps_in
-from benchfleet.stats.trials import MACHINE, prepared
+from benchfleet.stats.trials import MACHINE, prepare_trials
 
 SYMPTOMS = {
     "duration_s": "slower",
@@ -83,7 +83,7 @@ def find_sick_hosts(
     """One row for each host or node, set of GPUs, case and metric that is still sick on its latest night."""
     if not (least_pct > 0 and least_c > 0):
         raise BadInput(f"the least signs of sickness must be above 0, not {least_pct}% and {least_c} °C")
-    trials, baselines = prepared(results), Marks(accepted)
+    trials, baselines = prepare_trials(results), Marks(accepted)
     if trials["host"].hasnans:
         trials = trials[trials["host"].notna()].reset_index(drop=True)
     names, sick = Names(trials), []
@@ -112,7 +112,7 @@ def _worse_levels(
         edges_us = [
             fleet[n].edges_us([0, *(s.night for s in own), own[-1].end]) for n, own in stepped.items()
         ]
-        spans, means = Runs.sized(list(map(len, edges_us))), mean_levels(fleet, np.concatenate(edges_us))
+        spans, means = Groups.sized(list(map(len, edges_us))), mean_levels(fleet, np.concatenate(edges_us))
         for (number, steps), span in zip(stepped.items(), spans.slices, strict=True):
             yield list(
                 _unhealed(steps, means[_peers(number, owners), span.start : span.stop - 1], least, names)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchfleet.schema.corrections import in_words, moving
-from benchfleet.schema.metrics import OF_THE_WHOLE_RUN, PER_STEP, Metric
-from benchfleet.stats.declared import as_declared, stated
+from benchfleet.schema.corrections import corrections_moving, describe_corrections
+from benchfleet.schema.metrics import PER_STEP_METRICS, WHOLE_RUN_METRICS, Metric
+from benchfleet.stats.declared import as_declared, stated_values
 from benchfleet.stats.pairs import Pair
 from benchfleet.stats.runs import Floats, Ints
 from benchfleet.stats.throughput_units import RATE_COLUMNS, NoCommonUnit, in_one_unit, why_samples_differ
-from benchfleet.stats.trials import plain
+from benchfleet.stats.trials import plain_value
 
 _OF_LEARNING = ("loss", "accuracy")
 """These depend on how long a job has trained."""
@@ -32,12 +32,12 @@ class SideValues:
 
 def side_values(columns: dict[str, Any], pair: Pair, metric: Metric, measured: Ints) -> SideValues:
     """`measured` are the rows of both sides' usable trials that have a value."""
-    units = stated(columns, metric, "unit", measured)
+    units = stated_values(columns, metric, "unit", measured)
     found = SideValues(
         columns[metric.column], as_declared(columns, metric, measured), units[0] if len(units) == 1 else None
     )
     if len(units) <= 1:
-        throughput_units = map(plain, columns["throughput_unit"][measured])
+        throughput_units = map(plain_value, columns["throughput_unit"][measured])
         refusal = why_cut_short(columns, pair, metric) or why_samples_differ(metric.name, throughput_units)
         return replace(found, refusal=refusal)
     if metric.name != "throughput":
@@ -65,31 +65,33 @@ def of_latest_method(
     if len(pd.unique(columns["corrections"][rows])) < 2:
         return list(sides), None
     is_probed = columns["has_probe"]
-    jobs = [(plain(columns["suite"][row]), columns["job"][row], is_probed[row]) for row in rows]
-    methods = [moving(metric, plain(corrections)) for corrections in columns["corrections"][rows]]
+    jobs = [(plain_value(columns["suite"][row]), columns["job"][row], is_probed[row]) for row in rows]
+    methods = [
+        corrections_moving(metric, plain_value(corrections)) for corrections in columns["corrections"][rows]
+    ]
     latest = dict(zip(jobs, methods, strict=True))  # The rows are in time order.
     differences = [method ^ latest[job] for job, method in zip(jobs, methods, strict=True)]
     earlier, names = rows[np.array(list(map(bool, differences)))], frozenset().union(*differences)
-    return [side[~np.isin(side, earlier)] for side in sides], in_words(names) if names else None
+    return [side[~np.isin(side, earlier)] for side in sides], describe_corrections(names) if names else None
 
 
 def rates_in(columns: Any, rows: Ints) -> list[dict[str, Any]]:
     """Returns what `in_one_unit` needs of these rows. `columns` is a frame, or its columns by name."""
-    by_column = (map(plain, np.asarray(columns[name])[rows]) for name in RATE_COLUMNS)
+    by_column = (map(plain_value, np.asarray(columns[name])[rows]) for name in RATE_COLUMNS)
     return [dict(zip(RATE_COLUMNS, values, strict=True)) for values in zip(*by_column, strict=True)]
 
 
 def why_cut_short(columns: dict[str, Any], pair: Pair, metric: Metric) -> str | None:
     """Returns why this metric can't be compared, if that is because the probe stopped a side's trials."""
-    if metric.name not in OF_THE_WHOLE_RUN and metric.name not in _OF_LEARNING:
+    if metric.name not in WHOLE_RUN_METRICS and metric.name not in _OF_LEARNING:
         return None
     sides = [
         (name or "none", columns["stopped_when_measured"][rows[columns["usable"][rows]]])
         for name, rows in ((pair.value, pair.rows), (pair.baseline, pair.baseline_rows))
     ]
     stopped = [name for name, flags in sides if len(flags) and flags.all()]
-    if stopped and metric.name in OF_THE_WHOLE_RUN:
-        instead = PER_STEP.get(metric.name, "a figure per step")
+    if stopped and metric.name in WHOLE_RUN_METRICS:
+        instead = PER_STEP_METRICS.get(metric.name, "a figure per step")
         return f"{stopped[0]} was stopped when measured, so it has no totals; compare {instead}"
     if stopped and not all(flags.all() for _, flags in sides):
         return f"only {stopped[0]} was stopped when measured; train both sides for the same number of steps"

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.ndimage import median_filter
 from scipy.special import bdtrc
 
-from benchfleet.stats.runs import Floats, Runs, median
+from benchfleet.stats.runs import Floats, Groups, median
 
 LASTING_NIGHTS = 3
 # Rounded values can have no scatter at all, which would make any move infinitely sure.
@@ -14,7 +14,7 @@ SPIKE_RUN_CHANCE = 0.05
 LONGEST_SPIKE_RUN = 10
 
 
-def night_noises(levels: Floats, histories: Runs) -> Floats:
+def night_noises(levels: Floats, histories: Groups) -> Floats:
     """A night's standard deviation, from moves between neighbours, which steps and spikes barely affect."""
     ranks = (0.7 * (histories.counts - 2)).astype(np.int64)
     moves: Floats = histories.sorted(histories.moves(levels))[histories.firsts + ranks]
@@ -27,7 +27,7 @@ def robust_sigma(deviations: Floats) -> float:
     return max(median(np.abs(deviations)) / 0.6745, LEAST_NOISE)
 
 
-def without_spikes(levels: Floats, histories: Runs) -> Floats:
+def without_spikes(levels: Floats, histories: Groups) -> Floats:
     """Replace one or two nights that stand far from those around them with the median around them.
 
     Where spikes are so common that chance would put three or more in a row, such runs go too.
@@ -46,11 +46,11 @@ def without_spikes(levels: Floats, histories: Runs) -> Floats:
             and bdtrc(run, 2 * run + 1, spike_shares[index]) > chances[index]
         ):
             run += 1
-        cleaned[own] = _without_runs(levels[own], Runs.sized([count]), noises[[index]], run)
+        cleaned[own] = _without_runs(levels[own], Groups.sized([count]), noises[[index]], run)
     return cleaned
 
 
-def _without_runs(levels: Floats, histories: Runs, noises: Floats, run: int) -> Floats:
+def _without_runs(levels: Floats, histories: Groups, noises: Floats, run: int) -> Floats:
     is_long = histories.counts > 2 * run
     # Near its ends a history has the median of its first or last nights, so that none reaches a neighbour.
     first, last = (

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.metrics import JUDGED, METRICS, OWN_PREFIX
+from benchfleet.schema.metrics import ALWAYS_ANALYSED, METRICS, OWN_PREFIX
 from benchfleet.stats.declared import is_fact
-from benchfleet.stats.distinct import first_rows, numbered
+from benchfleet.stats.distinct import first_rows, group_numbers
 from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, night_numbers, node_set
-from benchfleet.stats.runs import Ints, Runs
+from benchfleet.stats.runs import Groups, Ints
 from benchfleet.stats.stability import is_unstable
 
 REQUIRED = ("trial_id", "campaign_id", "case_id", "job", "started_at")
@@ -38,7 +38,17 @@ _ENDING = ("status", "verdict", "converged", "gpu_throttled_s", "throughput_unit
 _OF_A_STEP = ("samples_per_step", "tokens_per_step", "padding_pct", "stopped_when_measured")
 COLUMNS = tuple(
     dict.fromkeys(
-        (*REQUIRED, *CASE, *ENVIRONMENT, *HARDWARE, *_ASKED_FOR, *_ENDING, *JUDGED, "cpu_name", *_OF_A_STEP)
+        (
+            *REQUIRED,
+            *CASE,
+            *ENVIRONMENT,
+            *HARDWARE,
+            *_ASKED_FOR,
+            *_ENDING,
+            *ALWAYS_ANALYSED,
+            "cpu_name",
+            *_OF_A_STEP,
+        )
     )
 )
 ONLY_TO_COMPARE = (
@@ -65,7 +75,7 @@ class LeftOut:
     suspect: int
 
 
-def left_out(results: pd.DataFrame) -> LeftOut:
+def count_left_out(results: pd.DataFrame) -> LeftOut:
     trials = results.reindex(columns=["status", "verdict"])
     verdicts = trials["verdict"][succeeded(trials)]
     rejected, suspect = (int(verdicts.isin([verdict]).sum()) for verdict in ("rejected", "suspect"))
@@ -76,7 +86,7 @@ def succeeded(trials: pd.DataFrame) -> "pd.Series[bool]":
     return _each_ending(trials, lambda status, _: is_usable(status, None))
 
 
-def prepared(results: pd.DataFrame, unstable_pct: float = 20.0) -> pd.DataFrame:
+def prepare_trials(results: pd.DataFrame, unstable_pct: float = 20.0) -> pd.DataFrame:
     """The trials in time order, with the columns of `with_nights` and one for each share of trials.
 
     Unless its metric can be zero, a value of 0 or less is no measurement, and becomes NaN like a NULL.
@@ -117,17 +127,17 @@ def with_nights(trials: pd.DataFrame, unstable_pct: float) -> pd.DataFrame:
     """
     trials = _in_time_order(trials)
     trials["usable"] = _each_ending(trials, is_usable)
-    starts, runs = trials["started_at"], numbered(trials, ["case_id", "host", "campaign_id"])
+    starts, runs = trials["started_at"], group_numbers(trials, ["case_id", "host", "campaign_id"])
     numbers = np.zeros(len(trials), dtype=np.int64)
     is_long = (starts - _earliest(starts, runs) >= NIGHT) & (trials["source"] != MEASURED_SOURCE)
     in_long = np.isin(runs, runs[is_long])
     for _, own in trials.loc[in_long, ["started_at", "source"]].groupby(runs[in_long]):
         moments = [None if pd.isna(start) else start for start in own["started_at"]]
-        numbers[own.index] = night_numbers(moments, text(own["source"].iloc[0]))
+        numbers[own.index] = night_numbers(moments, as_text(own["source"].iloc[0]))
     trials["night_of_campaign"] = numbers
-    nights = numbered(trials, [runs, numbers]) if numbers.any() else runs
+    nights = group_numbers(trials, [runs, numbers]) if numbers.any() else runs
     if (night_at := _earliest(starts, nights)).hasnans:
-        night_at = night_at.fillna(_earliest(starts, numbered(trials, ["campaign_id"])))
+        night_at = night_at.fillna(_earliest(starts, group_numbers(trials, ["campaign_id"])))
         night_at = night_at.fillna(trials.get("campaign_started_at", night_at))
     trials["night_at"] = night_at
     in_order = trials["night_at"].take(first_rows(nights)).array.argsort(kind="stable")
@@ -141,7 +151,7 @@ def _in_time_order(trials: pd.DataFrame) -> pd.DataFrame:
     """Sorting by text is slow, so only the trials that started together are."""
     trials = trials.reset_index(drop=True)
     order = trials["started_at"].array.argsort(kind="stable")
-    starts = Runs.of(trials["started_at"].array.asi8[order])
+    starts = Groups.of(trials["started_at"].array.asi8[order])
     if len(tied := np.flatnonzero(starts.spread(starts.counts > 1))):
         keys = [name for name in ("started_at", "repetition", "trial_id") if name in trials]
         order[tied] = trials[keys].take(order[tied]).sort_values(keys).index
@@ -158,7 +168,7 @@ def in_unstable_group(
     trials: pd.DataFrame, groups: "pd.Series[int]", threshold_pct: float
 ) -> "pd.Series[bool]":
     """Nodes differ, so each node's part of a group is judged by itself."""
-    numbers = numbered(trials, [groups, "nodes"])
+    numbers = group_numbers(trials, [groups, "nodes"])
     durations_s = trials["duration_s"].where(trials["usable"]).to_numpy(np.float64)
     longest_s, shortest_s = np.full((2, numbers.max(initial=0) + 1), np.nan)
     np.fmax.at(longest_s, numbers, durations_s)
@@ -180,7 +190,7 @@ def _with_shares(trials: pd.DataFrame) -> pd.DataFrame:
     converged = trials["converged"].astype("float64").to_numpy()
     # An unstable night is counted on one usable trial of each node.
     is_first = np.zeros(len(trials), bool)
-    is_first[first_rows(numbered(trials, ["night", "nodes", "usable"]))] = True
+    is_first[first_rows(group_numbers(trials, ["night", "nodes", "usable"]))] = True
     shares = {
         "failed_pct": (failed, finished | failed),
         "missed_target_pct": (converged == 0, finished & ~np.isnan(converged)),
@@ -199,12 +209,12 @@ def _each_ending(trials: pd.DataFrame, test: Callable[[str | None, str | None], 
         pd.factorize(trials[name], use_na_sentinel=False) for name in ("status", "verdict")
     )
     answers = np.array(
-        [test(text(status), text(verdict)) for status in statuses for verdict in verdicts], bool
+        [test(as_text(status), as_text(verdict)) for status in statuses for verdict in verdicts], bool
     )
     return pd.Series(answers[rows * len(verdicts) + columns], index=trials.index)
 
 
-def plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """None for any NULL, and an int for a whole number that pandas made a float beside NULLs."""
     if value is None or isinstance(value, str):
         return value
@@ -217,8 +227,8 @@ def plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def text(value: Any) -> str | None:
-    value = plain(value)
+def as_text(value: Any) -> str | None:
+    value = plain_value(value)
     return None if value is None else str(value)
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.card_nights import ALIKE, CARD, card_nights
-from benchfleet.stats.ordinary import FEWEST_PEERS, Ordinary, among_other_cards, among_other_machines
-from benchfleet.stats.trials import MACHINE, text
+from benchfleet.stats.ordinary import FEWEST_PEERS, PeerTolerance, among_other_cards, among_other_machines
+from benchfleet.stats.trials import MACHINE, as_text
 
 Outcome = Literal["normal", "slow", "unjudged"]
 # Where peers differ by more, being among them proves little.
@@ -99,7 +99,7 @@ def _with_peers(
             )
 
 
-def _standard(against: str, ordinary: Ordinary, place: int, metric: Metric) -> Standard | None:
+def _standard(against: str, ordinary: PeerTolerance, place: int, metric: Metric) -> Standard | None:
     level, margin, peers = (column[place] for column in ordinary)
     if not peers or margin > _WIDEST_MARGIN:
         return None
@@ -116,7 +116,7 @@ def _judged(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
     elif standard is None:
         reason = (
             f"it needs {FEWEST_PEERS} peers that ran the same case and code and agree, "
-            f"or a reference for {text(row.hardware) or 'its model'} with this case"
+            f"or a reference for {as_text(row.hardware) or 'its model'} with this case"
         )
     elif not metric.is_worse(row.value / standard.value - standard.limit):
         outcome = "normal"
@@ -125,9 +125,9 @@ def _judged(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
     else:
         reason = "most of its trials are slow, but one is not: repeat it"
     return Vetted(
-        host=text(row.host),
-        node=text(row.nodes),
-        gpu=text(row.gpu),
+        host=as_text(row.host),
+        node=as_text(row.nodes),
+        gpu=as_text(row.gpu),
         job=row.job,
         metric=metric.name,
         ratio=row.value / standard.value if standard else None,
@@ -135,14 +135,14 @@ def _judged(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
         ratio_limit=standard.limit if standard else None,
         value=row.value if row.trials else None,
         expected=standard.value if standard else None,
-        unit=text(row.unit),
+        unit=as_text(row.unit),
         against=standard.against if standard else None,
         peers=standard.peers if standard else None,
         trials=row.trials,
         measured_at=None if pd.isna(row.night_at) else row.night_at.to_pydatetime(),
-        gpu_name=text(row.gpu_name),
-        suite=text(row.suite),
-        parameters=text(row.parameters),
+        gpu_name=as_text(row.gpu_name),
+        suite=as_text(row.suite),
+        parameters=as_text(row.parameters),
         reason=reason,
         night=row.night,
     )

@@ -25,7 +25,7 @@ from benchfleet.stats.marks import Mark
 from benchfleet.store.raw import Store, StoreUnavailable
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.load import insert, settle
+from benchfleet.store.warehouse.load import insert, refresh_campaign
 
 log = logging.getLogger(__name__)
 Kind = Literal[
@@ -34,7 +34,7 @@ Kind = Literal[
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Record(BaseModel):
+class MarkedChanges(BaseModel):
     """Changes that were accepted, told of, withdrawn or looked into."""
 
     recorded_at: AwareDatetime
@@ -50,11 +50,11 @@ class Record(BaseModel):
 _MODELS: dict[Kind, type[BaseModel]] = {
     "excluded": Exclusion,
     "annotations": Annotation,
-    "accepted": Record,
-    "told_changes": Record,
-    "told_sick_hosts": Record,
-    "withdrawn": Record,
-    "looked_into": Record,
+    "accepted": MarkedChanges,
+    "told_changes": MarkedChanges,
+    "told_sick_hosts": MarkedChanges,
+    "withdrawn": MarkedChanges,
+    "looked_into": MarkedChanges,
 }
 _PUBLIC_TABLES: dict[Kind, sa.Table] = {"excluded": schema.exclusions, "annotations": schema.annotations}
 _FILE_NAME = re.compile(r"(?P<name>.+?)(\.(?P<version>[0-9]{1,18}))?\.json")
@@ -79,7 +79,9 @@ def read_decisions(warehouse: Warehouse, kind: Kind, model: type[Model]) -> dict
 
 def read_marks(warehouse: Warehouse, kind: Kind) -> list[Mark]:
     """The changes that the records of a kind are about."""
-    return [mark for record in read_decisions(warehouse, kind, Record).values() for mark in record.marks]
+    return [
+        mark for record in read_decisions(warehouse, kind, MarkedChanges).values() for mark in record.marks
+    ]
 
 
 def synchronise(warehouse: Warehouse, store: Store, kinds: Iterable[Kind] = _MODELS) -> None:
@@ -136,7 +138,7 @@ def _put(
         standing = _standing(connection, kind, _MODELS[kind]).values()
         insert(connection, table, [one.model_dump() for one in standing])
         for campaign_id in sorted({*excluded_before, *connection.scalars(excluded)}):
-            settle(connection, campaign_id, warehouse.unstable_pct, has_changed=False)
+            refresh_campaign(connection, campaign_id, warehouse.unstable_pct, has_changed=False)
 
 
 def _standing(connection: sa.Connection, kind: Kind, model: type[Model]) -> dict[str, Model]:

@@ -31,7 +31,7 @@ from benchfleet.suite.suite import Suite, refuse_logins
 MAX_TRIALS = 100_000
 
 
-class Request(Config):
+class CampaignRequest(Config):
     """What the trigger form or the command line changes of a suite."""
 
     jobs: list[Text] | None = None
@@ -75,7 +75,7 @@ class Campaign(BaseModel):
         suite: Suite,
         suite_file: Path,
         fleet: Fleet,
-        request: Request,
+        request: CampaignRequest,
         key: str,
         now: datetime,
         trigger: str,

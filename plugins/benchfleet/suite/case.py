@@ -17,7 +17,7 @@ from benchfleet.suite.base import Config, PositiveCount, Text, canonical_json, d
 from benchfleet.suite.conditions import Probe, Sampling
 from benchfleet.suite.inputs import names_only_in_timeout
 from benchfleet.suite.job import GpuRequest, Job
-from benchfleet.suite.placeholders import fill, fill_command, fill_known, means, names_in, require
+from benchfleet.suite.placeholders import denotes, fill, fill_command, fill_known, names_in, require
 from benchfleet.suite.resources import ImageBuild
 from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, Suite
 from benchfleet.suite.variables import BatchRule, pick
@@ -87,7 +87,7 @@ class Case:
             if name == "gpus" and isinstance(field, list) and own is not None:
                 field = _first_gpus(field, own)
             elif name in ("gpus", "batch_size", "global_batch_size") and not (
-                own is None or means(field, own)
+                own is None or denotes(field, own)
             ):
                 raise BadInput(f"{name}: differs from {{{implied}}}, which the command would get; remove one")
             if field not in (None, ""):

@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 
 FIELD_PREFIX = "experiment-"
 """Of the trigger form's fields. A variable's name has no hyphen, so none can be taken for one of these."""
-USUAL_METRICS = ("throughput", "step_time_p50_s", "duration_s")
+DEFAULT_METRICS = ("throughput", "step_time_p50_s", "duration_s")
 """Unless one is asked for, the first that the baseline has."""
-USUAL_THRESHOLD_PCT = 2.0
-USUAL_CONFIDENCE_PCT = 97.0
-USUAL_TRIALS = {"ab": 60, "confirm": 60, "bisect": 150}
+DEFAULT_THRESHOLD_PCT = 2.0
+DEFAULT_CONFIDENCE_PCT = 97.0
+DEFAULT_MAX_TRIALS = {"ab": 60, "confirm": 60, "bisect": 150}
 TrialBudget = Annotated[int, Field(ge=10, le=1000)]
 
 
 class Confirm(Config):
     """After a night that looks worse, run the last good environment against the new one."""
 
-    above_pct: PositiveFloat = USUAL_THRESHOLD_PCT
+    above_pct: PositiveFloat = DEFAULT_THRESHOLD_PCT
     """A night that is worse by less than this is not looked into."""
-    metrics: Annotated[list[Text], Field(min_length=1)] = list(USUAL_METRICS)
+    metrics: Annotated[list[Text], Field(min_length=1)] = list(DEFAULT_METRICS)
     """A case is rerun for the first of these that looks worse."""
     max_cases: PositiveCount = 3
     """The most to rerun after one night, the worst first."""
@@ -91,7 +91,7 @@ class Side(BaseModel):
     """For a night that is rebuilt: columns of `results` that its trials must share with that night's."""
 
 
-class Place(NamedTuple):
+class GridCell(NamedTuple):
     round: int
     """Warm-up rounds count."""
     case: int
@@ -109,8 +109,8 @@ class Experiment(BaseModel):
     pins: dict[str, Any] = {}
     """By resource, for every side."""
     metric: str | None = None
-    threshold_pct: float = USUAL_THRESHOLD_PCT
-    confidence_pct: float = USUAL_CONFIDENCE_PCT
+    threshold_pct: float = DEFAULT_THRESHOLD_PCT
+    confidence_pct: float = DEFAULT_CONFIDENCE_PCT
     max_trials: int
     """For each case, on all sides together."""
     between: tuple[str, str] | None = None
@@ -130,11 +130,11 @@ class Experiment(BaseModel):
         others = counterparts(baseline, expand(self.sides[1].variables), self.varied)
         return [[case, others[case.id]] for case in chosen]
 
-    def place(self, position: int) -> Place:
+    def place(self, position: int) -> GridCell:
         rest, side = divmod(position, len(self.sides))
-        return Place(*divmod(rest, len(self.case_ids)), side)
+        return GridCell(*divmod(rest, len(self.case_ids)), side)
 
-    def position(self, place: Place) -> int:
+    def position(self, place: GridCell) -> int:
         return (place.round * len(self.case_ids) + place.case) * len(self.sides) + place.side
 
 

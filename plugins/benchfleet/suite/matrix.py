@@ -10,7 +10,7 @@ from benchfleet.suite.case import IMPLIED, Case, validated
 from benchfleet.suite.conditions import Cooldown
 from benchfleet.suite.inputs import names_read_by
 from benchfleet.suite.job import Job
-from benchfleet.suite.placeholders import as_text, fill_known, means, names_in, sole_name
+from benchfleet.suite.placeholders import as_text, denotes, fill_known, names_in, sole_name
 from benchfleet.suite.suite import Suite
 
 
@@ -74,6 +74,6 @@ def _axes(job: Job, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def _matches(match: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     return all(
-        any(means(one, values[name]) for one in (listed if isinstance(listed, list) else [listed]))
+        any(denotes(one, values[name]) for one in (listed if isinstance(listed, list) else [listed]))
         for name, listed in match.items()
     )

@@ -25,7 +25,7 @@ def as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def means(written: object, value: object) -> bool:
+def denotes(written: object, value: object) -> bool:
     """Whether what a suite's author wrote stands for a value. For a number, 1 and 1.0 are the same."""
     if isinstance(value, bool):
         return as_text(written).lower() == as_text(value)

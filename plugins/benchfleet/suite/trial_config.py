@@ -9,7 +9,7 @@ from typing import Any
 
 from benchfleet.errors import BadInput
 from benchfleet.suite.base import Identifier, Name, Placeholder, PositiveCount, Text
-from benchfleet.suite.campaign import Campaign, Request, Trial
+from benchfleet.suite.campaign import Campaign, CampaignRequest, Trial
 from benchfleet.suite.conditions import Conditions
 from benchfleet.suite.fleet import LOCAL, Fleet
 from benchfleet.suite.job import Job, Wrapper
@@ -34,7 +34,7 @@ class TrialConfig(Conditions):
         shared = {name: value for name, value in self if name in Suite.model_fields and name != "variables"}
         suite = Suite(name=self.suite, hosts=[self.host], jobs=[self.job], repetitions=1, **shared)
         campaign = Campaign.plan(
-            suite, defined_in, fleet, Request(variables=self.variables), key, now, trigger
+            suite, defined_in, fleet, CampaignRequest(variables=self.variables), key, now, trigger
         )
         if len(campaign.cases) > 1 or list(campaign.hosts) != [self.host]:
             raise BadInput("a TrialConfig is one case on one host; make one for each, or write a suite")

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from benchfleet.errors import BadInput, suggest
 from benchfleet.suite.base import Arguments, Config, Identifier, PositiveCount, Scalar, Text
-from benchfleet.suite.placeholders import Template, as_text, fill_known, means, names_in
+from benchfleet.suite.placeholders import Template, as_text, denotes, fill_known, names_in
 
 Value = Union[Scalar, list[Scalar]]
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -151,7 +151,7 @@ def pick(derived: Derived, known: Mapping[str, Any]) -> Any:
     if derived.by not in known:
         raise BadInput(f"by: unknown value {derived.by!r}; {suggest(derived.by, known)}")
     value = fill_known("by", f"{{{derived.by}}}", known)
-    picked = next((entry for key, entry in derived.values.items() if means(key, value)), derived.default)
+    picked = next((entry for key, entry in derived.values.items() if denotes(key, value)), derived.default)
     if picked is None:
         raise BadInput(f"values: nothing for {derived.by} = {as_text(value)}; add it, or a default")
     return pick(picked, known)

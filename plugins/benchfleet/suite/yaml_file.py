@@ -78,7 +78,7 @@ class _WithinLimits(Parser):
 
 def read_block(path: Path, block_type: type[Block], as_written: bool = False) -> Block:
     with located(path):
-        return to_block(read_yaml(path, as_written), block_type)
+        return validate_block(read_yaml(path, as_written), block_type)
 
 
 def read_yaml(path: Path, as_written: bool = False) -> Any:
@@ -110,7 +110,7 @@ def read_yaml(path: Path, as_written: bool = False) -> Any:
     return {} if document is None else document
 
 
-def to_block(document: Any, block_type: type[Block]) -> Block:
+def validate_block(document: Any, block_type: type[Block]) -> Block:
     try:
         return block_type.model_validate(document)
     except ValidationError as error:

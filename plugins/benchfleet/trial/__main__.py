@@ -35,19 +35,19 @@ def _keep(folder: Path) -> None:
     if os.fork():  # An orphan, so that nothing that ends its starter's children ends the trial.
         os._exit(0)
     from benchfleet.settings import Settings
-    from benchfleet.trial.desk import Desk
-    from benchfleet.trial.keeper import Keeper
+    from benchfleet.trial.desk import StepMailbox
+    from benchfleet.trial.keeper import TrialSupervisor
     from benchfleet.trial.spec import Confidential
 
-    desk = Desk(folder.parents[1], folder.name)
+    desk = StepMailbox(folder.parents[1], folder.name)
     settings = replace(Settings.from_env(), home=desk.node_folder.parent)
-    Keeper(settings, desk, Confidential.model_validate(json.loads(confidential))).keep()
+    TrialSupervisor(settings, desk, Confidential.model_validate(json.loads(confidential))).keep()
     os._exit(0)  # Tearing the interpreter down would take time from the next trial.
 
 
 def _run(program: Sequence[str], spec: str) -> None:
     from benchfleet.settings import Settings
-    from benchfleet.trial.desk import STEPS, Desk
+    from benchfleet.trial.desk import STEPS, StepMailbox
 
     def pause(seconds: float) -> bool:
         time.sleep(seconds)
@@ -58,7 +58,7 @@ def _run(program: Sequence[str], spec: str) -> None:
     if missing := [name for name in names if name not in os.environ]:
         sys.exit(f"A spec has no values for its job's env; set {', '.join(missing)} in this environment.")
     confidential = json.dumps({"env": {name: os.environ[name] for name in names}})
-    desk, is_over = Desk(Settings.from_env().home / "host", asked["id"]), False
+    desk, is_over = StepMailbox(Settings.from_env().home / "host", asked["id"]), False
     try:
         for step in STEPS:
             if step == "restore" or not is_over:

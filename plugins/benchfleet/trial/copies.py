@@ -26,7 +26,7 @@ def manifest_of(copy: Path) -> Manifest:
     return {}
 
 
-def update(copy: Path, manifest: Manifest, changed: IO[bytes]) -> None:
+def update_copy(copy: Path, manifest: Manifest, changed: IO[bytes]) -> None:
     """`changed` is a tar stream. What jobs have written into the copy stays."""
     earlier = manifest_of(copy)
     kept = {name: state for name, state in earlier.items() if manifest.get(name) == state}

@@ -36,7 +36,7 @@ _LOG_BYTES_AT_ONCE = 2**22
 _FORGOTTEN_AFTER_S = 86_400
 
 
-class Ending(NamedTuple):
+class StepResult(NamedTuple):
     ends_trial: bool = False
     """The trial has its measurement, so its other steps have nothing to do."""
     problems: Sequence[str] = ()
@@ -52,7 +52,7 @@ def poll_interval_s(waited_s: float) -> float:
     return 0.01 if waited_s < 1 else 0.1 if waited_s < 10 else 0.25
 
 
-class Desk:
+class StepMailbox:
     def __init__(self, node_folder: Path, trial_id: str, holder: str = "") -> None:
         self.node_folder, self.trial_id, self._holder = node_folder, trial_id, holder
         self.folder = node_folder / "desks" / trial_id
@@ -85,10 +85,10 @@ class Desk:
 
     def follow(
         self, step: Step, offset: int, on_log: Callable[[str, int], None], pause: Callable[[float], bool]
-    ) -> Ending | None:
+    ) -> StepResult | None:
         """Passes on the log from `offset`, with each next offset. None once `pause` has said to stop."""
         if self._is_stale():
-            return Ending(is_lost=True)
+            return StepResult(is_lost=True)
         began_s = time.monotonic()
         while True:
             is_kept, ending = self._is_kept(), self.ending(step)  # In this order: a keeper ends last.
@@ -96,7 +96,7 @@ class Desk:
                 offset += len(written)
                 on_log(written.decode(errors="replace"), offset)
             if ending or not is_kept:
-                return ending or Ending(is_lost=True)
+                return ending or StepResult(is_lost=True)
             if pause(poll_interval_s(time.monotonic() - began_s)):
                 return None
 
@@ -118,12 +118,12 @@ class Desk:
     def has_begun(self, step: Step) -> bool:
         return self.file(step, "log").exists()
 
-    def ending(self, step: Step) -> Ending | None:
+    def ending(self, step: Step) -> StepResult | None:
         with suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
-            return Ending(**json.loads(self.file(step, "ended").read_bytes()))
+            return StepResult(**json.loads(self.file(step, "ended").read_bytes()))
         return None
 
-    def end(self, step: Step, ending: Ending) -> None:
+    def end(self, step: Step, ending: StepResult) -> None:
         _put(self.file(step, "ended"), json.dumps(ending._asdict()))
 
     def file(self, step: Step, kind: Literal["asked", "log", "ended"]) -> Path:
@@ -172,7 +172,7 @@ class Desk:
 
     def _forget_closed_desks(self) -> None:
         for folder in self.folder.parent.glob("[!.]*"):
-            other = Desk(self.node_folder, folder.name)
+            other = StepMailbox(self.node_folder, folder.name)
             is_old = time.time() - folder.stat().st_mtime > _FORGOTTEN_AFTER_S
             if folder != self.folder and not other._is_kept() and (is_old or other.ending("restore")):
                 shutil.rmtree(folder, ignore_errors=True)

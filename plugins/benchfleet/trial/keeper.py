@@ -19,7 +19,7 @@ from contextlib import suppress
 
 from benchfleet.settings import Settings
 from benchfleet.trial import steps
-from benchfleet.trial.desk import Desk, Ending, Step, poll_interval_s
+from benchfleet.trial.desk import Step, StepMailbox, StepResult, poll_interval_s
 from benchfleet.trial.launch.leftovers import end_families
 from benchfleet.trial.launch.orphans import Orphans
 from benchfleet.trial.node import Node
@@ -30,8 +30,8 @@ _PREPARATION_GRACE_S = 5
 _TERMINATED = "The trial's process was told to stop, as when its host shuts down."
 
 
-class Keeper:
-    def __init__(self, settings: Settings, desk: Desk, confidential: Confidential) -> None:
+class TrialSupervisor:
+    def __init__(self, settings: Settings, desk: StepMailbox, confidential: Confidential) -> None:
         self._settings, self._desk, self._confidential = settings, desk, confidential
         self._is_terminated = False
 
@@ -82,7 +82,7 @@ class Keeper:
         self._fork(step, lambda node: self._desk.end(step, steps.repair(node, spec, reason)), may_stop=False)
         if self._desk.ending(step) is None:
             self._desk.end(
-                step, Ending(ends_trial=True, problems=["The host was not put back: see the log."])
+                step, StepResult(ends_trial=True, problems=["The host was not put back: see the log."])
             )
 
     def _fork(self, step: Step, work: Callable[[Node], object], may_stop: bool = True) -> None:

@@ -32,7 +32,7 @@ from benchfleet.trial.prepare.preparation import Preparation
 from benchfleet.trial.prepare.rest import RestLog
 from benchfleet.trial.sensors.discover import open_gpus
 from benchfleet.trial.sensors.gpu import GpuSystem
-from benchfleet.trial.sensors.selection import Selection, select
+from benchfleet.trial.sensors.selection import GpuSelection, select_gpus
 from benchfleet.trial.spec import TrialSpec
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,8 @@ class Node:
     def rest(self) -> RestLog:
         return RestLog(self.folder / "rest.json", self.clock)
 
-    def gpus_for(self, trial: TrialSpec) -> Selection:
-        return select(self.system, trial.case.settings.gpus, trial.entry.gpus, self.env)
+    def gpus_for(self, trial: TrialSpec) -> GpuSelection:
+        return select_gpus(self.system, trial.case.settings.gpus, trial.entry.gpus, self.env)
 
     def trial_dir(self, trial_id: str) -> Path:
         return self.folder / "work" / trial_id

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.settings import Settings
-from benchfleet.trial.desk import Desk, Step, locked
+from benchfleet.trial.desk import Step, StepMailbox, locked
 
 
 def serve(program: Sequence[str]) -> None:
@@ -62,10 +62,10 @@ class _Verbs:
         return {}
 
     def put(self, copy: str, manifest: dict[str, str]) -> Any:
-        from benchfleet.trial.copies import update
+        from benchfleet.trial.copies import update_copy
 
         with self._between_steps():
-            update(self._folder / copy, manifest, sys.stdin.buffer)
+            update_copy(self._folder / copy, manifest, sys.stdin.buffer)
         return {}
 
     def follow(self, trial_id: str, step: Step, offset: int) -> Any:
@@ -102,15 +102,15 @@ class _Verbs:
         from benchfleet.suite.fleet import Host
         from benchfleet.trial import service
 
-        return {"checks": [asdict(check) for check in service.diagnose(self._settings, Host(**entry))]}
+        return {"checks": [asdict(check) for check in service.diagnose_host(self._settings, Host(**entry))]}
 
     def restore(self, cancelling: str | None) -> Any:
         from benchfleet.trial import service
 
-        return {"ending": service.restore(self._settings, cancelling)._asdict()}
+        return {"ending": service.restore_host(self._settings, cancelling)._asdict()}
 
-    def _desk(self, trial_id: str) -> Desk:
-        return Desk(self._folder, trial_id, os.environ.get("_BENCHFLEET_HOLDER", ""))
+    def _desk(self, trial_id: str) -> StepMailbox:
+        return StepMailbox(self._folder, trial_id, os.environ.get("_BENCHFLEET_HOLDER", ""))
 
     def _between_steps(self) -> Any:
         """Copying would disturb a job that another campaign is measuring."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from benchfleet.schema.corrections import of_new_trial, traits_of
+from benchfleet.schema.corrections import corrections_of_new_trial, traits_of
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
 from benchfleet.schema.result import SetAside, Status
@@ -122,7 +122,9 @@ class TrialSpec(BaseModel):
         names["nodes"] = ",".join(nodes) or self.request.node
         job = self.case.job
         probe_options = None if job.probe is False else () if job.probe is True else job.probe
-        names["corrections"] = of_new_trial(traits_of(job.parser.name, probe_options, job.command))
+        names["corrections"] = corrections_of_new_trial(
+            traits_of(job.parser.name, probe_options, job.command)
+        )
         return self.case.unmeasured(status, reason, trial_id=self.id, **names)
 
     def part(self, status: Status, reason: str | None) -> Measurement:

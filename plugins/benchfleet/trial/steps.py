@@ -15,8 +15,8 @@ from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import SPEC_FILE
 from benchfleet.schema.result import Status
-from benchfleet.trial.desk import Ending, Step
-from benchfleet.trial.figures.incidents import incident
+from benchfleet.trial.desk import Step, StepResult
+from benchfleet.trial.figures.incidents import make_finding
 from benchfleet.trial.host import caches
 from benchfleet.trial.host.record import host_record
 from benchfleet.trial.launch.launcher import Launcher
@@ -77,7 +77,7 @@ def measure(node: Node, trial: TrialSpec) -> Measurement:
             make_ready(launcher)
             measurement = described(launcher)
             if _is_unprepared(trial, preparation):
-                measurement.findings.append(incident("not_prepared", _UNPREPARED))
+                measurement.findings.append(make_finding("not_prepared", _UNPREPARED))
             interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
             interrupted.explain_nulls(_INTERRUPTED)
             folder = node.outbox.begin(interrupted)
@@ -106,24 +106,24 @@ def restore(node: Node, trial_id: str | None = None) -> list[str]:
         return node.put_back() if node.is_kept_for(trial_id) else []
 
 
-def run(step: Step, node: Node, trial: TrialSpec) -> Ending:
+def run(step: Step, node: Node, trial: TrialSpec) -> StepResult:
     if step == "restore":
-        return Ending(problems=restore(node, trial.id), uncollected=node.outbox.uncollected())
+        return StepResult(problems=restore(node, trial.id), uncollected=node.outbox.uncollected())
     work = {"provision": provision, "drop_caches": drop_caches, "cooldown": cooldown, "measure": measure}
     try:
         ends_trial = work[step](node, trial) is not None
     except TrialEnded:
         ends_trial = True
-    return Ending(ends_trial, uncollected=node.outbox.uncollected())
+    return StepResult(ends_trial, uncollected=node.outbox.uncollected())
 
 
-def repair(node: Node, trial: TrialSpec, stop_reason: str | None) -> Ending:
+def repair(node: Node, trial: TrialSpec, stop_reason: str | None) -> StepResult:
     """In place of a step whose process died."""
     node.free_reserve()
     problems = restore(node, trial.id)
     if node.outbox.finished(trial.id) is None:
         _ended_by(TrialNotRun(stop_reason or _INTERRUPTED), node, trial, Preparation())
-    return Ending(True, problems, node.outbox.uncollected())
+    return StepResult(True, problems, node.outbox.uncollected())
 
 
 @contextmanager

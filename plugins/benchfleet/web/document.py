@@ -34,24 +34,26 @@ _ASKED_FOR = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "
 
 
 @dataclass(frozen=True)
-class _Section:
+class _ReportSection:
     link: Link
     page: Page
 
 
-def document(source: Source, query: Query, by: Sequence[str] = ()) -> tuple[str, list[str]]:
+def report_html(source: Source, query: Query, by: Sequence[str] = ()) -> tuple[str, list[str]]:
     """The HTML, and what was left out of it."""
     query = source.checked(query)
     if source.is_empty():
-        return _html(query, [_Section(Link(""), render.EMPTY)], [], []), []
+        return _report_html(query, [_ReportSection(Link(""), render.EMPTY)], [], []), []
     main = [
-        _Section(Link(""), last_night_page(source, query)),
+        _ReportSection(Link(""), last_night_page(source, query)),
         *(
-            _Section(Link.to("compare", by=name), comparison_page(source, _with(query, by=name), _LIMITS))
+            _ReportSection(
+                Link.to("compare", by=name), comparison_page(source, _with(query, by=name), _LIMITS)
+            )
             for name in by or _varied_fields(source, query)
         ),
-        _Section(Link("fleet"), fleet_page(source, query)),
-        _Section(Link("history"), cases_page(source, query)),
+        _ReportSection(Link("fleet"), fleet_page(source, query)),
+        _ReportSection(Link("history"), cases_page(source, query)),
     ]
     case_ids, (trial_ids, trial_count) = _case_ids(source, query), _trial_ids(source, query)
     histories = list(_fitting(source, query, history_page, "history", "case", case_ids, _HISTORIES_BYTES))
@@ -61,7 +63,7 @@ def document(source: Source, query: Query, by: Sequence[str] = ()) -> tuple[str,
         left_out.append(f"the histories of {counted(missing, 'case')}; those that changed came first")
     if missing := trial_count - len(details):
         left_out.append(f"the pages of {counted(missing, 'trial')}; the newest and least trusted came first")
-    return _html(query, main, [*histories, *details], left_out), left_out
+    return _report_html(query, main, [*histories, *details], left_out), left_out
 
 
 def _with(query: Query, **values: str) -> Query:
@@ -101,16 +103,18 @@ def _fitting(
     key: str,
     ids: Sequence[str],
     left_bytes: int,
-) -> Iterator[_Section]:
+) -> Iterator[_ReportSection]:
     for one in ids:
         page = build(source, _with(query, **{key: one}))
         left_bytes -= len(render.html("blocks.html", lambda link: link.url, _csv_url, page=page).encode())
         if left_bytes < 0:
             return
-        yield _Section(Link.to(path, **{key: one}), page)
+        yield _ReportSection(Link.to(path, **{key: one}), page)
 
 
-def _html(query: Query, main: Sequence[_Section], more: Sequence[_Section], left_out: Sequence[str]) -> str:
+def _report_html(
+    query: Query, main: Sequence[_ReportSection], more: Sequence[_ReportSection], left_out: Sequence[str]
+) -> str:
     anchors = {section.link: f"s{digest(section.link.url, 10)}" for section in (*main, *more)}
     return render.html(
         "document.html",

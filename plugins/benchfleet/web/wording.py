@@ -11,7 +11,7 @@ import pandas as pd
 from benchfleet.clock import in_utc
 from benchfleet.results.messages import move_in_words, step_in_words
 from benchfleet.schema.metrics import metric_named
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 from benchfleet.suite.names import case_name
 from benchfleet.web.content import Cell, Link, Notice, Tone
 
@@ -31,7 +31,7 @@ def has_own_unit(metric: str) -> bool:
 
 
 def metric_label(metric: str, stated_unit: Any = None) -> str:
-    unit = (has_own_unit(metric) and text(stated_unit)) or metric_named(metric).unit
+    unit = (has_own_unit(metric) and as_text(stated_unit)) or metric_named(metric).unit
     name = metric_name(metric)
     return f"{name} ({unit})" if unit and not name.endswith(" per second") else name
 
@@ -78,7 +78,7 @@ def counted(number: int, noun: str) -> str:
 
 def some(names: Iterable[Any], most: int = 3) -> str:
     """The most frequent first."""
-    counts = Counter(filter(None, map(text, names)))
+    counts = Counter(filter(None, map(as_text, names)))
     known = sorted(counts, key=lambda name: (-counts[name], name))
     return ", ".join(known[:most]) + (f" and {len(known) - most:,} more" if len(known) > most else "")
 
@@ -94,11 +94,13 @@ def when(moment: Any, link: Link | None = None) -> Cell:
 
 
 def name_of_case(row: Any) -> str:
-    return case_name(text(row.suite), text(row.job), text(row.parameters), text(getattr(row, "tuning", None)))
+    return case_name(
+        as_text(row.suite), as_text(row.job), as_text(row.parameters), as_text(getattr(row, "tuning", None))
+    )
 
 
 def case_cell(row: Any, host: Any = None) -> Cell:
-    return Cell(name_of_case(row), link=Link.to("history", case=row.case_id, host=text(host)))
+    return Cell(name_of_case(row), link=Link.to("history", case=row.case_id, host=as_text(host)))
 
 
 def verdict_cell(verdict: str) -> Cell:

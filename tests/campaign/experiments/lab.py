@@ -6,7 +6,7 @@ import subprocess
 from uuid import uuid4
 
 from benchfleet.campaign import planning, settle
-from benchfleet.campaign.dispatch import advance, planned
+from benchfleet.campaign.dispatch import advance, needed_trials
 from benchfleet.campaign.specs import spec_of
 from benchfleet.schema.finding import verdict_of
 from benchfleet.schema.outcome import HostProgress
@@ -66,8 +66,8 @@ class Lab:
             self._finish(campaign.trial(lane, progress.waiting_for[0]))
             progress = HostProgress.model_validate_json(progress.model_dump_json())
             advance(campaign, lane, progress, self, NOW)
-        self.trials = self.validated(list(planned(campaign, lane, progress)))
-        self.outcome = settle.close(self.store, campaign, {lane: progress}, self.trials, NOW)
+        self.trials = self.validated(list(needed_trials(campaign, lane, progress)))
+        self.outcome = settle.closing_outcome(self.store, campaign, {lane: progress}, self.trials, NOW)
         return self.outcome.answer
 
     def commit_of(self, trial, name="code"):

@@ -3,7 +3,7 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
-from benchfleet.campaign.experiments.ab_answer import ROWS
+from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
 from benchfleet.campaign.rebuild import stored_campaign
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
@@ -201,7 +201,7 @@ def test_names_stay_text_in_the_comment(lab):
     lab.write(variables={"flag": "old"}, jobs=[JOB | {"name": name}])
     lab.job = lambda trial: {"duration_s": 100 if trial.case.parameters["flag"] == "old" else 110}
     answer = lab.run(as_form(vary="flag=old,`**@team**"))
-    page = MarkdownIt("js-default").render(ab_comment(answer, ROWS.validate_python(answer.rows)))
+    page = MarkdownIt("js-default").render(ab_comment(answer, COMPARISON_ROWS.validate_python(answer.rows)))
     assert "<td><code>a|b `c` &lt;img src=x&gt; [x](y)</code></td>" in page
     assert "<code>`**@team**</code>" in page
     assert ">+10.0%</td>" in page and "<strong>worse</strong>" in page
@@ -251,7 +251,7 @@ def test_a_metric_is_judged_at_and_around_zero(lab, metric, old, new, noise, out
 def test_an_answer_from_zero_is_a_difference_in_its_rows_words_and_comment(lab):
     lab.job = lambda trial: {"recompilations": 3.0 * is_new(trial)}
     answer = lab.run(VARY | as_form(metric="recompilations"))
-    [row] = ROWS.validate_python(answer.rows)
+    [row] = COMPARISON_ROWS.validate_python(answer.rows)
     assert (row.ratio, row.difference) == (None, 3)
     assert row.difference_low < 3 < row.difference_high
     assert "recompilations is +3 from 0 (" in answer.summary

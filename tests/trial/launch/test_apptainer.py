@@ -14,7 +14,7 @@ from benchfleet.suite.job import Container
 from benchfleet.trial import steps
 from benchfleet.trial.launch.apptainer import in_apptainer
 from benchfleet.trial.launch.base import Launch
-from benchfleet.trial.launch.leftovers import members
+from benchfleet.trial.launch.leftovers import trial_processes
 from tests.fakes.gpus import gpu_uuid
 from tests.servers.apptainer import busybox_image, path_with_apptainer
 from tests.servers.needs import need_root, need_user_namespaces
@@ -88,7 +88,7 @@ def test_an_image_can_be_a_resource_and_the_job_start_inside_it(host, image):
 def test_a_job_that_hangs_is_ended_with_all_that_it_started(host, image):
     measured = run(host, "trap '' TERM; setsid sleep 600 & sleep 600", image, timeout_s=2)
     assert measured.status == "timed_out"
-    assert list(members(measured.trial_id, None)) == []
+    assert list(trial_processes(measured.trial_id, None)) == []
 
 
 def test_a_user_who_is_not_root_can_run_it(image, server_folder):

@@ -9,7 +9,7 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.suite.job import Container
 from benchfleet.trial.launch.base import Launch
 from benchfleet.trial.launch.container import ContainerRunner, remove_containers
-from benchfleet.trial.launch.container_options import environment, gpu_options
+from benchfleet.trial.launch.container_options import container_environment, gpu_options
 from benchfleet.trial.launch.container_usage import CpuCounter, Moment, on_monotonic_clock
 
 
@@ -176,8 +176,8 @@ def test_a_runner_that_never_started_can_be_closed(job, docker_engine):
 def test_only_the_chosen_gpus_are_asked_for(vendor, runtime, variable, options, tmp_path):
     launch = Launch("trial", ["true"], {}, tmp_path)
     assert gpu_options(Container(image="any", runtime=runtime), vendor, ["A", "B"], tmp_path) == options
-    assert environment(launch, vendor, ["A", "B"])[f"{variable}_VISIBLE_DEVICES"] == "A,B"
-    assert environment(launch, vendor, [])["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert container_environment(launch, vendor, ["A", "B"])[f"{variable}_VISIBLE_DEVICES"] == "A,B"
+    assert container_environment(launch, vendor, [])["NVIDIA_VISIBLE_DEVICES"] == "void"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.secrets import Secrets
 from benchfleet.trial.launch.terminal import COLUMNS
 
@@ -15,7 +15,7 @@ SECRETS = Secrets(["hunter2hunter2", "first line\nsecond line"])
 
 def saved(chunks, **options):
     with tempfile.TemporaryDirectory() as folder:
-        output = Output(Path(folder, "log"), SECRETS, **options)
+        output = JobOutput(Path(folder, "log"), SECRETS, **options)
         for chunk in chunks:
             output.add(*chunk if isinstance(chunk, tuple) else ("stdout", chunk))
         output.close()
@@ -52,7 +52,7 @@ def test_output_is_still_read_when_the_watcher_or_the_disk_gives_up():
         raise BrokenPipeError
 
     heard = []
-    output = Output(Path("/dev/full"), SECRETS, on_lines=heard.append, echo=gone)
+    output = JobOutput(Path("/dev/full"), SECRETS, on_lines=heard.append, echo=gone)
     for line in (b"one\n", b"two\n"):
         output.add("stdout", line)
     output.close()

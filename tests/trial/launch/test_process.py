@@ -13,7 +13,7 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.trial.launch import leftovers
 from benchfleet.trial.launch.base import Launch
 from benchfleet.trial.launch.process import ProcessRunner
-from benchfleet.trial.launch.supervise import supervise
+from benchfleet.trial.launch.supervise import follow_job
 
 PATIENCE_S = 120
 FORKSERVER_JOB = """
@@ -92,7 +92,7 @@ def test_the_callers_own_children_are_not_the_jobs(start):
 
 def test_a_job_sees_its_own_daemon_go(start):
     runner, _ = start("sh", "-c", "pid=$(sleep 0.1 >&- & echo $!); while kill -0 $pid; do sleep 0.05; done")
-    assert supervise(runner, 30, Clock(), lambda: None).interruption is None
+    assert follow_job(runner, 30, Clock(), lambda: None).interruption is None
 
 
 def test_the_cpu_time_of_a_forkservers_children_is_the_jobs(start, tmp_path):

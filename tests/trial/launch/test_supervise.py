@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchfleet.trial.launch import supervise as supervision
-from benchfleet.trial.launch.base import Exit
+from benchfleet.trial.launch.base import ProcessExit
 from tests.fakes.gpus import FakeClock
 
 
@@ -18,7 +18,7 @@ class PausedRunner:
 
     def wait(self, timeout_s):
         if self.has_ended and not self.pause_s and timeout_s:
-            self.exit = self.exit or Exit(0, 0, self.clock.now_s, 0)
+            self.exit = self.exit or ProcessExit(0, 0, self.clock.now_s, 0)
         if self.exit is None:
             self.clock.now_s += timeout_s + self.pause_s
             self.pause_s = 0
@@ -26,7 +26,7 @@ class PausedRunner:
 
     def stop(self):
         self.clock.now_s += 3
-        self.exit = Exit(-15, 0, self.clock.now_s, 0)
+        self.exit = ProcessExit(-15, 0, self.clock.now_s, 0)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,6 @@ def test_a_pause_is_kept_and_is_no_timeout(monkeypatch, pause_s, has_ended, expe
     clock = FakeClock(100)
     time = SimpleNamespace(monotonic=clock.monotonic_s, clock_gettime=lambda _: clock.now_s, CLOCK_BOOTTIME=7)
     monkeypatch.setattr(supervision, "time", time)
-    ending = supervision.supervise(PausedRunner(clock, pause_s, has_ended), 5, clock, lambda: None)
+    ending = supervision.follow_job(PausedRunner(clock, pause_s, has_ended), 5, clock, lambda: None)
     status = ending.interruption and ending.interruption[0]
     assert (status, ending.paused_s, ending.exit_late_s) == approx(expected)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet.trial.parsers.recognise import recognised
+from benchfleet.trial.parsers.recognise import recognise_parser
 from tests.quality.verdicts import codes
 from tests.trial.parsers.test_bars import Loop, recorded
 from tests.trial.parsers.test_megatron import megatron
@@ -14,7 +14,7 @@ BAR = Loop().run([0.2] * 30, desc="Training").text
 
 
 def test_every_recorded_keras_log_is_recognised():
-    assert {path.name: recognised(path.read_text("utf-8")) for path in KERAS_LOGS} == {
+    assert {path.name: recognise_parser(path.read_text("utf-8")) for path in KERAS_LOGS} == {
         path.name: "keras" for path in KERAS_LOGS
     }
 
@@ -43,7 +43,7 @@ def test_every_recorded_keras_log_is_recognised():
     ids=lambda value: str(value)[:12].strip(),
 )
 def test_a_framework_outranks_what_it_is_built_on_and_other_text_is_not_guessed_at(text, name):
-    assert recognised(text) == name
+    assert recognise_parser(text) == name
 
 
 def test_a_log_that_starts_after_megabytes_of_other_output_is_read(measure):

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from benchfleet.trial.launch.base import Launch
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.process import ProcessRunner
 from benchfleet.trial.launch.secrets import Secrets
 
@@ -46,7 +46,7 @@ for bar in (callbacks.TQDMProgressBar(), callbacks.RichProgressBar()):
 def logs(tmp_path_factory):
     """What each of the two fits printed. The worker's own terminal is narrow."""
     folder = tmp_path_factory.mktemp("bars")
-    output = Output(folder / "output.log", Secrets())
+    output = JobOutput(folder / "output.log", Secrets())
     env = {**os.environ, "OMP_NUM_THREADS": "1", "COLUMNS": "40", "LINES": "10"}
     runner = ProcessRunner(Launch(str(folder), [sys.executable, "-c", SCRIPT], env, folder))
     try:

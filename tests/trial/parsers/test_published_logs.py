@@ -6,7 +6,7 @@ from pytest import approx
 
 from benchfleet.trial.parsers.dllogger import read_record
 from benchfleet.trial.parsers.mlperf import MlPerf
-from benchfleet.trial.parsers.reader import Reader
+from benchfleet.trial.parsers.reader import EventReader
 
 
 def test_tf_official_leaves_out_the_first_window(measure, data, expected):
@@ -29,7 +29,7 @@ def test_dllogger_summary(measure, data, expected):
 def test_mlperf_clock_in_all_three_formats(data, expected):
     for folder, answer in expected["mlperf"].items():
         for name, run_s in answer["run_seconds"].items():
-            reader = Reader(MlPerf())
+            reader = EventReader(MlPerf())
             lines = reader.lines((data / folder / name).read_bytes().decode())
             start, stop = (event for line in lines for event in reader.events(line) if event.clock)
             assert (stop.converged, stop.time - start.time) == (True, approx(run_s, abs=0.001))

@@ -12,7 +12,7 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.suite.conditions import Probe
 from benchfleet.trial.probe.folder import ProbeFolder
 from benchfleet.trial.probe.inside.steps import Step
-from benchfleet.trial.probe.ranks import ranks_from
+from benchfleet.trial.probe.ranks import parse_ranks
 from tests.trial.replay import replay
 
 _ON_THE_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
@@ -47,5 +47,5 @@ def probed(folder, file, names, env, mode=None, **options):
     runs = {}
     for name, lines in zip(names, map(Path.read_text, logs), strict=True):
         trial = replay(start_s=started_s, seconds=900, probe=options, probe_lines=lines)
-        runs[name] = Run(trial, ranks_from(lines.splitlines())[0].timed, told[name])
+        runs[name] = Run(trial, parse_ranks(lines.splitlines())[0].timed, told[name])
     return runs

@@ -8,11 +8,11 @@ from pytest import approx
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.record import GpuRecord, Record
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.figures.combine import Part, combined
+from benchfleet.trial.figures.combine import NodeFigures, combine_nodes
 from benchfleet.trial.figures.derive import derive
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.probe.inside.steps import Size
-from benchfleet.trial.probe.ranks import ranks_from
+from benchfleet.trial.probe.ranks import parse_ranks
 from tests.quality.verdicts import codes
 from tests.trial.probe.logs import log_of
 from tests.trial.replay import frames, replay
@@ -138,13 +138,13 @@ def node(rank, started_s, power_w):
         probe_sha256="seen",
     )
     lines = log_of([0.1] * 40, started_s + 2, rank, ranks=2, stopped=True, lag_s=0.01 + 0.1 * rank)
-    progress = Progress()
-    progress.ranks = ranks_from(lines.splitlines())
-    return Part(derive(record, rows, progress), (record, rows), progress)
+    progress = JobReport()
+    progress.ranks = parse_ranks(lines.splitlines())
+    return NodeFigures(derive(record, rows, progress), (record, rows), progress)
 
 
 def test_ranks_on_two_nodes_with_different_clocks_give_the_whole_jobs_figures():
-    trial = combined([node(0, 100, 300), node(1, 7000, 500)])
+    trial = combine_nodes([node(0, 100, 300), node(1, 7000, 500)])
     assert (trial.throughput, trial.tokens_per_s, trial.mfu_pct) == approx((80, 8000, 100 / 9.894))
     assert (trial.gpu_energy_per_token_j, trial.gpu_energy_per_step_j) == approx((0.1, 80))
     assert (trial.duration_s, trial.gpu_energy_j) == approx((6, 4800))

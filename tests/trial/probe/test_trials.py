@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchfleet.errors import BadInput
-from benchfleet.ingest.deriving import rederived
+from benchfleet.ingest.deriving import derive_again
 from benchfleet.store.raw import Store, trial_key
 from tests.backends.site import processes_of
 from tests.fakes.host_tree import write
@@ -65,7 +65,9 @@ def test_two_ranks_under_torchrun_stop_at_one_step_count_once_and_survive_a_rebu
     for name in trial.files:
         store.upload(folder / name, f"{key}/{name}")
     assert "trace.json.gz" in trial.files
-    assert rederived(trial.model_copy(update={"tokens_per_s": 1}), store).tokens_per_s == trial.tokens_per_s
+    assert (
+        derive_again(trial.model_copy(update={"tokens_per_s": 1}), store).tokens_per_s == trial.tokens_per_s
+    )
 
 
 @pytest.mark.heavy

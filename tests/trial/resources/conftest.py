@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.suite import Suite
 from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.resources.pins import pin
+from benchfleet.trial.resources.pins import pin_resources
 from benchfleet.trial.resources.provide import Site, provide
 
 
@@ -46,9 +46,9 @@ class Lab:
         suite = Suite(name="suite", hosts=list(hosts), resources=resources, jobs=[job])
         fleet, night = Fleet(hosts=dict.fromkeys("ab", Host())), str(next(self._nights))
         campaign = Campaign.plan(
-            suite, Path("suite.yaml"), fleet, Request(), night, datetime.now(UTC), "test"
+            suite, Path("suite.yaml"), fleet, CampaignRequest(), night, datetime.now(UTC), "test"
         )
-        campaign.pins = pin(campaign, self.values, self._at("control", campaign, site))
+        campaign.pins = pin_resources(campaign, self.values, self._at("control", campaign, site))
         return Campaign.model_validate_json(campaign.model_dump_json())
 
     def provide(self, campaign, host="a", case=0):

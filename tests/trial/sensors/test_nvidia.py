@@ -2,7 +2,7 @@ import pynvml
 import pytest
 
 from benchfleet.trial.sensors.gpu import MIB, GpuLost, GpuSystem, Health, unlisted_bytes
-from benchfleet.trial.sensors.selection import select
+from benchfleet.trial.sensors.selection import select_gpus
 from tests.fakes.nvml import NvmlCard
 
 
@@ -89,9 +89,9 @@ def test_a_cards_power_limit_and_application_clocks(nvidia):
 def test_a_job_gets_numbers_only_where_cuda_counts_the_cards_as_we_do(nvidia, first, visible):
     system = nvidia(NvmlCard("GPU-a", **first), NvmlCard("GPU-b", bus=2), NvmlCard("GPU-c", bus=3))
     order = {} if "GPU" in visible else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    assert select(system, ["GPU-c", 1], None, {}).env() == {"CUDA_VISIBLE_DEVICES": visible, **order}
+    assert select_gpus(system, ["GPU-c", 1], None, {}).env() == {"CUDA_VISIBLE_DEVICES": visible, **order}
 
 
 def test_the_numbers_that_a_worker_inherits_are_cudas(nvidia):
     system = nvidia(NvmlCard("GPU-a", bus=9), NvmlCard("GPU-b", bus=2))
-    assert select(system, None, None, {"CUDA_VISIBLE_DEVICES": "0"}).ids == ["GPU-b"]
+    assert select_gpus(system, None, None, {"CUDA_VISIBLE_DEVICES": "0"}).ids == ["GPU-b"]

@@ -3,7 +3,7 @@ import pytest
 from benchfleet.errors import BenchfleetError
 from benchfleet.trial.sensors.gpu import GpuInfo, GpuSystem
 from benchfleet.trial.sensors.replay import ReplayGpu
-from benchfleet.trial.sensors.selection import select
+from benchfleet.trial.sensors.selection import select_gpus
 
 
 def system(*infos, vendor="nvidia", **options):
@@ -30,7 +30,9 @@ SLICED = system(GpuInfo("GPU-a", 0, mig_uuids=("MIG-1", "MIG-10", "MIG-2")), Gpu
     ],
 )
 def test_the_job_is_handed_the_uuids_of_the_cards_that_are_measured(wanted, allowed, visible, handed):
-    selection = select(THREE, wanted, allowed, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    selection = select_gpus(
+        THREE, wanted, allowed, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    )
     assert selection.env() == {"CUDA_VISIBLE_DEVICES": handed}
     assert ",".join(gpu.info.uuid for gpu in selection.gpus) == handed
 
@@ -49,11 +51,11 @@ def test_the_job_is_handed_the_uuids_of_the_cards_that_are_measured(wanted, allo
 )
 def test_a_request_that_cannot_be_met_exactly_is_refused(gpus, wanted, visible, message):
     with pytest.raises(BenchfleetError, match=message):
-        select(gpus, wanted, None, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+        select_gpus(gpus, wanted, None, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
 
 
 def test_amd_has_its_own_variable():
-    assert select(system(GpuInfo("GPU-a", 0), vendor="amd"), 1, None, {}).env() == {
+    assert select_gpus(system(GpuInfo("GPU-a", 0), vendor="amd"), 1, None, {}).env() == {
         "ROCR_VISIBLE_DEVICES": "GPU-a"
     }
 
@@ -68,4 +70,4 @@ def test_amd_has_its_own_variable():
     ],
 )
 def test_a_job_gets_only_the_slices_that_it_asked_for(wanted, allowed, handed):
-    assert select(SLICED, wanted, allowed, {}).env() == {"CUDA_VISIBLE_DEVICES": handed}
+    assert select_gpus(SLICED, wanted, allowed, {}).env() == {"CUDA_VISIBLE_DEVICES": handed}

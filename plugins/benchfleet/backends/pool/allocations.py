@@ -17,7 +17,7 @@ QUEUE_POLL_S = 10
 # An idle cluster grants a request at once, and then each second of polling would be dead time.
 _QUICK_POLL_S, _QUICK_FOR_S = 1, 20
 _PREPARATION_S = 120
-WAITING = "Waiting in the queue"
+QUEUE_LOG_PREFIX = "Waiting in the queue"
 """How a step's log begins each line that has the scheduler's reason."""
 
 
@@ -78,7 +78,7 @@ class Allocations:
             poll_s = _QUICK_POLL_S if is_new else QUEUE_POLL_S
             if allocation.reason != told:
                 told = allocation.reason
-                tell(f"{WAITING} of {self._name} as {allocation.id}: {told}\n")
+                tell(f"{QUEUE_LOG_PREFIX} of {self._name} as {allocation.id}: {told}\n")
             if time.time() > allocation.claim.queue_timeout_at:
                 if (now := self.of_trial(trial_id, 0)) and now.state != "waiting":
                     continue

@@ -8,7 +8,7 @@ from typing import TypeVar
 from uuid import uuid4
 
 from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interrupted, StepLog
-from benchfleet.backends.driver import patiently
+from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.backends.gang import Gang, Member
 from benchfleet.backends.pool.allocations import Allocations
 from benchfleet.backends.pool.scheduler import Allocation, Scheduler
@@ -19,7 +19,7 @@ from benchfleet.schema.raw_format import MEASUREMENT_FILE, RECORD_FILE, decode, 
 from benchfleet.schema.record import Record
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.desk import Ending, Step
+from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.spec import Placement, TrialSpec
 
@@ -54,12 +54,12 @@ class Pool:
         if (allocation := self.allocations.running(allocation)).state == "running":
             self._start(allocation, spec, step)
 
-    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         try:
             return self._follow(trial_id, step, log, stop)
         except HostUnavailable as error:
             if step == "restore" and not isinstance(error, HostUnreachable) and not self._is_held(trial_id):
-                return Ending()  # What the trial had changed there has gone with its allocation.
+                return StepResult()  # What the trial had changed there has gone with its allocation.
             if trial_id in self._withdrawn:
                 raise TrialNotRun(self._withdrawn[trial_id]) from None
             raise
@@ -98,7 +98,7 @@ class Pool:
         finally:
             self.allocations.give_back(trial_id)
 
-    def restore(self, cancelling: str | None = None) -> Ending:
+    def restore(self, cancelling: str | None = None) -> StepResult:
         problems, uncollected = list[str](), dict[str, str]()
         for allocation in (it for it in self.allocations.listed() if it.state == "running"):
             with suppress(Interrupted):
@@ -106,7 +106,7 @@ class Pool:
                 problems += ending.problems
                 uncollected |= ending.uncollected
                 self._seen_in |= dict.fromkeys(ending.uncollected, allocation)
-        return Ending(problems=problems, uncollected=uncollected)
+        return StepResult(problems=problems, uncollected=uncollected)
 
     def _start(self, allocation: Allocation, spec: TrialSpec, step: Step) -> None:
         placement = (spec.placement or Placement()).model_copy(
@@ -115,7 +115,7 @@ class Pool:
         placed = spec.model_copy(update={"placement": placement})
         self._on(allocation, lambda gang: gang.start(placed, step))
 
-    def _follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def _follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         if (allocation := self.allocations.granted(trial_id, log.echo, stop)) is None:
             return None
         watched_s = time.monotonic()
@@ -152,7 +152,7 @@ class Pool:
                 raise
 
         try:
-            return patiently(attempt, self._entry.down_after_s, stop)
+            return retry_while_unreachable(attempt, self._entry.down_after_s, stop)
         except HostUnreachable as error:
             if stop():
                 raise

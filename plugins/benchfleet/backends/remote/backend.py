@@ -16,7 +16,7 @@ from benchfleet.settings import Settings
 from benchfleet.suite.base import digest
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.placeholders import names_in
-from benchfleet.trial.desk import Ending, Step
+from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.remote import own_home
 from benchfleet.trial.spec import TrialSpec
@@ -54,14 +54,14 @@ class RemoteBackend:
                 self._update(originals[key], copy, answer["manifests"][copy], spec.defined_in)
             self._ask("start", **request, copies=[])
 
-    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> Ending | None:
+    def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         request = {"verb": "follow", "trial_id": trial_id, "step": step, "offset": log.offset}
         with suppress(Stopped), self._serving(request, stop=stop) as (call, answer):
             call.is_following = True
             while "log" in answer:
                 log.add(answer["log"], answer["offset"])
                 answer = self._checked(call.answer(stop))
-            return Ending(**answer["ending"])
+            return StepResult(**answer["ending"])
         return None
 
     def cancel(self, trial_id: str, reason: str) -> None:
@@ -81,11 +81,11 @@ class RemoteBackend:
         answer = self._ask("diagnose", entry=self._entry.model_dump(mode="json", exclude={"hours"}))
         return [Check(**check) for check in answer["checks"]]
 
-    def restore(self, cancelling: str | None = None) -> Ending:
-        return Ending(**self._ask("restore", cancelling=cancelling)["ending"])
+    def restore(self, cancelling: str | None = None) -> StepResult:
+        return StepResult(**self._ask("restore", cancelling=cancelling)["ending"])
 
     def _update(self, folder: Path, copy: str, on_host: dict[str, str], defined_in: Path | None) -> None:
-        wanted = folders.manifest(folder, self._settings, [defined_in] if defined_in else [])
+        wanted = folders.folder_manifest(folder, self._settings, [defined_in] if defined_in else [])
         changed = [name for name, state in wanted.items() if on_host.get(name) != state]
         if wanted != on_host or not wanted:
             log.info("Copying %d files of %s to %s", len(changed), folder, self._name)

@@ -11,7 +11,7 @@ from benchfleet.schema.answer import Reading
 from benchfleet.schema.metrics import Metric
 from benchfleet.stats.betting import FEWEST_PAIRS, side_of
 from benchfleet.suite.campaign import Campaign
-from benchfleet.suite.experiment import Place
+from benchfleet.suite.experiment import GridCell
 
 Standing = Literal["open", "passed", "worse", "crashes", "hopeless"]
 # A baseline that has failed so often, and never run, is broken.
@@ -73,7 +73,7 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
         return []
     number, case = min(waiting)
     sides = random.Random(f"{campaign.seed}/{case}/{number}").sample([0, 1], 2)
-    return [experiment.position(Place(number, case, side)) for side in sides]
+    return [experiment.position(GridCell(number, case, side)) for side in sides]
 
 
 def contests(campaign: Campaign, readings: Sequence[Reading]) -> list[Contest]:

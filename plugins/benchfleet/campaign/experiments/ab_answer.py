@@ -21,7 +21,7 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
 from benchfleet.suite.names import case_name
 
-ROWS = TypeAdapter(list[Comparison])
+COMPARISON_ROWS = TypeAdapter(list[Comparison])
 _RATIOS = ("ratio", "ratio_low", "ratio_high")
 _DIFFERENCES = ("difference", "difference_low", "difference_high")
 _LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper", "gpu_name")
@@ -47,7 +47,7 @@ def conclude(
         conclusion, summary = _of_a_night(campaign, conclusion, rows[0], baselines)
     else:
         summary = _of_a_gate(campaign, conclusion, rows)
-    return conclusion, summary, ROWS.dump_python(rows, mode="json")
+    return conclusion, summary, COMPARISON_ROWS.dump_python(rows, mode="json")
 
 
 def _of_a_gate(campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison]) -> str:

@@ -8,27 +8,27 @@ from benchfleet.errors import BadInput, BenchfleetError, suggest
 from benchfleet.schema.answer import ExperimentKind
 from benchfleet.settings import Settings
 from benchfleet.suite.base import next_occurrence
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import (
+    DEFAULT_MAX_TRIALS,
     FIELD_PREFIX,
-    USUAL_TRIALS,
     Experiment,
     ExperimentRequest,
     Side,
     counterparts,
 )
 from benchfleet.suite.matrix import names_used
-from benchfleet.suite.placeholders import means
+from benchfleet.suite.placeholders import denotes
 from benchfleet.suite.resources import Repository
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.yaml_file import to_block
-from benchfleet.trial.resources.commits import first_parents
+from benchfleet.suite.yaml_file import validate_block
+from benchfleet.trial.resources.commits import first_parent_commits
 from benchfleet.trial.resources.credentials import redact
-from benchfleet.trial.resources.declared import filled
+from benchfleet.trial.resources.declared import fill_resource
 from benchfleet.trial.resources.site import Site
 
-Planner = Callable[[Suite, Request], Campaign]
+Planner = Callable[[Suite, CampaignRequest], Campaign]
 
 
 def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
@@ -38,11 +38,11 @@ def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
         for name, value in form.items()
         if name.startswith(FIELD_PREFIX) and value not in ("", [])
     }
-    return to_block(fields, ExperimentRequest) if fields else None
+    return validate_block(fields, ExperimentRequest) if fields else None
 
 
 def plan_experiment(
-    settings: Settings, suite: Suite, request: Request, asked: ExperimentRequest, plan: Planner
+    settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
 ) -> Campaign:
     """A bisection has only its ends until `with_commits`."""
     budget_s = asked.time_budget_s or suite.time_budget_s
@@ -68,10 +68,10 @@ def with_commits(campaign: Campaign, values: dict[str, Any], site: Site) -> Camp
     if (experiment := campaign.experiment) is None or experiment.kind != "bisect":
         return campaign
     case, name, (good, bad) = campaign.cases[0], experiment.varied, experiment.sides
-    resource = filled(case.suite.resources[name], case.values | values)
+    resource = fill_resource(case.suite.resources[name], case.values | values)
     assert isinstance(resource, Repository)
     try:
-        commits = first_parents(resource, good.name, bad.name, site)
+        commits = first_parent_commits(resource, good.name, bad.name, site)
     except BenchfleetError as error:
         raise type(error)(redact(f"resource {name}: {error}", site.secrets, resource)) from None
     sides = [Side(name=commit, title=title, pins={name: {"commit": commit}}) for commit, title in commits]
@@ -90,7 +90,7 @@ def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
     )
 
 
-def _ab(suite: Suite, request: Request, asked: ExperimentRequest, plan: Planner) -> Campaign:
+def _ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
     name, _, both = (asked.vary or "").partition("=")
     if len(values := both.split(",")) != 2:
         raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
@@ -108,10 +108,10 @@ def _ab(suite: Suite, request: Request, asked: ExperimentRequest, plan: Planner)
 
 
 def _between_nights(
-    settings: Settings, suite: Suite, request: Request, asked: ExperimentRequest, plan: Planner
+    settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
 ) -> Campaign:
     """The stored trials say which case it is, and where it runs."""
-    from benchfleet.campaign.experiments.nights import Night, moved_repositories
+    from benchfleet.campaign.experiments.nights import StoredTrial, moved_repositories
     from benchfleet.results.around import trials_around
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
@@ -122,7 +122,7 @@ def _between_nights(
     if trial_ids is None:
         change, trial_ids = trials_around(results.select(Filter({"suite": [suite.name]})), asked.change or "")
         asked = asked.model_copy(update={"metric": asked.metric or change.metric})
-    before, after = (Night.of(results, suite.name, trial_id) for trial_id in trial_ids)
+    before, after = (StoredTrial.of(results, suite.name, trial_id) for trial_id in trial_ids)
     own = {"jobs": [after.trial["job"]], "hosts": [after.trial["host"]], "variables": after.variables(suite)}
     campaign = plan(suite, request.model_copy(update=own))
     if not (cases := [case for case in campaign.cases if case.id == after.trial["case_id"]]):
@@ -161,7 +161,7 @@ def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
 
 def _matching(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
     for name, _, text in (condition.partition("=") for condition in where):
-        cases = [case for case in cases if name in case.parameters and means(text, case.parameters[name])]
+        cases = [case for case in cases if name in case.parameters and denotes(text, case.parameters[name])]
         if not cases:
             raise BadInput(f"where: no case is left with {name}={text}; `benchfleet plan` lists them")
     return list(cases)
@@ -185,7 +185,7 @@ def _with(
         sides=sides,
         case_ids=[case.id for case in cases],
         metric=asked.metric,
-        max_trials=asked.max_trials or USUAL_TRIALS[kind],
+        max_trials=asked.max_trials or DEFAULT_MAX_TRIALS[kind],
         **{name: value for name, value in given.items() if value is not None},
         **more,
     )

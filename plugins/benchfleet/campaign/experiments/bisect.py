@@ -18,7 +18,7 @@ from benchfleet.schema.answer import BisectRow, Conclusion, Reading
 from benchfleet.stats.bisection import LEAST_STEP, Search, Step, search
 from benchfleet.suite.base import canonical_json
 from benchfleet.suite.campaign import Campaign
-from benchfleet.suite.experiment import Place, Side
+from benchfleet.suite.experiment import GridCell, Side
 from benchfleet.suite.names import case_name
 
 # A commit that runs, but gives nothing to go by so many times, is skipped like one that fails.
@@ -50,7 +50,9 @@ class Bisection:
         if self._is_fruitless or self._trials.total() >= self._experiment.max_trials:
             return []
         commit = self._search().next_commit
-        return [] if commit is None else [self._experiment.position(Place(self._trials[commit], 0, commit))]
+        return (
+            [] if commit is None else [self._experiment.position(GridCell(self._trials[commit], 0, commit))]
+        )
 
     def conclude(self, why_ended: str) -> tuple[Conclusion, str, list[dict[str, Any]]]:
         found, sides, case = self._search(), self._experiment.sides, self._campaign.cases[0]

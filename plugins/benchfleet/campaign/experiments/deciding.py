@@ -5,7 +5,7 @@ Each kind is imported when it is needed, because Airflow imports this module to 
 
 from collections.abc import Sequence
 
-from benchfleet.campaign.experiments.readings import experiment_of, read
+from benchfleet.campaign.experiments.readings import experiment_of, reading_of
 from benchfleet.schema.answer import Answer, Reading
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import HostProgress
@@ -30,7 +30,7 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
 
     experiment = experiment_of(campaign)
     readings = [
-        read(experiment, position, trial.model_dump(mode="json"))
+        reading_of(experiment, position, trial.model_dump(mode="json"))
         for position, trial in zip(progress.chosen, validated, strict=True)
     ]
     why_ended = f"the budget of {experiment.max_trials} trials is spent"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from benchfleet.campaign.experiments.nights import ELSEWHERE, Night, moved_repositories
+from benchfleet.campaign.experiments.nights import ELSEWHERE, StoredTrial, moved_repositories
 from benchfleet.campaign.experiments.readings import experiment_of
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
@@ -11,7 +11,7 @@ from benchfleet.results.messages import listed
 from benchfleet.results.results import Results
 from benchfleet.schema.answer import Answer
 from benchfleet.stats.suspects import find_suspects
-from benchfleet.store.decisions import Record, decide, read_decisions
+from benchfleet.store.decisions import MarkedChanges, decide, read_decisions
 from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
@@ -30,7 +30,7 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
     # One that no trial has reported yet has no history to look at.
     trials, metrics = selection.histories_with([m for m in confirm.metrics if m in selection.every_metric])
     cases = {case.id: case for case in campaign.cases}
-    seen = set(read_decisions(results.warehouse, "looked_into", Record))
+    seen = set(read_decisions(results.warehouse, "looked_into", MarkedChanges))
     reruns, remarks = 0, {}
     for suspect in find_suspects(trials, campaign.id, metrics, confirm.above_pct):
         good, bad = (trials.iloc[row] for row in (suspect.good_row, suspect.bad_row))
@@ -39,7 +39,7 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
             continue
         between = [good["trial_id"], bad["trial_id"]]
         why_not = _why_no_rerun(
-            cases[bad["case_id"]], *(Night.of(results, campaign.suite.name, t) for t in between)
+            cases[bad["case_id"]], *(StoredTrial.of(results, campaign.suite.name, t) for t in between)
         )
         name = case_name(bad["suite"], bad["job"], bad["parameters"])
         what = f"{name} on {bad['host']}, {suspect.metric} {suspect.change_pct:+.1f}%"
@@ -54,7 +54,7 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
                     max_trials=confirm.max_trials,
                 )
             )
-            decide(results.warehouse, results.store, "looked_into", {key: Record.now([], what)})
+            decide(results.warehouse, results.store, "looked_into", {key: MarkedChanges.now([], what)})
             reruns += 1
             seen.add(key)
         elif why_not and suspect.is_plain:
@@ -62,7 +62,7 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
             seen.add(key)
     if remarks:
         tell(listed("Worse, and not rerun", list(remarks.values()), "see `benchfleet changes`"))
-        records = {key: Record.now([], remark) for key, remark in remarks.items()}
+        records = {key: MarkedChanges.now([], remark) for key, remark in remarks.items()}
         decide(results.warehouse, results.store, "looked_into", records)
 
 
@@ -78,7 +78,7 @@ def after_experiment(campaign: Campaign, answer: Answer, start: Start) -> None:
             )
 
 
-def _why_no_rerun(case: Case, before: Night, after: Night) -> str | None:
+def _why_no_rerun(case: Case, before: StoredTrial, after: StoredTrial) -> str | None:
     """A rerun has today's job on both sides, and can only put back commits, images and packages."""
     envs = [night.campaign and night.campaign.env_digests.get(case.job.name) for night in (before, after)]
     if (earlier := before.case) and (_definition(earlier) != _definition(case) or envs[0] != envs[1]):

@@ -9,7 +9,7 @@ from typing import Any, Self
 from benchfleet.campaign.records import read_campaign
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.results.results import Results
-from benchfleet.stats.trials import json_object, plain
+from benchfleet.stats.trials import json_object, plain_value
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import Side
@@ -25,7 +25,7 @@ _BUILT = ("image_digest", "packages_sha256")
 
 
 @dataclass(frozen=True)
-class Night:
+class StoredTrial:
     trial: Mapping[str, Any]
     """A row of `results`."""
     campaign: Campaign | None
@@ -36,7 +36,7 @@ class Night:
         found = results.trials(trial_id=trial_id, suite=suite)
         if found.empty:
             raise BadInput(f"the warehouse has no trial {trial_id!r} of the suite {suite}")
-        trial, campaign = {str(name): plain(value) for name, value in found.iloc[0].items()}, None
+        trial, campaign = {str(name): plain_value(value) for name, value in found.iloc[0].items()}, None
         with suppress(BadInput):
             campaign = read_campaign(results.store, trial["campaign_id"])
         return cls(trial, campaign)

@@ -8,7 +8,7 @@ from typing import Any
 from benchfleet.errors import BadInput
 from benchfleet.schema.answer import Reading
 from benchfleet.schema.finding import Finding, verdict_of
-from benchfleet.schema.metrics import Metric, judged_metrics, measured, metric_named
+from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, value_in_summary
 from benchfleet.stats.nights import is_usable
 from benchfleet.stats.throughput_units import (
     RATE_COLUMNS,
@@ -18,7 +18,7 @@ from benchfleet.stats.throughput_units import (
     why_samples_differ,
 )
 from benchfleet.suite.campaign import Campaign
-from benchfleet.suite.experiment import USUAL_METRICS, Experiment
+from benchfleet.suite.experiment import DEFAULT_METRICS, Experiment
 from benchfleet.suite.suite import Suite
 
 # If so many trials that ended well give nothing to go by, more of them won't.
@@ -41,7 +41,7 @@ def directed_metric(suite: Suite, name: str) -> Metric:
     return metric
 
 
-def read(experiment: Experiment, position: int, summary: Mapping[str, Any] | None) -> Reading:
+def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any] | None) -> Reading:
     """`summary` is of the trial's measurement. Before validation, it has only the host's findings."""
     if summary is None:
         return Reading(position=position, why_unusable="it gave no measurement")
@@ -51,7 +51,7 @@ def read(experiment: Experiment, position: int, summary: Mapping[str, Any] | Non
         why = f"{status or 'unreadable'}: {summary['status_reason'] or 'no reason was recorded'}"
     elif not is_usable(status, verdict_of(findings)):
         why = next(f"{found.code}: {found.evidence}" for found in findings if found.verdict != "trusted")
-    values = {metric_named(name).name: measured(summary, name) for name in _metric_names(experiment)}
+    values = {metric_named(name).name: value_in_summary(summary, name) for name in _metric_names(experiment)}
     return Reading(
         position=position,
         failed=status not in ("succeeded", "cancelled", None),
@@ -123,4 +123,4 @@ def commonest(reasons: Iterable[str | None]) -> str | None:
 
 
 def _metric_names(experiment: Experiment) -> Sequence[str]:
-    return [experiment.metric] if experiment.metric else USUAL_METRICS
+    return [experiment.metric] if experiment.metric else DEFAULT_METRICS

@@ -8,7 +8,7 @@ from benchfleet.errors import BadInput
 from benchfleet.results.around import trials_around
 from benchfleet.results.filters import Filter
 from benchfleet.results.results import Results
-from benchfleet.results.why.side import Side
+from benchfleet.results.why.side import TrialEvidence
 from benchfleet.results.why.steps import LEAST_ON_GPU, LEAST_ON_HOST, Cause, kernel_leads, step_causes
 
 COLUMNS = ("kind", "name", "before", "after", "share_pct")
@@ -23,12 +23,12 @@ class Explanation:
     missing: list[str]
 
 
-def sides_of_change(results: Results, change_id: str, among: Filter) -> tuple[Side, Side]:
+def sides_of_change(results: Results, change_id: str, among: Filter) -> tuple[TrialEvidence, TrialEvidence]:
     _, (before, after) = trials_around(results.select(among), change_id)
-    return Side.in_warehouse(results, before), Side.in_warehouse(results, after)
+    return TrialEvidence.in_warehouse(results, before), TrialEvidence.in_warehouse(results, after)
 
 
-def explain(a: Side, b: Side) -> Explanation:
+def explain(a: TrialEvidence, b: TrialEvidence) -> Explanation:
     step_s = (a.step_s, b.step_s) if a.step_s and b.step_s else None
     causes = list(step_causes(a, b, step_s)) if step_s else []
     if step_s and (a.trial.stopped_when_measured or b.trial.stopped_when_measured or not b.trial.steps):
@@ -56,7 +56,7 @@ def explain(a: Side, b: Side) -> Explanation:
     return Explanation(summary, rows + [(*lead[:4], None) for lead in leads], list(_missing(a, b)))
 
 
-def _parts_of_the_run(a: Side, b: Side, duration_s: float) -> Iterator[Cause]:
+def _parts_of_the_run(a: TrialEvidence, b: TrialEvidence, duration_s: float) -> Iterator[Cause]:
     before, after = _parts_s(a, b), _parts_s(b, a)
     for kind, name in dict.fromkeys((*before, *after)):
         before_s, after_s = before.get((kind, name), 0), after.get((kind, name), 0)
@@ -66,7 +66,7 @@ def _parts_of_the_run(a: Side, b: Side, duration_s: float) -> Iterator[Cause]:
         yield Cause("work", "steps", a.trial.steps, b.trial.steps, (b.trial.steps - a.trial.steps) * a.step_s)
 
 
-def _parts_s(side: Side, other: Side) -> dict[tuple[str, str], float]:
+def _parts_s(side: TrialEvidence, other: TrialEvidence) -> dict[tuple[str, str], float]:
     trial, parts_s = side.trial, dict[tuple[str, str], float]()
     if trial.first_step_s and trial.steps and side.step_s and other.trial.first_step_s and other.step_s:
         rest_s = (trial.duration_s or 0) - trial.first_step_s - (trial.steps - 1) * side.step_s
@@ -79,7 +79,7 @@ def _parts_s(side: Side, other: Side) -> dict[tuple[str, str], float]:
     return parts_s
 
 
-def _leads(a: Side, b: Side, besides: set[str]) -> Iterator[Cause]:
+def _leads(a: TrialEvidence, b: TrialEvidence, besides: set[str]) -> Iterator[Cause]:
     if a.trial.gpu_throttled_s or b.trial.gpu_throttled_s:
         yield Cause("clocks", "gpu_throttled_s", a.trial.gpu_throttled_s, b.trial.gpu_throttled_s)
     for name in ("samples_per_step", "tokens_per_step", "flops_per_step"):
@@ -98,12 +98,12 @@ def _leads(a: Side, b: Side, besides: set[str]) -> Iterator[Cause]:
             yield Cause("environment", name, before.get(name), after.get(name))
 
 
-def _words_beyond(side: Side, other: Side) -> str | None:
+def _words_beyond(side: TrialEvidence, other: TrialEvidence) -> str | None:
     runs = SequenceMatcher(None, side.command, other.command).get_opcodes()
     return " ".join(word for how, i, j, _, _ in runs if how != "equal" for word in side.command[i:j]) or None
 
 
-def _missing(a: Side, b: Side) -> Iterator[str]:
+def _missing(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
     for side in (a, b):
         trial = side.trial
         if trial.status not in ("succeeded", None):

@@ -19,14 +19,14 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import GPU_SAMPLES, MEASUREMENT_FILE, PROBE_FILE, TRACE_FILE, decode
 from benchfleet.store.warehouse.schema import trials
 from benchfleet.trial.probe.inside.steady import steady_state
-from benchfleet.trial.probe.inside.steps import Step, mean, quantile
-from benchfleet.trial.probe.ranks import Rank, ranks_from
+from benchfleet.trial.probe.inside.steps import Step, mean_per_step, weighted_quantile
+from benchfleet.trial.probe.ranks import Rank, parse_ranks
 
 _UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error)
 
 
 @dataclass
-class Side:
+class TrialEvidence:
     trial: Measurement
     rank: Rank | None = None
     """The first, which is the one that is profiled."""
@@ -60,7 +60,7 @@ class Side:
         side = cls(trial)
         with suppress(*_UNREADABLE):
             with opened(PROBE_FILE) as file:
-                side.rank = rank = ranks_from(line.decode() for line in file)[0]
+                side.rank = rank = parse_ranks(line.decode() for line in file)[0]
             side.steady = steady_state(rank.timed).steps if trial.step_time_p50_s else []
             if rank.profiled_steps:
                 with opened(TRACE_FILE) as file, gzip.open(file) as trace:
@@ -80,7 +80,11 @@ class Side:
 
     @property
     def step_s(self) -> float | None:
-        return mean(self.steady, lambda step: step.time_s) if self.steady else self.trial.step_time_p50_s
+        return (
+            mean_per_step(self.steady, lambda step: step.time_s)
+            if self.steady
+            else self.trial.step_time_p50_s
+        )
 
     @property
     def wait_s(self) -> float:
@@ -91,8 +95,8 @@ class Side:
         """What a minority of slow steps adds to the mean, apart from waiting for data."""
         if not self.steady:
             return 0
-        usual_s = quantile(((step.time_s - step.wait_s, step.steps) for step in self.steady), 0.5)
-        return max(mean(self.steady, lambda step: step.time_s - step.wait_s) - usual_s, 0)
+        usual_s = weighted_quantile(((step.time_s - step.wait_s, step.steps) for step in self.steady), 0.5)
+        return max(mean_per_step(self.steady, lambda step: step.time_s - step.wait_s) - usual_s, 0)
 
     @property
     def command(self) -> list[str]:

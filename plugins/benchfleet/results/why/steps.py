@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from benchfleet.results.why.profile import COMMUNICATION, Profile
-from benchfleet.results.why.side import Side
+from benchfleet.results.why.side import TrialEvidence
 
 LEAST_ON_GPU = 0.02
 """Of a step. A GPU takes the same time for the same kernels, to well within this."""
@@ -27,7 +27,7 @@ def _timed(kind: str, name: str, before_s: float, after_s: float) -> Cause:
     return Cause(kind, name, before_s, after_s, after_s - before_s)
 
 
-def step_causes(a: Side, b: Side, step_s: tuple[float, float]) -> Iterator[Cause]:
+def step_causes(a: TrialEvidence, b: TrialEvidence, step_s: tuple[float, float]) -> Iterator[Cause]:
     """Those that stand out from the noise. Their costs are per step."""
     shorter_s = min(step_s)
     if abs(b.wait_s - a.wait_s) >= _LEAST_WAIT * shorter_s:
@@ -83,7 +83,7 @@ def _operators(a: Profile, b: Profile) -> Iterator[Cause]:
         yield _timed(kind, name, a.operators_s.get(name, 0), b.operators_s.get(name, 0))
 
 
-def _settings(a: Side, b: Side, of_a: Profile, of_b: Profile) -> Iterator[Cause]:
+def _settings(a: TrialEvidence, b: TrialEvidence, of_a: Profile, of_b: Profile) -> Iterator[Cause]:
     """What makes many operators slower at once. Their own rows follow."""
     before, after = a.surroundings, b.surroundings
     for setting, signs in _TF32_APPLIES_TO.items():

@@ -42,14 +42,14 @@ def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
             continued_ids |= note_first_conditions(connection, batch) | note_renames(connection, batch)
         # Roughly in the order of time, and so of the indexes.
         for campaign_id in sorted(campaign_ids | continued_ids):
-            settle(connection, campaign_id, warehouse.unstable_pct, campaign_id in campaign_ids)
+            refresh_campaign(connection, campaign_id, warehouse.unstable_pct, campaign_id in campaign_ids)
     return changed
 
 
 def derive_again(connection: sa.Connection, unstable_pct: float) -> None:
     """After a migration: the histories and summaries of every stored trial."""
     for campaign_id in sorted(connection.scalars(sa.select(schema.trials.c.campaign_id).distinct())):
-        settle(connection, campaign_id, unstable_pct)
+        refresh_campaign(connection, campaign_id, unstable_pct)
 
 
 def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
@@ -208,7 +208,7 @@ def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -
     return [ids[reasons] for reasons in reason_sets]
 
 
-def settle(
+def refresh_campaign(
     connection: sa.Connection, campaign_id: str, unstable_pct: float, has_changed: bool = True
 ) -> None:
     """Brings up to date what follows from more than a trial's own files."""

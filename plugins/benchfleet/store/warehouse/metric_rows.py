@@ -46,7 +46,7 @@ def rows_of_metric(
     return connection.execute(query.where(trial_metrics.c.name == name, *of_trials)).all()
 
 
-def own_rows(warehouse: Warehouse, trial_id: str) -> Sequence[Any]:
+def own_metrics_of(warehouse: Warehouse, trial_id: str) -> Sequence[Any]:
     query = trial_metrics.select().where(trial_metrics.c.trial_id == trial_id, trial_metrics.c.is_own)
     with warehouse.reading() as connection:
         return connection.execute(query.order_by(trial_metrics.c.name)).all()

@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, BaseModel
 from benchfleet.schema.answer import AbRow, BisectRow, ExperimentRecord
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Action, Epoch, GpuResult, NodeResult, Phase
-from benchfleet.schema.metrics import OF_THE_WHOLE_RUN
+from benchfleet.schema.metrics import WHOLE_RUN_METRICS
 from benchfleet.schema.outcome import CampaignRecord, Stop
 from benchfleet.schema.remarks import Annotation, Exclusion
 from benchfleet.schema.result import Result
@@ -69,7 +69,7 @@ trials = sa.Table(
 
 def as_judged(name: str) -> sa.ColumnElement[Any]:
     """A column of `trials`, without the totals of trials that were stopped when measured."""
-    if name not in OF_THE_WHOLE_RUN:
+    if name not in WHOLE_RUN_METRICS:
         return trials.c[name]
     return sa.case((trials.c.stopped_when_measured.is_not(True), trials.c[name])).label(name)
 

@@ -18,7 +18,7 @@ from benchfleet.schema.record import Record
 from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.node_details import ByNode, describe, named
 from benchfleet.trial.figures.own_metrics import combine_own_metrics
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.figures.totals import Rows, sum_if_all
 
 _SUMMED = [name for name, metric in METRICS.items() if metric.unit in ("J", "W", "USD", "g")]
@@ -39,17 +39,17 @@ _SAME_TIME_S = 1e-6
 
 
 @dataclass(frozen=True)
-class Part:
+class NodeFigures:
     """What one node left."""
 
     measured: Measurement
     """From its own files alone."""
     raw: tuple[Record, Rows] | None = None
-    progress: Progress | None = None
+    progress: JobReport | None = None
     """None where its events are cut."""
 
 
-def combined(parts: Sequence[Part | None]) -> Measurement:
+def combine_nodes(parts: Sequence[NodeFigures | None]) -> Measurement:
     """`parts` are by rank, with None for a node whose folder is missing. It reads nothing else."""
     found = [part for part in parts if part]
     by_name = dict(zip((found[0].measured.nodes or "").split(","), parts))
@@ -70,24 +70,24 @@ def combined(parts: Sequence[Part | None]) -> Measurement:
     return result
 
 
-def _first_with(parts: Sequence[Part], *fields: str) -> Part:
+def _first_with(parts: Sequence[NodeFigures], *fields: str) -> NodeFigures:
     return next((part for name in fields for part in parts if getattr(part.measured, name)), parts[0])
 
 
-def _shares(parts: Mapping[str, Part | None], reporter: Part) -> dict[str, Measurement | None]:
+def _shares(parts: Mapping[str, NodeFigures | None], reporter: NodeFigures) -> dict[str, Measurement | None]:
     """Each node's figures, as if the reporter's lines had been its own. None where it has none.
 
     Rates are those of the whole job, so that the nodes' energies per step or token add up.
     """
     found = [reporter, *(part for part in parts.values() if part and part is not reporter)]
-    progress = copy(reporter.progress or Progress())
+    progress = copy(reporter.progress or JobReport())
     progress.ranks = [rank for part in found if part.progress for rank in part.progress.ranks]
     all_gpus = {
         "gpu_count": sum_if_all([part.measured.gpu_count if part else None for part in parts.values()]),
         "gpu_name": ", ".join(sorted({part.measured.gpu_name or "" for part in found})) or None,
     }
 
-    def share(part: Part | None) -> Measurement | None:
+    def share(part: NodeFigures | None) -> Measurement | None:
         if part is None or part.raw is None or reporter.raw is None:
             return None
         if part is reporter and part.progress is None:

@@ -10,10 +10,10 @@ from benchfleet.schema.metrics import MOST_OWN_METRICS
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.cut_short import until
 from benchfleet.trial.figures.energy import GpuEnergy
-from benchfleet.trial.figures.incidents import incident, incidents_of, unseen_exit
-from benchfleet.trial.figures.pace import NEEDS_PROBE, Pace, fill_pace, pace_by_best_method
-from benchfleet.trial.figures.probed import Probed
-from benchfleet.trial.figures.progress import RUNNING_TOTAL, Progress
+from benchfleet.trial.figures.incidents import findings_of_raw_files, make_finding, unseen_exit
+from benchfleet.trial.figures.pace import NEEDS_PROBE, SteadyRates, fill_pace, pace_by_best_method
+from benchfleet.trial.figures.probed import ProbedSteps
+from benchfleet.trial.figures.progress import RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.totals import (
     Rows,
     Timeline,
@@ -30,7 +30,7 @@ _JOULES_PER_KWH = 3.6e6
 _LEAST_CPU_TIME_S = 1.0
 
 
-def derive(record: Record, rows: Rows, progress: Progress) -> Measurement:
+def derive(record: Record, rows: Rows, progress: JobReport) -> Measurement:
     """It reads nothing but its arguments, so the host and a later `rebuild` get the same answer."""
     if unseen := unseen_exit(record):
         measurement = record.described.model_copy(deep=True)
@@ -39,28 +39,30 @@ def derive(record: Record, rows: Rows, progress: Progress) -> Measurement:
         return measurement
     pace, probed = progress.rates.pace(record.described.gpu_count, progress.phases), None
     if record.probe is not None:
-        probed = Probed(progress.ranks, record)
+        probed = ProbedSteps(progress.ranks, record)
         pace = pace_by_best_method(record.probe, probed.pace(), pace)
         record = until(probed.measured_at_s, record, rows) if probed.measured_at_s else record
     figures = _Figures(record, rows, progress, pace, is_stopped=bool(probed and probed.measured_at_s))
     measurement = figures.filled()
-    measurement.findings += incidents_of(record, figures.timeline, progress)
+    measurement.findings += findings_of_raw_files(record, figures.timeline, progress)
     if probed:
         probed.describe(measurement)
     if measurement.throughput is None and (parser := record.heard.better_parser):
         measurement.unmeasured["throughput"] = why = (
             f"No throughput was read. The log is for `parser: {parser}`."
         )
-        measurement.findings.append(incident("no_throughput", why))
+        measurement.findings.append(make_finding("no_throughput", why))
     if dropped := progress.own_metrics.fill(measurement):
         evidence = f"A trial keeps {MOST_OWN_METRICS} metrics. The first that was not kept is {dropped[0]}."
-        measurement.findings.append(incident("too_many_metrics", evidence))
+        measurement.findings.append(make_finding("too_many_metrics", evidence))
     measurement.explain_nulls("Not measured.")
     return measurement
 
 
 class _Figures:
-    def __init__(self, record: Record, rows: Rows, progress: Progress, pace: Pace, is_stopped: bool) -> None:
+    def __init__(
+        self, record: Record, rows: Rows, progress: JobReport, pace: SteadyRates, is_stopped: bool
+    ) -> None:
         self._result, self._record, self._progress = record.described.model_copy(deep=True), record, progress
         self._no_gpu = None if record.gpus else record.why_no_gpu
         self._marks = placed_marks(progress, record.started_s, record.duration_s)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchfleet.schema.record import Heard
-from benchfleet.trial.figures.progress import RUNNING_TOTAL, Progress
+from benchfleet.schema.record import ParseStats
+from benchfleet.trial.figures.progress import RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.reported_rates import RATE_KEYS
 
 # Leaving out this share of the throughputs moves the median by at most one percentile.
 _HARMLESS_LOST_SHARE = 0.02
 
 
-def doubts_of(progress: Progress, heard: Heard, duration_s: float | None) -> Iterator[tuple[str, str]]:
+def findings_of_report(
+    progress: JobReport, heard: ParseStats, duration_s: float | None
+) -> Iterator[tuple[str, str]]:
     """Each finding's code and evidence."""
     scores, throughput = progress.scores, progress.throughput(duration_s)
     if count := heard.unreadable_lines:
@@ -54,7 +56,7 @@ def doubts_of(progress: Progress, heard: Heard, duration_s: float | None) -> Ite
         yield "loss_diverged", "The job's last loss was not a finite number."
 
 
-def _biases(key: str, lost_count: int, progress: Progress) -> bool:
+def _biases(key: str, lost_count: int, progress: JobReport) -> bool:
     """Whether the trial has a figure that the lost values of this key could have changed."""
     counted, scores = progress.counted_throughputs.count, progress.scores
     has_work = bool(progress.marks or progress.samples or counted)

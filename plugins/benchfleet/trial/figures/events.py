@@ -10,8 +10,8 @@ from pathlib import Path
 from benchfleet.schema.event import Event
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
-from benchfleet.trial.figures.progress import Progress
-from benchfleet.trial.probe.ranks import ranks_in
+from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.probe.ranks import read_ranks
 
 _DEFAULTS = vars(Event())
 
@@ -40,20 +40,20 @@ class EventLog:
             self.is_cut = True
 
 
-def progress_in(path_of: Callable[[str], Path], record: Record) -> Progress | None:
+def read_job_report(path_of: Callable[[str], Path], record: Record) -> JobReport | None:
     """None if the host could not keep all of the job's events."""
     if record.heard.events_are_cut:
         return None
     if record.events_sha256 not in (None, sha256_of(path := path_of(EVENTS_FILE))):
         raise DamagedFile(f"the checksum of {path.name} differs")
     with path.open(encoding="ascii") as lines:
-        progress = replayed(lines, record.described.target_accuracy)
-    progress.ranks = ranks_in(path_of(PROBE_FILE), record)
+        progress = replay_events(lines, record.described.target_accuracy)
+    progress.ranks = read_ranks(path_of(PROBE_FILE), record)
     return progress
 
 
-def replayed(lines: Iterable[str], target_accuracy: float | None) -> Progress:
-    progress = Progress(target_accuracy)
+def replay_events(lines: Iterable[str], target_accuracy: float | None) -> JobReport:
+    progress = JobReport(target_accuracy)
     for at_s, timed_by_job, reported in map(json.loads, lines):
         progress.add(Event(**reported), at_s, timed_by_job)
     return progress

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from benchfleet.schema.finding import Finding, Verdict
 from benchfleet.schema.record import GpuRecord, Record
-from benchfleet.trial.figures.doubts import doubts_of
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.doubts import findings_of_report
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.figures.totals import Timeline
 
 _HARMLESS_PAUSE_SHARE = 0.01
@@ -15,7 +15,7 @@ _HARMLESS_PAUSE_SHARE = 0.01
 _BRIEF_PAUSE_S = 2.0
 _HARMLESS_BRIEF_PAUSE_SHARE = 0.1
 
-INCIDENTS: dict[str, tuple[Verdict, str]] = {
+FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "stranger_on_gpu": ("suspect", "Reserve the host, or give the job GPUs that nobody else uses."),
     "gpu_processes_unknown": ("suspect", "Give a containerised worker the host's PIDs (`pid: host`)."),
     "gpu_unused": ("rejected", "Check that the framework and the driver match. A CPU job needs `gpus: 0`."),
@@ -70,8 +70,8 @@ INCIDENTS: dict[str, tuple[Verdict, str]] = {
 }
 
 
-def incident(code: str, evidence: str) -> Finding:
-    verdict, remedy = INCIDENTS[code]
+def make_finding(code: str, evidence: str) -> Finding:
+    verdict, remedy = FINDING_KINDS[code]
     return Finding(code=code, verdict=verdict, evidence=evidence, remedy=remedy)
 
 
@@ -80,25 +80,31 @@ def unseen_exit(record: Record) -> Finding | None:
     if record.exit_late_s <= _HARMLESS_PAUSE_SHARE * record.duration_s:
         return None
     span = f"{max(record.duration_s - record.exit_late_s, 0):.1f} to {record.duration_s:.1f} s"
-    return incident("exit_unseen", f"The job ended while benchfleet was suspended, after {span}.")
+    return make_finding("exit_unseen", f"The job ended while benchfleet was suspended, after {span}.")
 
 
-def incidents_of(record: Record, timeline: Timeline, progress: Progress) -> Iterator[Finding]:
+def findings_of_raw_files(record: Record, timeline: Timeline, progress: JobReport) -> Iterator[Finding]:
     """Those that follow from the raw files. The host adds its own to the record."""
     for card in record.gpus:
         for code, evidence in (*_of_users(card, record), *_of_hardware(card, record)):
-            yield incident(code, f"GPU {card.index} {evidence}")
+            yield make_finding(code, f"GPU {card.index} {evidence}")
     for card, energy in zip(record.meters, timeline.per_gpu):
         if energy.counter_fault:
-            yield incident("energy_counter_fault", f"GPU {card.index} has a fault: {energy.counter_fault}")
+            yield make_finding(
+                "energy_counter_fault", f"GPU {card.index} has a fault: {energy.counter_fault}"
+            )
     brief_pause_s = min(_BRIEF_PAUSE_S, _HARMLESS_BRIEF_PAUSE_SHARE * record.duration_s)
     if record.paused_s > max(brief_pause_s, _HARMLESS_PAUSE_SHARE * record.duration_s):
-        yield incident("suspended", f"For {record.paused_s:.1f} s, no sensor and no output was read.")
+        yield make_finding("suspended", f"For {record.paused_s:.1f} s, no sensor and no output was read.")
     if record.job_was_stopped:
-        yield incident("suspended", "A signal stopped the job for a while, and that time counts as its own.")
+        yield make_finding(
+            "suspended", "A signal stopped the job for a while, and that time counts as its own."
+        )
     if why := progress.phases.why_unplaced:
-        yield incident("phases_unplaced", why)
-    yield from (incident(*doubt) for doubt in doubts_of(progress, record.heard, record.duration_s))
+        yield make_finding("phases_unplaced", why)
+    yield from (
+        make_finding(*doubt) for doubt in findings_of_report(progress, record.heard, record.duration_s)
+    )
 
 
 def _of_users(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:

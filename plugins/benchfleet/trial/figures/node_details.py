@@ -9,8 +9,8 @@ from typing import Any, Optional
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Action, Measurement, NodeResult
 from benchfleet.schema.metrics import METRICS
-from benchfleet.trial.figures.incidents import incident
-from benchfleet.trial.peers.group import is_second_hand
+from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.trial.peers.group import is_caused_by_peer
 
 ByNode = Mapping[str, Optional[Measurement]]
 """By name, in the order of ranks."""
@@ -53,11 +53,11 @@ def _ending(result: Measurement, found: Mapping[str, Measurement]) -> None:
     ended = {name: part for name, part in found.items() if part.status != "succeeded"}
     if not ended:
         return
-    name = min(ended, key=lambda name: is_second_hand(ended[name].status_reason))
+    name = min(ended, key=lambda name: is_caused_by_peer(ended[name].status_reason))
     first = ended[name]
     result.status, result.exit_code, result.status_reason = first.status, first.exit_code, first.status_reason
     is_everywhere = len(found) > 1 and all(p.status_reason == first.status_reason for p in found.values())
-    if is_second_hand(first.status_reason):  # The node that is to blame left no folder.
+    if is_caused_by_peer(first.status_reason):  # The node that is to blame left no folder.
         result.status = "cancelled"
     elif not is_everywhere:
         result.status_reason = f"{named([name])}: {first.status_reason}"
@@ -99,10 +99,10 @@ def _with_nodes(found: Mapping[str, Measurement], field: str, text: str) -> list
 
 def _doubts(own: ByNode) -> Iterator[Finding]:
     if missing := [name for name, part in own.items() if part is None]:
-        yield incident("node_missing", f"{named(missing)}: {_NO_FOLDER}")
+        yield make_finding("node_missing", f"{named(missing)}: {_NO_FOLDER}")
     counts = {name: part.samples for name, part in own.items() if part and part.samples is not None}
     reporting = [name for name, part in own.items() if part and (part.throughput or part.samples)]
     if len(set(counts.values())) > 1:
-        yield incident("nodes_disagree", f"{named(list(counts))} reported different counts of samples.")
+        yield make_finding("nodes_disagree", f"{named(list(counts))} reported different counts of samples.")
     elif len(reporting) > 1:
-        yield incident("several_nodes", f"{named(reporting)} all reported work. It counts once.")
+        yield make_finding("several_nodes", f"{named(reporting)} all reported work. It counts once.")

@@ -13,7 +13,7 @@ from benchfleet.schema.metrics import LARGEST_OWN_VALUE, MOST_OWN_METRICS, own_m
 # More than are kept, so that a declared metric is not lost behind others that were printed first.
 _MOST_NAMES_FOLLOWED = 100 * MOST_OWN_METRICS
 _NOT_A_NUMBER = f"Its last value was not a number within ±{LARGEST_OWN_VALUE:g}."
-_SILENT = "The job didn't report it."
+NOT_REPORTED = "The job didn't report it."
 
 
 class OwnMetrics:
@@ -33,7 +33,7 @@ class OwnMetrics:
     def fill(self, trial: Measurement) -> list[str]:
         """Returns the names that are past the limit. Declared ones never are."""
         for name in trial.metrics:
-            trial.unmeasured[own_metric(name).name] = _SILENT
+            trial.unmeasured[own_metric(name).name] = NOT_REPORTED
         dropped = []
         for name in sorted(self._last_by_rank, key=lambda name: name not in trial.declared_metrics):
             values = self._last_by_rank[name].values()

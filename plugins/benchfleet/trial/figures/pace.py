@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.metrics import OF_STEPS
+from benchfleet.schema.metrics import STEP_METRICS
 from benchfleet.trial.figures.peaks import PRECISIONS, known_precision, peak_flops_per_s
 
 # A card's energy counter moves about ten times a second.
@@ -15,7 +15,7 @@ NEEDS_PROBE = "The job didn't report it, and has no `probe`."
 
 
 @dataclass
-class Pace:
+class SteadyRates:
     """How a whole job trained once it was warm."""
 
     figures: dict[str, float | None] = field(default_factory=dict)
@@ -38,14 +38,16 @@ class Pace:
         return self.why_null.get(name, self.why_null_otherwise)
 
 
-def pace_by_best_method(options: Mapping[str, float], probed: Pace, reported: Pace) -> Pace:
+def pace_by_best_method(
+    options: Mapping[str, float], probed: SteadyRates, reported: SteadyRates
+) -> SteadyRates:
     """Returns each figure by the first method that has it: stated, probed, or reported by the job.
 
     `options` are the probe's. FLOPs, a precision or a peak that the job prints count as stated.
     """
     stated = {"flops_per_step": reported.figures.get("flops_per_step"), **options}
     figures = {}
-    for name in OF_STEPS:
+    for name in STEP_METRICS:
         values = (method.get(name) for method in (stated, probed.figures, reported.figures))
         figures[name] = next((value for value in values if value is not None), None)
     pace = replace(
@@ -66,7 +68,11 @@ def pace_by_best_method(options: Mapping[str, float], probed: Pace, reported: Pa
 
 
 def fill_pace(
-    result: Measurement, pace: Pace, steady_j: float | None, steady_s: float, usd_per_hour: float | None
+    result: Measurement,
+    pace: SteadyRates,
+    steady_j: float | None,
+    steady_s: float,
+    usd_per_hour: float | None,
 ) -> None:
     """Sets the figures of steps. The job's GPUs used `steady_j` in the pace's spans, of `steady_s`."""
 
@@ -75,7 +81,7 @@ def fill_pace(
         if value is None:
             result.unmeasured[name] = why_null
 
-    for name in OF_STEPS:
+    for name in STEP_METRICS:
         put(name, pace.figures.get(name), pace.why_no(name))
     power_w = steady_j / steady_s if steady_j and steady_s >= _SHORTEST_ENERGY_S else None
     too_short = f"The steady steps were timed for less than {_SHORTEST_ENERGY_S:g} s."
@@ -97,7 +103,7 @@ def fill_pace(
     put("mfu_pct", *_mfu_pct(result, pace))
 
 
-def _mfu_pct(result: Measurement, pace: Pace) -> tuple[float | None, str]:
+def _mfu_pct(result: Measurement, pace: SteadyRates) -> tuple[float | None, str]:
     if not pace.flops_per_s:
         return None, pace.why_no("flops_per_step" if result.flops_per_step is None else "step_time_p50_s")
     precision, peak = known_precision(pace.precision or result.precision), pace.peak_flops_per_s

@@ -11,8 +11,8 @@ from statistics import fmean
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.growth import Growth, growth_of
-from benchfleet.trial.figures.incidents import incident
-from benchfleet.trial.figures.pace import Pace
+from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.trial.figures.pace import SteadyRates
 from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, gave_up
 from benchfleet.trial.probe.inside import steady as rule
 from benchfleet.trial.probe.inside.steps import (
@@ -21,9 +21,9 @@ from benchfleet.trial.probe.inside.steps import (
     EPOCH_START,
     GENERATING,
     Step,
-    mean,
-    quantile,
+    mean_per_step,
     time_quantile_s,
+    weighted_quantile,
 )
 from benchfleet.trial.probe.ranks import Rank
 
@@ -41,7 +41,7 @@ _LEAST_RECOMPILATIONS, _MOST_WARM_UP_COMPILING_STEPS = 2, 5
 _LEAST_JOB_READINGS = 12
 
 
-class Probed:
+class ProbedSteps:
     """Steps are timed on the first rank, since ranks end each step together. Work is added over all."""
 
     def __init__(self, ranks: Sequence[Rank], record: Record) -> None:
@@ -66,8 +66,8 @@ class Probed:
         """When the last measured step ended, if the probe stopped the job."""
         return self._timed[-1].ended_s if self._timed and self._all_ranks[0].is_measured else None
 
-    def pace(self) -> Pace:
-        pace = Pace(why_null_otherwise=self.why_untimed or "Some ranks' steps were not seen.")
+    def pace(self) -> SteadyRates:
+        pace = SteadyRates(why_null_otherwise=self.why_untimed or "Some ranks' steps were not seen.")
         if not self._timed:
             return pace
         first, no_compiling = self._all_ranks[0], self._all_ranks[0].unknown.get("compiling")
@@ -106,7 +106,7 @@ class Probed:
         result.unmeasured["memory_growth_bytes_per_step"] = self.why_untimed or _TOO_FEW_READINGS
         if result.status == "succeeded":
             doubts = [*self._doubts_of_steps(), *self._doubts_of_job(result, growth)]
-            result.findings += [incident(*doubt) for doubt in doubts]
+            result.findings += [make_finding(*doubt) for doubt in doubts]
 
     def _add_loss(self, result: Measurement) -> None:
         """What the job reports itself comes first. Otherwise it is the mean of the ranks' last losses."""
@@ -119,17 +119,18 @@ class Probed:
         else:
             result.unmeasured["loss"] = why = "The last step's loss was not a finite number."
             if not any(finding.code == "loss_diverged" for finding in result.findings):
-                result.findings.append(incident("loss_diverged", why))
+                result.findings.append(make_finding("loss_diverged", why))
 
-    def _add_waiting(self, pace: Pace) -> None:
+    def _add_waiting(self, pace: SteadyRates) -> None:
         shares = [
-            mean(steps, lambda s: s.wait_s) / mean(steps, lambda s: s.time_s) for _, steps in self._ranks
+            mean_per_step(steps, lambda s: s.wait_s) / mean_per_step(steps, lambda s: s.time_s)
+            for _, steps in self._ranks
         ]
         why = gave_up(self._ranks, "waits")
         share = None if why else 100 * max(shares) or None
         pace.put("data_wait_pct", share, why or "The steady steps used no DataLoader.")
 
-    def _add_gpu_memory(self, pace: Pace) -> None:
+    def _add_gpu_memory(self, pace: SteadyRates) -> None:
         """Both figures are those of the worst rank."""
         peaks_bytes = [rank.gpu_allocated_peak_bytes or 0 for rank, _ in self._ranks]
         why = gave_up(self._ranks, "memory") or "No allocator of GPU memory was seen."
@@ -169,7 +170,9 @@ class Probed:
         return {pause: time_s / window_s for pause, time_s in paused_s.items()}
 
     def _lags_s(self) -> list[float]:
-        lags_s = [quantile(((step.lag_s, step.steps) for step in steps), 0.5) for _, steps in self._ranks]
+        lags_s = [
+            weighted_quantile(((step.lag_s, step.steps) for step in steps), 0.5) for _, steps in self._ranks
+        ]
         return lags_s if len(lags_s) > 1 and all(lags_s) else []
 
     def _doubts_of_steps(self) -> Iterator[tuple[str, str]]:

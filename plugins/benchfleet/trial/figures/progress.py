@@ -13,14 +13,14 @@ from benchfleet.trial.figures.phases import WORK_PHASES, Phases
 from benchfleet.trial.figures.repeats import Repeats
 from benchfleet.trial.figures.reported_rates import ReportedRates
 from benchfleet.trial.figures.scores import Scores
-from benchfleet.trial.figures.throughputs import Throughput, Throughputs
+from benchfleet.trial.figures.throughputs import RateSeries, Throughput
 from benchfleet.trial.probe.ranks import Rank
 
 RUNNING_TOTAL = "The job's counts of samples keep rising, as a running total does."
 SILENT = "The job reported no throughput. Try `parser: auto` on its log, or `probe: true` on its script."
 
 
-class Progress:
+class JobReport:
     """Times are seconds on any one clock; None where an event has no usable time."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Progress:
         self._final_is_of_work = False
         self._last_resort: Throughput | None = None
         self._why_unreported: str | None = None
-        self._throughputs: dict[PhaseName, Throughputs] = defaultdict(Throughputs)
+        self._throughputs: dict[PhaseName, RateSeries] = defaultdict(RateSeries)
         self._restart: str | None = None
         self._repeats: dict[tuple[str | None, bool], Repeats] = defaultdict(Repeats)
         self._counting_ranks: set[str] = set()
@@ -101,7 +101,7 @@ class Progress:
         return next((f"The samples of step {step} were reported twice." for step in steps), None)
 
     @property
-    def counted_throughputs(self) -> Throughputs:
+    def counted_throughputs(self) -> RateSeries:
         """Warm-up and evaluation never count, and inference only in a job that reports no training."""
         in_work = self._throughputs[self.phases.work_phase]
         return in_work if in_work.count or self.phases.timed_work() else self._throughputs["setup"]

@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 
 from benchfleet.schema.event import Event, PhaseName
-from benchfleet.trial.figures.pace import Pace
+from benchfleet.trial.figures.pace import SteadyRates
 from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases
-from benchfleet.trial.figures.throughputs import Throughputs
+from benchfleet.trial.figures.throughputs import RateSeries
 
 _MEDIANS = ("tokens_per_s", "step_time_s", "flops_per_step", "tokens_per_s_per_gpu", "flops_per_s_per_gpu")
 RATE_KEYS = (*_MEDIANS, "tokens", "compute_precision", "peak_flops_per_s")
@@ -20,7 +20,7 @@ class _Work:
     """The reports from one kind of phase."""
 
     def __init__(self) -> None:
-        self.values: dict[str, Throughputs] = defaultdict(Throughputs)
+        self.values: dict[str, RateSeries] = defaultdict(RateSeries)
         self.spans_s: list[tuple[float, float]] = []
         self.timed_tokens = 0.0
 
@@ -69,7 +69,7 @@ class ReportedRates:
             continues = work.spans_s and work.spans_s[-1][1] == since_s
             work.spans_s.append((work.spans_s.pop()[0] if continues else since_s, at_s))
 
-    def pace(self, gpu_count: int | None, phases: Phases) -> Pace:
+    def pace(self, gpu_count: int | None, phases: Phases) -> SteadyRates:
         work = self._work.get("train") or self._work.get("inference") or self._work.get("setup") or _Work()
         spans_s = [] if phases.why_unplaced else work.spans_s
         timed_s = sum(end_s - start_s for start_s, end_s in spans_s)
@@ -84,7 +84,7 @@ class ReportedRates:
         flops_per_s = _product(flops_per_step, steps_per_s) or _product(
             work.median("flops_per_s_per_gpu"), gpu_count
         )
-        return Pace(
+        return SteadyRates(
             figures={
                 "step_time_p50_s": step_s,
                 "tokens_per_s": tokens_per_s,

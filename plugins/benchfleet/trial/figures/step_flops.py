@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean, variance
 
 from benchfleet.trial.probe.inside.log import Unknowable
-from benchfleet.trial.probe.inside.steps import RARE_KIND, Count, Step, kinds_of
+from benchfleet.trial.probe.inside.steps import RARE_KIND, FlopCount, Step, count_kinds
 
 _MOST_UNCHECKED_SHARE = _MOST_SAMPLING_ERROR = 0.05
 _MOST_FIT_ERROR, _CLOSE_FIT_ERROR = 0.03, 0.001
@@ -16,12 +16,12 @@ _CALLS, _ELEMENTS, _PAIRS = range(3)
 _FORMULAS = ([_ELEMENTS], [_ELEMENTS, _PAIRS], [_CALLS, _ELEMENTS], [_CALLS, _ELEMENTS, _PAIRS])
 
 
-def mean_flops(counts: Sequence[Count], steps: Sequence[Step]) -> dict[str, float]:
+def mean_flops(counts: Sequence[FlopCount], steps: Sequence[Step]) -> dict[str, float]:
     """Returns them by precision, with each kind of step weighted by how often it came. Raises Unknowable."""
-    by_kind: dict[int, list[Count]] = defaultdict(list)
+    by_kind: dict[int, list[FlopCount]] = defaultdict(list)
     for count in counts:
         by_kind[count.kind].append(count)
-    kinds, all_steps = kinds_of(steps), sum(step.steps for step in steps)
+    kinds, all_steps = count_kinds(steps), sum(step.steps for step in steps)
     counted = {kind: times for kind, times in kinds.items() if kind in by_kind and kind != RARE_KIND}
     flops: Counter[str] = Counter()
     for kind, times in counted.items():
@@ -43,18 +43,18 @@ def mean_flops(counts: Sequence[Count], steps: Sequence[Step]) -> dict[str, floa
     return dict(flops)
 
 
-def _total(count: Count) -> float:
+def _total(count: FlopCount) -> float:
     return sum(count.flops_by_precision.values())
 
 
-def _scaled(counts: Sequence[Count], factor: float) -> Counter[str]:
+def _scaled(counts: Sequence[FlopCount], factor: float) -> Counter[str]:
     flops: Counter[str] = Counter()
     for count in counts:
         flops.update({precision: factor * value for precision, value in count.flops_by_precision.items()})
     return flops
 
 
-def _check_agreement(shares: Sequence[tuple[float, Sequence[Count]]]) -> None:
+def _check_agreement(shares: Sequence[tuple[float, Sequence[FlopCount]]]) -> None:
     """Steps can look alike and differ within, as where a model skips layers. Then the counts are a sample."""
     totals = [(share, list(map(_total, counts))) for share, counts in shares]
     error = sum(share**2 * variance(each) / len(each) for share, each in totals if len(each) > 1) ** 0.5
@@ -62,7 +62,7 @@ def _check_agreement(shares: Sequence[tuple[float, Sequence[Count]]]) -> None:
         raise Unknowable("Steps with inputs of the same shape differ too much in their FLOPs.")
 
 
-def _fitted(counts: Sequence[Count], extent: Sequence[float]) -> float:
+def _fitted(counts: Sequence[FlopCount], extent: Sequence[float]) -> float:
     """Returns the FLOPs at this extent by the formula that fits best, of those that the counts can test."""
     points = {count.extent: _total(count) for count in counts if _total(count) and count.extent.elements}
     sizes = [counted.elements for counted in points] or [0]

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchfleet.trial.figures.pace import Pace
+from benchfleet.trial.figures.pace import SteadyRates
 from benchfleet.trial.figures.step_flops import mean_flops
 from benchfleet.trial.probe.inside.log import Unknowable
-from benchfleet.trial.probe.inside.steps import Size, Step, kinds_of, mean
+from benchfleet.trial.probe.inside.steps import Size, Step, count_kinds, mean_per_step
 from benchfleet.trial.probe.ranks import Rank
 
 _LEAST_FLOPS_SHARE = 0.1
@@ -27,7 +27,7 @@ def gave_up(ranks: Sequence[SteadyRank], part: str) -> str | None:
     return next((rank.unknown[part] for rank, _ in ranks if part in rank.unknown), None)
 
 
-def add_sizes(pace: Pace, ranks: Sequence[SteadyRank]) -> None:
+def add_sizes(pace: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
     fed = [steady for steady in ranks if steady.rank.share.samples]
     # Accelerate can load on one rank for all.
     all_load = all(rank.loader for rank, _ in fed) and not gave_up(fed, "waits")
@@ -50,7 +50,7 @@ def add_sizes(pace: Pace, ranks: Sequence[SteadyRank]) -> None:
     )
 
 
-def add_flops(pace: Pace, ranks: Sequence[SteadyRank]) -> None:
+def add_flops(pace: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
     flops: Counter[str] = Counter()
     try:
         if why := gave_up(ranks, "flops"):
@@ -68,9 +68,9 @@ def add_flops(pace: Pace, ranks: Sequence[SteadyRank]) -> None:
 def _flops(steady: SteadyRank) -> dict[str, float]:
     rank, steps = steady
     stages = {step.stage for step in steps}
-    of_other_models = kinds_of(step for step in rank.timed if step.stage not in stages).keys() - kinds_of(
-        steps
-    )
+    of_other_models = count_kinds(
+        step for step in rank.timed if step.stage not in stages
+    ).keys() - count_kinds(steps)
     if counts := [count for count in rank.counts if count.kind not in of_other_models]:
         return mean_flops(counts, steps)
     if rank.settings.get("compiled") and not rank.is_measured:
@@ -88,12 +88,12 @@ def _why_not_copies(ranks: Sequence[SteadyRank]) -> str | None:
 def _size(steady: SteadyRank, has_loader: bool) -> Size:
     """The model's input is exact, where a loader reads ahead. But a model can be given a batch twice."""
     rank, steps = steady
-    is_model_seen = mean(steps, lambda step: bool(step.model.samples)) >= 0.9
+    is_model_seen = mean_per_step(steps, lambda step: bool(step.model.samples)) >= 0.9
     model = _mean_size(steps, "model") if is_model_seen else Size()
     if "layout" in rank.unknown:
         model = model._replace(samples=0)
     # A loader that only few steps read from gives prompts for rollouts, or whole blocks to be divided.
-    has_loader &= not model.samples or mean(steps, lambda step: bool(step.loader.samples)) >= 0.5
+    has_loader &= not model.samples or mean_per_step(steps, lambda step: bool(step.loader.samples)) >= 0.5
     loaded = _mean_size(steps, "loader") if has_loader else Size()
     collates = rank.loader and rank.loader.collates
     is_other_count = collates and loaded.samples and not 0.75 < model.samples / loaded.samples < 1.33
@@ -103,7 +103,7 @@ def _size(steady: SteadyRank, has_loader: bool) -> Size:
 
 
 def _mean_size(steps: Sequence[Step], field: str) -> Size:
-    return Size(*(_rounded(mean(steps, lambda step: getattr(step, field)[n])) for n in range(3)))  # noqa: B023
+    return Size(*(_rounded(mean_per_step(steps, lambda step: getattr(step, field)[n])) for n in range(3)))  # noqa: B023
 
 
 def _rounded(value: float) -> float:

@@ -22,7 +22,7 @@ class Throughput:
     """What it includes besides training."""
 
 
-class Throughputs:
+class RateSeries:
     """Every value counts towards the median. Keeping one in N would lock onto steps that recur.
 
     When there are too many different values, they are rounded to fewer digits.

@@ -29,7 +29,7 @@ class Tick(NamedTuple):
         return (self.earliest_s + self.latest_s) / 2
 
 
-class Counter(NamedTuple):
+class CounterTicks(NamedTuple):
     ticks: Sequence[Tick] = ()
     still_s: float = 0
     """The longest that it was seen to keep a value."""
@@ -42,22 +42,24 @@ class _Seen(NamedTuple):
     value_j: float
 
 
-def counter_of(readings: Iterable[Reading], tick_s: float) -> Counter:
+def counter_of(readings: Iterable[Reading], tick_s: float) -> CounterTicks:
     seen: list[_Seen] = []
     still_s = 0.0
     for value_j, same in groupby(readings, key=lambda reading: reading[1]):
         times_s = [at_s for at_s, _ in same]
         if seen and value_j < seen[-1].value_j:
-            return Counter(fault=f"The energy counter fell from {seen[-1].value_j:.0f} J to {value_j:.0f} J.")
+            return CounterTicks(
+                fault=f"The energy counter fell from {seen[-1].value_j:.0f} J to {value_j:.0f} J."
+            )
         if (still_s := max(still_s, times_s[-1] - times_s[0])) > _STUCK_AFTER_S:
-            return Counter(fault=f"The energy counter stood still for {still_s:.1f} s.")
+            return CounterTicks(fault=f"The energy counter stood still for {still_s:.1f} s.")
         seen.append(_Seen(times_s[0], times_s[-1], value_j))
     windows = _on_the_beat(seen, tick_s) or list(_as_seen(seen, max(tick_s, 1.1 * still_s)))
     lag_s = _LAG_TICKS * tick_s
     ticks = [
         Tick(window[0] - lag_s, window[1] - lag_s, value.value_j) for window, value in zip(windows, seen)
     ]
-    return Counter(ticks, still_s)
+    return CounterTicks(ticks, still_s)
 
 
 def impossible_rise(ticks: Sequence[Tick], highest_w: float, unseen_s: float) -> str | None:

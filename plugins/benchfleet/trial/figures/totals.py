@@ -12,7 +12,7 @@ from benchfleet.schema.record import Record
 from benchfleet.trial.figures.energy import GpuEnergy, gpu_energy
 from benchfleet.trial.figures.pairs import pairwise
 from benchfleet.trial.figures.phases import Mark
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.sensors.rapl import DOMAINS, Domain
 
 _ROUNDING_S = 0.01
@@ -78,7 +78,7 @@ class Timeline:
         return at_edges_j[self._positions[end_s]] - at_edges_j[self._positions[start_s]]
 
 
-def placed_marks(progress: Progress, started_s: float, duration_s: float) -> list[tuple[Mark, float]]:
+def placed_marks(progress: JobReport, started_s: float, duration_s: float) -> list[tuple[Mark, float]]:
     """Each phase and its start. They cover the whole job, from a `setup` at its start."""
     if progress.phases.why_unplaced or not progress.marks:
         return []
@@ -114,7 +114,7 @@ def phases_of(marks: Sequence[tuple[Mark, float]], timeline: Timeline, idle_w: f
     ]
 
 
-def epochs_of(phases: Iterable[Phase], progress: Progress) -> list[Epoch]:
+def epochs_of(phases: Iterable[Phase], progress: JobReport) -> list[Epoch]:
     work: dict[int, list[Phase]] = {epoch: [] for epoch in progress.scores.by_epoch}
     work_phase = progress.phases.work_phase
     for phase in phases:

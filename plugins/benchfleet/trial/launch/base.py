@@ -27,7 +27,7 @@ Stream = Literal["stdout", "stderr"]
 Sink = Callable[[Stream, bytes], None]
 
 
-def inherited(env: Mapping[str, str]) -> dict[str, str]:
+def inheritable_env(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not name.startswith(_WITHHELD)}
 
 
@@ -44,7 +44,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Exit:
+class ProcessExit:
     code: int
     """Negative for a signal."""
     started_s: float
@@ -65,7 +65,7 @@ class Runner(Protocol):
     def start(self, sink: Sink) -> None:
         """Output goes to the sink from one other thread. Raises BenchfleetError if the job can't start."""
 
-    def wait(self, timeout_s: float) -> Exit | None:
+    def wait(self, timeout_s: float) -> ProcessExit | None:
         """None while the job still runs."""
 
     def owns(self, pid: int) -> bool:

@@ -13,10 +13,10 @@ from typing import Any, Optional
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.job import Container
-from benchfleet.trial.launch.base import STOP_GRACE_S, Exit, Launch, Sink
+from benchfleet.trial.launch.base import STOP_GRACE_S, Launch, ProcessExit, Sink
 from benchfleet.trial.launch.container_options import (
     TRIAL_LABEL,
-    environment,
+    container_environment,
     explain,
     gpu_options,
     host_options,
@@ -46,7 +46,7 @@ class ContainerRunner:
         host_root: Path,
     ) -> None:
         self._client, self._host_root = client, host_root
-        self._outcome: Exit | BenchfleetError | None = None
+        self._outcome: ProcessExit | BenchfleetError | None = None
         self._exited = threading.Event()
         self._reader: threading.Thread | None = None
         self._closed = False
@@ -64,7 +64,7 @@ class ContainerRunner:
                 container.image,
                 list(launch.command),
                 entrypoint=[""] if container.entrypoint == [] else container.entrypoint,
-                environment=environment(launch, gpu_vendor, gpu_ids),
+                environment=container_environment(launch, gpu_vendor, gpu_ids),
                 working_dir=container.workdir,
                 user=container.user,
                 tty=container.tty,
@@ -97,7 +97,7 @@ class ContainerRunner:
             with suppress(BenchfleetError), _asking_docker("size the container's terminal"):
                 self._client.resize(self._id, height=ROWS, width=COLUMNS)
 
-    def wait(self, timeout_s: float) -> Exit | None:
+    def wait(self, timeout_s: float) -> ProcessExit | None:
         """Raises BenchfleetError if the engine is lost, since the job's end is then unknown."""
         self._exited.wait(timeout_s)
         if isinstance(self._outcome, BenchfleetError):
@@ -148,7 +148,7 @@ class ContainerRunner:
             if started_s >= ended_s:  # A very short job can exit before Docker says that it has started.
                 started_s = asked.monotonic_s
             code, cpu_s = state["ExitCode"], self._cpu.used_s(started_s, ended_s)
-            self._outcome = Exit(code, started_s, ended_s, cpu_s, state["OOMKilled"] and code != 0)
+            self._outcome = ProcessExit(code, started_s, ended_s, cpu_s, state["OOMKilled"] and code != 0)
         except BenchfleetError as error:
             self._outcome = error
         finally:

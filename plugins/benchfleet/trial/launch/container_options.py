@@ -44,7 +44,7 @@ def explain(error: Exception) -> str:
     return f"{cause}; {next(fixes, 'check the container block of the job, and the log of the engine')}"
 
 
-def environment(launch: Launch, gpu_vendor: str | None, gpu_ids: list[str]) -> dict[str, str]:
+def container_environment(launch: Launch, gpu_vendor: str | None, gpu_ids: list[str]) -> dict[str, str]:
     # CUDA images ask for every GPU, and get them where nvidia is the default runtime.
     visible = {"NVIDIA_VISIBLE_DEVICES": "void"}
     if gpu_ids:

@@ -13,7 +13,7 @@ from benchfleet.errors import TrialNotRun
 from benchfleet.suite.job import VISIBILITY_VARIABLES, Container
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.trial.launch.apptainer import in_apptainer, variable_in
-from benchfleet.trial.launch.base import Launch, Runner, inherited
+from benchfleet.trial.launch.base import Launch, Runner, inheritable_env
 from benchfleet.trial.launch.container import ContainerRunner, image_env
 from benchfleet.trial.launch.docker_client import docker_client, required_login
 from benchfleet.trial.launch.process import ProcessRunner
@@ -72,7 +72,7 @@ class Launcher:
             campaign_id=trial.campaign_id,
             trial_id=trial.id,
             suite_dir=self.suite_dir,
-            env=inherited(node.env),
+            env=inheritable_env(node.env),
             secrets=self.secrets,
             docker=self._docker,
             registry_login=lambda name: (
@@ -127,7 +127,7 @@ class Launcher:
         )
 
     def _process(self, command: list[str], as_root: bool = False, workdir: Path | None = None) -> Runner:
-        env = self._with_gpus(inherited(self.node.env) | self._job_env())
+        env = self._with_gpus(inheritable_env(self.node.env) | self._job_env())
         env |= self.probe.env(lambda: env.get("PYTHONPATH"))
         return ProcessRunner(Launch(self.trial.id, command, env, workdir or self.workdir, as_root))
 
@@ -157,7 +157,7 @@ class Launcher:
         if container.engine == "apptainer":
             job = Launch(self.trial.id, command, self._with_gpus(env), self.workdir.absolute())
             vendor = self.selection.vendor if self.selection.ids else None
-            where = (container, inherited(self.node.env), self.trial_dir)
+            where = (container, inheritable_env(self.node.env), self.trial_dir)
             probe_env = self.probe.env(lambda: variable_in("PYTHONPATH", job, *where))
             return ProcessRunner(in_apptainer(replace(job, env={**job.env, **probe_env}), *where, vendor))
         client = self._docker(self.trial.entry.docker_url, None)

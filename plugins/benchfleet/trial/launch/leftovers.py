@@ -13,7 +13,7 @@ import psutil
 from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE
 
 
-def is_marked(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
+def has_trial_id(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
     try:
         environment = (proc / str(pid) / "environ").read_bytes()
     except OSError:
@@ -23,17 +23,17 @@ def is_marked(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
 
 def belongs(pid: int, trial_id: str, session_id: int | None) -> bool:
     try:
-        return os.getsid(pid) == session_id or is_marked(pid, trial_id)
+        return os.getsid(pid) == session_id or has_trial_id(pid, trial_id)
     except OSError:
         return False
 
 
 def end_processes(trial_id: str) -> int:
     """For a trial whose runner has gone. Returns how many were still there."""
-    return len(end_families(lambda: members(trial_id, None)))
+    return len(end_families(lambda: trial_processes(trial_id, None)))
 
 
-def members(trial_id: str, session_id: int | None) -> list[psutil.Process]:
+def trial_processes(trial_id: str, session_id: int | None) -> list[psutil.Process]:
     found = []
     for pid in psutil.pids():
         if pid != os.getpid() and belongs(pid, trial_id, session_id):

@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class Output:
+class JobOutput:
     """The file has the start of the output, up to the limit, and then its end. `on_lines` is not masked."""
 
     def __init__(

@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.launch.base import TRIAL_ID_VARIABLE, Exit, Launch, Sink, Stream
-from benchfleet.trial.launch.leftovers import belongs, end_families, members
+from benchfleet.trial.launch.base import TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink, Stream
+from benchfleet.trial.launch.leftovers import belongs, end_families, trial_processes
 from benchfleet.trial.launch.orphans import Orphans
 from benchfleet.trial.launch.terminal import SIZE_VARIABLES, open_terminal
 from benchfleet.trial.launch.wrappers import with_environment
@@ -32,7 +32,7 @@ class ProcessRunner:
         self._launch = launch
         self._process: subprocess.Popen[bytes] | None = None
         self._orphans: Orphans | None = None
-        self._exit: Exit | None = None
+        self._exit: ProcessExit | None = None
         self._exited = threading.Event()
         self._abandon_output = threading.Event()
         self._reader: threading.Thread | None = None
@@ -71,7 +71,7 @@ class ProcessRunner:
         self._reader = threading.Thread(target=self._read, args=(streams, sink), daemon=True)
         self._reader.start()
 
-    def wait(self, timeout_s: float) -> Exit | None:
+    def wait(self, timeout_s: float) -> ProcessExit | None:
         self._exited.wait(timeout_s)
         if self._process is not None and self._orphans is not None:
             self._orphans.reap_exited(but_pid=self._process.pid)
@@ -109,7 +109,9 @@ class ProcessRunner:
         process, orphans = self._process, self._orphans
         if process is None or orphans is None:
             return []
-        return end_families(lambda: [*members(self._launch.trial_id, process.pid), *orphans.processes()])
+        return end_families(
+            lambda: [*trial_processes(self._launch.trial_id, process.pid), *orphans.processes()]
+        )
 
     def _await_exit(self, process: subprocess.Popen[bytes], started_s: float, oom_kills: int) -> None:
         was_stopped = False
@@ -121,7 +123,9 @@ class ProcessRunner:
         ended_s = time.monotonic()
         process.returncode = code = os.waitstatus_to_exitcode(status)
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and _oom_kills() > oom_kills
-        self._exit = Exit(code, started_s, ended_s, usage.ru_utime + usage.ru_stime, killed, was_stopped)
+        self._exit = ProcessExit(
+            code, started_s, ended_s, usage.ru_utime + usage.ru_stime, killed, was_stopped
+        )
         self._exited.set()
 
     def _read(self, streams: dict[int, Stream], sink: Sink) -> None:

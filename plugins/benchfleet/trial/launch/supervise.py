@@ -9,27 +9,27 @@ from dataclasses import dataclass, replace
 from benchfleet.clock import Clock
 from benchfleet.errors import BenchfleetError
 from benchfleet.schema.result import Status
-from benchfleet.trial.launch.base import STOP_GRACE_S, Exit, Runner
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.launch.base import STOP_GRACE_S, ProcessExit, Runner
+from benchfleet.trial.launch.output import JobOutput
 
-Interruption = tuple[Status, str]
+EarlyStop = tuple[Status, str]
 _POLL_S = 0.25
 _SHORTEST_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True)
-class Ending:
-    exit: Exit
-    interruption: Interruption | None
+class JobExit:
+    exit: ProcessExit
+    interruption: EarlyStop | None
     paused_s: float = 0
     """For how long the supervisor didn't run, as after Ctrl-Z or while the machine slept."""
     exit_late_s: float = 0
     """How much earlier the job may really have ended, because its exit was noticed only after a pause."""
 
-    def completed(self, closed_runner: Runner) -> Ending:
+    def completed(self, closed_runner: Runner) -> JobExit:
         return replace(self, exit=closed_runner.wait(0) or self.exit)
 
-    def status(self, output: Output) -> tuple[Status, str | None]:
+    def status(self, output: JobOutput) -> tuple[Status, str | None]:
         if self.interruption:
             return self.interruption
         code = self.exit.code
@@ -59,15 +59,15 @@ class _Pauses:
     def just_ended(self) -> bool:
         return time.monotonic() - self._last_ended_s <= _POLL_S
 
-    def ending(self, ended: Exit, reason: Interruption | None) -> Ending:
+    def ending(self, ended: ProcessExit, reason: EarlyStop | None) -> JobExit:
         self.look()
         is_late = abs(ended.ended_s - self._last_ended_s) <= _POLL_S
-        return Ending(ended, reason, self.total_s, self._last_s if is_late else 0)
+        return JobExit(ended, reason, self.total_s, self._last_s if is_late else 0)
 
 
-def supervise(
-    runner: Runner, timeout_s: float | None, clock: Clock, interruption: Callable[[], Interruption | None]
-) -> Ending:
+def follow_job(
+    runner: Runner, timeout_s: float | None, clock: Clock, interruption: Callable[[], EarlyStop | None]
+) -> JobExit:
     deadline_s = clock.monotonic_s() + (timeout_s or float("inf"))
     pauses = _Pauses()
     while (ended := runner.wait(max(min(_POLL_S, deadline_s - clock.monotonic_s()), 0))) is None:
@@ -83,26 +83,26 @@ def supervise(
             runner.stop()
             if (ended := runner.wait(5 * STOP_GRACE_S)) is None:
                 raise BenchfleetError(f"{reason[1]} The job could not be stopped.")
-            return Ending(ended, reason, pauses.total_s)  # Waiting for the job to stop is no pause.
+            return JobExit(ended, reason, pauses.total_s)  # Waiting for the job to stop is no pause.
     # Whatever stops a task can reach its job first.
     return pauses.ending(ended, interruption() if ended.code else None)
 
 
 def run_to_end(
     runner: Runner,
-    output: Output,
+    output: JobOutput,
     timeout_s: float | None,
     clock: Clock,
     stop_reason: Callable[[], str | None],
 ) -> tuple[Status, str | None]:
     """For commands that aren't measured."""
 
-    def interruption() -> Interruption | None:
+    def interruption() -> EarlyStop | None:
         return ("cancelled", reason) if (reason := stop_reason()) else None
 
     try:
         runner.start(output.add)
-        ending = supervise(runner, timeout_s, clock, interruption)
+        ending = follow_job(runner, timeout_s, clock, interruption)
     finally:
         runner.close()
         output.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from benchfleet.suite.job import ParserName
-from benchfleet.trial.parsers.recognise import recognised
+from benchfleet.trial.parsers.recognise import recognise_parser
 
 _LIMIT_BYTES = 2**20
 _OVERHEAD_BYTES = 100  # Of each piece.
@@ -28,4 +28,4 @@ class Backlog:
         self._size_bytes += len(lines) + _OVERHEAD_BYTES
 
     def recognised(self) -> ParserName | None:
-        return recognised(b"".join(lines for lines, _ in self.pieces).decode(errors="replace"))
+        return recognise_parser(b"".join(lines for lines, _ in self.pieces).decode(errors="replace"))

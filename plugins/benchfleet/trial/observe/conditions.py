@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.record import GpuRecord
 from benchfleet.suite.conditions import GpuClocks, Tuning
-from benchfleet.trial.figures.incidents import incident
+from benchfleet.trial.figures.incidents import make_finding
 from benchfleet.trial.host.tuning import wanted_values
 from benchfleet.trial.prepare.preparation import Preparation
 
@@ -21,11 +21,11 @@ def unmet_tuning(
     actions = {action.action: action for action in preparation.actions}
     for name, value in wanted_values(tuning).items():
         if name not in actions or not actions[name].done:
-            yield incident(
+            yield make_finding(
                 "host_not_tuned", f"{name}: {actions[name].detail if name in actions else 'Not set.'}"
             )
         elif name in drift:
-            yield incident("tuning_lost", f"{name} was set to {value}, and the job met {drift[name]}.")
+            yield make_finding("tuning_lost", f"{name} was set to {value}, and the job met {drift[name]}.")
         elif name == "gpu_clocks" and tuning.gpu_clocks_mhz:
             for card in cards:
                 if name not in card.start_settings and not ran_at(card, tuning.gpu_clocks_mhz):
@@ -33,7 +33,7 @@ def unmet_tuning(
                         f"{mhz or 0:g}" for mhz in (card.memory_clock_max_mhz, card.clock_max_mhz)
                     )
                     evidence = f"GPU {card.index} had its clocks locked at {value}, and peaked at {seen}."
-                    yield incident("tuning_lost", evidence)
+                    yield make_finding("tuning_lost", evidence)
 
 
 def note_locked_clocks(tuning: Tuning, cards: Sequence[GpuRecord]) -> None:

@@ -12,16 +12,16 @@ from typing import Any
 from benchfleet.clock import Clock
 from benchfleet.schema.event import Event
 from benchfleet.schema.raw_format import EVENTS_FILE, JOB_SAMPLES
-from benchfleet.schema.record import Heard, Lost
+from benchfleet.schema.record import LostValues, ParseStats
 from benchfleet.trial.figures.events import EventLog
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.observe.backlog import Backlog
 from benchfleet.trial.parsers.base import Parser, Unreadable
 from benchfleet.trial.parsers.jsonl import JsonLines, MetricLines
 from benchfleet.trial.parsers.lines import Line
-from benchfleet.trial.parsers.reader import Reader
+from benchfleet.trial.parsers.reader import EventReader
 from benchfleet.trial.parsers.recognise import is_surely_jsonl
-from benchfleet.trial.parsers.registry import Auto, is_named
+from benchfleet.trial.parsers.registry import AutoParser, is_named
 from benchfleet.trial.sensors.spool import Spool
 
 JOB_COLUMNS = ("t_s", "epoch", "step", "samples", "throughput", "loss", "accuracy")
@@ -31,7 +31,7 @@ _FILE_TIME_SLACK_S = 60  # A file server has a clock of its own.
 _SHORTEST_ROW_INTERVAL_S = 0.01
 
 
-class Listener:
+class OutputListener:
     """It hears the output unmasked, since a mask can fall on a number.
 
     `mask` is for the lines that it quotes, and `mask_label` for the unit and the version that a job reports.
@@ -39,8 +39,8 @@ class Listener:
 
     def __init__(
         self,
-        parser: Parser | Auto,
-        progress: Progress,
+        parser: Parser | AutoParser,
+        progress: JobReport,
         folder: Path,
         clock: Clock,
         mask: Callable[[str], str] = str,
@@ -48,7 +48,7 @@ class Listener:
         limit_bytes: float = math.inf,
     ) -> None:
         self._parser, self.progress, self._clock = parser, progress, clock
-        self._readers = [] if isinstance(parser, Auto) else _readers(parser)
+        self._readers = [] if isinstance(parser, AutoParser) else _readers(parser)
         self._backlog = Backlog()
         self._spool = Spool(folder / JOB_SAMPLES, JOB_COLUMNS)
         self._events = EventLog(folder / EVENTS_FILE, limit_bytes)
@@ -57,7 +57,7 @@ class Listener:
         self._first_offset_s = clock.unix_s() - self._started_s
         self._last_row_s = -math.inf
         self._unwritten_samples: float | None = None
-        self.heard = Heard()
+        self.heard = ParseStats()
 
     def hear(self, lines: bytes) -> None:
         self._take(lines, self._clock.monotonic_s())
@@ -73,7 +73,7 @@ class Listener:
                 self._take(text.encode(), None)
 
     def close(self) -> None:
-        if isinstance(self._parser, Auto):
+        if isinstance(self._parser, AutoParser):
             self._read_backlog(self._parser.become(self._backlog.recognised()))
         assert isinstance(self._parser, Parser)
         for event in self._parser.finish():
@@ -86,7 +86,7 @@ class Listener:
 
     def _take(self, lines: bytes, arrived_s: float | None) -> None:
         self._backlog.add(lines, arrived_s)
-        if not isinstance(self._parser, Auto):
+        if not isinstance(self._parser, AutoParser):
             self._read(lines, arrived_s)
         # A later line can outrank an earlier one, so the choice waits for as long as it can.
         elif (self._backlog.is_full or is_surely_jsonl(lines)) and (name := self._backlog.recognised()):
@@ -111,7 +111,7 @@ class Listener:
         if at_s is not None:
             self._record(event, at_s)
 
-    def _parse(self, reader: Reader, line: Line, arrived_s: float | None) -> None:
+    def _parse(self, reader: EventReader, line: Line, arrived_s: float | None) -> None:
         try:
             for event in reader.events(line):
                 self._add(event, arrived_s)
@@ -119,7 +119,7 @@ class Listener:
             what = f"{self._mask(line.as_printed)[:120]!r}: {self._mask(str(error))[:120]}"
             self.note_unreadable(what)
             for key in sorted(error.lost_keys) if isinstance(error, Unreadable) else ["unknown"]:
-                self.heard.lost.setdefault(key, Lost(first=what)).count += 1
+                self.heard.lost.setdefault(key, LostValues(first=what)).count += 1
 
     def note_unreadable(self, what: str) -> None:
         self.heard.unreadable_lines += 1
@@ -155,5 +155,9 @@ class Listener:
                 self._spool.add(at_s, event.epoch, event.step, *values)
 
 
-def _readers(parser: Parser) -> list[Reader]:
-    return [Reader(parser)] if isinstance(parser, JsonLines) else [Reader(parser), Reader(MetricLines())]
+def _readers(parser: Parser) -> list[EventReader]:
+    return (
+        [EventReader(parser)]
+        if isinstance(parser, JsonLines)
+        else [EventReader(parser), EventReader(MetricLines())]
+    )

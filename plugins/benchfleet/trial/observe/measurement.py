@@ -7,12 +7,12 @@ from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import PROBE_FILE
 from benchfleet.suite.base import canonical_json, digest
-from benchfleet.trial.figures.incidents import incident
+from benchfleet.trial.figures.incidents import make_finding
 from benchfleet.trial.host.record import host_record
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.observe.conditions import note_locked_clocks, unmet_tuning
 from benchfleet.trial.observe.kept_files import keep_files
-from benchfleet.trial.observe.recording import conclude, record_of
+from benchfleet.trial.observe.recording import build_record, save_and_derive
 from benchfleet.trial.observe.run import fresh_trial_dir, run_hooks, run_job
 from benchfleet.trial.prepare.provision import admit
 from benchfleet.trial.probe.ranks import ended_in_inspection
@@ -79,22 +79,22 @@ def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measure
         try:
             run_hooks(launcher, "after", folder, described.findings)
         except BenchfleetError as error:
-            described.findings.append(incident("after_failed", mask(str(error))))
+            described.findings.append(make_finding("after_failed", mask(str(error))))
     status, reason = run.ending.status(run.output)
     if status != "succeeded" and not run.ending.interruption and ended_in_inspection(folder / PROBE_FILE):
         described.findings.append(
-            incident("inspection_failed", mask(f"After its last measured step: {reason}"))
+            make_finding("inspection_failed", mask(f"After its last measured step: {reason}"))
         )
         status, reason = "succeeded", None
     if status == "succeeded" and (lost := next((watch for watch in run.sampler.watches if watch.lost), None)):
         status, reason = "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
     described.status, described.status_reason = node.peers.outcome(status, reason and mask(reason))
     if node.system.problem and trial.case.settings.gpus is None:
-        described.findings.append(incident("gpu_unreadable", node.system.problem))
+        described.findings.append(make_finding("gpu_unreadable", node.system.problem))
     if problems:
-        described.findings.append(incident("files_not_kept", mask(f"{'; '.join(problems[:10])}.")))
+        described.findings.append(make_finding("files_not_kept", mask(f"{'; '.join(problems[:10])}.")))
     no_gpu = "The job has no GPU." if node.system.gpus else "This host has no GPU."
-    record = record_of(run, described, launcher.preparation, node.rest.baselines(), trial.entry)
+    record = build_record(run, described, launcher.preparation, node.rest.baselines(), trial.entry)
     record.described.findings += unmet_tuning(tuning, launcher.preparation, drift, record.gpus)
     note_locked_clocks(tuning, record.gpus)
     record.why_no_gpu = node.system.problem or no_gpu
@@ -102,4 +102,4 @@ def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measure
     record.asked_for_gpus = trial.case.settings.gpus is not None
     record.throughput_unit = launcher.job.parser.throughput_unit
     record.probe = launcher.probe.options
-    return conclude(record, folder, run.listener.progress)
+    return save_and_derive(record, folder, run.listener.progress)

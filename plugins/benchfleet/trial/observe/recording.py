@@ -9,21 +9,25 @@ from benchfleet.atomic import write_atomically
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, RECORD_FILE, encode, sha256_of
-from benchfleet.schema.record import Idle, Record
+from benchfleet.schema.record import IdleReading, Record
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.figures.derive import derive
-from benchfleet.trial.figures.events import replayed
-from benchfleet.trial.figures.incidents import incident
-from benchfleet.trial.figures.progress import Progress
-from benchfleet.trial.observe.run import Run
+from benchfleet.trial.figures.events import replay_events
+from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.observe.run import ObservedRun
 from benchfleet.trial.prepare.preparation import Preparation
-from benchfleet.trial.probe.ranks import ranks_in
+from benchfleet.trial.probe.ranks import read_ranks
 from benchfleet.trial.sensors.rapl import DOMAINS
 from benchfleet.trial.sensors.spool import SpooledRows
 
 
-def record_of(
-    run: Run, described: Measurement, preparation: Preparation, baselines: Mapping[str, Idle], entry: Host
+def build_record(
+    run: ObservedRun,
+    described: Measurement,
+    preparation: Preparation,
+    baselines: Mapping[str, IdleReading],
+    entry: Host,
 ) -> Record:
     sampler, before, after = run.sampler, run.sampler.start_activity, run.sampler.end_activity
     described.started_at, described.exit_code = run.started_at, run.ending.exit.code
@@ -53,7 +57,7 @@ def record_of(
     )
 
 
-def conclude(record: Record, folder: Path, as_heard: Progress) -> Measurement:
+def save_and_derive(record: Record, folder: Path, as_heard: JobReport) -> Measurement:
     """`as_heard` stands in for the file of events where that is cut."""
     record.events_sha256 = sha256_of(folder / EVENTS_FILE)
     record.probe_sha256 = sha256_of(folder / PROBE_FILE) if (folder / PROBE_FILE).exists() else None
@@ -61,19 +65,21 @@ def conclude(record: Record, folder: Path, as_heard: Progress) -> Measurement:
     progress = as_heard
     if not record.heard.events_are_cut:
         with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
-            progress = replayed(lines, record.described.target_accuracy)
-    progress.ranks = ranks_in(folder / PROBE_FILE, record)
+            progress = replay_events(lines, record.described.target_accuracy)
+    progress.ranks = read_ranks(folder / PROBE_FILE, record)
     return derive(record, SpooledRows(folder, record.started_s), progress)
 
 
-def _faults_of_recording(run: Run) -> Iterator[Finding]:
-    yield from (incident("rapl_wrap_lost", problem) for problem in run.sampler.rapl.lost_wraps())
+def _faults_of_recording(run: ObservedRun) -> Iterator[Finding]:
+    yield from (make_finding("rapl_wrap_lost", problem) for problem in run.sampler.rapl.lost_wraps())
     if run.sampler.error:
-        yield incident("sampler_failed", f"The sampler stopped: {run.sampler.error!r}")
+        yield make_finding("sampler_failed", f"The sampler stopped: {run.sampler.error!r}")
     if run.output.write_error:
-        yield incident("output_cut", f"output.log is incomplete: {run.output.write_error.strerror}.")
+        yield make_finding("output_cut", f"output.log is incomplete: {run.output.write_error.strerror}.")
     elif run.output.dropped_bytes:
-        yield incident("output_cut", f"output.log lacks {run.output.dropped_bytes:,} bytes from its middle.")
+        yield make_finding(
+            "output_cut", f"output.log lacks {run.output.dropped_bytes:,} bytes from its middle."
+        )
 
 
 def _growth(before: float | None, after: float | None) -> float | None:

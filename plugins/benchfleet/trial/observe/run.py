@@ -14,16 +14,16 @@ from uuid import uuid4
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.raw_format import HOOKS_FILE, OUTPUT_FILE
-from benchfleet.schema.record import MemoryReading, Owner
+from benchfleet.schema.record import MemoryReading, ProcessOwner
 from benchfleet.suite.placeholders import fill
-from benchfleet.trial.figures.incidents import incident
-from benchfleet.trial.figures.progress import Progress
+from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.trial.figures.progress import JobReport
 from benchfleet.trial.launch.base import Runner
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.launch.leftovers import is_marked
-from benchfleet.trial.launch.output import Output
-from benchfleet.trial.launch.supervise import Ending, Interruption, run_to_end, supervise
-from benchfleet.trial.observe.listener import Listener
+from benchfleet.trial.launch.leftovers import has_trial_id
+from benchfleet.trial.launch.output import JobOutput
+from benchfleet.trial.launch.supervise import EarlyStop, JobExit, follow_job, run_to_end
+from benchfleet.trial.observe.listener import OutputListener
 from benchfleet.trial.parsers.registry import make_parser
 from benchfleet.trial.prepare.cooldown import idle_without_waiting
 from benchfleet.trial.sensors.job_memory import JobMemory
@@ -33,14 +33,14 @@ _HOOK_TIMEOUT_S = 3600
 
 
 @dataclass(frozen=True)
-class Run:
+class ObservedRun:
     """What was observed, before anything is worked out from it."""
 
     started_at: datetime
-    ending: Ending
+    ending: JobExit
     sampler: Sampler
-    listener: Listener
-    output: Output
+    listener: OutputListener
+    output: JobOutput
     job_memory: Sequence[MemoryReading] = ()
 
     @property
@@ -55,13 +55,13 @@ def run_hooks(launcher: Launcher, when: str, folder: Path, findings: list[Findin
         return node.stop_reason if when == "before" else None  # A cancelled trial still cleans up.
 
     for command in getattr(launcher.job, when):
-        output = Output(folder / HOOKS_FILE, launcher.secrets, echo=node.echo)
+        output = JobOutput(folder / HOOKS_FILE, launcher.secrets, echo=node.echo)
         runner = launcher.hook_runner(command)
         status, reason = run_to_end(runner, output, _HOOK_TIMEOUT_S, node.clock, stop_reason)
         if (ended := runner.wait(0)) and ended.leftovers:
             names = ", ".join(sorted(set(ended.leftovers))[:10])
             evidence = f"The `{when}` command {command[0]} left {names} running, which was ended with it."
-            findings.append(incident("background_ended", launcher.env_values.mask_text(evidence)))
+            findings.append(make_finding("background_ended", launcher.env_values.mask_text(evidence)))
         if status != "succeeded":
             error = TrialNotRun if status == "cancelled" else BenchfleetError
             raise error(f"The `{when}` command {command[0]} failed. {reason}")
@@ -75,7 +75,7 @@ def fresh_trial_dir(launcher: Launcher) -> None:
     folder.mkdir(parents=True)
 
 
-def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None) -> Run:
+def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None) -> ObservedRun:
     node, job, settings = launcher.node, launcher.job, launcher.trial.case.settings
     clock, rates, gpus = node.clock, settings.sampling, launcher.selection.gpus
     _read_idle_if_needed(launcher)
@@ -86,19 +86,19 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             gpus, node.settings.host_root, folder, rates, clock, lambda pid: _owner(pid, runner, launcher)
         )
         cleanup.callback(sampler.stop)
-        memory = JobMemory(lambda pid: is_marked(pid, launcher.trial.id) or runner.owns(pid))
+        memory = JobMemory(lambda pid: has_trial_id(pid, launcher.trial.id) or runner.owns(pid))
         cleanup.callback(memory.stop)
-        progress = Progress(settings.target_accuracy, on_edge=sampler.edge)
+        progress = JobReport(settings.target_accuracy, on_edge=sampler.edge)
         masks, limit_bytes = (
             (launcher.env_values.mask_text, launcher.secrets.mask_text),
             job.output_limit_mb * 1e6,
         )
         parser = make_parser(job.parser, launcher.trial.suite.metrics)
-        listener = Listener(parser, progress, folder, clock, *masks, limit_bytes)
+        listener = OutputListener(parser, progress, folder, clock, *masks, limit_bytes)
         hear = (lambda _: None) if job.parser.file else listener.hear
-        output = Output(folder / OUTPUT_FILE, launcher.secrets, int(limit_bytes), hear, node.echo)
+        output = JobOutput(folder / OUTPUT_FILE, launcher.secrets, int(limit_bytes), hear, node.echo)
 
-        def interruption() -> Interruption | None:
+        def interruption() -> EarlyStop | None:
             if lost := next((watch for watch in sampler.watches if watch.lost), None):
                 return "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
             if limit and clock.now() >= limit[0]:
@@ -115,7 +115,7 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             started_at = clock.now()
             runner.start(output.add)
             memory.start()
-            ending = supervise(runner, settings.timeout_s, clock, interruption)
+            ending = follow_job(runner, settings.timeout_s, clock, interruption)
             span_s = _span_of_all_nodes(launcher, ending, met_s) if node.peers.are_several else {}
         except BenchfleetError:  # The job's end is unknown, as when Docker is lost. Its files still tell.
             cleanup.close()
@@ -140,10 +140,10 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             listener.note_unreadable(f"{error.filename}: {error.strerror}")
     sampler.close()
     listener.close()
-    return Run(started_at, ending, sampler, listener, output, memory.readings(ending.exit.started_s))
+    return ObservedRun(started_at, ending, sampler, listener, output, memory.readings(ending.exit.started_s))
 
 
-def _span_of_all_nodes(launcher: Launcher, ending: Ending, met_s: float) -> dict[str, Any]:
+def _span_of_all_nodes(launcher: Launcher, ending: JobExit, met_s: float) -> dict[str, Any]:
     """Waits for the last node's exit. Returns that and the first node's start, on this node's clock.
 
     The nodes tell each other only times since they met, so their clocks needn't agree.
@@ -173,10 +173,10 @@ def _read_idle_if_needed(launcher: Launcher) -> None:
         )
 
 
-def _owner(pid: int, runner: Runner, launcher: Launcher) -> Owner:
+def _owner(pid: int, runner: Runner, launcher: Launcher) -> ProcessOwner:
     """The driver gives the host's PIDs, which a worker in a container can see only under the host's root."""
     proc = launcher.node.settings.host_root / "proc"
-    if runner.owns(pid) or is_marked(pid, launcher.trial.id, proc):
+    if runner.owns(pid) or has_trial_id(pid, launcher.trial.id, proc):
         return "job"
     with suppress(OSError):
         # A process that is exiting has lost its environment, and with it the trial's mark.

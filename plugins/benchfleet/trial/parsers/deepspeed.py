@@ -8,7 +8,7 @@ import re
 from benchfleet.schema.event import Event
 from benchfleet.trial.parsers.base import Parser
 from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.windows import Windows
+from benchfleet.trial.parsers.windows import StepWindows
 
 PIPELINE = r"steps: (\d+) loss: (\S+) .{0,200}?iter time \(s\): ([\d.]+) samples/sec: ([\d.]+)"
 # The mean of the steps after the first two. `CurrSamplesPerSec` is of the one step that is logged.
@@ -30,7 +30,7 @@ class DeepSpeed(Parser):
     marker = "ec"  # Of `samples/sec` and `SamplesPerSec`.
 
     def __init__(self) -> None:
-        self._windows = Windows()
+        self._windows = StepWindows()
         self._mean: float | None = None
         self._is_pipeline = False
         self._micro_step = self._step = 0

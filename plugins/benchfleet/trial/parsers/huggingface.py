@@ -7,10 +7,10 @@ import re
 
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
-from benchfleet.trial.figures.throughputs import Throughputs
+from benchfleet.trial.figures.throughputs import RateSeries
 from benchfleet.trial.parsers.lines import Line
 from benchfleet.trial.parsers.tqdm_bar import read_drawing
-from benchfleet.trial.parsers.tqdm_bars import BarParser, Kind
+from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser
 
 # From version 5, numbers are quoted and have four digits.
 _NUMBER = re.compile(r"[{ ]'([\w./-]{1,64})': '?(-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))'?(?=[,}])")
@@ -24,10 +24,10 @@ _LEAST_SHARE_OF_RUNTIME = 0.1
 class HuggingFace(BarParser):
     def __init__(self) -> None:
         super().__init__()
-        self._training: Kind | None = None
-        self._at_last_log: tuple[Kind, int] | None = None
+        self._training: BarKind | None = None
+        self._at_last_log: tuple[BarKind, int] | None = None
         self._is_nested = False
-        self._steps_per_s = Throughputs()
+        self._steps_per_s = RateSeries()
         self._tokens_at: tuple[float, float] | None = None
         self._summary: dict[str, float] | None = None
 
@@ -63,7 +63,7 @@ class HuggingFace(BarParser):
         accuracy = scores.pop("eval_accuracy", None)
         return [Event(epoch=epoch, accuracy=accuracy, held_out=True, metrics=scores, resumes=True)]
 
-    def _note_log(self, latest: Kind) -> None:
+    def _note_log(self, latest: BarKind) -> None:
         """Training's bar has no name. It is the one that moves from one logged loss to the next."""
         earlier, self._at_last_log = self._at_last_log, (latest, latest.bar.last.done or 0)
         if earlier and earlier[0] is latest and earlier[1] < self._at_last_log[1]:

@@ -9,7 +9,7 @@ from statistics import median
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
 from benchfleet.trial.parsers.tqdm_bar import Drawing, read_drawing
-from benchfleet.trial.parsers.tqdm_bars import BarParser, Kind
+from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser
 
 RICH_BAR = r"Epoch (\d+)(?:/-?\d+)? +[━╸╺ -]{0,200}\d+/(?:\d+|--) +[\d:-]+ • [\d:-]+ +(\d+\.\d+)it/s"
 _RICH_BAR = re.compile(RICH_BAR)
@@ -32,7 +32,7 @@ _TOO_SHORT = "The bar ran too briefly to tell its steady pace from its start-up 
 class Lightning(BarParser):
     def __init__(self) -> None:
         super().__init__()
-        self._training: Kind | None = None
+        self._training: BarKind | None = None
         self._postfix = ""
         self._rich_rate: float | None = None
         self._rich_lines: list[str] = []
@@ -69,7 +69,7 @@ class Lightning(BarParser):
         scores = _scores(" ".join(" ".join(self._rich_lines).split()) or self._postfix)
         return [scores] if self._training else [scores, self._only_figure()]
 
-    def _window(self, kind: Kind) -> Event:
+    def _window(self, kind: BarKind) -> Event:
         resumes, kind.was_paused = kind.was_paused, False
         return Event(throughput=kind.windows.popleft(), throughput_unit=_unit(kind), resumes=resumes)
 
@@ -99,7 +99,7 @@ def _says_it_trains(drawing: Drawing) -> bool:
     return _TRAINS.search(drawing.label) is not None or any(map(_numbers(drawing.postfix).get, _LOSSES))
 
 
-def _unit(kind: Kind) -> str:
+def _unit(kind: BarKind) -> str:
     return f"{kind.bar.last.unit}/s"
 
 

@@ -8,7 +8,7 @@ import re
 from benchfleet.schema.event import Event
 from benchfleet.trial.parsers.base import Parser, Unreadable
 from benchfleet.trial.parsers.megatron_arguments import NO_ARGUMENTS, Arguments, Uncountable
-from benchfleet.trial.parsers.windows import Windows
+from benchfleet.trial.parsers.windows import StepWindows
 
 _ITERATION = re.compile(r"(\.\d{6}\] +)?iteration +(\d+)/ *\d+ \|")
 _FIELD = re.compile(r"\| ([^|:]{1,60}): +([^\s|]+) (?=\|)")
@@ -21,7 +21,7 @@ class Megatron(Parser):
 
     def __init__(self) -> None:
         self._arguments = Arguments()
-        self._windows = Windows()
+        self._windows = StepWindows()
         self._first_step = self._second_step = 0
         self._samples = 0.0
         self._why_null: dict[str, str] = {}

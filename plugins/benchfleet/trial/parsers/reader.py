@@ -13,7 +13,7 @@ from benchfleet.trial.parsers.lines import Line, Lines
 _MAX_RANKS = 20_000
 
 
-class Reader:
+class EventReader:
     def __init__(self, parser: Parser) -> None:
         self._parser, self.lines = parser, Lines(parser.marker).split
         self.marker = parser.marker.encode()

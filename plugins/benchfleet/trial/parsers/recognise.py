@@ -40,7 +40,7 @@ _SIGNS: list[tuple[ParserName, str]] = [
 _PATTERNS = [(name, re.compile(sign)) for name, sign in _SIGNS]
 
 
-def recognised(output: str) -> ParserName | None:
+def recognise_parser(output: str) -> ParserName | None:
     plain = "\n" + without_colours(output).replace("\r", "\n")
     return next((name for name, pattern in _PATTERNS if pattern.search(plain)), None)
 

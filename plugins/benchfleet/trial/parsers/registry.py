@@ -36,7 +36,7 @@ _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
 }
 
 
-class Auto:
+class AutoParser:
     """Stands in for a parser until the output has been recognised."""
 
     def __init__(self, choice: ParserChoice) -> None:
@@ -50,8 +50,8 @@ def is_named(parser: Parser, name: ParserName) -> bool:
     return type(parser) is type(_PARSERS[name](ParserChoice()))
 
 
-def make_parser(choice: ParserChoice, declared_metrics: Collection[str] = ()) -> Parser | Auto:
+def make_parser(choice: ParserChoice, declared_metrics: Collection[str] = ()) -> Parser | AutoParser:
     """Raises BadInput for a pattern with no group, or with one that looks misspelt."""
     if choice.pattern is not None:
         return Regex(choice.pattern, choice.throughput_unit, declared_metrics)
-    return Auto(choice) if choice.name == "auto" else _PARSERS[choice.name](choice)
+    return AutoParser(choice) if choice.name == "auto" else _PARSERS[choice.name](choice)

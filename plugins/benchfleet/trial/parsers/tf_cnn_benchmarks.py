@@ -7,7 +7,7 @@ import re
 from benchfleet.schema.event import Event, PhaseName
 from benchfleet.trial.parsers.base import Parser
 
-_UNIT = "images/s"
+_CNN_UNIT = "images/s"
 _SETTING = re.compile(r"(TensorFlow|Mode|Batch size): +(\S+)")
 # Ranks that print at the same moment can share a line, so these two are found anywhere in one.
 _TOTAL = re.compile(r"total images/sec: (\d+\.\d\d|\S+)")
@@ -29,7 +29,7 @@ class TfCnnBenchmarks(Parser):
             events = [event for step in _STEP.finditer(line) for event in self._step_events(step, time)]
             if (total := _TOTAL.search(line)) and self._phase != "teardown":
                 rate, self._phase = float(total[1]), "teardown"
-                events.append(Event(phase="teardown", throughput=rate, throughput_unit=_UNIT, final=True))
+                events.append(Event(phase="teardown", throughput=rate, throughput_unit=_CNN_UNIT, final=True))
             return events
         if line.startswith("Running warm up") and (self._phase == "setup" or self._step):
             restart = f"Warm-up started again after step {self._step}." if self._step else None
@@ -55,7 +55,7 @@ class TfCnnBenchmarks(Parser):
             step=self._step,
             samples=steps * self.global_batch_size if self.global_batch_size else None,
             throughput=float(match[2]),
-            throughput_unit=_UNIT,
+            throughput_unit=_CNN_UNIT,
             loss=float(match[3]) if self._training else None,  # Inference prints a loss of 0.
             time=float(time[1]) if time else None,
         )

@@ -9,7 +9,7 @@ from benchfleet.schema.event import Event
 from benchfleet.trial.parsers.base import Parser
 from benchfleet.trial.parsers.keras import Keras
 
-_UNIT = "examples/s"
+_OFFICIAL_UNIT = "examples/s"
 _WINDOW = re.compile(
     r"TimeHistory: \S+ seconds, (?P<rate>\S+) examples/second"
     r"(?: between steps (?P<start>\d+) and (?P<end>\d+))?"
@@ -59,7 +59,7 @@ class TfOfficial(Parser):
             return [Event(caveat="The job's windows of steps include validation.")]
         self._windows += 1
         self._rate_sum += rate
-        return [Event(throughput=rate, throughput_unit=_UNIT)]
+        return [Event(throughput=rate, throughput_unit=_OFFICIAL_UNIT)]
 
     def _spans_validation(self, window: re.Match[str]) -> bool:
         """TimeHistory's clock starts at a window's first step, and the older one at the window before."""

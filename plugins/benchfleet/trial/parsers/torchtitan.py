@@ -10,7 +10,7 @@ from benchfleet.schema.event import ComputePrecision, Event
 from benchfleet.trial.figures.peaks import known_precision
 from benchfleet.trial.parsers.base import Parser
 from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.windows import Windows
+from benchfleet.trial.parsers.windows import StepWindows
 
 STEP = r"step: +(\d+) +loss: +(\S+) .{0,120}?[tw]ps: +([\d,]+)(?: +tflops: +([\d,.]+))?"
 _STEP = re.compile(rf"(validate )?{STEP}")
@@ -30,7 +30,7 @@ _WHY_NO_FLOPS = (
 
 class TorchTitan(Parser):
     def __init__(self) -> None:
-        self._windows = Windows()
+        self._windows = StepWindows()
         self._devices: int | None = None
         self._tokens_per_step: int | None = None
         self._is_bf16 = True

@@ -14,7 +14,7 @@ _MOST_KINDS = 200
 _MOST_WAITING_WINDOWS = 5000
 
 
-class Kind:
+class BarKind:
     def __init__(self, first: Drawing, smoothed: bool) -> None:
         self.bar = Bar(first, smoothed)
         self.windows: deque[float] = deque(maxlen=_MOST_WAITING_WINDOWS)
@@ -28,9 +28,9 @@ class BarParser(Parser):
     hears_every_rank = True
 
     def __init__(self) -> None:
-        self.kinds: dict[object, Kind] = {}
+        self.kinds: dict[object, BarKind] = {}
         self.are_smoothed = True
-        self._latest: Kind | None = None
+        self._latest: BarKind | None = None
         self._rank: str | None = None
 
     def wording(self, line: Line) -> str:
@@ -40,10 +40,10 @@ class BarParser(Parser):
             self._rank = line.rank
         return line.text if self._rank in (None, line.rank) or not read_drawing(line.text) else ""
 
-    def follow(self, drawing: Drawing) -> Kind:
+    def follow(self, drawing: Drawing) -> BarKind:
         key = _NUMBERS.sub("", drawing.label), drawing.unit, self.are_smoothed and drawing.total
         if (kind := self.kinds.pop(key, None)) is None:
-            kind = Kind(drawing, self.are_smoothed)
+            kind = BarKind(drawing, self.are_smoothed)
         elif _starts_again(kind.bar.last, drawing):
             kind.bar, kind.was_paused = Bar(drawing, self.are_smoothed), True
         self.kinds[key] = kind

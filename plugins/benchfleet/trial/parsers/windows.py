@@ -9,7 +9,7 @@ from benchfleet.schema.event import Event
 _ONLY_WINDOW = "The job's only window of steps includes its start-up."
 
 
-class Windows:
+class StepWindows:
     """Leaves out the start-up, a ramp of the batch, and the copies of a line that other ranks print."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ def ended_because(node: str, how: str) -> str:
     return f"{_SECOND_HAND}{node} {how}."
 
 
-def is_second_hand(reason: str | None) -> bool:
+def is_caused_by_peer(reason: str | None) -> bool:
     """Whether a node's part of the trial ended only because another node's did."""
     return (reason or "").startswith(_SECOND_HAND)
 
@@ -122,7 +122,7 @@ class Peers:
         if self._connection and status != "succeeded":
             self.fail(status)
             self._wait(lambda: self._first_failure)
-        if is_second_hand(reason) or not (cause := self._cause()):
+        if is_caused_by_peer(reason) or not (cause := self._cause()):
             return status, reason
         return "cancelled" if status == "succeeded" else status, f"{cause} {reason or ''}".strip()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchfleet.suite.base import digest
-from benchfleet.trial.desk import Desk, Step
+from benchfleet.trial.desk import Step, StepMailbox
 from benchfleet.trial.node import Node
 from benchfleet.trial.peers.group import Peers
 from benchfleet.trial.spec import Placement, TrialSpec
@@ -35,7 +35,7 @@ def join_peers(node: Node, trial: TrialSpec, step: Step) -> None:
     def stop(reason: str) -> None:
         node.stop_reason = node.stop_reason or reason
         if step != "measure":  # Only the keeper can end a download or a build.
-            Desk(node.folder, trial.id).cancel(node.stop_reason)
+            StepMailbox(node.folder, trial.id).cancel(node.stop_reason)
 
     if (placement := trial.placement) and len(placement.nodes) > 1:
         node.peers = Peers(placement.nodes, placement.rank, lambda: node.stop_reason, stop)

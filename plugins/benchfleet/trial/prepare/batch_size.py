@@ -10,7 +10,7 @@ from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.suite.base import digest
 from benchfleet.suite.variables import BatchRule, BatchSearch
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.launch.output import Output
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.supervise import run_to_end
 from benchfleet.trial.observe.run import fresh_trial_dir
 
@@ -61,7 +61,7 @@ def _searched(search: BatchSearch, launcher: Launcher) -> tuple[int, str]:
     def fits(batch_size: int) -> bool:
         launcher.preparation.batch_size = batch_size
         fresh_trial_dir(launcher)
-        output = Output(launcher.trial_dir / "search.log", launcher.secrets, echo=node.echo)
+        output = JobOutput(launcher.trial_dir / "search.log", launcher.secrets, echo=node.echo)
         runner = launcher.job_runner(search.arguments, wrapped=False)
         status, reason = run_to_end(runner, output, trial.case.settings.timeout_s, node.clock, stop_reason)
         node.rest.job_exited()

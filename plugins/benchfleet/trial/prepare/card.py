@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 from benchfleet.trial.sensors.gpu import Gpu, GpuLost, Health
 
 IDLE_READING_S = 0.4
@@ -21,7 +21,7 @@ class _Reading:
     health: Health
 
 
-class Card:
+class IdleWatch:
     """The last few seconds of one GPU."""
 
     def __init__(self, gpu: Gpu, steady_for_s: float = STEADY_FOR_S) -> None:
@@ -56,13 +56,13 @@ class Card:
             for_s, cooled_for_s / 3
         )
 
-    def idle(self) -> Idle | None:
+    def idle(self) -> IdleReading | None:
         """What it reads now, if nobody has been using it for long enough to tell."""
         recent = self._last(IDLE_READING_S)
         if not recent or any(reading.health.is_in_use for reading in recent):
             return None
         powers_w = [reading.power_w for reading in recent if reading.power_w is not None]
-        return Idle(temp_c=recent[-1].health.temp_c, power_w=median(powers_w) if powers_w else None)
+        return IdleReading(temp_c=recent[-1].health.temp_c, power_w=median(powers_w) if powers_w else None)
 
     def is_steady(self) -> bool:
         recent = self._last(self._steady_for_s)

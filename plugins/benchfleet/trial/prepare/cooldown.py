@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from benchfleet.clock import Clock
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Action
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 from benchfleet.suite.conditions import Cooldown
-from benchfleet.trial.prepare.card import IDLE_READING_S, STEADY_FOR_S, Card
+from benchfleet.trial.prepare.card import IDLE_READING_S, STEADY_FOR_S, IdleWatch
 from benchfleet.trial.prepare.preparation import Preparation
 from benchfleet.trial.prepare.rest import RestLog
 from benchfleet.trial.sensors.gpu import Gpu
@@ -35,7 +35,7 @@ class CooldownWait:
         # A short max_s settles for less proof that a card is at rest, but not for learning its idle state.
         self._settled_for_s = min(_SETTLED_FOR_S, 0.8 * rules.max_s)
         steady_for_s = max(min(STEADY_FOR_S, self._settled_for_s), IDLE_READING_S)
-        self._cards = [Card(gpu, steady_for_s) for gpu in gpus]
+        self._cards = [IdleWatch(gpu, steady_for_s) for gpu in gpus]
         self._rules, self._rest, self._clock, self._check_stop = rules, rest, clock, check_stop
         self._baselines = rest.baselines()
         self._began_s = clock.monotonic_s()
@@ -78,13 +78,13 @@ class CooldownWait:
     def _had_rested(self, seconds: float) -> bool:
         return self._rested_before_s is None or self._rested_before_s >= seconds
 
-    def _is_cool(self, card: Card) -> bool:
+    def _is_cool(self, card: IdleWatch) -> bool:
         now, baseline = card.idle(), self._baselines.get(card.gpu.info.uuid)
         if now is not None and baseline is not None and _is_near(now, baseline, self._rules):
             return True
         return (baseline is None or self._had_rested(_FULL_REST_S)) and card.has_settled(self._settled_for_s)
 
-    def _new_baseline(self, card: Card, now: Idle) -> Idle | None:
+    def _new_baseline(self, card: IdleWatch, now: IdleReading) -> IdleReading | None:
         """Only a card that was seen to finish cooling can set or raise its baseline.
 
         A long rest since our last job proves nothing, because someone else may have just used the card.
@@ -94,7 +94,7 @@ class CooldownWait:
         baseline = self._baselines.get(card.gpu.info.uuid)
         if baseline is None or not self._is_cool(card) or _excess(now.temp_c, baseline.temp_c) >= 0:
             return None
-        return Idle(
+        return IdleReading(
             temp_c=now.temp_c,
             power_w=(baseline if _excess(now.power_w, baseline.power_w) > 0 else now).power_w,
         )
@@ -102,16 +102,16 @@ class CooldownWait:
 
 def idle_without_waiting(
     gpus: Sequence[Gpu], rules: Cooldown, rest: RestLog, clock: Clock
-) -> dict[str, Idle]:
+) -> dict[str, IdleReading]:
     """For a job with no cooldown before it. Cards that are known to be still warm are left out."""
-    cards = [Card(gpu) for gpu in gpus]
+    cards = [IdleWatch(gpu) for gpu in gpus]
     for _ in range(round(IDLE_READING_S / POKE_INTERVAL_S) + 2):
         for card in cards:
             card.read(clock.monotonic_s())
         clock.sleep(POKE_INTERVAL_S)
     baselines, rested_s = rest.baselines(), rest.rested_s()
 
-    def is_at_rest(uuid: str, now: Idle) -> bool:
+    def is_at_rest(uuid: str, now: IdleReading) -> bool:
         if uuid in baselines:
             return _is_near(now, baselines[uuid], rules)
         return rested_s is None or rested_s >= _POWER_LINGERS_S
@@ -120,7 +120,7 @@ def idle_without_waiting(
     return {uuid: now for uuid, now in readings.items() if now and is_at_rest(uuid, now)}
 
 
-def _is_near(now: Idle, baseline: Idle, rules: Cooldown) -> bool:
+def _is_near(now: IdleReading, baseline: IdleReading, rules: Cooldown) -> bool:
     margin_w = max((baseline.power_w or 0) * rules.power_margin_pct / 100, _LEAST_POWER_MARGIN_W)
     is_cold = _excess(now.temp_c, baseline.temp_c) <= rules.temp_margin_c
     return is_cold and _excess(now.power_w, baseline.power_w) <= margin_w

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from benchfleet.schema.finding import Finding
 from benchfleet.schema.measurement import Action
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 from benchfleet.trial.resources.provide import Provided
 
 
@@ -16,7 +16,7 @@ class Preparation(BaseModel):
     provided: Provided | None = None
     batch_size: int | None = None
     """Where a rule chose it."""
-    idle: dict[str, Idle] = {}
+    idle: dict[str, IdleReading] = {}
     """By GPU UUID, where the cooldown saw the card at rest."""
     rest_s: float | None = None
     actions: list[Action] = []

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from benchfleet.atomic import write_atomically
 from benchfleet.clock import Clock
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 
 _SAME_BOOT_WITHIN_S = 3600
 
@@ -16,7 +16,7 @@ _SAME_BOOT_WITHIN_S = 3600
 class _Remembered(BaseModel):
     exit_monotonic_s: float | None = None
     exit_unix_s: float = 0
-    idle: dict[str, Idle] = {}
+    idle: dict[str, IdleReading] = {}
 
 
 class RestLog:
@@ -39,10 +39,10 @@ class RestLog:
         same_boot = rested_s >= 0 and by_wall_s - rested_s < _SAME_BOOT_WITHIN_S
         return rested_s if same_boot else max(by_wall_s, 0)
 
-    def baselines(self) -> dict[str, Idle]:
+    def baselines(self) -> dict[str, IdleReading]:
         return self._read().idle
 
-    def learn(self, idle: dict[str, Idle]) -> None:
+    def learn(self, idle: dict[str, IdleReading]) -> None:
         self._update(idle=self.baselines() | idle)
 
     def _read(self) -> _Remembered:

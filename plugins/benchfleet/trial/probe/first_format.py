@@ -29,7 +29,7 @@ class Count(NamedTuple):
     model: Size
 
 
-def upgraded(steps: Sequence[Step], count: Count | None) -> tuple[list[today.Step], list[today.Count]]:
+def upgraded(steps: Sequence[Step], count: Count | None) -> tuple[list[today.Step], list[today.FlopCount]]:
     """Returns the steps and counts of one process.
 
     Those logs name no checkpoint, so rare long steps are taken for them. They have no shapes and only one
@@ -58,7 +58,7 @@ def upgraded(steps: Sequence[Step], count: Count | None) -> tuple[list[today.Ste
         assert count
         scale = size / _elements(count.model) if size and _elements(count.model) else 1
         flops = {precision: scale * flops for precision, flops in count.flops_by_precision.items()}
-        counts.append(today.Count(kind, flops, Extent()))
+        counts.append(today.FlopCount(kind, flops, Extent()))
     return timed, counts
 
 

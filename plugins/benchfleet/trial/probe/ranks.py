@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from benchfleet.schema.raw_format import DamagedFile, sha256_of
 from benchfleet.schema.record import Record
 from benchfleet.trial.probe import first_format
-from benchfleet.trial.probe.inside.steps import Count, Size, Step
+from benchfleet.trial.probe.inside.steps import FlopCount, Size, Step
 
 
 class Loader(BaseModel):
@@ -53,17 +53,17 @@ class Line(Facts):
     """Each line sets some of these. One with `rank` begins another process."""
 
     timed: Step | None = None
-    counted: Count | None = None
+    counted: FlopCount | None = None
     step: first_format.Step | None = None
     count: first_format.Count | None = None
 
 
 class Rank(Facts):
     timed: list[Step] = []
-    counts: list[Count] = []
+    counts: list[FlopCount] = []
 
 
-def ranks_from(lines: Iterable[str]) -> list[Rank]:
+def parse_ranks(lines: Iterable[str]) -> list[Rank]:
     processes: list[list[Line]] = []
     for line in map(Line.model_validate_json, lines):
         if "rank" in line.model_fields_set:
@@ -73,7 +73,7 @@ def ranks_from(lines: Iterable[str]) -> list[Rank]:
     return sorted(map(_rank_of, processes), key=lambda rank: rank.rank)
 
 
-def ranks_in(path: Path, record: Record) -> list[Rank]:
+def read_ranks(path: Path, record: Record) -> list[Rank]:
     if record.probe_sha256 is None:
         return []
     if record.probe_sha256 != sha256_of(path):
@@ -103,4 +103,4 @@ def _rank_of(lines: list[Line]) -> Rank:
 
 def _read(path: Path) -> list[Rank]:
     with path.open(encoding="utf-8") as lines:
-        return ranks_from(lines)
+        return parse_ranks(lines)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from benchfleet.trial.probe.inside.steady import main_stage, steady_state, with_shared_pauses
-from benchfleet.trial.probe.ranks import ranks_from
+from benchfleet.trial.probe.ranks import parse_ranks
 
 
 class StepPoint(NamedTuple):
@@ -23,7 +23,7 @@ class StepPoint(NamedTuple):
 
 def step_series(lines: Iterable[str]) -> list[StepPoint]:
     """Returns the first rank's steps, from the lines of `probe.jsonl`."""
-    if not (ranks := ranks_from(lines)) or not ranks[0].timed:
+    if not (ranks := parse_ranks(lines)) or not ranks[0].timed:
         return []
     timed = with_shared_pauses([rank.timed for rank in ranks])[0]
     steady, main = steady_state(timed), {step.number for step in main_stage(timed)}

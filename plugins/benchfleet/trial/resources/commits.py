@@ -15,7 +15,7 @@ MOST_COMMITS = 2000
 _FORMAT = "--format=%H %<(72,trunc)%s"
 
 
-def first_parents(resource: Repository, good: str, bad: str, site: Site) -> list[tuple[str, str]]:
+def first_parent_commits(resource: Repository, good: str, bad: str, site: Site) -> list[tuple[str, str]]:
     """The good commit, then each first parent up to the bad one, with its subject. A merge counts as one."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -39,7 +39,7 @@ def image_name(case: Case) -> str | None:
     return name if isinstance(case.suite.resources.get(name), (Image, ImageBuild)) else CONTAINER_IMAGE
 
 
-def filled(resource: Resource, values: Mapping[str, Any]) -> Resource:
+def fill_resource(resource: Resource, values: Mapping[str, Any]) -> Resource:
     try:
         changes: dict[str, Any] = {n: fill(text, values) for n, text in resource if isinstance(text, str)}
         if isinstance(resource, Venv):
@@ -65,7 +65,7 @@ def pin_key(resource: Resource, case: Case) -> str:
     """The same on every machine, and for every case that asks for the same thing."""
     keys = {name: pin_key(case.suite.resources[name], case) for name in named_by(resource, case)}
     symbols = _symbols(case) | {name: name for name in HOST_PLACEHOLDERS} | keys
-    asked = filled(resource, symbols).model_dump_json(exclude={"needs", "fresh"})
+    asked = fill_resource(resource, symbols).model_dump_json(exclude={"needs", "fresh"})
     return digest(without_login(asked))
 
 

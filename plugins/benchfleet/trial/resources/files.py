@@ -17,12 +17,12 @@ from benchfleet.trial.host.privileged import Refused, as_root, install_commands
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.commands import run
 from benchfleet.trial.resources.credentials import without_login
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 _STALL_TIMEOUT_S = 60
 
 
-def download(resource: Download, cache: Cache) -> Made:
+def download(resource: Download, cache: Cache) -> ReadyResource:
     name = PurePosixPath(unquote(urlsplit(resource.url).path)).name.lstrip(".") or "download"
     expected = resource.sha256.lower()
 
@@ -37,10 +37,10 @@ def download(resource: Download, cache: Cache) -> Made:
         return (folder / name).exists() and (folder / ".state").read_text() == _state(folder / name)
 
     folder, reused = cache.folder([name, expected], fetch, untouched)
-    return Made(str(folder / name), f"{resource.url} with sha256 {expected}", reused)
+    return ReadyResource(str(folder / name), f"{resource.url} with sha256 {expected}", reused)
 
 
-def build(resource: BuildSteps, cache: Cache, site: Site) -> Made:
+def build(resource: BuildSteps, cache: Cache, site: Site) -> ReadyResource:
     source = site.suite_dir / resource.copy_from if resource.copy_from else None
     inputs = {*_named_paths(resource, site), *filter(None, [source])}
     contents = {str(path): cache.contents_of(path) for path in inputs}
@@ -52,10 +52,10 @@ def build(resource: BuildSteps, cache: Cache, site: Site) -> Made:
             run(step, site, folder)
 
     folder, reused = cache.folder([resource.steps, source, contents], make)
-    return Made(str(folder), f"built in {folder}", reused)
+    return ReadyResource(str(folder), f"built in {folder}", reused)
 
 
-def mount(resource: Disk, site: Site) -> Made:
+def mount(resource: Disk, site: Site) -> ReadyResource:
     if "mount" not in site.entry.allow:
         raise BenchfleetError(f"{resource.disk} may not be mounted; add `mount` to the host's `allow` list")
     point = helper.mount_point(resource.disk)
@@ -68,7 +68,7 @@ def mount(resource: Disk, site: Site) -> Made:
             ) from None
     if _mounted_at(point) != (Path(resource.disk).resolve(), True):
         raise BenchfleetError(f"{point} is not {resource.disk}, read-only; unmount what is there")
-    return Made(str(point), f"{resource.disk} read-only at {point}", reused)
+    return ReadyResource(str(point), f"{resource.disk} read-only at {point}", reused)
 
 
 def _named_paths(resource: BuildSteps, site: Site) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.trial.resources.registry import digest_in_registry
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 
 def is_fixed(image: str) -> bool:
@@ -61,7 +61,7 @@ def _is_in_no_registry(local: Any, repository: str, client: Any, has_login: bool
     return False
 
 
-def provide(image: str, fixed: str, connection_id: str | None, site: Site) -> Made:
+def provide(image: str, fixed: str, connection_id: str | None, site: Site) -> ReadyResource:
     digest = fixed.partition("@")[2] or None
     client = site.docker(site.entry.docker_url, None)
     with asking_docker(f"pull {fixed}", "check its name, and the login in `registry_connection`"):
@@ -74,7 +74,9 @@ def provide(image: str, fixed: str, connection_id: str | None, site: Site) -> Ma
             for progress in puller.pull(fixed, stream=True, decode=True):
                 if "error" in progress:
                     raise BenchfleetError(f"Docker could not pull {fixed}: {progress['error']}")
-        return Made(client.inspect_image(fixed)["Id"], f"{image} as {fixed}", reused, image_digest=digest)
+        return ReadyResource(
+            client.inspect_image(fixed)["Id"], f"{image} as {fixed}", reused, image_digest=digest
+        )
 
 
 def inspect(client: Any, image: str) -> Any:

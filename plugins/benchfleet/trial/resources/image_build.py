@@ -11,7 +11,7 @@ from benchfleet.trial.resources import image
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.commands import LAST_LINES
 from benchfleet.trial.resources.dockerfile import with_bases
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 
 def resolve(resource: ImageBuild, site: Site) -> dict[str, str]:
@@ -27,7 +27,7 @@ def resolve(resource: ImageBuild, site: Site) -> dict[str, str]:
     return bases
 
 
-def provide(resource: ImageBuild, pins: Mapping[str, str], cache: Cache, site: Site) -> Made:
+def provide(resource: ImageBuild, pins: Mapping[str, str], cache: Cache, site: Site) -> ReadyResource:
     folder = site.suite_dir / resource.build
     bases: list[str] = []
 
@@ -47,7 +47,7 @@ def provide(resource: ImageBuild, pins: Mapping[str, str], cache: Cache, site: S
         if not (reused := bool(image.inspect(client, tag))):
             _build(resource, dockerfile, tag, site)
         image_id = client.inspect_image(tag)["Id"]
-    return Made(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
+    return ReadyResource(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
 
 
 def _build(resource: ImageBuild, dockerfile: str, tag: str, site: Site) -> None:

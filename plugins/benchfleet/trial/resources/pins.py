@@ -14,14 +14,14 @@ from benchfleet.suite.resources import Download, Image, ImageBuild, Repository, 
 from benchfleet.trial.resources import files, image, image_build, repository, sif, venv
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.credentials import redact
-from benchfleet.trial.resources.declared import filled, named_by, pin_key, resources_of
+from benchfleet.trial.resources.declared import fill_resource, named_by, pin_key, resources_of
 from benchfleet.trial.resources.site import Site
 
 log = logging.getLogger(__name__)
 _ANY_IMAGE_ID = f"sha256:{'0' * 64}"
 
 
-def pin(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, Any]:
+def pin_resources(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, Any]:
     """What can't be resolved here is left to the host if there is only one, or else marked `unresolved`."""
     pins: dict[str, Any] = {}
     one_host = len(campaign.hosts) == 1
@@ -47,7 +47,7 @@ def pin(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, 
     return {key: found for key, found in pins.items() if not (one_host and "unresolved" in found)}
 
 
-def repinned(pins: Mapping[str, Any], case: Case, by_name: Mapping[str, Any]) -> dict[str, Any]:
+def replace_pins(pins: Mapping[str, Any], case: Case, by_name: Mapping[str, Any]) -> dict[str, Any]:
     """With other answers for some resources. What is made from those, such as a venv, is left to the host."""
     resources = resources_of(case)
 
@@ -121,4 +121,4 @@ def _with_inputs(
             values[name] = files.download(needed, Cache(site.home, name)).value
         else:
             raise BenchfleetError(f"it depends on {name}, which only a host can make")
-    return filled(resource, values)
+    return fill_resource(resource, values)

@@ -18,9 +18,16 @@ from benchfleet.suite.resources import (
 from benchfleet.trial.resources import files, image, image_build, repository, sif, venv
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.credentials import redact
-from benchfleet.trial.resources.declared import filled, image_name, named_by, pin_key, reporting, resources_of
+from benchfleet.trial.resources.declared import (
+    fill_resource,
+    image_name,
+    named_by,
+    pin_key,
+    reporting,
+    resources_of,
+)
 from benchfleet.trial.resources.pins import pin_for, required
-from benchfleet.trial.resources.site import Made, Provided, Site
+from benchfleet.trial.resources.site import Provided, ReadyResource, Site
 
 __all__ = ["Provided", "Site", "provide"]
 log = logging.getLogger(__name__)
@@ -30,12 +37,12 @@ def provide(case: Case, values: Mapping[str, Any], pins: Mapping[str, Any], site
     provided = Provided()
     for name, declared in resources_of(case).items():
         with reporting(name, declared, site):
-            resource = filled(declared, {**values, **provided.values})
+            resource = fill_resource(declared, {**values, **provided.values})
         with reporting(name, resource, site):
             log.info("Providing %s", name)
             salt = [*(provided.values[need] for need in resource.needs), *[site.campaign_id] * resource.fresh]
             if site.entry.kubernetes and isinstance(resource, Image):
-                made = Made(resource.image, f"{resource.image} is the pod's own", reused=True)
+                made = ReadyResource(resource.image, f"{resource.image} is the pod's own", reused=True)
             else:
                 inputs = [provided.values[need] for need in named_by(declared, case)]
                 pinned = pin_for(pin_key(declared, case), resource, pins, site, inputs)
@@ -53,7 +60,7 @@ def provide(case: Case, values: Mapping[str, Any], pins: Mapping[str, Any], site
     return provided
 
 
-def _make(resource: Resource, pinned: dict[str, Any], cache: Cache, site: Site) -> Made:
+def _make(resource: Resource, pinned: dict[str, Any], cache: Cache, site: Site) -> ReadyResource:
     if isinstance(resource, sif.SifImage):
         if resource.is_file:
             return sif.find(resource, cache, site)

@@ -8,7 +8,7 @@ from benchfleet.suite.resources import Repository
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.commands import run
 from benchfleet.trial.resources.credentials import without_login
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 _ASK_TIMEOUT_S = 60
 
@@ -35,7 +35,7 @@ def resolve(resource: Repository, site: Site) -> str:
     raise BenchfleetError(f"{resource.repository} has no {revision!r}; give a branch, a tag or a commit")
 
 
-def provide(resource: Repository, commit: str, cache: Cache, site: Site) -> Made:
+def provide(resource: Repository, commit: str, cache: Cache, site: Site) -> ReadyResource:
     address = without_login(resource.repository)
 
     def check_out(folder: Path) -> None:
@@ -53,4 +53,4 @@ def provide(resource: Repository, commit: str, cache: Cache, site: Site) -> Made
     folder, reused = cache.folder([address, commit], check_out)
     # With "-dirty" once a job has edited tracked files: the commit is then not what runs.
     found = run(["git", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"], site, folder)
-    return Made(str(folder), f"{address} {resource.revision} at {found}", reused, commit=found)
+    return ReadyResource(str(folder), f"{address} {resource.revision} at {found}", reused, commit=found)

@@ -16,7 +16,7 @@ from benchfleet.trial.resources import image
 from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.commands import run
 from benchfleet.trial.resources.registry import is_on_loopback
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 _SCHEME = "docker://"
 
@@ -45,7 +45,7 @@ def resolve(resource: SifImage, site: Site) -> str:
     )
 
 
-def pull(resource: SifImage, fixed: str, cache: Cache, site: Site) -> Made:
+def pull(resource: SifImage, fixed: str, cache: Cache, site: Site) -> ReadyResource:
     program = apptainer.program(site.env)
 
     def make(folder: Path) -> None:
@@ -61,10 +61,12 @@ def pull(resource: SifImage, fixed: str, cache: Cache, site: Site) -> Made:
 
     folder, reused = cache.folder(fixed, make, lambda folder: (folder / "image.sif").exists())
     digest = fixed.partition("@")[2]
-    return Made(str(folder / "image.sif"), f"{resource.image} as {fixed}", reused, image_digest=digest)
+    return ReadyResource(
+        str(folder / "image.sif"), f"{resource.image} as {fixed}", reused, image_digest=digest
+    )
 
 
-def find(resource: SifImage, cache: Cache, site: Site) -> Made:
+def find(resource: SifImage, cache: Cache, site: Site) -> ReadyResource:
     apptainer.program(site.env)
     file = (site.suite_dir / Path(resource.image).expanduser()).resolve()
     if not file.is_file():
@@ -77,4 +79,4 @@ def find(resource: SifImage, cache: Cache, site: Site) -> Made:
     # Gigabytes are read again only if the file was touched.
     folder, reused = cache.folder([file, state.st_ino, state.st_size, state.st_ctime_ns], make)
     digest = (folder / "digest").read_text()
-    return Made(str(file), f"{file} with {digest}", reused, image_digest=digest)
+    return ReadyResource(str(file), f"{file} with {digest}", reused, image_digest=digest)

@@ -30,7 +30,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Made:
+class ReadyResource:
     """One resource, ready."""
 
     value: str

@@ -16,7 +16,7 @@ from benchfleet.trial.resources.cache import Cache
 from benchfleet.trial.resources.commands import run
 from benchfleet.trial.resources.credentials import without_login
 from benchfleet.trial.resources.requirements import Requirements, normalised
-from benchfleet.trial.resources.site import Made, Site
+from benchfleet.trial.resources.site import ReadyResource, Site
 
 _RESOLVE_TIMEOUT_S = 900
 _COME_WITH_PYTHON = {"pip", "setuptools"}
@@ -46,7 +46,7 @@ def resolve(resource: Venv, site: Site) -> dict[str, dict[str, str]]:
     return pins
 
 
-def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: Site) -> Made:
+def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: Site) -> ReadyResource:
     """Without pins, the suite itself must have fixed every package."""
     if not (python := _find_python(resource, site)):
         raise BenchfleetError(f"this host has no {resource.python}; install it, or change `python`")
@@ -73,7 +73,7 @@ def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: Site) -> M
     if loose := [f"{n}=={v}" for n, v, origin in _installed(folder) if n not in fixed and not origin]:
         why = pins.get("unresolved", "the campaign's plan did not need them")
         raise BenchfleetError(f"hosts could differ in these packages; add them: {' '.join(loose)} ({why})")
-    return Made(str(folder), f"{len(packages)} packages in {folder}", reused, packages=packages)
+    return ReadyResource(str(folder), f"{len(packages)} packages in {folder}", reused, packages=packages)
 
 
 def _check_sources(folder: Path, pinned: dict[str, str], resource: Venv) -> None:

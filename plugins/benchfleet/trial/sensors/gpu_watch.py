@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import get_args
 
-from benchfleet.schema.record import GpuRecord, Idle, Owner
+from benchfleet.schema.record import GpuRecord, IdleReading, ProcessOwner
 from benchfleet.trial.sensors.gpu import (
     HARDWARE_SLOWDOWN,
     MIB,
@@ -57,7 +57,7 @@ class GpuWatch:
     clock_mhz: _Mean = field(default_factory=_Mean)
     memory_clock_mhz: _Mean = field(default_factory=_Mean)
     memory_bytes: _Mean = field(default_factory=_Mean)
-    owners: dict[int, Owner] = field(default_factory=dict)
+    owners: dict[int, ProcessOwner] = field(default_factory=dict)
     lists_processes: bool = False
     unaccounted: str | None = None
     _doubted_since_s: float | None = None
@@ -79,7 +79,7 @@ class GpuWatch:
         with suppress(GpuLost):
             self.end_totals, self._end_settings = self.gpu.totals(), self._settings()
 
-    def add(self, at_s: float, health: Health, owner_of: Callable[[int], Owner]) -> None:
+    def add(self, at_s: float, health: Health, owner_of: Callable[[int], ProcessOwner]) -> None:
         for mean in ("temp_c", "util_pct", "clock_mhz", "memory_clock_mhz", "memory_bytes"):
             getattr(self, mean).add(getattr(health, mean))
         self.lists_processes |= health.pids is not None
@@ -122,7 +122,7 @@ class GpuWatch:
     def _settings(self) -> dict[str, str]:
         return {name: value for name in _SETTINGS if (value := self.gpu.setting(name))}
 
-    def record(self, idle: Idle | None, baseline: Idle | None) -> GpuRecord:
+    def record(self, idle: IdleReading | None, baseline: IdleReading | None) -> GpuRecord:
         info, totals = self.gpu.info, self.end_totals
         return GpuRecord(
             uuid=info.uuid,
@@ -159,10 +159,10 @@ class GpuWatch:
             began_unused=not self.start_health.is_in_use,
             lists_processes=self.lists_processes,
             unaccounted=self.unaccounted,
-            pids={owner: self.pids(owner) for owner in get_args(Owner)},
+            pids={owner: self.pids(owner) for owner in get_args(ProcessOwner)},
         )
 
-    def pids(self, owner: Owner) -> list[int]:
+    def pids(self, owner: ProcessOwner) -> list[int]:
         return sorted(pid for pid, found in self.owners.items() if found == owner)
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchfleet.clock import Clock
 from benchfleet.schema.raw_format import GPU_SAMPLES, HOST_SAMPLES
-from benchfleet.schema.record import Owner
+from benchfleet.schema.record import ProcessOwner
 from benchfleet.suite.conditions import Sampling
 from benchfleet.trial.sensors.activity import Activity, ActivityReader
 from benchfleet.trial.sensors.counter_schedule import CounterSchedule
@@ -33,7 +33,7 @@ class Sampler:
         folder: Path,
         rates: Sampling,
         clock: Clock,
-        owner_of: Callable[[int], Owner],
+        owner_of: Callable[[int], ProcessOwner],
     ) -> None:
         self.watches = [GpuWatch(gpu) for gpu in gpus]
         self.rapl = Rapl(host_root, clock)

@@ -14,7 +14,7 @@ _VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 
 
 @dataclass(frozen=True)
-class Selection:
+class GpuSelection:
     gpus: list[Gpu] = field(default_factory=list)
     """Each card once, even where the job has several of its MIG slices."""
     ids: list[str] = field(default_factory=list)
@@ -30,15 +30,15 @@ class Selection:
         return {_VISIBLE[self.vendor or "nvidia"]: ",".join(self.ids)}
 
 
-def select(
+def select_gpus(
     system: GpuSystem,
     wanted: int | Sequence[int | str] | None,
     allowed: Sequence[int | str] | None,
     env: Mapping[str, str],
-) -> Selection:
+) -> GpuSelection:
     """`wanted` is a count, indexes or UUIDs, or None for all. The fleet and `env` limit it."""
     if wanted in (0, []):
-        return Selection(vendor=system.vendor)
+        return GpuSelection(vendor=system.vendor)
     usable = _usable(system, allowed, env)
     if wanted is None or isinstance(wanted, int):
         ids = list(usable)[:wanted]
@@ -52,7 +52,7 @@ def select(
         if isinstance(card, int):
             raise BenchfleetError(f"GPU {card} doesn't answer; reset or replace it")
     gpus = [card for card in dict.fromkeys(cards) if not isinstance(card, int)]
-    return Selection(gpus, ids, system.vendor, system.cuda_numbers)
+    return GpuSelection(gpus, ids, system.vendor, system.cuda_numbers)
 
 
 def _usable(

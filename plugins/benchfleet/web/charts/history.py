@@ -89,8 +89,8 @@ def history_figure(
         yaxis=axis(label, range=_range([*traces, *points], headroom=0.1 + 0.11 * min(len(marked), 4))),
         showlegend=True,
         shapes=[
-            *(_line(row.first_at, tone_of(row), "dot") for row in marked),
-            *(_line(note.at, "plain", "dash") for note in noted),
+            *(_vertical_line(row.first_at, tone_of(row), "dot") for row in marked),
+            *(_vertical_line(note.at, "plain", "dash") for note in noted),
         ],
         annotations=[*map(_change_label, marked, count()), *map(_note_label, noted, count())],
     )
@@ -131,7 +131,7 @@ def _times(moments: "pd.Series[Any]") -> Any:
     return np.datetime_as_string(moments.dt.tz_localize(None).to_numpy(), unit="s")
 
 
-def _line(moment: datetime, tone: Tone, dash: str) -> dict[str, Any]:
+def _vertical_line(moment: datetime, tone: Tone, dash: str) -> dict[str, Any]:
     at, line = f"{moment:%Y-%m-%dT%H:%M:%S}", {"color": TONE_COLOURS[tone], "dash": dash, "width": 1.5}
     return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
 

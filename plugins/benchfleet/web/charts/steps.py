@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchfleet.results.step_series import Series
+from benchfleet.results.step_series import StepSeries
 from benchfleet.stats.runs import Floats
 from benchfleet.web.charts.figure import GREY, TONE_COLOURS, Trace, axis, colour, figure, numbers, plain
 from benchfleet.web.wording import digits
@@ -26,7 +26,7 @@ _LEAST_SPAN_SHARE = 0.05
 _LOG_SCALE_FACTOR = 30
 
 
-def steady_figure(series: Series, label: str) -> dict[str, Any]:
+def steady_figure(series: StepSeries, label: str) -> dict[str, Any]:
     """Scaled to the steady steps. The others are markers, which stay at the edge if they lie beyond it."""
     steps, values, names = np.array(series.steps), series.values, np.array(series.left_out, dtype=object)
     is_steady = np.array([name is None for name in series.left_out])
@@ -54,7 +54,7 @@ def steady_figure(series: Series, label: str) -> dict[str, Any]:
             },
         }
 
-    traces = [_line("steady", steps[is_steady], values[is_steady])] if is_steady.any() else []
+    traces = [_line_trace("steady", steps[is_steady], values[is_steady])] if is_steady.any() else []
     if (is_beyond := is_steady & (values > high)).any():
         traces.append(markers("steady", is_beyond, colour(0)) | {"showlegend": False})
     for name in dict.fromkeys(filter(None, series.left_out)):
@@ -62,11 +62,11 @@ def steady_figure(series: Series, label: str) -> dict[str, Any]:
     return _over_steps(traces, axis(label, range=[low, high]))
 
 
-def loss_figure(series: Series) -> dict[str, Any]:
+def loss_figure(series: StepSeries) -> dict[str, Any]:
     """A loss that is not finite is a gap in the line, with a cross above it."""
     steps, losses = np.array(series.steps), series.values
     is_finite = np.isfinite(losses)
-    traces, finite = [_line("loss", steps, losses)], losses[is_finite]
+    traces, finite = [_line_trace("loss", steps, losses)], losses[is_finite]
     if not is_finite.all():
         traces.append(
             {
@@ -94,7 +94,7 @@ def _steady_range(values: Floats) -> tuple[float, float]:
     return max(low - margin, 0), high + margin
 
 
-def _line(name: str, steps: Any, values: Floats) -> Trace:
+def _line_trace(name: str, steps: Any, values: Floats) -> Trace:
     return {
         "name": name,
         "showlegend": False,

@@ -11,15 +11,15 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
-from benchfleet.results.causes import Cause, middle, way_in_words
-from benchfleet.results.failures import distinct
+from benchfleet.results.causes import Cause, middle_sized, way_in_words
+from benchfleet.results.failures import group_findings
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import (
     machine_name,
     peers_in_words,
     step_in_words,
 )
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.load import batched
 from benchfleet.store.warehouse.schema import DETAILS
@@ -126,7 +126,7 @@ def _of_step(cause: Cause) -> Item:
     place = " on the fleet" if lead.scope == "fleet" else f" on {host}" if host else ""
     what = name_of_case(lead) if cause.cases == 1 else f"{cause.cases:,} cases of {lead.suite or 'no suite'}"
     moves = ", ".join(
-        f"{metric_name(name)} {step_in_words(middle(rows))}" for name, rows in cause.by_metric().items()
+        f"{metric_name(name)} {step_in_words(middle_sized(rows))}" for name, rows in cause.by_metric().items()
     )
     state = ", accepted" if lead.accepted else ", provisional" if lead.provisional else ""
     evidence = f"{moves} from {lead.first_at:%Y-%m-%d}{state}."
@@ -156,7 +156,7 @@ def of_findings(source: Source, trials: pd.DataFrame, verdict: str) -> Iterator[
     )
     query = query.where(table.c.verdict == verdict).order_by(table.c.trial_id)
     batches = (query.where(table.c.trial_id.in_(ids)) for ids in batched(own.index, 5000))
-    for found in distinct(row for batch in batches for row in source.rows(batch)):
+    for found in group_findings(row for batch in batches for row in source.rows(batch)):
         rows, first = own[own.index.isin([finding.trial_id for finding in found])], found[0]
         hosts = some(rows["host"].dropna())
         what = f"{first.code}: {counted(len(rows), 'trial')} of {some(rows['job'])}"
@@ -178,7 +178,7 @@ def of_unstable(nights: pd.DataFrame) -> Iterator[Item]:
             "unstable",
             "warning",
             name_of_case(first) + (f" on {hosts}" if hosts else ""),
-            Link.to("history", case=text(first.case_id)),
+            Link.to("history", case=as_text(first.case_id)),
             "Its durations drift or split into groups, so it has no mean.",
             "Look for what differs between its trials, such as a cache that fills.",
         )

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from benchfleet.schema.metrics import PER_STEP
-from benchfleet.stats.compare import COMPARED
+from benchfleet.schema.metrics import PER_STEP_METRICS
+from benchfleet.stats.compare import DEFAULT_METRICS
 from benchfleet.stats.comparison import Comparison
 from benchfleet.stats.fingerprint import field_named, fields_of
 from benchfleet.stats.side_values import rates_in
 from benchfleet.stats.throughput_units import NoCommonUnit, in_one_unit, why_samples_differ
-from benchfleet.stats.trials import left_out, prepared, text
+from benchfleet.stats.trials import as_text, count_left_out, prepare_trials
 from benchfleet.web.charts.comparison import (
     MOST_PAIRS,
     OUTCOME_TONES,
@@ -45,11 +45,11 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
     by = query.one("by") or next((name for name, varies in fields.items() if varies), "job")
     chosen = trials_to_compare(source, query.wanted, by, ignore, limits)
     results, baseline = chosen.selection.trials, query.one("baseline")
-    trials = prepared(results)
+    trials = prepare_trials(results)
     field_values = fields_of(trials)
     sides = field_values[field_named(by, field_values)].replace("", "none")
     is_brief = chosen.has_many_sides and bool(chosen.narrowed_to or chosen.cut_at)
-    usual = SHOWN_METRICS if is_brief else COMPARED
+    usual = SHOWN_METRICS if is_brief else DEFAULT_METRICS
     rows = chosen.selection.compare(by, query.all("metric"), baseline, ignore, usual=usual)
 
     extra = results.set_index("trial_id")[["reasons_id"]]
@@ -61,7 +61,7 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
             Notice(f"{words} Filter to choose, or run `benchfleet compare`.", "warning", is_cut=True)
         )
     blocks += [*_ratios(rows), *_speed_charts(source, trials[trials["usable"]]), _table(rows)]
-    counts = left_out(results)
+    counts = count_left_out(results)
     subtitle = (
         f"{counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
         f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
@@ -94,7 +94,7 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
     per_sample = "gpu_energy_per_sample_j"
     converted = _in_one_unit(trials)
     if converted is not None and why_samples_differ(
-        per_sample, map(text, trials["throughput_unit"].unique())
+        per_sample, map(as_text, trials["throughput_unit"].unique())
     ):
         per_sample = "gpu_energy_per_token_j"
     trials = trials if converted is None else converted
@@ -105,7 +105,7 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
     energies = [*([per_sample] if speed == "throughput" else []), "gpu_energy_j", "cpu_energy_j"]
     energy = next((name for name in energies if trials[name].notna().any()), "gpu_energy_j")
     # A stopped trial has no totals, so its side would be missing from the chart.
-    cost = PER_STEP["cost_usd"] if is_any_stopped else "cost_usd"
+    cost = PER_STEP_METRICS["cost_usd"] if is_any_stopped else "cost_usd"
     missing = []
     for price in (energy, cost):
         points = trials.dropna(subset=[speed, price])

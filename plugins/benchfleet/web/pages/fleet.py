@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import machine_name
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 from benchfleet.store.warehouse.schema import campaigns, trials
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.project import read_fleet
@@ -141,7 +141,7 @@ def _state(row: _Row) -> Cell:
         return Cell("drained", tone="warning", detail=row.entry.drained)
     if row.not_run:
         return Cell(
-            f"{counted(len(row.not_run), 'trial')} not run", tone="bad", detail=text(row.not_run[0][0])
+            f"{counted(len(row.not_run), 'trial')} not run", tone="bad", detail=as_text(row.not_run[0][0])
         )
     if row.entry is None:
         return Cell("not in fleet.yaml")

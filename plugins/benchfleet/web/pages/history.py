@@ -9,7 +9,7 @@ from benchfleet.results.remarks import read_annotations
 from benchfleet.schema.metrics import SHARES, metric_named
 from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.declared import fact_column
-from benchfleet.stats.trials import text, with_nights
+from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.suite.names import settings_in_words
 from benchfleet.web.charts.history import MOST_COLOURED_HOSTS, history_figure
 from benchfleet.web.content import Block, Chart, Choice, Notice, Page, Table
@@ -56,13 +56,13 @@ def history_page(source: Source, query: Query) -> Page:
     trials = with_nights(results.fillna({"host": _NO_HOST}), source.warehouse.unstable_pct)
     if len(history_ids) > 1:  # Each tuning has a line of its own.
         trials["host"] += trials["tuning"].map(
-            lambda tuning: f" ({settings_in_words(text(tuning)) or 'not tuned'})"
+            lambda tuning: f" ({settings_in_words(as_text(tuning)) or 'not tuned'})"
         )
     nights, reasons = levels(trials), source.reasons(trials["reasons_id"].unique())
     night_columns: Columns = {"Start (UTC)": lambda row: when(row.started_at), "Host": lambda row: row.host}
     if trials["nodes"].notna().any():
         night_columns["Nodes"] = lambda row: (
-            counted(row.distinct_nodes, "node") if row.distinct_nodes > 1 else text(row.nodes)
+            counted(row.distinct_nodes, "node") if row.distinct_nodes > 1 else as_text(row.nodes)
         )
     night_columns |= level_columns(metrics, reasons)
     hosts = {None, *results["host"].unique()}

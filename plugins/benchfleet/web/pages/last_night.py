@@ -13,7 +13,7 @@ from benchfleet.clock import in_utc
 from benchfleet.results.causes import Cause, causes, still_standing
 from benchfleet.results.filters import Filter
 from benchfleet.stats.nights import NIGHT
-from benchfleet.stats.trials import text, with_nights
+from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
 from benchfleet.store.warehouse.schema import campaigns
 from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table, Tiles
@@ -58,7 +58,7 @@ def last_night_page(source: Source, query: Query) -> Page:
     ]
     doubts = [*_running(source, wanted, night), *_stale(night)] if is_latest else _unfinished(night)
     reasons = source.reasons(trials["reasons_id"].unique())
-    columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: text(row.host)}
+    columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
     nights = nights.sort_values(
         ["rejected", "suspect", "unstable", "job", "parameters", "host"], ascending=[False] * 3 + [True] * 3
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from benchfleet.backends.pool.allocations import WAITING
-from benchfleet.campaign.dispatch import awaited, planned
+from benchfleet.backends.pool.allocations import QUEUE_LOG_PREFIX
+from benchfleet.campaign.dispatch import awaited_trial, needed_trials
 from benchfleet.suite.base import canonical_json
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.suite.names import case_name
@@ -70,10 +70,10 @@ def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
     if campaign.experiment:
         done, left = len(known.readings), campaign.trial_count - len(known.readings)
     else:
-        positions = [trial.position for trial in planned(campaign, name, known)]
+        positions = [trial.position for trial in needed_trials(campaign, name, known)]
         done = sum(position < known.next_position for position in positions) - len(known.waiting_for)
         left = len(known.waiting_for) if known.ended_early else len(positions) - done
-    return _Lane(name, done, left - bool(step), awaited(campaign, name, known), step, known.ended_early)
+    return _Lane(name, done, left - bool(step), awaited_trial(campaign, name, known), step, known.ended_early)
 
 
 def _name(trial: Trial) -> str:
@@ -86,7 +86,7 @@ def _doing(visitor: Visitor, lane: _Lane) -> Cell:
         return Cell("stopped", tone="warning", detail=lane.ended_early) if lane.ended_early else Cell("")
     if lane.step == "provision" and lane.trial.entry.is_pool:
         last = "".join(visitor.log(lane.trial, lane.step)[-1:])
-        if last.startswith(WAITING):
+        if last.startswith(QUEUE_LOG_PREFIX):
             return Cell("in the queue", tone="warning", detail=last)
     return Cell(lane.step or "waiting for its turn")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from benchfleet.schema.metrics import OF_THE_WHOLE_RUN, SHARES, metric_named
+from benchfleet.schema.metrics import SHARES, WHOLE_RUN_METRICS, metric_named
 from benchfleet.stats.declared import fact_column
-from benchfleet.stats.trials import text
+from benchfleet.stats.trials import as_text
 from benchfleet.web.content import Cell, Choice, Link, Table
 from benchfleet.web.query import Query
 from benchfleet.web.reading.answers import tone_of
@@ -108,10 +108,10 @@ def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons,
     columns: Columns = {
         "Trial": lambda row: Cell(row.trial_id, link=Link.to("trial", id=row.trial_id)),
         **({"Case": case_cell} if with_case else {}),
-        "Host": lambda row: text(row.host),
-        **({"Nodes": lambda row: text(row.nodes)} if trials["nodes"].notna().any() else {}),
+        "Host": lambda row: as_text(row.host),
+        **({"Nodes": lambda row: as_text(row.nodes)} if trials["nodes"].notna().any() else {}),
         "Start (UTC)": lambda row: when(row.started_at),
-        "Status": lambda row: text(row.status) or "not recorded",
+        "Status": lambda row: as_text(row.status) or "not recorded",
         "Verdict": lambda row: verdict_cell(row.verdict),
         **{_heading(metric): partial(_value, metric, reasons) for metric in metrics},
     }
@@ -130,7 +130,7 @@ def _number(value: Any, metric: str, reasons: Reasons, row: Any, detail: str | N
 
 
 def is_cut_short(metric: str, stopped_when_measured: Any) -> bool:
-    return metric in OF_THE_WHOLE_RUN and pd.notna(stopped_when_measured) and bool(stopped_when_measured)
+    return metric in WHOLE_RUN_METRICS and pd.notna(stopped_when_measured) and bool(stopped_when_measured)
 
 
 def _heading(metric: str) -> str:
@@ -139,7 +139,7 @@ def _heading(metric: str) -> str:
 
 def _unit(metric: str, row: Any) -> str | None:
     found = metric_named(metric)
-    return (text(getattr(row, fact_column(found, "unit"))) or found.unit) if has_own_unit(metric) else None
+    return (as_text(getattr(row, fact_column(found, "unit"))) or found.unit) if has_own_unit(metric) else None
 
 
 class Rows(Sequence[Any]):

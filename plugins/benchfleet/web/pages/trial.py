@@ -10,7 +10,7 @@ from benchfleet.errors import BenchfleetError, NotFound
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.timelines import read_lines
 from benchfleet.schema.raw_format import MEASUREMENT_FILE
-from benchfleet.store.warehouse.metric_rows import own_rows
+from benchfleet.store.warehouse.metric_rows import own_metrics_of
 from benchfleet.store.warehouse.schema import DETAILS, campaigns, exclusions, trials
 from benchfleet.web.charts.timeline import timeline_figure
 from benchfleet.web.content import Block, Cell, Chart, Link, Log, Notice, Page, Table, Tiles
@@ -69,17 +69,17 @@ def trial_page(source: Source, query: Query) -> Page:
         *sample_notice([trial.source]),
         *_set_aside(source, trial),
         Tiles({"Verdict": verdict, **figures}),
-        trial_tables.findings(details["findings"]),
-        *trial_tables.own_metrics(own_rows(source.warehouse, trial.trial_id), reasons),
-        *([trial_tables.nodes(nodes, reasons)] if nodes else []),
+        trial_tables._findings_table(details["findings"]),
+        *trial_tables._own_metrics_tables(own_metrics_of(source.warehouse, trial.trial_id), reasons),
+        *([trial_tables._nodes_table(nodes, reasons)] if nodes else []),
         *_as_far_as_readable(_timeline(source, of_node, trial, details["phases"], reasons, whose)),
         *_as_far_as_readable(step_charts(of_node, whose)),
-        *trial_tables.steps(trial, reasons),
-        trial_tables.phases(details["phases"], reasons),
-        trial_tables.gpus(details["gpus"], reasons),
-        trial_tables.record(trial),
-        trial_tables.preparation(details["preparation"]),
-        trial_tables.metrics(trial, reasons),
+        *trial_tables._step_tables(trial, reasons),
+        trial_tables._phases_table(details["phases"], reasons),
+        trial_tables._gpus_table(details["gpus"], reasons),
+        trial_tables._record_table(trial),
+        trial_tables._preparation_table(details["preparation"]),
+        trial_tables._metrics_table(trial, reasons),
     ]
     if source.visitor.may("output", trial.suite or ""):
         blocks += [*_as_far_as_readable(_files(raw, trial)), *_as_far_as_readable(output_of(of_node, whose))]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchfleet.results.raw_files import RawFiles
-from benchfleet.results.step_series import Series, read_steps
+from benchfleet.results.step_series import StepSeries, read_steps
 from benchfleet.trial.probe.inside.steps import PAUSES
 from benchfleet.web.charts.steps import loss_figure, steady_figure
 from benchfleet.web.content import Block, Chart, Notice
@@ -20,13 +20,13 @@ def step_charts(raw: RawFiles, whose: str) -> Iterator[Block]:
     found = read_steps(raw)
     for problem in found.problems:
         yield Notice(f"Steps{whose} may be missing from the charts: {problem}.", "warning")
-    charts = list(_charts(found.series, whose))
+    charts = list(_series_charts(found.series, whose))
     if len(charts) % 2:  # Otherwise the last would share its row with a table.
         charts[0] = replace(charts[0], half_width=False)
     yield from charts
 
 
-def _charts(series: Mapping[str, Series], whose: str) -> Iterator[Chart]:
+def _series_charts(series: Mapping[str, StepSeries], whose: str) -> Iterator[Chart]:
     if times := series.get("time_s"):
         unit, scale = ("ms", 1000) if np.median(times.values) < 1 else ("s", 1)
         times = replace(times, values=times.values * scale)
@@ -52,7 +52,7 @@ def _chart(title: str, figure: dict[str, Any], *sentences: str) -> Chart:
     return Chart(title, figure, " ".join(filter(None, (*sentences, edge))), half_width=True)
 
 
-def _left_out(times: Series, unit: str) -> str:
+def _left_out(times: StepSeries, unit: str) -> str:
     """Names each kind with its longest step, whose marker may be at the chart's edge."""
     longest: dict[str, float] = {}
     for name, value in zip(times.left_out, times.values, strict=True):

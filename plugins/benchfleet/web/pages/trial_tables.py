@@ -40,7 +40,7 @@ _OF_STEPS = {
 """The metrics of each table, by its name and title."""
 
 
-def findings(rows: Sequence[Any]) -> Table:
+def _findings_table(rows: Sequence[Any]) -> Table:
     columns: Columns = {
         "Verdict": lambda row: verdict_cell(row.verdict),
         "Code": lambda row: row.code,
@@ -50,7 +50,7 @@ def findings(rows: Sequence[Any]) -> Table:
     return Table("findings", "Findings", sorted(rows, key=lambda row: row.verdict), columns)
 
 
-def phases(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
+def _phases_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     by_name: dict[str, list[Any]] = {}
     for row in rows:
         by_name.setdefault(row.phase, []).append(row)
@@ -70,7 +70,7 @@ def phases(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     return Table("phases", "Phases", list(by_name.values()), columns)
 
 
-def nodes(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
+def _nodes_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     def reading(row: Any, metric: str) -> Cell:
         return number(getattr(row, metric), reasons.get(metric, "The node did not report it."))
 
@@ -89,7 +89,7 @@ def nodes(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     return Table("nodes", "Nodes", rows, columns, caption, most_shown=len(rows))
 
 
-def gpus(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
+def _gpus_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     def reading(value: float | None, metric: str = "") -> Cell:
         return number(value, reasons.get(metric, "The GPU did not report it."))
 
@@ -109,7 +109,7 @@ def gpus(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     return Table("gpus", "GPUs", rows, {**by_node, **columns})
 
 
-def record(trial: Any) -> Table:
+def _record_table(trial: Any) -> Table:
     names = [
         name for name in _HOST_FIRST if name not in _SHOWN_ELSEWHERE and getattr(trial, name) is not None
     ]
@@ -119,7 +119,7 @@ def record(trial: Any) -> Table:
     )
 
 
-def preparation(rows: Sequence[Any]) -> Table:
+def _preparation_table(rows: Sequence[Any]) -> Table:
     columns: Columns = {
         "Step": lambda row: row.action,
         "Done": lambda row: "yes" if row.done else "no",
@@ -128,7 +128,7 @@ def preparation(rows: Sequence[Any]) -> Table:
     return Table("preparation", "How the host was prepared", rows, columns, folded=True)
 
 
-def own_metrics(rows: Sequence[Any], reasons: Mapping[str, str]) -> list[Table]:
+def _own_metrics_tables(rows: Sequence[Any], reasons: Mapping[str, str]) -> list[Table]:
     columns: Columns = {
         "Metric": lambda row: row.name,
         "Value": lambda row: number(row.value, reasons.get(own_metric(row.name).name)),
@@ -139,7 +139,7 @@ def own_metrics(rows: Sequence[Any], reasons: Mapping[str, str]) -> list[Table]:
     )
 
 
-def steps(trial: Any, reasons: Mapping[str, str]) -> list[Table]:
+def _step_tables(trial: Any, reasons: Mapping[str, str]) -> list[Table]:
     """Only for a trial whose steps were timed: any other would have a column of the same reason."""
 
     def value(name: str) -> Cell:
@@ -157,7 +157,7 @@ def steps(trial: Any, reasons: Mapping[str, str]) -> list[Table]:
     ]
 
 
-def metrics(trial: Any, reasons: Mapping[str, str]) -> Table:
+def _metrics_table(trial: Any, reasons: Mapping[str, str]) -> Table:
     columns: Columns = {
         "Column": lambda name: name,
         "Value": lambda name: number(getattr(trial, name), reasons.get(name)),

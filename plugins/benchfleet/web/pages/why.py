@@ -3,7 +3,7 @@
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
 from benchfleet.results.why.explain import explain, sides_of_change
-from benchfleet.results.why.side import Side
+from benchfleet.results.why.side import TrialEvidence
 from benchfleet.schema.raw_format import TRACE_FILE
 from benchfleet.store.warehouse.schema import changes
 from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table
@@ -21,7 +21,7 @@ def why_page(source: Source, query: Query) -> Page:
         before, after = sides_of_change(source.results, change_id, _around(source, change_id))
     elif (a := query.one("a")) and (b := query.one("b")):
         before, after = (
-            Side.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b)
+            TrialEvidence.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b)
         )
     else:
         raise BadInput("name a change, as in why?change=ID, or two trials, as in why?a=ID&b=ID")

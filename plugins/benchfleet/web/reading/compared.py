@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from benchfleet.results.filters import Filter
 from benchfleet.results.selection import Selection
 from benchfleet.stats.fingerprint import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
-from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepared
+from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
 from benchfleet.store.warehouse.schema import trials
 from benchfleet.web.reading.source import Source, narrowed, newest_first
 from benchfleet.web.wording import SAMPLE_SOURCE, name_of_case
@@ -42,7 +42,7 @@ def fields_to_compare(source: Source, wanted: Filter, limits: Limits) -> dict[st
     results = source.newest(wanted, COLUMNS, limits.trials // 2)[0].trials
     if results.empty:
         return {}
-    fields = fields_of(prepared(_own_or_sample(results)))
+    fields = fields_of(prepare_trials(_own_or_sample(results)))
     varies = (fields.groupby(["suite", "job"]).nunique() > 1).any().to_dict()
     known = [name for name in fields.columns if (fields[name] != UNSET).any()]
     parameters = [name for name in known if name not in COLUMNS]

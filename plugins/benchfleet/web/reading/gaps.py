@@ -17,7 +17,7 @@ from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, located
 from benchfleet.results.filters import Filter
 from benchfleet.store.warehouse.schema import campaigns, case_statistics
-from benchfleet.suite.campaign import Campaign, Request
+from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.project import read_fleet, read_suite, suite_files
 from benchfleet.web.reading.source import Source
 from benchfleet.web.wording import SAMPLE_SOURCE
@@ -54,7 +54,7 @@ def _read(path: Path, saved_s: float, _fleet_saved_s: float) -> SuiteFile:
         if suite.schedule:
             fleet = read_fleet(path.parents[1])
             with located(path):
-                Campaign.plan(suite, path, fleet, Request(), "", datetime.now(UTC), "check")
+                Campaign.plan(suite, path, fleet, CampaignRequest(), "", datetime.now(UTC), "check")
     except BadInput as error:
         return SuiteFile(name, str(error))
     return SuiteFile(name, None, suite.schedule, suite.timezone, datetime.fromtimestamp(saved_s, UTC))

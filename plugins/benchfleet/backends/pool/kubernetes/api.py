@@ -25,7 +25,7 @@ class Cluster:
     is_own: bool = False
 
 
-class Refused(HostUnavailable):
+class ApiRefused(HostUnavailable):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -67,7 +67,7 @@ class Api:
                 if content.startswith(b"{")
                 else content[:300].decode(errors="replace")
             )
-            raise Refused(f"{self.name}: Kubernetes said: {said}", response.status)
+            raise ApiRefused(f"{self.name}: Kubernetes said: {said}", response.status)
         return json.loads(content)
 
     def url(self, path: str, query: dict[str, Any]) -> str:

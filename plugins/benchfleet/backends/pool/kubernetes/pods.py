@@ -12,7 +12,7 @@ from benchfleet.suite.fleet import Host
 from benchfleet.suite.job import Container
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.suite.resources import Image
-from benchfleet.trial.resources.declared import filled, image_name, pin_key, resources_of
+from benchfleet.trial.resources.declared import fill_resource, image_name, pin_key, resources_of
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
 CONTAINER = "job"
@@ -123,7 +123,7 @@ def _container(spec: TrialSpec, default_image: str | None) -> Container:
             "container.image: Kubernetes can't build an image; push it to a registry, and name it."
         )
     pinned = spec.pins.get(pin_key(declared, case), {}).get("image", "")
-    image = pinned if "@" in pinned else getattr(filled(declared, case.values), "image")  # noqa: B009
+    image = pinned if "@" in pinned else getattr(fill_resource(declared, case.values), "image")  # noqa: B009
     asked = case.job.container.model_dump(include={"user", "shm_size", "memory", "ipc", "network", "runtime"})
     try:
         options = {name: fill(text, case.values) for name, text in asked.items() if text}

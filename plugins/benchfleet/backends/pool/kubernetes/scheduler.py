@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from benchfleet.backends.base import HostUnreachable
-from benchfleet.backends.pool.kubernetes.api import Api, Cluster, Refused
+from benchfleet.backends.pool.kubernetes.api import Api, ApiRefused, Cluster
 from benchfleet.backends.pool.kubernetes.channel import PodChannel
 from benchfleet.backends.pool.kubernetes.pods import ALLOCATION_LABEL, apart, pod_spec
 from benchfleet.backends.pool.kubernetes.status import allocation_of
@@ -51,7 +51,7 @@ class KubernetesScheduler:
             try:
                 with _unless(409):  # Another task was quicker.
                     self._api.request("POST", self._api.pods, pod, fieldValidation="Strict")
-            except Refused:
+            except ApiRefused:
                 self._delete(name)
                 raise
 
@@ -123,6 +123,6 @@ class KubernetesScheduler:
 def _unless(status: int) -> Iterator[None]:
     try:
         yield
-    except Refused as error:
+    except ApiRefused as error:
         if error.status != status:
             raise

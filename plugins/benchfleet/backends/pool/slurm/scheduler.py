@@ -21,7 +21,7 @@ from benchfleet.backends.remote.ssh import lacks_python
 from benchfleet.schema.finding import Finding
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.job import VISIBILITY_VARIABLES, looks_secret
-from benchfleet.trial.launch.base import inherited
+from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
 _CONTROLLER_IS_AWAY = re.compile(
@@ -45,7 +45,7 @@ class SlurmScheduler:
         # Slurm keeps a job's environment on its controller's disk.
         env = {
             name: value
-            for name, value in inherited(os.environ).items()
+            for name, value in inheritable_env(os.environ).items()
             if not (looks_secret(name) or name in VISIBILITY_VARIABLES or _OF_AN_OUTER_JOB.match(name))
         }
         self._shell = Shell(name, login, env)

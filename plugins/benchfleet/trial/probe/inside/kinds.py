@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from .log import Log
-from .steps import RARE_KIND, Count, Extent, OpenStep
+from .steps import RARE_KIND, Extent, FlopCount, OpenStep
 
 MOST_COUNTS = 12
 _MOST_KINDS = 64
@@ -84,4 +84,4 @@ class Kinds:
             self._expected.pop(kind, None)
         self._counts += 1
         extent = Extent(seen.calls / steps, seen.elements / steps, seen.pairs / steps)
-        self._log.write({"counted": Count(kind, flops, extent)})
+        self._log.write({"counted": FlopCount(kind, flops, extent)})

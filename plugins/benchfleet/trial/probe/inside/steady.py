@@ -12,7 +12,17 @@ from itertools import accumulate
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
 
-from .steps import COMPILING, COUNTING, GENERATING, PAUSES, RARE_KIND, Step, kinds_of, mean, quantile
+from .steps import (
+    COMPILING,
+    COUNTING,
+    GENERATING,
+    PAUSES,
+    RARE_KIND,
+    Step,
+    count_kinds,
+    mean_per_step,
+    weighted_quantile,
+)
 
 _WINDOW = 5
 _LEAST_TOLERANCE, _BATCH_TOLERANCE = 0.05, 0.1
@@ -33,7 +43,7 @@ class SteadyState(NamedTuple):
 
     @property
     def step_s(self) -> float:
-        return mean(self.steps, lambda step: step.time_s)
+        return mean_per_step(self.steps, lambda step: step.time_s)
 
     @property
     def paused_s(self) -> dict[str, float]:
@@ -93,7 +103,7 @@ def usual_times_s(steps: Sequence[Step], key: Callable[[Step], Any]) -> dict[Any
     times_s = {}
     for name, (_, *others) in groups.items():
         unpaused = [step for step in others if not step.pause] or others
-        usual_s = quantile(((step.time_s, step.steps) for step in unpaused), 0.5) if others else 0
+        usual_s = weighted_quantile(((step.time_s, step.steps) for step in unpaused), 0.5) if others else 0
         times_s[name] = usual_s * sum(step.steps for step in others)
     return times_s
 
@@ -104,7 +114,9 @@ def error_pct(steps: Sequence[Step]) -> float:
     if size < 2:
         return float("inf")
     latest = steps[-size * _BLOCKS :]
-    means_s = [mean(latest[n * size : (n + 1) * size], lambda step: step.time_s) for n in range(_BLOCKS)]
+    means_s = [
+        mean_per_step(latest[n * size : (n + 1) * size], lambda step: step.time_s) for n in range(_BLOCKS)
+    ]
     return float(100 * _T_95 * stdev(means_s) / _BLOCKS**0.5 / fmean(means_s))
 
 
@@ -149,7 +161,9 @@ def _at_full_batch(steps: Sequence[Step]) -> Sequence[Step]:
     if True not in _lasting(usual_times_s(steps, lambda step: step.number > last)):
         steps = [step for step in steps if step.number <= last]
     late = _late(steps)
-    fits = _fits(steps, *(quantile(((_samples(step), 1) for step in late), share) for share in (0.1, 0.9)))
+    fits = _fits(
+        steps, *(weighted_quantile(((_samples(step), 1) for step in late), share) for share in (0.1, 0.9))
+    )
     if len(lengths := {step.model.positions for step in late}) == 1:  # The text's length can ramp up too.
         fits = [fit and step.model.positions in lengths for fit, step in zip(fits, steps)]
     settled = (n for n in range(len(steps)) if fits[n] and fmean(fits[n : n + 2 * _WINDOW]) > 0.5)
@@ -176,7 +190,7 @@ def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
 def _whole_cycles(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[Step]:
     """Returns the window cut to whole cycles, if slow steps come at a regular interval, as rollouts do."""
     unpaused = [step for step in window if step.pause not in left_out]
-    limit_s = _SLOW_RATIO * quantile(((step.time_s, step.steps) for step in unpaused), 0.25)
+    limit_s = _SLOW_RATIO * weighted_quantile(((step.time_s, step.steps) for step in unpaused), 0.25)
     slow = [step.number for step in unpaused if step.time_s > limit_s]
     gaps = [later - earlier for earlier, later in zip(slow, slow[1:])]
     if not gaps or any(step.steps > 1 for step in window):
@@ -195,8 +209,8 @@ def _standing_in(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[St
     stands for itself, with its time from where its pause ended: in a short epoch, it is much of the work.
     """
     unpaused = [step for step in window if step.pause not in left_out]
-    usual = kinds_of(unpaused).keys() - {RARE_KIND}
-    wait_s = mean(unpaused, lambda step: step.wait_s) if unpaused else 0
+    usual = count_kinds(unpaused).keys() - {RARE_KIND}
+    wait_s = mean_per_step(unpaused, lambda step: step.wait_s) if unpaused else 0
     kept = [
         step._replace(time_s=step.resumed_s + wait_s, wait_s=wait_s, pause=None, times_s=())
         if step.pause in left_out
@@ -209,7 +223,7 @@ def _standing_in(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[St
             and usual.isdisjoint(step.kinds)
         )
     ]
-    of_window, of_kept = kinds_of(window), kinds_of(kept)
+    of_window, of_kept = count_kinds(window), count_kinds(kept)
     weighted = []
     for step in kept:
         kinds = {kind: count * of_window[kind] / of_kept[kind] for kind, count in step.kinds.items()}

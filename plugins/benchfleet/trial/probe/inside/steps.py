@@ -36,7 +36,7 @@ class Extent(NamedTuple):
     """Of elements within one sample, which attention's work grows with."""
 
 
-class Count(NamedTuple):
+class FlopCount(NamedTuple):
     """The FLOPs of one step."""
 
     kind: int
@@ -135,7 +135,7 @@ def read(value: Any) -> float:
     return float(value() if callable(value) else value)
 
 
-def mean(steps: Iterable[Step], value: Callable[[Step], float]) -> float:
+def mean_per_step(steps: Iterable[Step], value: Callable[[Step], float]) -> float:
     """Returns the mean of a value over all the steps that these stand for."""
     total = count = 0.0
     for step in steps:
@@ -143,7 +143,7 @@ def mean(steps: Iterable[Step], value: Callable[[Step], float]) -> float:
     return total / count
 
 
-def quantile(weighted: Iterable[tuple[float, float]], share: float) -> float:
+def weighted_quantile(weighted: Iterable[tuple[float, float]], share: float) -> float:
     """Returns the value that has this share of the weight below it. Each pair is a value and its weight."""
     pairs = sorted(weighted)
     left = share * sum(weight for _, weight in pairs)
@@ -158,12 +158,12 @@ def quantile(weighted: Iterable[tuple[float, float]], share: float) -> float:
 
 def time_quantile_s(steps: Iterable[Step], share: float) -> float:
     samples = ((step.times_s or [step.time_s], step.steps) for step in steps)
-    return quantile(
+    return weighted_quantile(
         ((time_s, count / len(times_s)) for times_s, count in samples for time_s in times_s), share
     )
 
 
-def kinds_of(steps: Iterable[Step]) -> dict[int, float]:
+def count_kinds(steps: Iterable[Step]) -> dict[int, float]:
     """Returns how many of these steps were of each kind."""
     kinds: Counter[int] = Counter()
     for step in steps:
