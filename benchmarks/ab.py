@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from benchfleet.stats.betting import Side, side_of
+from benchfleet.stats.sequential.sequential_test import Side, side_of
 from benchfleet.suite.experiment import DEFAULT_MAX_TRIALS
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE, Floats
 

@@ -20,17 +20,17 @@ import pyarrow as pa
 import pyarrow.csv
 import sqlalchemy as sa
 
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.schema.metrics import METRICS
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.stats.stability import is_unstable
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
-from benchfleet.store.warehouse.case_statistics import CASE_COLUMNS
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import note_new_version
 from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
+from benchfleet.store.warehouse.rows import CASE_COLUMNS
 from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import case_id
 from benchmarks.simulation import FIRST_NIGHT, NIGHT_NOISE, NIGHTS, SLOW_FACTOR, SLOW_SHARE, TRIAL_NOISE

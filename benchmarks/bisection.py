@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from benchfleet.stats.bisection import Search, search
+from benchfleet.stats.sequential.bisection import Search, search
 from benchfleet.suite.experiment import DEFAULT_MAX_TRIALS
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE
 

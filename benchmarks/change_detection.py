@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.schema.metrics import SPEED_AND_ENERGY
-from benchfleet.stats.changes import Change, find_changes, not_yet_alerted
-from benchfleet.stats.marks import Mark
-from benchfleet.stats.sick_hosts import SYMPTOMS, find_sick_hosts
+from benchfleet.stats.history.changes import Change, find_changes, not_yet_alerted
+from benchfleet.stats.history.marks import Mark
+from benchfleet.stats.history.sick_hosts import SYMPTOMS, find_sick_hosts
 from benchfleet.stats.trials import prepare_trials
 from benchmarks.simulation import DATA, FIRST_NIGHT, NIGHTS, Floats, as_results, noise, stepped, with_failures
 

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from benchfleet.quality.cold_first import stands_apart
+from benchfleet.quality.peers import stands_apart
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE
 
 

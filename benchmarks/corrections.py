@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.changes import find_changes
+from benchfleet.stats.history.changes import find_changes
 from benchmarks import pools
 from benchmarks.simulation import FIRST_NIGHT, Floats, as_results, noise, stepped
 

@@ -4,8 +4,7 @@ import argparse
 
 import numpy as np
 
-from benchfleet.stats.changes import find_changes
-from benchfleet.stats.suspects import find_suspects
+from benchfleet.stats.history.changes import find_changes, find_suspects
 from benchfleet.stats.trials import prepare_trials
 from benchfleet.suite.experiment import DEFAULT_THRESHOLD_PCT
 from benchmarks.simulation import as_results, noise, stepped

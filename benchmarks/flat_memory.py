@@ -14,18 +14,18 @@ from benchfleet.campaign.single import SingleRun
 from benchfleet.clock import Clock
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import SHIPPED, Settings
-from benchfleet.suite.conditions import Sampling
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.figures.progress import JobReport
+from benchfleet.suite.job import Sampling
+from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.launch.base import ProcessExit
 from benchfleet.trial.launch.output import JobOutput
-from benchfleet.trial.launch.secrets import Secrets
 from benchfleet.trial.launch.supervise import JobExit
+from benchfleet.trial.node import Preparation
 from benchfleet.trial.observe.listener import OutputListener
-from benchfleet.trial.observe.recording import build_record, save_and_derive
+from benchfleet.trial.observe.measurement import build_record, save_and_derive
 from benchfleet.trial.observe.run import ObservedRun
 from benchfleet.trial.parsers.jsonl import JsonLines
-from benchfleet.trial.prepare.preparation import Preparation
+from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuInfo, Health
 from benchfleet.trial.sensors.replay import Frame, ReplayGpu
 from benchfleet.trial.sensors.sampler import Sampler

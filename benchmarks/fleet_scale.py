@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.campaign import planning, settle
+from benchfleet.campaign import finish, planning
 from benchfleet.campaign.dispatch import advance
-from benchfleet.campaign.records import read_validated, write_validated
+from benchfleet.campaign.storage import read_validated, write_validated
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.outcome import HostProgress
@@ -100,14 +100,14 @@ def campaign_of(project, trials):
                 host.run(campaign.trial("local", progress.waiting_for[0]))
             advance(campaign, "local", progress, host, now)
     with timed(seconds, "validated"):
-        measurements = settle.gather_all(
+        measurements = finish.gather_all(
             store, campaign, {"local": progress}, lambda trial: host.refs[trial.id]
         )
         ingest = Ingest(settings)
         ingest.derive(gathered := Batch.of_campaign(campaign.id, measurements))
         ingest.validate(gathered)
         batch = write_validated(
-            store, measurements, [settle.closing_outcome(store, campaign, {}, measurements, now)]
+            store, measurements, [finish.closing_outcome(store, campaign, {}, measurements, now)]
         )
     with timed(seconds, "loaded"):
         assert ingest.load(read_validated(store, batch), batch.outcomes) == trials

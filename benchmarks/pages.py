@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from fastapi.testclient import TestClient
 
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.schema.raw_format import GPU_SAMPLES
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.raw import Store, trial_key

@@ -5,8 +5,8 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.changes import Change, find_changes
-from benchfleet.stats.sick_hosts import find_sick_hosts
+from benchfleet.stats.history.changes import Change, find_changes
+from benchfleet.stats.history.sick_hosts import find_sick_hosts
 from benchmarks.simulation import FIRST_NIGHT, NIGHTS, Floats, as_results, stepped
 
 NODES = 50

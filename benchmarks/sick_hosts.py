@@ -5,8 +5,8 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.changes import find_changes
-from benchfleet.stats.sick_hosts import find_sick_hosts
+from benchfleet.stats.history.changes import find_changes
+from benchfleet.stats.history.sick_hosts import find_sick_hosts
 from benchmarks.simulation import NIGHTS, as_results, fleet, stepped
 
 HOSTS = 50

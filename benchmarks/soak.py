@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun
+from benchfleet.airflow.client import CampaignRun
 from tests.fleet.harness import HOSTS, Fleet
 from tests.servers.postgres import Postgres
 from tests.servers.redis import Redis

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchfleet.trial.launch.leftovers import has_trial_id
+from benchfleet.trial.launch.process import has_trial_id
 from tests.backends.site import processes_of
 from tests.backends.test_campaigns import Laptop
 from tests.scheduler.project import wait_for

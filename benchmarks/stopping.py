@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchfleet.importers import green_ai
 from benchfleet.importers.base import ImportOptions, Messages
-from benchfleet.stats.stopping import Decision, decide
+from benchfleet.stats.sequential.stopping import Decision, decide
 from benchmarks.simulation import DATA, SLOW_FACTOR, SLOW_SHARE
 
 MINIMUM = 3

@@ -44,8 +44,8 @@ def pack(folder, python, machine):
     from benchfleet.backends.bundle import bundle
     from benchfleet.campaign.specs import spec_of
     from benchfleet.settings import Settings
+    from benchfleet.suite.campaign import TrialConfig
     from benchfleet.suite.fleet import Fleet
-    from benchfleet.suite.trial_config import TrialConfig
 
     settings, now = Settings.from_env(), datetime.now(UTC)
     folder.mkdir(parents=True, exist_ok=True)

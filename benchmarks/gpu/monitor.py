@@ -11,9 +11,9 @@ EDGE_INTERVAL_S = 1.03
 
 def sampler(folder):
     from benchfleet.clock import Clock
-    from benchfleet.suite.conditions import Sampling
-    from benchfleet.trial.sensors.discover import open_gpus
+    from benchfleet.suite.job import Sampling
     from benchfleet.trial.sensors.sampler import Sampler
+    from benchfleet.trial.sensors.selection import open_gpus
 
     first_gpu = open_gpus(Path("/")).gpus[0]
     running = Sampler([first_gpu], Path("/"), folder, Sampling(), Clock(), lambda _: "job")

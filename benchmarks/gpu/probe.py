@@ -20,8 +20,8 @@ from trials import fresh_worker
 
 from benchfleet.campaign.specs import spec_of
 from benchfleet.schema.metrics import STEP_METRICS
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
 
 HERE = Path(__file__).parent

@@ -8,8 +8,8 @@ from uuid import uuid4
 
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import SHIPPED, Settings
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
 from benchfleet.trial.node import Node
 

@@ -13,10 +13,10 @@ from benchfleet.backends.driver import TrialDriver
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.trial.desk import STEPS
-from benchfleet.trial.launch.leftovers import has_trial_id, is_alive
+from benchfleet.trial.launch.process import has_trial_id, is_alive
+from benchfleet.trial.mailbox import STEPS
 from tests.fakes.host_tree import governors_of
 from tests.scheduler.project import wait_for
 from tests.servers.sshd import GOVERNORS

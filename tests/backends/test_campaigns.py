@@ -6,9 +6,8 @@ import time
 import pytest
 
 from benchfleet.airflow import names
+from benchfleet.airflow.client import CampaignRun, run_path
 from benchfleet.airflow.embedded import EmbeddedAirflow
-from benchfleet.airflow.following import CampaignRun
-from benchfleet.airflow.rest import run_path
 from benchfleet.settings import Settings
 from tests.backends.site import processes_of
 from tests.fakes.host_tree import governors_of

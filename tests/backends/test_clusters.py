@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from benchfleet.airflow import names
+from benchfleet.airflow.client import CampaignRun, run_path
 from benchfleet.airflow.embedded import EmbeddedAirflow
-from benchfleet.airflow.following import CampaignRun
-from benchfleet.airflow.rest import run_path
 from benchfleet.settings import Settings
 from tests.backends.site import ON_CLUSTERS, processes_of
 from tests.scheduler.project import Project, rows, wait_for

@@ -10,13 +10,12 @@ import pytest
 
 from benchfleet.airflow.connections import backend_of
 from benchfleet.backends.base import StepLog
-from benchfleet.backends.collect import collect_all
-from benchfleet.backends.driver import TrialDriver
+from benchfleet.backends.driver import TrialDriver, collect_all
 from benchfleet.campaign.specs import spec_of
 from benchfleet.ingest.deriving import derive_again
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.trial.peers.joining import master_port
+from benchfleet.trial.node import master_port
 from tests.backends.site import Site, processes_of
 from tests.quality.verdicts import codes, validated
 from tests.scheduler.project import wait_for

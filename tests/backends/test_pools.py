@@ -8,7 +8,7 @@ import pytest
 
 from benchfleet.backends.base import HostUnavailable, Interrupted, StepLog
 from benchfleet.backends.driver import TrialDriver
-from benchfleet.backends.pool.listing import reasons_for_waiting
+from benchfleet.backends.pool.allocations import reasons_for_waiting
 from benchfleet.errors import BadInput, TrialNotRun
 from benchfleet.ingest.deriving import derive_again
 from benchfleet.trial.spec import NodeRequest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchfleet.backends.pool.slurm.queue import allocations_in, hosts_in
+from benchfleet.backends.pool.slurm import allocations_in, hosts_in
 
 NAME = "benchfleet.a.b.c.d.e.1.1798377519"
 

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet.backends import bundle, folders
+from benchfleet.backends import bundle
+from benchfleet.backends import bundle as folders
 from benchfleet.backends.base import HostUnavailable, HostUnreachable, StepLog
-from benchfleet.backends.remote import call
+from benchfleet.backends.remote import backend
 from benchfleet.errors import BadInput
+from benchfleet.suite.files import validate_block
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.yaml_file import validate_block
 from tests.backends.site import GATED
 from tests.quality.verdicts import codes, validated
 from tests.scheduler.project import wait_for
@@ -129,7 +130,7 @@ def test_a_host_that_reboots_during_the_job_is_repaired(site):
 
 
 def test_a_login_that_hangs_is_given_up(site, monkeypatch):
-    monkeypatch.setattr(call, "LONGEST_SILENCE_S", 1)
+    monkeypatch.setattr(backend, "LONGEST_SILENCE_S", 1)
     with pytest.raises(HostUnreachable, match="can't be reached"):
         site.backend(python=str(hanging_program(site))).diagnose()
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from benchfleet.backends.base import HostUnavailable, StepLog
-from benchfleet.backends.folders import folder_manifest
+from benchfleet.backends.bundle import folder_manifest
 from benchfleet.store.raw import StoreUnavailable
 
 

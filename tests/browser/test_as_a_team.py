@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchfleet.airflow import names
-from benchfleet.campaign.records import find_campaign
+from benchfleet.campaign.storage import find_campaign
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.migrate import migrate

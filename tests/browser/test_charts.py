@@ -6,12 +6,11 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.sync_api import expect
 
+from benchfleet.campaign.sample import SAMPLE, load_sample
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import Settings
-from benchfleet.web.document import report_html
-from benchfleet.web.query import Query
-from benchfleet.web.reading.source import Source
-from benchfleet.web.sample import SAMPLE, load_sample
+from benchfleet.web.report import report_html
+from benchfleet.web.source import Query, Source
 from tests.store.warehouse.trials import history
 from tests.web.site import HOSTILE, Site
 

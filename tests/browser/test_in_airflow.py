@@ -5,8 +5,7 @@ import httpx
 from playwright.sync_api import expect
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun
-from benchfleet.airflow.rest import run_path
+from benchfleet.airflow.client import CampaignRun, run_path
 from benchfleet.web.app import create_app
 from benchfleet.web.render import STATIC
 from tests.browser.airflow_ui import log_in, submit, type_into

@@ -6,7 +6,7 @@ import pytest
 
 from benchfleet.campaign.dispatch import advance, awaited_trial, needed_trials
 from benchfleet.errors import BadInput
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.outcome import HostProgress
 from benchfleet.suite.fleet import Fleet
 from tests.campaign.plans import NOW, measured, planned_campaign

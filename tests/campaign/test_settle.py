@@ -3,10 +3,9 @@ from datetime import timedelta
 
 import pytest
 
-from benchfleet.campaign import settle
-from benchfleet.campaign.gather import gather_measurement
+from benchfleet.campaign import finish
 from benchfleet.campaign.rebuild import stored_campaigns
-from benchfleet.campaign.retention import BULKY_BYTES, prune
+from benchfleet.campaign.storage import BULKY_BYTES, gather_measurement, prune
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.outcome import HostProgress
@@ -39,16 +38,16 @@ def found(measurement):
 
 
 def settled(settings, store, campaign, progress):
-    measurements = settle.gather_all(store, campaign, progress, lambda _: None)
+    measurements = finish.gather_all(store, campaign, progress, lambda _: None)
     Ingest(settings).validate(Batch.of_campaign(campaign.id, measurements))
-    return measurements, settle.closing_outcome(store, campaign, progress, measurements, NOW)
+    return measurements, finish.closing_outcome(store, campaign, progress, measurements, NOW)
 
 
 def test_trials_that_never_ran_are_rejected_with_their_reasons(settings, store, saved):
     progress = {"local": HostProgress(next_position=3, waiting_for=[2], ended_early="The host is down.")}
     measurements, outcome = settled(settings, store, saved[0].campaign, progress)
     assert [m.verdict for m in measurements] == ["trusted"] + ["rejected"] * 5
-    assert [m.status_reason for m in measurements] == [None, settle.NO_MEASUREMENT] + [
+    assert [m.status_reason for m in measurements] == [None, finish.NO_MEASUREMENT] + [
         "The host is down."
     ] * 4
     assert measurements[-1].unmeasured["duration_s"] == "The trial never ran."

@@ -7,9 +7,12 @@ import typer
 from pytest import approx
 from typer.testing import CliRunner
 
-from benchfleet.cli import changes, compare, import_results, sick_hosts
+from benchfleet.cli import analyse as changes
+from benchfleet.cli import analyse as compare
+from benchfleet.cli import analyse as sick_hosts
+from benchfleet.cli import warehouse as import_results
 from benchfleet.errors import BadInput, BenchfleetError
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.schema.outcome import Outcome
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store

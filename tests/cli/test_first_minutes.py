@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet.campaign import frameworks
+from benchfleet.campaign import planning
 from benchfleet.campaign.specs import spec_of
 from benchfleet.cli.plan import checked
 from benchfleet.errors import BadInput
@@ -26,7 +26,7 @@ NEXT_LETTER = SHIPPED / "include/workloads/next_letter.py"
 
 @pytest.fixture
 def bare(monkeypatch):
-    monkeypatch.setattr(frameworks, "find_spec", lambda _: None)
+    monkeypatch.setattr(planning, "find_spec", lambda _: None)
 
 
 def planned(suite, *assignments):
@@ -34,11 +34,11 @@ def planned(suite, *assignments):
 
 
 def test_the_demo_leaves_out_what_is_not_installed_and_another_suite_names_its_extra(bare):
-    campaign, [reason] = frameworks.without_missing_frameworks(planned("demo"))
+    campaign, [reason] = planning.without_missing_frameworks(planned("demo"))
     assert {case.job.name for case in campaign.cases} == {"next-letter"}
     assert "benchfleet[jax,pytorch]" in reason
     with pytest.raises(BadInput, match=r"benchfleet\[pytorch]"):
-        frameworks.without_missing_frameworks(planned("resnet50"))
+        planning.without_missing_frameworks(planned("resnet50"))
 
 
 def test_the_demos_model_learns():

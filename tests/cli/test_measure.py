@@ -7,8 +7,8 @@ import pynvml
 import pytest
 
 from benchfleet.cli.main import main
+from benchfleet.schema.measurement import Result
 from benchfleet.schema.raw_format import decode
-from benchfleet.schema.result import Result
 from tests.fakes.host_tree import host_tree
 from tests.fakes.nvml import NvmlCard, fake_nvml
 from tests.quality.verdicts import codes

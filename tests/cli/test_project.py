@@ -1,7 +1,6 @@
 import pytest
 
-from benchfleet.cli.plan import checked
-from benchfleet.cli.project import init
+from benchfleet.cli.plan import checked, init
 from benchfleet.errors import BadInput
 from benchfleet.quality.rules import read_rules
 

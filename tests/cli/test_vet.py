@@ -6,7 +6,7 @@ from pytest import approx
 from typer.testing import CliRunner
 
 from benchfleet import Results
-from benchfleet.cli import vet
+from benchfleet.cli import analyse
 from benchfleet.errors import BenchfleetError
 from benchfleet.schema.measurement import Declaration, GpuResult
 from benchfleet.store.warehouse.load import load
@@ -16,7 +16,7 @@ from tests.results.test_references import REFERENCE, write
 from tests.store.warehouse.trials import trial
 
 app = typer.Typer()
-app.command()(vet.vet)
+app.command()(analyse.vet)
 FAILED = {"status": "failed", "verdict": "rejected", "gpu_name": None, "gpu_uuids": None, "duration_s": None}
 
 

@@ -3,12 +3,12 @@ from datetime import UTC, datetime
 import pytest
 from airflow.sdk.exceptions import ParamValidationError
 
+from benchfleet.airflow.client import typed_config
+from benchfleet.airflow.embedded import factory_file
 from benchfleet.airflow.factory import make_dags
-from benchfleet.airflow.following import typed_config
-from benchfleet.airflow.one_campaign import factory_file
 from benchfleet.campaign import planning
 from benchfleet.settings import SHIPPED, Settings
-from benchfleet.suite.project import read_suite
+from benchfleet.suite.files import read_suite
 from tests.scheduler.project import Project
 
 

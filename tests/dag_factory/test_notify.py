@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchfleet.airflow.notifying import AlertNotSent, notify
-from benchfleet.airflow.suite_notifier import SuiteNotifier
+from benchfleet.airflow.notify import AlertNotSent, SuiteNotifier, notify
 from benchfleet.errors import BadInput
-from benchfleet.suite.project import read_suite
+from benchfleet.suite.files import read_suite
 
 MESSAGE = "New changes:\n- {{ 7*7 }} <b>é</b>"
 

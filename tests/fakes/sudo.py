@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchfleet.trial.host import helper
-from benchfleet.trial.host.privileged import HELPER
+from benchfleet.trial.host.tuning import HELPER
 
 _SCRIPT = """\
 #!{python} -IS

@@ -9,8 +9,7 @@ import fsspec
 import sqlalchemy as sa
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun, reparse_dags
-from benchfleet.airflow.rest import AirflowApi, run_path
+from benchfleet.airflow.client import AirflowApi, CampaignRun, reparse_dags, run_path
 from benchfleet.settings import Settings
 from tests.fakes.host_tree import governors_of, host_tree
 from tests.fakes.sudo import fake_sudo

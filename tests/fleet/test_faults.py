@@ -9,7 +9,7 @@ from operator import itemgetter
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun
+from benchfleet.airflow.client import CampaignRun
 from tests.fakes.host_tree import governors_of
 from tests.scheduler.project import rows, wait_for
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from benchfleet.importers import csv_trials
-from benchfleet.importers.rebuild import stored_imports
-from benchfleet.importers.stored import batch_keys
+from benchfleet.importers.stored import batch_keys, stored_imports
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.measurement import Measurement
 from benchfleet.store.warehouse.load import load

@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 from typer.testing import CliRunner
 
-from benchfleet.cli.import_results import import_results
 from benchfleet.cli.main import app
+from benchfleet.cli.warehouse import import_results
 from benchfleet.errors import BadInput
 
 

@@ -9,7 +9,7 @@ from pytest import approx
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.reading import read_results
-from benchfleet.stats.compare import compare
+from benchfleet.stats.compare.comparison import compare
 
 
 def test_green_ai_means(home, data, expected):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchfleet.backends.collect import seal_folder
+from benchfleet.backends.driver import seal_folder
 from benchfleet.cli.warehouse import rebuild
 from benchfleet.importers.base import ImportOptions
 from benchfleet.importers.run import import_path

@@ -1,7 +1,7 @@
 import pytest
 
 from benchfleet.ingest.batch import Batch
-from benchfleet.quality.cold_first import find_cold_firsts
+from benchfleet.quality.peers import find_cold_firsts
 from benchmarks.cold_first import flagged_pct
 from tests.store.warehouse.trials import trial
 

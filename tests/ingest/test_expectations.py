@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from benchfleet.campaign import settle
-from benchfleet.campaign.records import write_validated
+from benchfleet.campaign import finish
+from benchfleet.campaign.storage import write_validated
 from benchfleet.ingest.batch import Batch
 from tests.campaign.plans import measured, planned_campaign
 from tests.ingest.homes import NO_PROJECT, expect
@@ -31,7 +31,7 @@ def project(home, tmp_path):
     ingest, trial = home.ingest, planned_campaign().trial("local", 0)
     ingest.store.write_measurement(measurement := measured(trial))
     ingest.validate(Batch.of_campaign(trial.campaign.id, [measurement]))
-    write_validated(ingest.store, [measurement], [settle.opening_outcome(trial.campaign)])
+    write_validated(ingest.store, [measurement], [finish.opening_outcome(trial.campaign)])
     ingest.load([measurement])
     (tmp_path / "old.csv").write_text(CSV)
     home.take("csv", tmp_path / "old.csv")

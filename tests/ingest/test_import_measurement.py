@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from benchfleet.cli.compare import compare
-from benchfleet.cli.rows import Format
+from benchfleet.cli.analyse import compare
+from benchfleet.cli.terminal import Format
 from benchfleet.schema.raw_format import decode, decode_as, encode
 from benchfleet.schema.record import Record
 from tests.campaign.plans import planned_campaign

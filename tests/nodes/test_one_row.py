@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from benchfleet.backends.collect import seal_folder
+from benchfleet.backends.driver import seal_folder
 from benchfleet.results.results import Results
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.raw_format import PartOfTrial
 from benchfleet.suite.fleet import Host
 from benchfleet.trial import steps

@@ -2,7 +2,7 @@
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import change_gate
-from benchfleet.stats.doubts import Threshold
+from benchfleet.stats.history.gate import Threshold
 
 
 def gate(results, metrics=(), threshold_pct=5):

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from benchfleet.results import cached_trials, remarks, selection
+from benchfleet.results.analysis import analyse
 from benchfleet.results.filters import Filter
-from benchfleet.results.nightly import analyse
-from benchfleet.results.parts import read_ahead
+from benchfleet.results.reading import read_ahead
 from benchfleet.results.results import Results
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import derive_again, load

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchfleet.cli.summary import say_comparison
+from benchfleet.cli.running import say_comparison
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import comparison_gate
 from benchfleet.results.results import Results

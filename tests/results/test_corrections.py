@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchfleet.results.accepting import accept
+from benchfleet.results.analysis import analyse
 from benchfleet.results.causes import still_standing
+from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
 from benchfleet.schema.corrections import (
     CORRECTIONS,
@@ -19,7 +19,7 @@ from benchfleet.schema.corrections import (
 from benchfleet.schema.measurement import Declaration
 from benchfleet.schema.metrics import METRICS, SHARES
 from benchfleet.settings import SHIPPED
-from benchfleet.stats.suspects import find_suspects
+from benchfleet.stats.history.changes import find_suspects
 from benchfleet.store.decisions import MarkedChanges, decide
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load

@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from benchfleet.results.accepting import accept
+from benchfleet.results.analysis import analyse
+from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
 from benchfleet.schema.measurement import Action
 from benchfleet.store.raw import Store

@@ -9,8 +9,8 @@ from threading import Barrier, BrokenBarrierError
 import pytest
 from pytest import approx
 
-from benchfleet.results import parts
-from benchfleet.results.nightly import analyse
+from benchfleet.results import reading
+from benchfleet.results.analysis import analyse
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
@@ -169,10 +169,10 @@ def test_a_large_warehouse_gives_the_same_answers_in_parts(warehouse, store, mon
         return messages, *(run_sql(warehouse, query)[1] for query in tables)
 
     at_once = answers()
-    monkeypatch.setattr(parts, "MOST_TRIALS", 1)
+    monkeypatch.setattr(reading, "MOST_TRIALS", 1)
     jobs = [
         sorted({one.job for one in part})
-        for part in parts.parts(warehouse, parts.versions_of(warehouse, None))
+        for part in reading.parts(warehouse, reading.versions_of(warehouse, None))
     ]
     assert sorted(jobs) == [["a-new", "old"], ["b"], ["c"]]
     shutil.rmtree(warehouse.cache)

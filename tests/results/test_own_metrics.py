@@ -7,12 +7,12 @@ from pytest import approx
 from scipy import stats
 
 from benchfleet.errors import BadInput
-from benchfleet.results.accepting import accept
+from benchfleet.results.analysis import analyse
+from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import change_gate, comparison_gate
-from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
-from benchfleet.stats.doubts import Threshold
+from benchfleet.stats.history.gate import Threshold
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial

@@ -3,10 +3,10 @@
 import pytest
 from pytest import approx
 
-from benchfleet.quality.outliers import set_outlier_ratios
-from benchfleet.results.accepting import accept
+from benchfleet.quality.peers import set_outlier_ratios
+from benchfleet.results.analysis import analyse
+from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.nightly import analyse
 from benchfleet.results.results import Results
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.load import load

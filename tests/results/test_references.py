@@ -1,7 +1,7 @@
 import pytest
 
 from benchfleet.errors import BadInput
-from benchfleet.results.references import read_references
+from benchfleet.results.vetting import read_references
 
 REFERENCE = """
 gpu_name: Test GPU

@@ -6,11 +6,11 @@ import pytest
 from pytest import approx
 
 import benchfleet
+from benchfleet.campaign.sample import load_sample
 from benchfleet.errors import BadInput
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
-from benchfleet.web.sample import load_sample
 from tests.store.warehouse.trials import history
 
 

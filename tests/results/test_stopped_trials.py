@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.results.results import Results
 from benchfleet.schema.metrics import value_in_summary
 from benchfleet.store.raw import Store

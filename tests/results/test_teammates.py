@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchfleet.cli.main import app
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.results.results import Results
 from benchfleet.store import decisions
 from benchfleet.store.raw import Store

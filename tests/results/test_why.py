@@ -10,10 +10,9 @@ from pytest import approx
 from typer.testing import CliRunner
 
 from benchfleet.cli.main import app
-from benchfleet.results.nightly import analyse
-from benchfleet.results.why.explain import explain
-from benchfleet.results.why.profile import profile_of
-from benchfleet.results.why.side import TrialEvidence
+from benchfleet.results.analysis import analyse
+from benchfleet.results.profiles import profile_of
+from benchfleet.results.why import TrialEvidence, explain
 from benchfleet.schema.raw_format import encode
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial

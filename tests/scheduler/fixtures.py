@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from benchfleet.airflow import names
+from benchfleet.airflow.client import CampaignRun
 from benchfleet.airflow.embedded import EmbeddedAirflow
-from benchfleet.airflow.following import CampaignRun
 from benchfleet.settings import Settings
 from tests.release.frozen_files import PROJECT as RELEASED_PROJECT
 from tests.scheduler.project import Project, rows, wait_for

@@ -10,7 +10,7 @@ import psutil
 from benchfleet.settings import SHIPPED
 from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
-from benchfleet.trial.launch.leftovers import is_alive
+from benchfleet.trial.launch.process import is_alive
 
 JOB = str(Path(__file__).with_name("job.py"))
 

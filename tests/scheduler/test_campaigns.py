@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import CampaignRun, reparse_dags
-from benchfleet.airflow.rest import run_path
+from benchfleet.airflow.client import CampaignRun, reparse_dags, run_path
 from benchfleet.errors import BadInput
 from tests.scheduler.fixtures import SECRET
 from tests.scheduler.project import wait_for

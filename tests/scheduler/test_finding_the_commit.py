@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchfleet.airflow.following import reparse_dags
+from benchfleet.airflow.client import reparse_dags
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse
 from tests.campaign.experiments.lab import Repository

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchfleet.airflow import names
-from benchfleet.airflow.following import reparse_dags
+from benchfleet.airflow.client import reparse_dags
 from tests.scheduler.project import wait_for
 
 

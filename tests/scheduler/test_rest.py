@@ -1,8 +1,7 @@
 import httpx
 import pytest
 
-from benchfleet.airflow.following import CampaignRun
-from benchfleet.airflow.rest import AirflowApi, AirflowUnreachable
+from benchfleet.airflow.client import AirflowApi, AirflowUnreachable, CampaignRun
 
 
 def trigger(statuses):

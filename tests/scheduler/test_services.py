@@ -4,9 +4,9 @@ import sys
 import psutil
 import pytest
 
-from benchfleet.airflow.services import Services
+from benchfleet.airflow.embedded import Services
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.launch.leftovers import is_alive
+from benchfleet.trial.launch.process import is_alive
 from tests.scheduler.project import wait_for
 
 CRASHING_SCHEDULER = """

@@ -1,10 +1,10 @@
 import pytest
 
 from benchfleet.errors import BadInput
+from benchfleet.schema.measurement import Result
 from benchfleet.schema.metrics import METRICS
-from benchfleet.schema.result import Result
+from benchfleet.suite.files import validate_block
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.yaml_file import validate_block
 
 
 def test_the_registry_has_exactly_the_columns_that_are_metrics():

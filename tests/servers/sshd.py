@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchfleet.trial.launch.leftovers import is_alive
+from benchfleet.trial.launch.process import is_alive
 from tests.fakes.host_tree import host_tree
 from tests.fakes.sudo import fake_sudo
 from tests.servers.needs import need_root, program

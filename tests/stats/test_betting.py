@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from benchfleet.stats.betting import FEWEST_PAIRS, estimate, side_of
+from benchfleet.stats.sequential.sequential_test import FEWEST_PAIRS, estimate, side_of
 from benchmarks.ab import sequential, simulate
 
 

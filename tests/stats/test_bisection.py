@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from benchfleet.stats.bisection import search
+from benchfleet.stats.sequential.bisection import search
 from benchmarks.bisection import bisect, measuring, simulate
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from benchfleet.errors import BadInput
-from benchfleet.stats.changes import find_changes, not_yet_alerted
+from benchfleet.stats.history.changes import find_changes, not_yet_alerted
 from benchfleet.stats.trials import LeftOut, count_left_out
 from benchmarks.change_detection import alert_nights, benchfleet, rates_pct
 from benchmarks.simulation import FIRST_NIGHT, as_results, fleet, noise, stepped, with_failures

@@ -7,9 +7,9 @@ from scipy.stats import fisher_exact
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import METRICS
-from benchfleet.stats.compare import compare
-from benchfleet.stats.comparison import outcome_of
-from benchfleet.stats.effect import Sample, effect, holm
+from benchfleet.stats.compare.comparison import compare
+from benchfleet.stats.compare.effects import Sample, effect, holm
+from benchfleet.stats.compare.outcomes import outcome_of
 from benchmarks.simulation import FIRST_NIGHT
 
 

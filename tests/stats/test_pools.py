@@ -3,11 +3,10 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from benchfleet.stats.changes import find_changes
-from benchfleet.stats.compare import compare
-from benchfleet.stats.effect import Sample
-from benchfleet.stats.node_pairs import paired_effect
-from benchfleet.stats.sick_hosts import find_sick_hosts
+from benchfleet.stats.compare.comparison import compare
+from benchfleet.stats.compare.effects import Sample, paired_effect
+from benchfleet.stats.history.changes import find_changes
+from benchfleet.stats.history.sick_hosts import find_sick_hosts
 from benchmarks import pools
 from benchmarks.simulation import NIGHTS, as_results, stepped
 

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from benchfleet.stats.changes import find_changes
+from benchfleet.stats.history.changes import find_changes
 from benchmarks.simulation import DATA, FIRST_NIGHT, as_results
 from benchmarks.stopping import green_ai_hours
 

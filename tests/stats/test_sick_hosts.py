@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchfleet.stats.changes import find_changes
-from benchfleet.stats.sick_hosts import find_sick_hosts
+from benchfleet.stats.history.changes import find_changes
+from benchfleet.stats.history.sick_hosts import find_sick_hosts
 from benchmarks.sick_hosts import rates_pct
 from benchmarks.simulation import FIRST_NIGHT, NIGHTS, as_results, fleet, stepped
 

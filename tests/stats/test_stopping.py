@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchfleet.errors import BadInput
-from benchfleet.stats.stopping import decide, student_t
+from benchfleet.stats.sequential.stopping import decide, student_t
 from benchmarks.stopping import coverage_pct
 
 

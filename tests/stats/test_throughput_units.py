@@ -1,6 +1,6 @@
 import pytest
 
-from benchfleet.stats.throughput_units import RATE_COLUMNS, NoCommonUnit, in_one_unit
+from benchfleet.stats.compare.throughput_units import RATE_COLUMNS, NoCommonUnit, in_one_unit
 
 
 def rate(throughput, unit, **columns):

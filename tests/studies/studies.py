@@ -5,9 +5,9 @@ from functools import cache
 
 from benchfleet.settings import SHIPPED
 from benchfleet.suite.campaign import Campaign, CampaignRequest
+from benchfleet.suite.files import read_suite
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill, fill_command
-from benchfleet.suite.project import read_suite
 
 STUDIES = ["cat", "green-ai", "mlperf-ssd", "lambda", "platforms"]
 

@@ -7,8 +7,7 @@ import sys
 import pytest
 import sqlalchemy as sa
 
-from benchfleet.cli.plan import checked
-from benchfleet.cli.project import init
+from benchfleet.cli.plan import checked, init
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchfleet.suite.conditions import Tuning
+from benchfleet.suite.job import Tuning
 from benchfleet.trial.parsers.registry import make_parser
 from tests.studies.studies import cases, docker_options, filled, original
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchfleet.settings import SHIPPED
-from benchfleet.suite.conditions import Tuning
+from benchfleet.suite.job import Tuning
 from benchfleet.suite.placeholders import fill_command
 from benchfleet.suite.variables import BatchRule
 from tests.studies.studies import STUDIES, cases, suite

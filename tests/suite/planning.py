@@ -2,10 +2,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchfleet.suite.campaign import Campaign, CampaignRequest
+from benchfleet.suite.files import validate_block
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill_command
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.yaml_file import validate_block
 
 NOW = datetime(2025, 3, 1, 22, 0, tzinfo=UTC)
 

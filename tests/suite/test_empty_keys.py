@@ -1,9 +1,9 @@
 import pytest
 
 from benchfleet.errors import BadInput
+from benchfleet.suite.files import read_fleet, read_suite
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.job import Job
-from benchfleet.suite.project import read_fleet, read_suite
 from benchfleet.suite.suite import Suite
 
 

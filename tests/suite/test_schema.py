@@ -4,9 +4,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from benchfleet.settings import SHIPPED
+from benchfleet.suite.files import read_yaml, suite_files
 from benchfleet.suite.json_schema import suite_schema
-from benchfleet.suite.project import suite_files
-from benchfleet.suite.yaml_file import read_yaml
 
 SCHEMA = SHIPPED / "include/suite.schema.json"
 

@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 
-from benchfleet.backends.collect import seal_folder
+from benchfleet.backends.driver import seal_folder
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import SHIPPED, Settings
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet, Host
-from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
 from benchfleet.trial.node import Node
 from benchfleet.trial.sensors.gpu import GpuSystem

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from benchfleet.suite.variables import BatchSearch
 from benchfleet.trial import steps
-from benchfleet.trial.prepare.batch_size import largest_that_fits
+from benchfleet.trial.provision import largest_that_fits
 
 TABLE = {"by_gpu_memory_gib": {16: 64, 48: 256, 80: 512}}
 

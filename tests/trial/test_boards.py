@@ -7,10 +7,10 @@ from pytest import approx
 
 from benchfleet.schema.measurement import Action
 from benchfleet.schema.record import GpuRecord
-from benchfleet.suite.conditions import Tuning
+from benchfleet.suite.job import Tuning
 from benchfleet.trial import steps
-from benchfleet.trial.observe.conditions import note_locked_clocks, unmet_tuning
-from benchfleet.trial.prepare.preparation import Preparation
+from benchfleet.trial.node import Preparation
+from benchfleet.trial.observe.measurement import note_locked_clocks, unmet_tuning
 from benchfleet.trial.sensors.gpu import GpuSystem
 from tests.quality.verdicts import codes
 

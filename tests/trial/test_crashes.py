@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchfleet.trial import steps
-from benchfleet.trial.launch.leftovers import is_alive
+from benchfleet.trial.launch.process import is_alive
 from tests.fakes.host_tree import CPUS, governors_of, host_tree
 from tests.fakes.sudo import fake_sudo
 from tests.quality.verdicts import codes

@@ -1,4 +1,4 @@
-from benchfleet.trial.desk import StepMailbox, StepResult
+from benchfleet.trial.mailbox import StepMailbox, StepResult
 
 
 def provisioned(desk):

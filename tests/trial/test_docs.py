@@ -7,9 +7,9 @@ from benchfleet.campaign.specs import spec_of
 from benchfleet.quality.validator import Validator
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import SHIPPED
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.suite import Suite
-from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
 from tests.fakes.host_tree import write
 from tests.quality.verdicts import codes

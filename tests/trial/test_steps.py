@@ -7,10 +7,10 @@ import pytest
 
 from benchfleet.campaign.specs import spec_of
 from benchfleet.settings import Settings
+from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.trial_config import TrialConfig
 from benchfleet.trial import steps
-from benchfleet.trial.host import lease
+from benchfleet.trial.host import state
 from benchfleet.trial.node import Node
 from benchfleet.trial.sensors.gpu import GpuSystem
 
@@ -66,6 +66,6 @@ def test_a_disk_too_full_for_the_lease_fails_the_trial_with_that_reason(tmp_path
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(lease, "write_atomically", full)
+    monkeypatch.setattr(state, "write_atomically", full)
     measurement = steps.measure(*host_and_trial(tmp_path))
     assert (measurement.status, "No space left" in measurement.status_reason) == ("failed", True)

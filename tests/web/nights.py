@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.outcome import Outcome
 from benchfleet.store.warehouse.load import load_outcome
 from tests.store.warehouse.trials import FIRST_NIGHT, history

@@ -7,7 +7,7 @@ import re
 
 from fastapi.testclient import TestClient
 
-from benchfleet.results.nightly import analyse
+from benchfleet.results.analysis import analyse
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse

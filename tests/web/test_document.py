@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from benchfleet.cli.report import report
+from benchfleet.cli.analyse import report
 from benchfleet.errors import BadInput
-from benchfleet.web import document
+from benchfleet.web import report as document
 from tests.store.warehouse.trials import history
 from tests.web.site import HOSTILE, figures_in
 

@@ -7,12 +7,11 @@ from datetime import UTC, datetime
 import pytest
 from pytest import approx
 
-from benchfleet.results.accepting import accept
+from benchfleet.results.analysis import analyse
+from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.nightly import analyse
-from benchfleet.web.document import report_html
-from benchfleet.web.query import Query
-from benchfleet.web.reading.source import Source
+from benchfleet.web.report import report_html
+from benchfleet.web.source import Query, Source
 from tests.store.warehouse.trials import history, trial
 from tests.web.nights import JOBS, campaign, found, slowdown_and_sick_host
 

@@ -6,9 +6,8 @@ from scipy import stats
 
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.web.pages.comparison import comparison_page
-from benchfleet.web.query import Query
 from benchfleet.web.reading.compared import Limits
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Query, Source
 from tests.servers.process import free_port
 from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 from tests.web.nights import campaign, found

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from benchfleet.campaign.sample import load_sample
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.store.warehouse.query import run_sql
-from benchfleet.web.sample import load_sample
-from benchfleet.web.visitor import Visitor
+from benchfleet.web.source import Visitor
 from tests.store.warehouse.trials import history, trial
 from tests.web.nights import campaign, found
 from tests.web.site import Site

@@ -4,10 +4,10 @@ import re
 import pytest
 
 from benchfleet.campaign.rebuild import stored_campaign, stored_campaigns
+from benchfleet.campaign.sample import SAMPLE, load_sample, remove_sample
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.query import run_sql
-from benchfleet.web.sample import SAMPLE, load_sample, remove_sample
 from tests.store.warehouse.trials import trial
 from tests.web.site import Site
 

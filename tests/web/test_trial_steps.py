@@ -6,12 +6,12 @@ import math
 
 import pytest
 
+from benchfleet.campaign.sample import SAMPLE
 from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, RECORD_FILE, encode
 from benchfleet.schema.record import Record
 from benchfleet.store.raw import trial_key
 from benchfleet.trial.probe.inside.steps import Step
-from benchfleet.web.sample import SAMPLE
 from tests.store.warehouse.trials import trial
 
 SAMPLE_TRIAL = min(SAMPLE.glob("campaigns/*/trials/*/probe.jsonl")).parent

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from benchfleet.cli.rows import Format
-from benchfleet.cli.summary import print_summary
-from benchfleet.results.references import read_references
+from benchfleet.cli.running import print_summary
+from benchfleet.cli.terminal import Format
+from benchfleet.results.vetting import read_references
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.migrate import open_warehouse

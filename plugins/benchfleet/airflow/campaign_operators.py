@@ -1,5 +1,10 @@
-"""Planning a campaign, and dispatching its trials. Only the DAG factory uses these."""
+"""The operators that plan a campaign and dispatch its trials. Only the DAG factory uses them."""
 
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -7,6 +12,10 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import TriggerDagRun
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
 
 from benchfleet.airflow import names
 from benchfleet.airflow.connections import backend_of, registry_login
@@ -14,21 +23,130 @@ from benchfleet.airflow.task_context import (
     campaign_url,
     lane_in_this_airflow,
     pull_campaign,
+    pull_ref,
     run_type,
     settings_of,
     task_states,
     with_warehouse,
 )
-from benchfleet.airflow.trial_queue import AirflowTrialQueue, TrialEndTrigger, WarmUpTrigger
-from benchfleet.campaign import planning, pools, settle
+from benchfleet.campaign import finish, planning, pools
 from benchfleet.campaign.dispatch import advance, awaited_trial, needed_trials
-from benchfleet.campaign.frameworks import without_missing_frameworks
+from benchfleet.campaign.finish import between_trials
+from benchfleet.campaign.planning import without_missing_frameworks
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.pipeline import Ingest
-from benchfleet.schema.outcome import HostProgress
+from benchfleet.schema.measurement import Measurement, MeasurementRef
+from benchfleet.schema.outcome import Answer, HostProgress
+from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.store.raw import Store
-from benchfleet.suite.campaign import Campaign
+from benchfleet.suite.base import canonical_json, case_name, digest
+from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.suite.experiment import form_field
+from benchfleet.suite.fleet import LOCAL
+
+# MERGED trial_queue:
+# A lane's trial DAG, as a campaign's tasks see it.
+
+_STEPS_WITH_A_MEASUREMENT = [names.MEASURE, names.RESTORE, names.PROVISION, names.DROP_CACHES, names.COOLDOWN]
+_BUSY = ["running", "deferred", "up_for_retry"]
+
+
+def start_run(dag_id: str, run_id: str, config: dict[str, Any], note: str | None = None) -> None:
+    # TriggerDagRunOperator sends the same message, but only once and as its task's last act.
+    # The answer for a run that already exists is an error that isn't raised.
+    task_runner.SUPERVISOR_COMMS.send(TriggerDagRun(dag_id=dag_id, run_id=run_id, conf=config, note=note))
+
+
+class AirflowTrialQueue:
+    def __init__(self, context: Context, store: Store) -> None:
+        self._context, self._store = context, store
+
+    def add(self, trial: Trial) -> None:
+        ti = self._context["ti"]
+        name = case_name(None, trial.case.job.name, canonical_json(trial.case.parameters))
+        order = {
+            "job": name,
+            "dag_id": ti.dag_id,
+            "run_id": ti.run_id,
+            "map_index": ti.map_index,
+            "position": trial.position,
+            "rerun": trial.rerun,
+        }
+        start_run(
+            names.trial_dag_id(trial.lane),
+            names.trial_run_id(trial),
+            order,
+            f"{name}, trial {trial.repetition}",
+        )
+
+    def has_ended(self, trial: Trial) -> bool:
+        return self._is_in(trial, list(names.ENDED))
+
+    def is_running(self, trial: Trial) -> bool:
+        return self._is_in(trial, ["running"])
+
+    def ref(self, trial: Trial) -> MeasurementRef | None:
+        dag_id, run_id = names.trial_dag_id(trial.lane), names.trial_run_id(trial)
+        return pull_ref(self._context, _STEPS_WITH_A_MEASUREMENT, dag_id, run_id)
+
+    def summary(self, trial: Trial) -> dict[str, Any] | None:
+        if self.has_ended(trial) and (ref := self.ref(trial)):
+            return ref.summary
+        with suppress(FileNotFoundError, DamagedFile, NewerFormat):
+            return self._store.read_measurement(trial.campaign.id, trial.id).model_dump(mode="json")
+        return None
+
+    def validated(self, trials: Sequence[Trial]) -> list[Measurement]:
+        settings = settings_of(self._context)
+        with finish.between_trials(settings):
+            return finish.judge_finished_trials(Ingest(settings), trials, self.ref)
+
+    def _is_in(self, trial: Trial, states: list[str]) -> bool:
+        dag_id, run_id = names.trial_dag_id(trial.lane), names.trial_run_id(trial)
+        return self._context["ti"].get_dr_count(dag_id=dag_id, run_ids=[run_id], states=states) > 0
+
+
+class TrialEndTrigger(BaseTrigger):
+    """Fires when a trial's run has ended, or when its host has run nothing for too long."""
+
+    def __init__(self, dag_id: str, run_id: str, down_after_s: float, poll_s: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.arguments = {"dag_id": dag_id, "run_id": run_id, "down_after_s": down_after_s, "poll_s": poll_s}
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{type(self).__module__}.{type(self).__name__}", self.arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        yield TriggerEvent({"host_is_down": await self._wait(**self.arguments)})
+
+    @staticmethod
+    async def _wait(dag_id: Any, run_id: Any, down_after_s: Any, poll_s: Any) -> bool:
+        count_runs = sync_to_async(task_runner.RuntimeTaskInstance.get_dr_count)
+        count_tasks = sync_to_async(task_runner.RuntimeTaskInstance.get_ti_count)
+        alive_s = time.monotonic()
+        while not await count_runs(dag_id=dag_id, run_ids=[run_id], states=list(names.ENDED)):
+            quiet_s = time.monotonic() - alive_s
+            if quiet_s > down_after_s / 4 and await count_tasks(dag_id=dag_id, states=_BUSY):
+                alive_s = time.monotonic()
+            elif quiet_s > down_after_s:
+                return True
+            await asyncio.sleep(poll_s)
+        return False
+
+
+class WarmUpTrigger(BaseTrigger):
+    """A triggerer's first query takes seconds of CPU, which must not fall within the first trial."""
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{type(self).__module__}.{type(self).__name__}", {}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        await sync_to_async(task_runner.RuntimeTaskInstance.get_dr_count)(dag_id=names.trial_dag_id(LOCAL))
+        yield TriggerEvent({"host_is_down": False})
+
+
+# MERGED campaign_operators:
+# Planning a campaign, and dispatching its trials. Only the DAG factory uses these.
 
 
 def _refuse_after_validation(context: Context) -> None:
@@ -129,14 +247,56 @@ class DispatchOperator(BaseOperator):
         settings = settings_of(context)
         try:
             # Waiting out another host's trial would leave this one with nothing queued.
-            with settle.between_trials(settings, waits_for_lane=names.trial_dag_id(self.lane)):
+            with finish.between_trials(settings, waits_for_lane=names.trial_dag_id(self.lane)):
                 trials = needed_trials(campaign, self.lane, known, known.loaded_up_to, min(known.waiting_for))
                 ingest = Ingest(with_warehouse(settings))
                 ingest.load(
-                    settle.judge_finished_trials(ingest, list(trials), queue.ref, with_peers=True),
-                    [settle.opening_outcome(campaign)],
+                    finish.judge_finished_trials(ingest, list(trials), queue.ref, with_peers=True),
+                    [finish.opening_outcome(campaign)],
                 )
             known.loaded_up_to = min(known.waiting_for)
         except BenchfleetError as error:
             self.log.warning("The trials go on, and are loaded later: %s", error)
         known.loaded_at = datetime.now(UTC)
+
+
+# MERGED following_up:
+# What a run's last task does about experiments: telling their answers, and starting the next.
+
+log = logging.getLogger(__name__)
+
+
+class AutoConfirm:
+    def __init__(self, context: Context, campaign: Campaign, tell: Callable[[str], None]) -> None:
+        self._context, self._campaign, self._tell = context, campaign, tell
+        self._run_ids: list[str] = []
+
+    def of_night(self, warehouse_conn_id: str) -> None:
+        if not self._campaign.suite.confirm:
+            return
+        from benchfleet.campaign.experiments.confirm import after_night
+        from benchfleet.results.results import Results
+
+        settings = with_warehouse(settings_of(self._context), warehouse_conn_id)
+        with between_trials(settings):
+            ingest = Ingest(settings)
+            after_night(Results.of(ingest.warehouse, ingest.store), self._campaign, self._start, self._tell)
+
+    def of_experiment(self, answer: Answer, may_go_on: bool) -> list[str]:
+        """Returns why the run must fail. Only one that a person started does, as its command would."""
+        from benchfleet.campaign.experiments.confirm import after_experiment
+
+        self._context["ti"].xcom_push(names.ANSWER_KEY, answer.model_dump(mode="json"))
+        if may_go_on:
+            after_experiment(self._campaign, answer, self._start)
+        if answer.follows:
+            self._tell(f"{answer.summary} [{answer.campaign_id}]")
+            return []
+        log.info("%s", answer.summary)
+        return [] if answer.is_success else [answer.summary]
+
+    def _start(self, config: dict[str, Any]) -> None:
+        ti = self._context["ti"]
+        self._run_ids.append(run_id := f"follow_up__{digest(config)}")
+        start_run(ti.dag_id, run_id, config)
+        ti.xcom_push(names.FOLLOW_UPS_KEY, self._run_ids)

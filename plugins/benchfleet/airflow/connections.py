@@ -6,11 +6,11 @@ from typing import Any
 
 from benchfleet.backends.base import Backend, HostUnavailable
 from benchfleet.backends.choose import backend_for
-from benchfleet.backends.pool.kubernetes.api import Cluster
-from benchfleet.backends.remote.shell import Address
+from benchfleet.backends.pool.kubernetes_api import Cluster
+from benchfleet.backends.remote.ssh import Address
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.launch.docker_client import RegistryLogin
+from benchfleet.trial.launch.docker import RegistryLogin
 
 
 def backend_of(settings: Settings, name: str, entry: Host) -> Backend:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from benchfleet.airflow import names
-from benchfleet.airflow.rest import AirflowApi
+from benchfleet.airflow.client import AirflowApi
 from benchfleet.suite.fleet import LOCAL, Fleet
 from benchfleet.trial.host.diagnosis import Check
 

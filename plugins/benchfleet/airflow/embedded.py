@@ -1,23 +1,101 @@
 """An Airflow of benchfleet's own, on SQLite and loopback. This doesn't import Airflow."""
 
+import ctypes
 import json
 import os
+import re
 import secrets
+import signal
 import socket
+import subprocess
+import sys
 import time
 from base64 import urlsafe_b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from benchfleet.airflow import names
-from benchfleet.airflow.rest import AirflowApi, AirflowUnreachable
-from benchfleet.airflow.services import Services
+from benchfleet.airflow.client import AirflowApi, AirflowUnreachable
 from benchfleet.atomic import write_atomically
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import SHIPPED, Settings
+from benchfleet.trial.launch.process import is_alive
+
+# MERGED services:
+# The processes of an embedded Airflow.
+
+_STOP_TIMEOUT_S = 12
+_prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
+_MARK = "_BENCHFLEET_EMBEDDED"
+_AIRFLOW = "benchfleet.airflow.embedded_service"
+
+
+class Services:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._started: dict[str, psutil.Popen] = {}
+
+    def start(self, name: str, flags: list[str], env: Mapping[str, str], module: str = _AIRFLOW) -> None:
+        self._started[name] = self.spawn(name, [name, *flags], env, module)
+
+    def check(self) -> None:
+        for name, process in self._started.items():
+            # Not polled: until a service is reaped, no stranger's session can take its id.
+            if not is_alive(process):
+                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+
+    def spawn(
+        self, name: str, arguments: list[str], env: Mapping[str, str], module: str = _AIRFLOW
+    ) -> psutil.Popen:
+        with (self.folder / f"{name}.log").open("wb") as log:
+            # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
+            return psutil.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                # Without SPT_NOENV, Airflow's process titles overwrite the environment that holds the mark.
+                env={**env, "SPT_NOENV": "1", _MARK: str(self.folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    def end(self) -> None:
+        processes = self.processes()
+        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            deadline_s = time.monotonic() + patience_s
+            while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
+                time.sleep(0.05)
+            processes |= self.processes()
+        for service in self._started.values():
+            service.poll()
+
+    def processes(self) -> set[psutil.Process]:
+        """A trial's keeper is not among them: it has a session of its own, and no mark."""
+        # Airflow's workers hide their environment from all but root, so they are known by their session.
+        session_ids = {service.pid for service in self._started.values() if service.returncode is None}
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in session_ids or process.environ().get(_MARK) == str(self.folder):
+                    found |= {process, *process.children(recursive=True)}
+        return {process for process in found if is_alive(process)}
+
+
+def _end_with_parent() -> None:
+    """So that not even `kill -9` of benchfleet leaves a scheduler running."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+# MERGED embedded:
+# An Airflow of benchfleet's own, on SQLite and loopback. This doesn't import Airflow.
 
 _START_TIMEOUT_S = 600
 _ADDRESS_FILE = "address.json"
@@ -165,3 +243,42 @@ def _free_port(wanted: int) -> int:
         except OSError as error:
             raise BadInput(f"port {wanted}: {error.strerror}; choose another with --port") from None
         return int(probe.getsockname()[1])
+
+
+# MERGED one_campaign:
+# The Airflow that `benchfleet run` starts for one campaign. This doesn't import Airflow.
+
+_USUAL_NAME = "benchfleet_suites.py"
+_FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
+
+
+def airflow_for_one_campaign(suite_file: Path, folder: Path, settings: Settings) -> EmbeddedAirflow:
+    """It reads one DAG file, once: parsing the rest of a project's would disturb the first trials."""
+    dags = settings.include.parent
+    dags = dags if dags.name == "dags" else dags / "dags"
+    env = {
+        names.ONLY_SUITE_VARIABLE: str(suite_file),
+        "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "86400",
+        # The file may have other DAGs, whose schedules and assets must start nothing here.
+        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
+        # It may also import its neighbours, as it can when Airflow reads the whole folder.
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(dags)])),
+    }
+    return EmbeddedAirflow(folder, settings, dags=factory_file(dags), env=env)
+
+
+def factory_file(dags: Path) -> Path:
+    """The project's file that calls `make_dags`, since that has its notifiers. Or else the shipped one."""
+    # The name that `init` gives it comes first, before any copy.
+    for path in sorted(dags.rglob("[!.]*.py"), key=lambda path: (path != dags / _USUAL_NAME, path)):
+        with suppress(OSError):
+            if _FACTORY_CALL.search(path.read_bytes()):
+                return path
+    return SHIPPED / "dags" / _USUAL_NAME
+
+
+def has_dags(api: AirflowApi, dag_ids: Iterable[str]) -> bool:
+    """Raises if they will never come."""
+    for error in api.get("importErrors")["import_errors"]:
+        raise BadInput(f"the project's DAG file can't be imported:\n{error['stack_trace']}")
+    return all(api.get(f"dags/{dag_id}") for dag_id in dag_ids)

@@ -14,24 +14,25 @@ from airflow.sdk import DAG, BaseNotifier, CronTriggerTimetable, TriggerRule, ch
 from benchfleet.airflow import names
 from benchfleet.airflow.campaign_operators import DispatchOperator, PlanOperator
 from benchfleet.airflow.form import form, form_of_broken_suite
-from benchfleet.airflow.outlines import LastGoodParse, SuiteOutline, name_from_file
-from benchfleet.airflow.result_operators import AnalyseOperator, LoadOperator, ValidateOperator
-from benchfleet.airflow.suite_notifier import SuiteNotifier
-from benchfleet.airflow.task_context import settings_beside
-from benchfleet.airflow.trial_operators import (
+from benchfleet.airflow.last_good_parse import LastGoodParse, SuiteOutline, name_from_file
+from benchfleet.airflow.notify import SuiteNotifier
+from benchfleet.airflow.operators import (
+    AnalyseOperator,
     CooldownSensor,
     DropCachesOperator,
+    LoadOperator,
     MeasuredTrainOperator,
     ProvisionHostOperator,
     RestoreHostOperator,
+    ValidateOperator,
 )
+from benchfleet.airflow.task_context import settings_beside
 from benchfleet.errors import BadInput, located
 from benchfleet.settings import Settings
 from benchfleet.suite.campaign import Campaign, CampaignRequest
+from benchfleet.suite.files import read_fleet, read_suite, suite_files
 from benchfleet.suite.fleet import Fleet
-from benchfleet.suite.notify import Target
-from benchfleet.suite.project import read_fleet, read_suite, suite_files
-from benchfleet.suite.suite import Suite
+from benchfleet.suite.suite import Suite, Target
 
 
 def make_dags(dag_file: str | Path, notifiers: Sequence[BaseNotifier] = ()) -> list[DAG]:

@@ -1,15 +1,312 @@
-"""The public operators, and the types that configure them."""
+"""The public operators: the five steps of a trial, then validating, loading and analysing."""
 
-from benchfleet.airflow.result_operators import RESULTS, AnalyseOperator, LoadOperator, ValidateOperator
-from benchfleet.airflow.trial_operators import (
-    CooldownSensor,
-    DropCachesOperator,
-    MeasuredTrainOperator,
-    ProvisionHostOperator,
-    RestoreHostOperator,
+import time
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any, ClassVar
+
+from airflow.sdk import Asset, BaseNotifier, BaseOperator, BaseSensorOperator, Context
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferralTimeout
+
+from benchfleet.airflow import names
+from benchfleet.airflow.campaign_operators import AirflowTrialQueue, AutoConfirm, how_to_resume
+from benchfleet.airflow.connections import backend_of
+from benchfleet.airflow.notify import notify, noting_failure
+from benchfleet.airflow.task_context import (
+    airflow_url,
+    configured_trial,
+    pull,
+    pull_campaign,
+    pull_ref,
+    settings_of,
+    task_states,
+    with_warehouse,
 )
+from benchfleet.airflow.trial_step import TrialStep
+from benchfleet.campaign import finish, pools
+from benchfleet.campaign.dispatch import awaited_trial
+from benchfleet.campaign.storage import Validated, gather_measurement, prune, read_validated, write_validated
+from benchfleet.errors import BadInput
+from benchfleet.ingest.batch import Batch
+from benchfleet.ingest.pipeline import Ingest
+from benchfleet.results.links import page_url
+from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.outcome import HostProgress
+from benchfleet.store.raw import Store
+from benchfleet.suite.campaign import Campaign, Trial, TrialConfig
 from benchfleet.suite.job import Job
-from benchfleet.suite.trial_config import TrialConfig
+from benchfleet.trial.mailbox import Step
+
+# MERGED trial_operators:
+# The steps of a trial, as operators. Each starts its step on the trial's host, and waits for its end.
+
+# A step outlives its task. A retry attaches to it, and never runs a job again. These span about 15 minutes.
+_REATTACHING = {
+    "retries": 10,
+    "retry_delay": timedelta(seconds=3),
+    "retry_exponential_backoff": 2,
+    "max_retry_delay": timedelta(minutes=2),
+}
+
+
+class _StepOperator(BaseOperator):
+    ui_color = "#d9ecf2"
+    step_name: ClassVar[Step]
+
+    def __init__(self, *, trial: TrialConfig | None = None, **kwargs: Any) -> None:
+        """Without `trial`, it runs the trial that a campaign queued."""
+        super().__init__(**{**_REATTACHING, **kwargs})
+        self.step = TrialStep(self.step_name, trial)
+
+    def execute(self, context: Context, event: Any = None) -> None:
+        self.step.execute(context, event)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        try:
+            return super().resume_execution(next_method, next_kwargs, context)
+        except TaskDeferralTimeout as error:  # A retry would start `execution_timeout` afresh.
+            raise AirflowFailException(str(error)) from None
+
+    def on_kill(self) -> None:
+        self.step.kill()
+
+
+class ProvisionHostOperator(_StepOperator):
+    """Takes the host, waits until nobody else has the GPUs, makes the job's resources and tunes the host."""
+
+    step_name = "provision"
+
+
+class DropCachesOperator(_StepOperator):
+    """Drops the page cache and resets swap where the fleet allows it, or else evicts the job's own data."""
+
+    step_name = "drop_caches"
+
+
+class CooldownSensor(BaseSensorOperator):
+    """Waits until the job's GPUs are back at rest. Running out of time is a finding, not a failure."""
+
+    def __init__(self, *, trial: TrialConfig | None = None, **kwargs: Any) -> None:
+        super().__init__(**{**_REATTACHING, **kwargs})
+        if self.reschedule:
+            raise BadInput("CooldownSensor keeps the host while it waits; leave mode at 'poke'")
+        self.step = TrialStep("cooldown", trial, self.timeout)
+        self._event: Any = None
+
+    def execute(self, context: Context, event: Any = None) -> None:
+        self._event = event
+        super().execute(context)
+
+    def poke(self, context: Context) -> bool:
+        """Once: the host reads its cards ten times a second, and says when they are at rest."""
+        self.step.execute(context, self._event)
+        return True
+
+    def on_kill(self) -> None:
+        self.step.kill()
+
+
+class MeasuredTrainOperator(_StepOperator):
+    """Runs the job and measures it. XCom's `measurement` has the summary, URI and checksum."""
+
+    ui_color = "#7fc4d8"
+    step_name = "measure"
+
+
+class RestoreHostOperator(_StepOperator):
+    """Ends what the trial left running, puts the host's settings back and frees it. Use it as a teardown."""
+
+    step_name = "restore"
+
+
+# MERGED result_operators:
+# Validating, loading and analysing. They run away from the hosts, or between trials.
+
+RESULTS = Asset(names.RESULTS_ASSET)
+"""Updated by each load, for DAGs that run on new results."""
+
+_LAST_TRIAL_PATIENCE_S = 60
+# About an hour in all, for a warehouse or a store that is down.
+_PATIENT = {"retries": 9, "retry_delay": timedelta(seconds=8), "retry_exponential_backoff": 2}
+Gathered = tuple[Campaign, dict[str, HostProgress], list[Measurement]]
+
+
+class ValidateOperator(BaseOperator):
+    """Gives every trial upstream of it a verdict, those that failed or never ran too."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"trigger_rule": "all_done", **_PATIENT, **kwargs})
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        settings = settings_of(context)
+        store = Store.of(settings)
+        gathered = list(self._from_operators(context, store)) or [self._from_campaign(context, store)]
+        with finish.between_trials(settings):
+            ingest = Ingest(settings)
+            for campaign, _, trials in gathered:
+                ingest.derive(batch := Batch.of_campaign(campaign.id, trials))
+                ingest.validate(batch)
+            measurements = [trial for _, _, trials in gathered for trial in trials]
+            outcomes = [finish.closing_outcome(store, *each, datetime.now(UTC)) for each in gathered]
+            return write_validated(store, measurements, outcomes).model_dump(mode="json")
+
+    def _from_operators(self, context: Context, store: Store) -> Iterable[Gathered]:
+        steps: dict[str, tuple[Trial, list[str]]] = {}
+        for task in self.get_flat_relatives(upstream=True):
+            if isinstance(step := getattr(task, "step", None), TrialStep) and step.config:
+                trial = configured_trial(step.config, context)
+                steps.setdefault(trial.id, (trial, []))[1].append(task.task_id)
+        for _, same in groupby((steps[key] for key in sorted(steps)), key=lambda each: each[0].campaign.id):
+            trials = list(same)
+            measurements = [
+                gather_measurement(store, t, pull_ref(context, ids), finish.NO_MEASUREMENT)
+                for t, ids in trials
+            ]
+            yield trials[0][0].campaign, {}, measurements
+
+    def _from_campaign(self, context: Context, store: Store) -> Gathered:
+        if (campaign := pull_campaign(context)) is None:
+            # Failed, not skipped, so that clearing the failed tasks runs it again together with the plan.
+            if names.DISPATCH in self.upstream_task_ids:
+                raise AirflowFailException("The campaign was not planned.")
+            raise AirflowSkipException("No trial is upstream of this task.")
+        queue = AirflowTrialQueue(context, store)
+        progress = {
+            lane: HostProgress.model_validate(pull(context, names.DISPATCH, names.PROGRESS_KEY, index) or {})
+            for index, lane in enumerate(campaign.lanes)
+        }
+        # After a cancellation, a job takes a few seconds to stop and save what it measured.
+        last = [
+            trial
+            for lane, known in progress.items()
+            if not known.ended_early and (trial := awaited_trial(campaign, lane, known))
+        ]
+        deadline_s = time.monotonic() + _LAST_TRIAL_PATIENCE_S
+        while any(map(queue.is_running, last)) and time.monotonic() < deadline_s:
+            time.sleep(1)
+        pools.give_back(campaign, campaign.hosts, partial(backend_of, settings_of(context)))
+
+        def ref(trial: Trial) -> Any:
+            was_queued = trial.position < progress[trial.lane].next_position
+            return queue.ref(trial) if was_queued else None
+
+        return campaign, progress, finish.gather_all(store, campaign, progress, ref)
+
+
+class LoadOperator(BaseOperator):
+    """Loads what the ValidateOperator upstream of it validated, and updates the results Asset."""
+
+    def __init__(self, *, warehouse_conn_id: str = names.WAREHOUSE_CONNECTION, **kwargs: Any) -> None:
+        super().__init__(**{"outlets": [RESULTS], **_PATIENT, **kwargs})
+        self.warehouse_conn_id = warehouse_conn_id
+
+    def execute(self, context: Context) -> int:
+        if not (batches := _validated(self, context)):
+            # After a failure it fails too, so that clearing the failed tasks runs it again.
+            has_failed = "failed" in task_states(context, list(self.upstream_task_ids))
+            raise (AirflowFailException if has_failed else AirflowSkipException)("Nothing was validated.")
+        settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
+        store = Store.of(settings)
+        try:
+            with finish.between_trials(settings):
+                changed = sum(Ingest(settings).load(read_validated(store, b), b.outcomes) for b in batches)
+        except BadInput as error:
+            raise AirflowFailException(f"{error}; then clear this task") from None
+        campaign_ids = [outcome.campaign_id for batch in batches for outcome in batch.outcomes]
+        if RESULTS in self.outlets:
+            context["outlet_events"][RESULTS].extra = {"campaign_ids": list(campaign_ids)}
+        return changed
+
+
+class AnalyseOperator(BaseOperator):
+    """Looks for changes and sick hosts, tells people, and fails if the campaign did.
+
+    Notifiers get the text as `{{ benchfleet_message }}`.
+    """
+
+    def __init__(
+        self,
+        *,
+        notifiers: Sequence[BaseNotifier] = (),
+        warehouse_conn_id: str = names.WAREHOUSE_CONNECTION,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"trigger_rule": "all_done", **kwargs})
+        self.notifiers, self.warehouse_conn_id = notifiers, warehouse_conn_id
+
+    def execute(self, context: Context) -> None:
+        outcomes = [outcome for batch in _validated(self, context) for outcome in batch.outcomes]
+        loaders = [task for task in self.get_flat_relatives(upstream=True) if isinstance(task, LoadOperator)]
+        is_loaded = bool(outcomes) and all(pull(context, task.task_id) is not None for task in loaders)
+        problems = [
+            f"{outcome.campaign_id} failed. {outcome.problem}" for outcome in outcomes if outcome.problem
+        ]
+        if not is_loaded:
+            why = pull(context, names.PLAN, names.ERROR_KEY) or "Its results are not in the warehouse."
+            problems.append(f"{self.dag_id}, run {context['run_id']}, didn't finish. {why}")
+        elif self._was_cut_short(context):
+            campaign_id = outcomes[0].campaign_id
+            problems.append(
+                f"{campaign_id} was cancelled, or one of its dispatches failed. {how_to_resume(campaign_id)}"
+            )
+        unfinished = [
+            f"{o.campaign_id} didn't finish. {o.unfinished}"
+            for o in outcomes
+            if o.unfinished and not o.problem
+        ]
+        failures_to_tell: set[str] = set()
+        # Whoever started an experiment is waiting for it, and a pull request's is cancelled at each push.
+        is_watched = any(outcome.answer and not outcome.answer.follows for outcome in outcomes)
+        if (problems or unfinished) and not is_watched:
+            with noting_failure(failures_to_tell):
+                self._tell(context, "\n".join(problems + unfinished))
+        nights = {outcome.suite for outcome in outcomes if not outcome.experiment}
+        for suite in sorted(nights) if is_loaded else ():
+            with noting_failure(failures_to_tell):
+                self._analyse(context, suite)
+        if outcomes and (campaign := pull_campaign(context)):
+            with noting_failure(failures_to_tell):
+                following = AutoConfirm(context, campaign, lambda message: self._tell(context, message))
+                if answer := outcomes[0].answer:
+                    problems += following.of_experiment(answer, may_go_on=not problems)
+                elif is_loaded and not self._was_cut_short(context):
+                    following.of_night(self.warehouse_conn_id)
+        problems += sorted(failures_to_tell)
+        if problems:
+            context["ti"].xcom_push(names.ERROR_KEY, "\n".join(problems))
+            raise AirflowFailException("\n".join(problems))
+
+    def _was_cut_short(self, context: Context) -> bool:
+        """Marking a run failed doesn't keep it so: Airflow gives it the state of this task, its last."""
+        is_campaign = pull_campaign(context) is not None
+        return is_campaign and any(state != "success" for state in task_states(context, [names.DISPATCH]))
+
+    def _analyse(self, context: Context, suite: str) -> None:
+        settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
+        store = Store.of(settings)
+        with finish.between_trials(settings):
+            Ingest(settings).analyse(lambda message: self._tell(context, message), suite, airflow_url())
+            if settings.keep_bulky_days:
+                prune(store, settings.keep_bulky_days, datetime.now(UTC))
+
+    def _tell(self, context: Context, message: str) -> None:
+        self.log.warning("%s", message)
+        run = {"dag": self.dag_id, "run": context["run_id"]}
+        is_campaign = self.dag_id.startswith(names.CAMPAIGN_DAG_PREFIX)
+        url = page_url(airflow_url(), "campaign", **run) if is_campaign else page_url(airflow_url(), "")
+        notify(self.notifiers, context, f"{message}\n{url}")
+
+
+def _validated(task: BaseOperator, context: Context) -> list[Validated]:
+    upstream = task.get_flat_relatives(upstream=True)
+    pulled = (pull(context, other.task_id) for other in upstream if isinstance(other, ValidateOperator))
+    return [Validated.model_validate(batch) for batch in pulled if batch]
+
+
+# MERGED operators:
+# The public operators, and the types that configure them.
 
 __all__ = [
     "RESULTS",

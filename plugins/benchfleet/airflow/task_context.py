@@ -11,9 +11,8 @@ from benchfleet.airflow import names
 from benchfleet.results.links import page_url
 from benchfleet.schema.measurement import MeasurementRef
 from benchfleet.settings import Settings
-from benchfleet.suite.campaign import Campaign, Trial
-from benchfleet.suite.project import read_fleet
-from benchfleet.suite.trial_config import TrialConfig
+from benchfleet.suite.campaign import Campaign, Trial, TrialConfig
+from benchfleet.suite.files import read_fleet
 
 
 def settings_beside(dag_file: str | Path) -> Settings:

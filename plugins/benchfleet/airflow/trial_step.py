@@ -23,15 +23,6 @@ from airflow.sdk.exceptions import (
 
 from benchfleet.airflow import names
 from benchfleet.airflow.connections import backend_of, registry_login
-from benchfleet.airflow.step_trigger import (
-    CANCEL_POLL_S,
-    CANCELLED,
-    MARKED,
-    StepEndTrigger,
-    error_of,
-    is_cancelled,
-    was_marked,
-)
 from benchfleet.airflow.task_context import (
     airflow_url,
     campaign_url,
@@ -39,6 +30,15 @@ from benchfleet.airflow.task_context import (
     lane_in_this_airflow,
     pull_campaign,
     settings_of,
+)
+from benchfleet.airflow.triggers import (
+    CANCEL_POLL_S,
+    CANCELLED,
+    MARKED,
+    StepEndTrigger,
+    error_of,
+    is_cancelled,
+    was_marked,
 )
 from benchfleet.backends.base import HOST_UNAVAILABLE, HostUnavailable, StepLog
 from benchfleet.backends.driver import TrialDriver
@@ -50,10 +50,9 @@ from benchfleet.results.links import page_url
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import reference
 from benchfleet.store.raw import Store
-from benchfleet.suite.campaign import Trial
-from benchfleet.suite.names import case_name
-from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.trial.desk import STEPS, Step, StepResult
+from benchfleet.suite.base import case_name
+from benchfleet.suite.campaign import Trial, TrialConfig
+from benchfleet.trial.mailbox import STEPS, Step, StepResult
 from benchfleet.trial.spec import Placement
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal, Protocol, get_args
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
+from benchfleet.trial.mailbox import Step, StepResult
 from benchfleet.trial.spec import TrialSpec
 
 HOST_UNAVAILABLE = "host_unavailable"

@@ -6,12 +6,11 @@ from dataclasses import replace
 from benchfleet.backends.base import Backend
 from benchfleet.backends.gang import Gang, Member
 from benchfleet.backends.pool.backend import Pool
-from benchfleet.backends.pool.kubernetes.api import Cluster
-from benchfleet.backends.pool.kubernetes.scheduler import KubernetesScheduler
-from benchfleet.backends.pool.slurm.scheduler import SlurmScheduler
+from benchfleet.backends.pool.kubernetes import KubernetesScheduler
+from benchfleet.backends.pool.kubernetes_api import Cluster
+from benchfleet.backends.pool.slurm import SlurmScheduler
 from benchfleet.backends.remote.backend import RemoteBackend
-from benchfleet.backends.remote.shell import Address, Shell
-from benchfleet.backends.remote.ssh import SshChannel
+from benchfleet.backends.remote.ssh import Address, Shell, SshChannel
 from benchfleet.backends.worker import WorkerBackend
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host

@@ -16,9 +16,9 @@ from benchfleet.backends.base import Backend, StepLog
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, PartOfTrial, decode, node_folder
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
-from benchfleet.trial.peers.group import ended_because
+from benchfleet.trial.mailbox import Step, StepResult
+from benchfleet.trial.peers import ended_because
 from benchfleet.trial.spec import Placement, TrialSpec
 
 Answer = TypeVar("Answer")

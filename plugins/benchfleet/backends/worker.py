@@ -12,9 +12,9 @@ from pathlib import Path
 from benchfleet.backends.base import HostUnavailable, StepLog
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import LOCAL, Host
-from benchfleet.trial.desk import Step, StepMailbox, StepResult
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.launch.base import inheritable_env
+from benchfleet.trial.mailbox import Step, StepMailbox, StepResult
 from benchfleet.trial.spec import TrialSpec
 
 _HOST_SIDE = [sys.executable, "-P", "-m", "benchfleet.trial"]
@@ -60,14 +60,14 @@ class WorkerBackend:
         shutil.rmtree(self._folder / "outbox" / trial_id, ignore_errors=True)
 
     def diagnose(self) -> list[Check]:
-        from benchfleet.trial import service
+        from benchfleet.trial import steps
 
-        return service.diagnose_host(self._settings, self._entry)
+        return steps.diagnose_host(self._settings, self._entry)
 
     def restore(self, cancelling: str | None = None) -> StepResult:
-        from benchfleet.trial import service
+        from benchfleet.trial import steps
 
-        return service.restore_host(self._settings, cancelling)
+        return steps.restore_host(self._settings, cancelling)
 
     def _why_not_here(self) -> str | None:
         """An executor without queues runs any host's tasks here, and they would carry the wrong name."""

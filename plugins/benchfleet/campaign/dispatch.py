@@ -8,14 +8,13 @@ from typing import Any, Protocol
 from benchfleet.backends.base import HOST_UNAVAILABLE, INTERRUPTIONS
 from benchfleet.campaign.experiments.deciding import next_positions
 from benchfleet.campaign.experiments.readings import experiment_of, reading_of
-from benchfleet.schema.finding import Finding, verdict_of
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Finding, Measurement, verdict_of
 from benchfleet.schema.metrics import PER_STEP_METRICS, value_in_summary
 from benchfleet.schema.outcome import HostProgress, Stop
 from benchfleet.stats.nights import is_usable
-from benchfleet.stats.stopping import decide
+from benchfleet.stats.sequential.stopping import decide
 from benchfleet.suite.campaign import Campaign, Trial
-from benchfleet.suite.conditions import UntilPrecise
+from benchfleet.suite.job import UntilPrecise
 
 QUEUED_AT_ONCE = 2
 

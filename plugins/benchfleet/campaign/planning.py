@@ -1,33 +1,38 @@
-"""Starting a campaign, or taking one up again."""
+"""Planning a campaign or resuming one, and checking that this machine has the frameworks for it."""
 
 import logging
 import os
 import sys
 from collections.abc import Mapping
 from datetime import datetime
+from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchfleet.backends.folders import folder_manifest
-from benchfleet.campaign.experiments import asking
-from benchfleet.campaign.records import find_campaign, write_campaign
+from benchfleet.backends.bundle import folder_manifest
+from benchfleet.campaign.experiments import request as asking
 from benchfleet.campaign.specs import Logins, placeholder_folders
+from benchfleet.campaign.storage import find_campaign, write_campaign
 from benchfleet.errors import BadInput, located, suggest
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store, StoreUnavailable
 from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign, CampaignRequest, deadline_of
+from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import FIELD_PREFIX
-from benchfleet.suite.fleet import Host
-from benchfleet.suite.project import read_fleet, read_suite
+from benchfleet.suite.files import read_fleet, read_suite, validate_block
+from benchfleet.suite.fleet import LOCAL, Host
+from benchfleet.suite.placeholders import fill_command
 from benchfleet.suite.suite import FORM_FIELDS, Suite
-from benchfleet.suite.yaml_file import validate_block
 from benchfleet.trial.launch.base import inheritable_env
-from benchfleet.trial.launch.docker_client import RegistryLogin, docker_client
-from benchfleet.trial.launch.secrets import Secrets
+from benchfleet.trial.launch.docker import RegistryLogin, docker_client
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.resources.pins import pin_resources
-from benchfleet.trial.resources.provide import Site
+from benchfleet.trial.resources.provide import Site, pin_resources
+from benchfleet.trial.secrets import Secrets
+
+# MERGED planning:
+# Starting a campaign, or taking one up again.
 
 log = logging.getLogger(__name__)
 
@@ -110,3 +115,48 @@ def _here(settings: Settings, campaign: Campaign, login_of: Logins) -> tuple[dic
         docker=lambda url, connection_id: docker_client(url, connection_id, login_of),
         registry_login=lambda name: login_of(name).user_and_password,
     )
+
+
+# MERGED frameworks:
+# Whether this machine has the frameworks that a campaign's built-in workloads need.
+
+_MODULES_OF_EXTRAS = {
+    "pytorch": ("torch",),
+    "jax": ("jax", "keras"),
+    "tensorflow": ("tensorflow", "keras"),
+    "huggingface": ("torch", "transformers", "accelerate"),
+}
+_EXTRAS_OF_SCRIPTS = {"{workloads}/check_node.py": "pytorch", "{workloads}/huggingface_llm.py": "huggingface"}
+
+
+def without_missing_frameworks(campaign: Campaign) -> tuple[Campaign, list[str]]:
+    """Without the jobs that are to run only `if_installed`, and why. Raises if another lacks its framework.
+
+    Only `local` is known to have this Python. On other hosts, the workload names the extra as it starts.
+    """
+    lacking: dict[str, set[str]] = {}
+    for case in campaign.cases if LOCAL in campaign.hosts and not campaign.resumption else ():
+        extra = _extra_of(case)
+        if not all(map(find_spec, _MODULES_OF_EXTRAS.get(extra, ()))):
+            lacking.setdefault(case.job.name, set()).add(extra)
+    if not lacking:
+        return campaign, []
+    reasons = {
+        job: f"the job {job} needs {' and '.join(sorted(extras))}; "
+        f"install benchfleet again with its extra, as benchfleet[{','.join(sorted(extras))}]"
+        for job, extras in lacking.items()
+    }
+    kept = [job for job in campaign.suite.jobs if job.name not in lacking]
+    for job in campaign.suite.jobs:
+        if job.name in lacking and not (job.if_installed and kept and not campaign.experiment):
+            raise BadInput(reasons[job.name])
+    return campaign.changed(suite=campaign.suite.model_copy(update={"jobs": kept})), list(reasons.values())
+
+
+def _extra_of(case: Case) -> str:
+    words = fill_command(case.job.command, case.preview_values, check_shell=False)
+    if words[0] != "{python}" or case.job.container or "PYTHONPATH" in case.job.env:
+        return ""
+    if "{workloads}/train.py" in words:
+        return dict(pairwise(words)).get("--framework", "")
+    return next((extra for script, extra in _EXTRAS_OF_SCRIPTS.items() if script in words), "")

@@ -1,17 +1,28 @@
-"""What a campaign does for its pools, besides running trials on them."""
+"""What a campaign does to its hosts and pools besides running trials: listing nodes and giving them back."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
 
 from benchfleet.backends.base import HOST_UNAVAILABLE, INTERRUPTIONS, Backend, HostUnavailable
+from benchfleet.backends.driver import collect_all
 from benchfleet.backends.pool.backend import Pool
+from benchfleet.campaign import finish
 from benchfleet.errors import BenchfleetError
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Measurement
+from benchfleet.ingest.batch import Batch
+from benchfleet.ingest.pipeline import Ingest
+from benchfleet.schema.measurement import Finding, Measurement
+from benchfleet.schema.outcome import HostProgress, Outcome
+from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.suite.fleet import Host
+
+# MERGED pools:
+# What a campaign does for its pools, besides running trials on them.
 
 log = logging.getLogger(__name__)
 Backends = Callable[[str, Host], Backend]
@@ -66,3 +77,40 @@ def _lent(campaign: Campaign, hosts: Iterable[str]) -> Iterator[str]:
     for name in hosts:
         if ((entry := campaign.hosts[name]).slurm or entry.kubernetes) and not entry.drained:
             yield name
+
+
+# MERGED abandon:
+# Ending a campaign whose Airflow has stopped: its hosts are put back, and the finished trials are loaded.
+
+_HOSTS_AT_ONCE = 32
+
+
+def abandon(
+    settings: Settings,
+    campaign: Campaign,
+    progress: Mapping[str, HostProgress],
+    backend_of: Callable[[Settings, str, Host], Backend],
+) -> None:
+    store, prefix = Store.of(settings), f"{campaign.id}-"
+
+    def stop(host: str) -> None:
+        try:
+            backend = backend_of(settings, host, campaign.hosts[host])
+            ending = backend.restore(cancelling=prefix)
+            collect_all(backend, store, (name for name in ending.uncollected if name.startswith(prefix)))
+        except HostUnavailable as error:
+            log.error("%s", error)
+        else:
+            for problem in ending.problems:
+                log.error("%s: %s", host, problem)
+
+    with ThreadPoolExecutor(_HOSTS_AT_ONCE) as threads:
+        list(threads.map(stop, (host for host, entry in campaign.hosts.items() if not entry.drained)))
+    give_back(campaign, campaign.hosts, partial(backend_of, settings))
+    with finish.between_trials(settings):
+        measurements = finish.gather_all(store, campaign, progress, lambda _: None)
+
+        def close(validated: Sequence[Measurement]) -> Outcome:
+            return finish.closing_outcome(store, campaign, progress, validated, datetime.now(UTC))
+
+        Ingest(settings).run([Batch.of_campaign(campaign.id, measurements, close)], campaign.suite.name)

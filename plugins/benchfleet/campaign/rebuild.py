@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from benchfleet.campaign.gather import unreadable_measurement
-from benchfleet.campaign.records import read_campaign, read_outcome
-from benchfleet.campaign.settle import opening_outcome
+from benchfleet.campaign.finish import opening_outcome
+from benchfleet.campaign.storage import read_campaign, read_outcome, unreadable_measurement
 from benchfleet.errors import BadInput
-from benchfleet.ingest.batch import Batch
-from benchfleet.ingest.stored_trials import stored_trials
+from benchfleet.ingest.batch import Batch, stored_trials
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Outcome
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.atomic import write_atomically
-from benchfleet.backends.collect import seal_folder
+from benchfleet.backends.driver import seal_folder
 from benchfleet.campaign.specs import spec_of
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, encode
 from benchfleet.settings import Settings
+from benchfleet.suite.campaign import TrialConfig
+from benchfleet.suite.files import validate_block
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import escape
-from benchfleet.suite.trial_config import TrialConfig
-from benchfleet.suite.yaml_file import validate_block
 from benchfleet.trial import steps
+from benchfleet.trial.host.state import Outbox
 from benchfleet.trial.node import Node
-from benchfleet.trial.outbox import Outbox
 from benchfleet.trial.parsers.registry import make_parser
 from benchfleet.trial.sensors.selection import select_gpus
 

@@ -9,9 +9,9 @@ from typing import Any
 from benchfleet.errors import BadInput
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.campaign import Campaign, Trial, env_digest, without_values
-from benchfleet.suite.project import read_suite
-from benchfleet.trial.launch.docker_client import RegistryLogin
-from benchfleet.trial.resources.pins import replace_pins
+from benchfleet.suite.files import read_suite
+from benchfleet.trial.launch.docker import RegistryLogin
+from benchfleet.trial.resources.provide import replace_pins
 from benchfleet.trial.spec import Confidential, NodeRequest, TrialSpec
 
 Logins = Callable[[str], RegistryLogin]

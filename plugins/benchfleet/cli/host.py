@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from benchfleet.cli.rows import Format, FormatOption, print_rows, printable, say
+from benchfleet.cli.terminal import Format, FormatOption, print_rows, printable, say
 from benchfleet.errors import BadInput, BenchfleetError, suggest
 from benchfleet.settings import Settings
 
@@ -29,7 +29,7 @@ def doctor(host: HostOption = None, format: FormatOption = Format.TABLE) -> None
     """
     from benchfleet.backends.base import HostUnavailable
     from benchfleet.cli.service_checks import check_services
-    from benchfleet.suite.project import read_fleet
+    from benchfleet.suite.files import read_fleet
     from benchfleet.trial.host.diagnosis import Check
 
     settings = Settings.from_env()
@@ -64,11 +64,11 @@ def restore(
     ] = False,
 ) -> None:
     """End a dead trial's processes, put a host's settings back and collect its raw files."""
-    from benchfleet.backends.collect import collect_all
+    from benchfleet.backends.driver import collect_all
     from benchfleet.backends.pool.backend import Pool
     from benchfleet.store.raw import Store
+    from benchfleet.suite.files import read_fleet
     from benchfleet.suite.fleet import Fleet
-    from benchfleet.suite.project import read_fleet
 
     settings = Settings.from_env()
     # A mistake in fleet.yaml must not keep this machine's settings from being put back.

@@ -7,26 +7,13 @@ from typing import Annotated
 
 import typer
 
-from benchfleet.cli import (
-    changes,
-    compare,
-    experiments,
-    host,
-    import_results,
-    measure,
-    plan,
-    project,
-    remarks,
-    report,
-    run,
-    sample,
-    sick_hosts,
-    up,
-    vet,
-    warehouse,
-    why,
-)
-from benchfleet.cli.rows import say
+from benchfleet.cli import analyse, decisions, host, measure, plan, run, warehouse
+from benchfleet.cli import plan as project
+from benchfleet.cli import run as experiments
+from benchfleet.cli import run as up
+from benchfleet.cli import warehouse as import_results
+from benchfleet.cli import warehouse as sample
+from benchfleet.cli.terminal import say
 from benchfleet.errors import BadInput, BenchfleetError
 
 app = typer.Typer(
@@ -59,17 +46,17 @@ app.command()(plan.plan)
 app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
 app.command("import")(import_results.import_results)
 app.command()(warehouse.sql)
-app.command()(compare.compare)
+app.command()(analyse.compare)
 app.command()(experiments.ab)
 app.command()(experiments.bisect)
-app.command()(why.why)
-app.command()(changes.changes)
-app.command()(changes.accept)
-app.command()(remarks.exclude)
-app.command()(remarks.annotate)
-app.command()(sick_hosts.sick_hosts)
-app.command()(vet.vet)
-app.command()(report.report)
+app.command()(analyse.why)
+app.command()(analyse.changes)
+app.command()(analyse.accept)
+app.command()(decisions.exclude)
+app.command()(decisions.annotate)
+app.command()(analyse.sick_hosts)
+app.command()(analyse.vet)
+app.command()(analyse.report)
 app.command()(sample.sample)
 app.command()(host.doctor)
 app.command()(host.restore)

@@ -8,8 +8,7 @@ from uuid import uuid4
 
 import typer
 
-from benchfleet.cli.interrupts import on_interrupt
-from benchfleet.cli.rows import Format, print_rows, say
+from benchfleet.cli.terminal import Format, on_interrupt, print_rows, say
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import STEP_METRICS
 from benchfleet.settings import Settings

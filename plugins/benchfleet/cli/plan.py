@@ -1,20 +1,56 @@
-"""`benchfleet plan`, and the options that `run` shares with it."""
+"""The commands that come before a run: `init` and `plan`."""
 
+import os
 import shlex
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from benchfleet.cli.rows import Format, FormatOption, print_rows, say
+from benchfleet.cli.terminal import Format, FormatOption, print_rows, say
 from benchfleet.errors import BadInput
-from benchfleet.settings import Settings
+from benchfleet.settings import SHIPPED, Settings
 from benchfleet.stats.nights import FEWEST_TRIALS
 from benchfleet.suite.placeholders import as_text, fill_command
 
 if TYPE_CHECKING:
     from benchfleet.suite.campaign import Campaign
+
+
+# MERGED project:
+# `benchfleet init`.
+
+_STARTING_FILES = (
+    "dags/benchfleet_suites.py",
+    "include/fleet.yaml",
+    "include/suite.schema.json",
+    "include/suites/demo.yaml",
+    "include/expectations/*.yaml",
+    "include/sql/*.sql",
+)
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Made if it doesn't exist.")] = Path()) -> None:
+    """Start a project: dags/, and include/ with a fleet, a suite, expectations and queries."""
+    for source in (file for pattern in _STARTING_FILES for file in sorted(SHIPPED.glob(pattern))):
+        target = folder / source.relative_to(SHIPPED)
+        if os.path.lexists(target):
+            say(f"Kept {target}")
+            continue
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        except OSError as error:
+            raise BadInput(
+                f"{error.filename}: {error.strerror}; name a folder that you can write to"
+            ) from None
+    say(f"The project is in {folder.absolute()}. From there, try: benchfleet plan demo")
+
+
+# MERGED plan:
+# `benchfleet plan`, and the options that `run` shares with it.
 
 SuiteArgument = Annotated[str, typer.Argument(help="A path, or a name in include/suites/.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Sets a variable.")]
@@ -69,8 +105,8 @@ def checked(
 ) -> tuple[Settings, Path, dict[str, Any], "Campaign"]:
     """The campaign that these options ask for, and the same as a run's config."""
     from benchfleet.campaign import planning
-    from benchfleet.suite.matrix import names_used
-    from benchfleet.suite.project import find_suite
+    from benchfleet.suite.case import names_used
+    from benchfleet.suite.files import find_suite
     from benchfleet.suite.suite import FORM_FIELDS
 
     path = find_suite(suite, Settings.from_env().include)

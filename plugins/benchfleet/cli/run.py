@@ -1,6 +1,9 @@
-"""`benchfleet run`."""
+"""The commands that start Airflow or a campaign: `run`, `ab`, `bisect` and `up`."""
 
-from typing import Annotated
+import shlex
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,7 +16,16 @@ from benchfleet.cli.plan import (
     SuiteArgument,
     checked,
 )
-from benchfleet.cli.rows import Format, FormatOption, say
+from benchfleet.cli.terminal import Format, FormatOption, on_interrupt, print_rows, say
+from benchfleet.errors import BadInput, BenchfleetError
+from benchfleet.settings import Settings
+
+if TYPE_CHECKING:
+    from benchfleet.cli.running import Ending
+
+
+# MERGED run:
+# `benchfleet run`.
 
 
 def run(
@@ -30,8 +42,7 @@ def run(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Run a campaign through Airflow: the embedded one, unless BENCHFLEET_AIRFLOW_URL names another."""
-    from benchfleet.cli.running import through_airflow
-    from benchfleet.cli.summary import print_summary, say_comparison
+    from benchfleet.cli.running import print_summary, say_comparison, through_airflow
     from benchfleet.results.results import Results
     from benchfleet.store.raw import Store
     from benchfleet.store.warehouse.migrate import open_warehouse
@@ -56,3 +67,191 @@ def run(
     if ending.answer and not ending.problem:
         say(ending.answer.summary)
     ending.exit_unless_well(f"run {suite}")
+
+
+# MERGED experiments:
+# `benchfleet ab` and `benchfleet bisect`.
+
+_WITH_RESUME = ("resume", "max_trials", "time_budget_s")
+MetricOption = Annotated[str | None, typer.Option(help="By default throughput, step time or duration.")]
+OneHost = Annotated[str | None, typer.Option("--host", help="By default the suite's first that is open.")]
+WhereOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only such cases. Repeatable.")
+]
+TimeBudget = Annotated[float | None, typer.Option(help="In place of the suite's.")]
+NoteOption = Annotated[str | None, typer.Option(help="Stored with every trial.")]
+ResumeOption = Annotated[
+    str | None, typer.Option(metavar="CAMPAIGN", help="Go on, perhaps with a larger budget.")
+]
+
+
+def ab(
+    suite: SuiteArgument,
+    vary: Annotated[
+        str | None, typer.Option(metavar="NAME=A,B", help="A variable. A is the baseline.")
+    ] = None,
+    metric: MetricOption = None,
+    fail_above_pct: Annotated[
+        float | None, typer.Option(help="How much worse B may be. 2 by default.")
+    ] = None,
+    max_trials: Annotated[
+        int | None, typer.Option(help="For each case, on both sides. 60 by default.")
+    ] = None,
+    time_budget_s: TimeBudget = None,
+    assignments: SetOption = None,
+    jobs: JobOption = None,
+    where: WhereOption = None,
+    host: OneHost = None,
+    seed: SeedOption = None,
+    note: NoteOption = None,
+    resume: ResumeOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Run two values of a variable in pairs until it can tell if B is worse. Exits 0 only if it isn't."""
+    from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
+    from benchfleet.results import rows as frames
+    from benchfleet.results.messages import ab_comment
+
+    if (vary is None) == (resume is None):
+        raise BadInput("give either --vary NAME=A,B or --resume CAMPAIGN")
+    asked: dict[str, Any] = {"vary": vary, "metric": metric, "fail_above_pct": fail_above_pct, "where": where}
+    asked |= {"max_trials": max_trials, "time_budget_s": time_budget_s}
+    ending = _run("ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume)
+    if answer := ending.answer:
+        rows = COMPARISON_ROWS.validate_python(answer.rows)
+        if format is Format.MARKDOWN:
+            print(ab_comment(answer, rows))
+        else:
+            print_rows(*frames.comparisons(rows, empty_columns=format is not Format.TABLE), format)
+    _end(ending, "ab", suite)
+
+
+def bisect(
+    suite: Annotated[str, typer.Argument(metavar="SUITE|CHANGE_ID", help="A suite, or an id from an alert.")],
+    resource: Annotated[str | None, typer.Option(metavar="NAME", help="A repository of the suite.")] = None,
+    good: Annotated[str | None, typer.Option(metavar="REV", help="From before the step.")] = None,
+    bad: Annotated[str | None, typer.Option(metavar="REV", help="From after it.")] = None,
+    metric: MetricOption = None,
+    confidence_pct: Annotated[float | None, typer.Option(help="When to stop. 97 by default.")] = None,
+    max_trials: Annotated[int | None, typer.Option(help="150 by default.")] = None,
+    time_budget_s: TimeBudget = None,
+    assignments: SetOption = None,
+    jobs: JobOption = None,
+    where: WhereOption = None,
+    host: OneHost = None,
+    note: NoteOption = None,
+    resume: ResumeOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Find the commit that brought a step in a metric, however noisy the trials are."""
+    from benchfleet.schema.outcome import BisectRow
+
+    asked: dict[str, Any] = {"resource": resource, "good": good, "bad": bad, "metric": metric, "where": where}
+    asked |= {"confidence_pct": confidence_pct, "max_trials": max_trials, "time_budget_s": time_budget_s}
+    if not (good or bad or resume):
+        if assignments or jobs or where or host:
+            raise BadInput(
+                "a change has its own case and host; to choose them, give a suite, --good and --bad"
+            )
+        suite, asked["change"] = _suite_of(suite), suite
+    elif not (resume or (resource and good and bad)):
+        raise BadInput("give --resource, --good and --bad together")
+    ending = _run("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
+    if ending.answer:
+        columns = list(BisectRow.model_fields)
+        print_rows(columns, ([row[name] for name in columns] for row in ending.answer.rows), format)
+    _end(ending, "bisect", suite)
+
+
+def _suite_of(change_id: str) -> str:
+    from benchfleet.results.decisions import find_by_id
+    from benchfleet.results.filters import Filter
+    from benchfleet.results.results import Results
+    from benchfleet.settings import Settings
+    from benchfleet.suite.files import read_suite, suite_files
+
+    if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
+        raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
+    [change] = find_by_id(Results().select(Filter()), [change_id])
+    for path in suite_files(Settings.from_env().include):
+        with suppress(BadInput):
+            if read_suite(path).name == change.suite:
+                return str(path)
+    raise BadInput(f"change {change_id} is in the suite {change.suite}, which this project doesn't have")
+
+
+def _run(
+    command: str,
+    suite: str,
+    assignments: list[str] | None,
+    asked: dict[str, Any],
+    host: str | None,
+    **fields: Any,
+) -> "Ending":
+    from benchfleet.airflow.client import AirflowApi
+    from benchfleet.campaign.planning import check_revisions
+    from benchfleet.cli.running import through_airflow
+    from benchfleet.suite.experiment import as_form
+
+    given = {**asked, **fields, "set": assignments, "host": host}
+    fixed = [name for name, value in given.items() if value is not None and name not in _WITH_RESUME]
+    if fields["resume"] and fixed:
+        raise BadInput(f"--resume keeps the experiment's {', '.join(fixed)}; only its budgets can change")
+    settings, path, config, campaign = checked(
+        suite, assignments, hosts=host and [host], **fields, **as_form(**asked)
+    )
+    if campaign.experiment is None or (campaign.experiment.kind == "bisect") != (command == "bisect"):
+        raise BadInput(f"{campaign.id} was not started by `{command}`; resume it with `benchfleet run`")
+    if not (
+        fields["resume"] or AirflowApi.configured()
+    ):  # Another Airflow may reach what this machine can't.
+        check_revisions(settings, campaign)
+    return through_airflow(settings, path, campaign, config)
+
+
+def _end(ending: "Ending", command: str, suite: str) -> None:
+    answer, again = ending.answer, f"{command} {shlex.quote(suite)}"
+    if answer and answer.outcome == "undecided" and ending.problem:
+        ending.problem += (
+            f"\nTo run more trials: benchfleet {again} --resume {answer.campaign_id} --max-trials N"
+        )
+    ending.exit_unless_well(again)
+    # Someone can mark a run as a success in Airflow.
+    if answer is None or answer.outcome == "undecided":
+        raise BenchfleetError(answer.summary if answer else "the run ended without an answer")
+    say(answer.summary)
+    if not answer.is_success:
+        raise typer.Exit(1)
+
+
+# MERGED up:
+# `benchfleet up`.
+
+
+def up(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 8080,
+) -> None:
+    """Start the embedded Airflow with its UI. Scheduled suites run for as long as it does."""
+    from benchfleet.airflow.embedded import EmbeddedAirflow
+    from benchfleet.store.warehouse.migrate import open_warehouse
+
+    settings = Settings.from_env()
+    open_warehouse(settings)
+    airflow = EmbeddedAirflow(settings.home / "airflow", settings, port)
+    say(f"Starting Airflow with the suites in {settings.include / 'suites'}")
+    try:
+        airflow.start()
+        url = airflow.api.url
+        print(f"Airflow:  {url}\nResults:  {url}/benchfleet/", flush=True)
+        print(f"Username: admin\nPassword: {airflow.api.password}", flush=True)
+        while True:
+            airflow.services.check()
+            time.sleep(1)
+    except KeyboardInterrupt:
+        say(
+            "Stopping. An unfinished campaign goes on at the next start. A running job goes on to its end, "
+            "unless `benchfleet restore --cancel` stops it."
+        )
+    finally:
+        with on_interrupt(lambda: say("Stopping.")):
+            airflow.stop()

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from benchfleet.airflow import diagnosis
+from benchfleet.airflow.client import AirflowApi
 from benchfleet.airflow.embedded import EmbeddedAirflow
-from benchfleet.airflow.rest import AirflowApi
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse

@@ -11,9 +11,8 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Measurement, Result
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
-from benchfleet.schema.result import Result
 from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import case_id
 

@@ -16,9 +16,8 @@ from benchfleet.importers.base import (
     read_lines,
 )
 from benchfleet.importers.tensorflow_log import record_failure, record_progress, replay
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Measurement
-from benchfleet.trial.parsers.tf_official import TfOfficial
+from benchfleet.schema.measurement import Finding, Measurement
+from benchfleet.trial.parsers.tensorflow import TfOfficial
 
 _LOG_NAME = (
     r"log-((?P<model>.+)-bs(?P<batch>\d+)-ep(?P<epochs>\d+)-(?P<tracer>.+)-(?P<date>[\d_]+-[\d_]+))\.txt"

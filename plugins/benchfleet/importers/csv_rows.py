@@ -12,9 +12,8 @@ from benchfleet.errors import suggest
 from benchfleet.importers.base import BadFile, ImportOptions, Messages
 from benchfleet.importers.csv_cells import NO_VALUE, date_order_of, decimal_mark_of, read_number, read_time
 from benchfleet.importers.csv_table import REQUIRED, Table, is_garbled, wrong_encoding
-from benchfleet.schema.finding import Verdict
+from benchfleet.schema.measurement import EnergyMethod, Result, Status, Verdict
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, METRICS, MOST_OWN_METRICS, is_own_name
-from benchfleet.schema.result import EnergyMethod, Result, Status
 from benchfleet.suite.base import canonical_json
 
 _SET_BY_THE_IMPORT = ("case_id", "history_id", "timeout_variables", "source", "raw_uri", "airflow_path")

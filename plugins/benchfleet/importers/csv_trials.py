@@ -17,8 +17,7 @@ from typing import Any
 
 from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.importers.csv_rows import read_rows
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.suite.base import canonical_json
 from benchfleet.suite.case import case_id
 

@@ -14,8 +14,7 @@ from benchfleet.importers.base import (
     new_trial,
     read_lines,
 )
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Finding, Measurement
 
 _NAME = r"(?P<model>.+)_(?P<framework>[^_]+)_(?P<tool>perf|nvidia_smi)_(?P<repetition>\d+)\.txt"
 _COUNTER = re.compile(r"\s*(.*?)\s+(?:Joules\s+)?(power/energy-pkg/|power/energy-ram/|seconds time elapsed)")

@@ -16,7 +16,7 @@ from benchfleet.importers.base import (
 )
 from benchfleet.importers.tensorflow_log import record_failure, record_progress, replay
 from benchfleet.schema.measurement import Measurement
-from benchfleet.trial.parsers.tf_cnn_benchmarks import TfCnnBenchmarks
+from benchfleet.trial.parsers.tensorflow import TfCnnBenchmarks
 
 _FOLDERS = re.compile(
     r"(?P<data>[a-z]+)-(?P<update>\w+)-(?P<precision>\w+)-(?P<gpus>\d+)gpus"

@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 
 from benchfleet.importers.base import ImportOptions, Messages
 from benchfleet.importers.measurement_folder import ORIGINAL_FILE, MeasurementFolder, folders_under
-from benchfleet.ingest.batch import Batch
-from benchfleet.ingest.stored_trials import stored_trials
+from benchfleet.ingest.batch import Batch, stored_trials
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import RECORD_FILE, DamagedFile
 from benchfleet.store.raw import Store, trial_key

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from benchfleet.backends.collect import seal_folder
-from benchfleet.quality.findings import forget_verdict
+from benchfleet.backends.driver import seal_folder
+from benchfleet.quality.rules import forget_verdict
 from benchfleet.schema import raw_format
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import (
@@ -22,7 +22,7 @@ from benchfleet.schema.raw_format import (
     node_folder,
 )
 from benchfleet.schema.record import Record
-from benchfleet.store.samples import seal_spools
+from benchfleet.store.raw import seal_spools
 
 ORIGINAL_FILE = "as_measured.json"
 """The folder's own `measurement.json`, kept beside the one that has the import's names."""

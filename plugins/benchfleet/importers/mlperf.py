@@ -13,9 +13,8 @@ from typing import Any
 from benchfleet.importers.base import BadFile, ImportedTrial, ImportOptions, Messages, files_under, new_trial
 from benchfleet.importers.mlperf_power import PartlyMetered, entries_in, node_energy_j
 from benchfleet.schema.event import Event
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Epoch, Measurement
-from benchfleet.trial.figures.incidents import make_finding
+from benchfleet.schema.measurement import Epoch, Finding, Measurement
+from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.parsers.mlperf import MlPerf, is_number
 
 _LOG_NAME = r"result.*\.(txt|log)"

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.importers.base import ImportedTrial, ImportOptions, Messages, files_under, new_trial
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Epoch, Measurement
+from benchfleet.schema.measurement import Epoch, Finding, Measurement
 
 _SUFFIX = r"-report\.json"
 _GLOBAL_BATCH_SIZE = 32  # Fixed in the script.

@@ -1,23 +1,28 @@
-"""Imported trials in the store, so that the warehouse can be rebuilt without the files that they came from.
-
-imports/batches/TIME-DIGEST.jsonl.gz   the format's version, then one trial a line, before validation
-imports/expectations/DIGEST.json       whose expectations judge that batch
-imports/trials/TRIAL/                  the trial's own files, as they were
-imports/csv/DIGEST.csv                 each CSV file that trials were read from
-"""
+"""Imported trials in the store, from which the warehouse can be rebuilt without their source files."""
 
 import gzip
 import hashlib
 import json
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from benchfleet.ingest.batch import Batch
 from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
-from benchfleet.schema.raw_format import DamagedFile, check_version
+from benchfleet.schema.raw_format import DamagedFile, NewerFormat, check_version
 from benchfleet.store.raw import Store
+from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.store.warehouse.load import loaded_rows
+
+# MERGED stored:
+# Imported trials in the store, so that the warehouse can be rebuilt without the files that they came from.
+#
+# imports/batches/TIME-DIGEST.jsonl.gz   the format's version, then one trial a line, before validation
+# imports/expectations/DIGEST.json       whose expectations judge that batch
+# imports/trials/TRIAL/                  the trial's own files, as they were
+# imports/csv/DIGEST.csv                 each CSV file that trials were read from
 
 _BATCHES = "imports/batches"
 
@@ -94,3 +99,27 @@ def _completed(batch: list[Measurement], ending: str, store: Store) -> Batch:
         if trial.source != "csv":
             trial.raw_uri = store.uri(_trial_key(trial.trial_id))
     return Batch(batch, f"imports/expectations/{ending.partition('.')[0]}.json")
+
+
+# MERGED rebuild:
+# The store's imported trials, as batches to ingest again.
+
+
+def stored_imports(store: Store, warehouse: Warehouse, problems: list[str]) -> Iterator[Batch]:
+    """The latest form of each trial. Files that can't be read are added to `problems`."""
+    seen: set[str] = set()
+    may_be_outdated = False
+    for key in reversed(batch_keys(store)):
+        try:
+            batch = read_batch(store, key)
+        except (DamagedFile, NewerFormat) as error:
+            problems.append(str(error))
+            may_be_outdated = True  # It may have corrected the earlier batches.
+            continue
+        trial_ids = {trial.trial_id for trial in batch.trials}
+        outdated = trial_ids & seen
+        if may_be_outdated:
+            outdated.update(loaded_rows(warehouse, batch.trials))
+        seen |= trial_ids
+        if outdated != trial_ids:
+            yield replace(batch, only_peers=outdated)

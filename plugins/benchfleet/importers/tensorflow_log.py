@@ -7,11 +7,9 @@ from pathlib import Path
 from benchfleet.importers.base import BadFile
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.record import ParseStats
-from benchfleet.trial.figures.doubts import findings_of_report
-from benchfleet.trial.figures.incidents import make_finding
-from benchfleet.trial.figures.progress import JobReport
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.reader import EventReader
+from benchfleet.trial.figures.findings import findings_of_report, make_finding
+from benchfleet.trial.figures.job_report import JobReport
+from benchfleet.trial.parsers.base import EventReader, Parser
 
 # Not "ran out of memory": the allocator warns of that in runs that go on to finish.
 _OUT_OF_MEMORY = re.compile(

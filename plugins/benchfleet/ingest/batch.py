@@ -1,11 +1,17 @@
-"""What every source of trials hands to `Ingest`."""
+"""The batches of trials that every source hands to `Ingest`."""
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Outcome
+from benchfleet.schema.raw_format import DamagedFile, NewerFormat
+from benchfleet.store.raw import Store
+
+# MERGED batch:
+# What every source of trials hands to `Ingest`.
 
 EXPECTATIONS_FILE = "expectations.json"
 Closing = Callable[[Sequence[Measurement]], Outcome]
@@ -36,3 +42,22 @@ class Batch:
         just_measured: bool = True,
     ) -> Self:
         return cls(trials, f"campaigns/{campaign_id}/{EXPECTATIONS_FILE}", close, just_measured)
+
+
+# MERGED stored_trials:
+# Reading a campaign's trials back from the store.
+
+
+def stored_trials(
+    store: Store, campaign_id: str
+) -> tuple[list[Measurement], dict[str, DamagedFile | NewerFormat]]:
+    """The trials that can be read, and the errors of the others by trial id."""
+    trials: list[Measurement] = []
+    errors: dict[str, DamagedFile | NewerFormat] = {}
+    for trial_id in store.children(f"campaigns/{campaign_id}/trials"):
+        try:
+            with suppress(FileNotFoundError):  # Its host is still sending it.
+                trials.append(store.read_measurement(campaign_id, trial_id))
+        except (DamagedFile, NewerFormat) as error:
+            errors[trial_id] = error
+    return trials, errors

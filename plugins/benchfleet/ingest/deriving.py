@@ -17,11 +17,10 @@ from benchfleet.schema.raw_format import (
     node_folder,
 )
 from benchfleet.schema.record import Record
-from benchfleet.store.raw import Store, trial_key
-from benchfleet.store.samples import SealedRows
-from benchfleet.trial.figures.combine import NodeFigures, combine_nodes
+from benchfleet.store.raw import SealedRows, Store, trial_key
 from benchfleet.trial.figures.derive import derive
-from benchfleet.trial.figures.events import read_job_report
+from benchfleet.trial.figures.job_report import read_job_report
+from benchfleet.trial.figures.nodes import NodeFigures, combine_nodes
 
 log = logging.getLogger(__name__)
 # An import, or the sample, can give a trial other names than those in its host's record.

@@ -8,9 +8,8 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
-from benchfleet.quality.findings import is_from_expectation
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Measurement
+from benchfleet.quality.rules import is_from_expectation
+from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse

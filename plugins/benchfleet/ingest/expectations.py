@@ -12,10 +12,8 @@ from pydantic import BaseModel
 
 from benchfleet.errors import BadInput
 from benchfleet.ingest.batch import Batch
-from benchfleet.quality.findings import NOT_VALIDATED, could_give
-from benchfleet.quality.rules import RuleSuite, read_rules
-from benchfleet.schema.finding import Finding, verdict_of
-from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
+from benchfleet.quality.rules import NOT_VALIDATED, RuleSuite, could_give, read_rules
+from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, verdict_of
 from benchfleet.settings import SHIPPED
 from benchfleet.store.raw import Store
 

@@ -15,7 +15,7 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.deriving import derive_again
 from benchfleet.ingest.expectations import Expectations
-from benchfleet.quality.cold_first import COLD_FIRST_TRIALS
+from benchfleet.quality.peers import COLD_FIRST_TRIALS
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Outcome
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
@@ -136,6 +136,6 @@ class Ingest:
     def analyse(
         self, tell: Callable[[str], None] | None = None, suite: str | None = None, airflow_url: str = ""
     ) -> None:
-        from benchfleet.results.nightly import analyse
+        from benchfleet.results.analysis import analyse
 
         analyse(self.warehouse, self.store, tell, suite, airflow_url)

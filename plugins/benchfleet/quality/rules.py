@@ -1,17 +1,19 @@
-"""The Great Expectations suites in `include/expectations/`, as files."""
+"""The Great Expectations suites in `include/expectations/`, and the findings that they give."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from benchfleet.errors import BadInput, suggest
-from benchfleet.schema.finding import Verdict
+from benchfleet.schema.measurement import Finding, Measurement, Result, Verdict
 from benchfleet.schema.metrics import OWN_PREFIX, own_names
-from benchfleet.schema.result import Result
 from benchfleet.settings import SHIPPED
 from benchfleet.suite.base import Config, Scalar
-from benchfleet.suite.project import read_suite, suite_files
-from benchfleet.suite.yaml_file import read_block
+from benchfleet.suite.files import read_block, read_suite, suite_files
+from benchfleet.trial.figures.findings import FINDING_KINDS
+
+# MERGED rules:
+# The Great Expectations suites in `include/expectations/`, as files.
 
 COLUMNS = (*Result.model_fields, "metrics_measured")
 
@@ -73,3 +75,28 @@ def _declared_metrics(include: Path) -> set[str]:
         with suppress(BadInput):  # Planning reports a broken suite.
             names.update(read_suite(path).metrics)
     return names
+
+
+# MERGED findings:
+# Telling the findings of validation from those of the host. This doesn't import Great Expectations.
+
+NOT_VALIDATED = "not_validated"
+EXPECTED = "; expected "
+"""In the evidence of every failed expectation, in stored findings too. Its code is the user's to choose."""
+
+
+def is_from_expectation(finding: Finding) -> bool:
+    return finding.code == NOT_VALIDATED or (
+        EXPECTED in finding.evidence and finding.code not in FINDING_KINDS
+    )
+
+
+def could_give(rule: Rule, finding: Finding) -> bool:
+    """Whether the finding came from this rule, or from an earlier form of it with other limits."""
+    return rule.meta.code == finding.code and finding.evidence.startswith(str(rule.kwargs.get("column", "")))
+
+
+def forget_verdict(trial: Measurement) -> None:
+    """Leaves the trial as its host made it, before any validation."""
+    trial.findings = [f for f in trial.findings if f.code != trial.status and not is_from_expectation(f)]
+    trial.verdict = None

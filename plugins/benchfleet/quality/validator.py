@@ -12,14 +12,10 @@ from great_expectations.data_context.types.base import ProgressBarsConfig
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
 from benchfleet.errors import BadInput, located
-from benchfleet.quality.cold_first import find_cold_firsts
-from benchfleet.quality.findings import EXPECTED
-from benchfleet.quality.outliers import set_outlier_ratios
-from benchfleet.quality.rules import Rule, RuleSuite, read_rules
-from benchfleet.schema.finding import Finding, verdict_of
-from benchfleet.schema.measurement import Measurement
+from benchfleet.quality.peers import find_cold_firsts, set_outlier_ratios
+from benchfleet.quality.rules import EXPECTED, Rule, RuleSuite, read_rules
+from benchfleet.schema.measurement import Finding, Measurement, Result, verdict_of
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX
-from benchfleet.schema.result import Result
 
 _REMEDIES = {
     "failed": "Read the job's output in output.log.",

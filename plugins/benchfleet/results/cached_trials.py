@@ -18,9 +18,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchfleet.results import parts
+from benchfleet.results import reading
 from benchfleet.results.filters import NO_VALUE, Filter
-from benchfleet.results.parts import JobVersion
+from benchfleet.results.reading import JobVersion
 from benchfleet.schema.metrics import WHOLE_RUN_METRICS
 from benchfleet.suite.base import digest
 
@@ -82,14 +82,14 @@ class CachedTrials:
         campaign_ids = frozenset(one.campaign_id for one in missing)
         suites = frozenset(NO_VALUE if one.suite is None else one.suite for one in missing)
         trials = sum(self._campaign_sizes[name] for name in campaign_ids)
-        if trials <= parts.MOST_TRIALS and len(campaign_ids) <= parts.MOST_TERMS:
+        if trials <= reading.MOST_TRIALS and len(campaign_ids) <= reading.MOST_TERMS:
             return self._for_all_jobs(suite=suites, campaign_id=campaign_ids)
         return self._from_warehouse(
             suite=suites, campaign_id=campaign_ids, job=frozenset(one.job for one in missing)
         )
 
     def _from_warehouse(self, **values: frozenset[str]) -> pa.Table:
-        wanted = {name: sorted(own) for name, own in values.items() if len(own) <= parts.MOST_TERMS}
+        wanted = {name: sorted(own) for name, own in values.items() if len(own) <= reading.MOST_TERMS}
         trials = self._read(Filter(wanted))
         types = {name: pa.string() for name, dtype in trials.dtypes.items() if dtype.kind == "O"}
         return pa.table({name: pa.array(trials[name], types.get(name), from_pandas=True) for name in trials})

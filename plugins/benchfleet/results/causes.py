@@ -1,15 +1,18 @@
-"""Changes and signs of sickness, gathered by what probably caused them.
-
-Everything here takes the analysis's answers, or their rows in the warehouse.
-"""
+"""Changes, signs of sickness and failures, grouped by what probably caused them."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from benchfleet.schema.metrics import SHARES
+
+# MERGED causes:
+# Changes and signs of sickness, gathered by what probably caused them.
+#
+# Everything here takes the analysis's answers, or their rows in the warehouse.
 
 # One step can be placed on different nights in different histories.
 _SAME_NIGHT = timedelta(days=3, hours=12)
@@ -163,3 +166,23 @@ def _place(row: Any) -> tuple[str, str | None]:
 
 def _history(row: Any) -> tuple[Any, ...]:
     return row.history_id, row.host, row.metric
+
+
+# MERGED failures:
+# Telling one failure that happened many times from different ones.
+
+# Readings, sizes, addresses and process ids. A short whole number, as an exit code is, counts.
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
+
+
+def group_findings(findings: Iterable[Any]) -> list[list[Any]]:
+    """Findings with their `trial_id` and `host`, in groups, the largest first."""
+    groups: dict[tuple[str, str, str], list[Any]] = {}
+    for row in findings:
+        words = ""
+        if row.verdict == "rejected":
+            words = _VARYING.sub(
+                "", re.sub(rf"\b{re.escape(row.host or '')}\b", "", row.evidence.replace(row.trial_id, ""))
+            )
+        groups.setdefault((row.code, row.verdict, words), []).append(row)
+    return sorted(groups.values(), key=len, reverse=True)

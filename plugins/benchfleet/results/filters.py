@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, suggest
-from benchfleet.schema.result import LATER_COLUMNS, Result
-from benchfleet.stats.fingerprint import SHORT_NAMES, is_replaced_by_parameter
+from benchfleet.schema.measurement import LATER_COLUMNS, Result
+from benchfleet.stats.compare.matching import SHORT_NAMES, is_replaced_by_parameter
 from benchfleet.stats.trials import as_text, json_object
-from benchfleet.store.warehouse.renames import with_other_names
+from benchfleet.store.warehouse.histories import with_other_names
 from benchfleet.store.warehouse.schema import campaigns, case_statistics, trials
 
 Condition = sa.ColumnElement[bool]

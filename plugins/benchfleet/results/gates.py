@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from benchfleet.results.causes import level_since
 from benchfleet.results.messages import change_in_words, on_machine, sick_in_words
-from benchfleet.stats.changes import Change
-from benchfleet.stats.comparison import Comparison
-from benchfleet.stats.coverage import Coverage
-from benchfleet.stats.doubts import by_history, counted, measured_from, move_from
-from benchfleet.stats.rises import LEAST_DOUBTFUL_RISE_PCT
-from benchfleet.stats.sick_hosts import SickHost
-from benchfleet.suite.names import case_name
+from benchfleet.stats.compare.outcomes import Comparison
+from benchfleet.stats.history.changes import Change
+from benchfleet.stats.history.gate import Coverage, by_history, counted, measured_from, move_from
+from benchfleet.stats.history.sick_hosts import SickHost
+from benchfleet.stats.history.steps import LEAST_DOUBTFUL_RISE_PCT
+from benchfleet.suite.base import case_name
 
 
 @dataclass(frozen=True)

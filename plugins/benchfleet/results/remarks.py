@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
 from benchfleet.schema.remarks import Annotation, Exclusion
-from benchfleet.stats.changes import Change
+from benchfleet.stats.history.changes import Change
 from benchfleet.store.decisions import decide, read_decisions
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema

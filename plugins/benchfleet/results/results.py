@@ -7,15 +7,14 @@ from typing import Any, Self
 
 import pandas as pd
 
-from benchfleet.results import frames
+from benchfleet.results import rows
 from benchfleet.results.filters import Filter, several
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.reading import read_results
-from benchfleet.results.references import read_references
 from benchfleet.results.selection import Selection
 from benchfleet.results.timelines import lines_of_all_nodes
-from benchfleet.results.vetting import vetting
-from benchfleet.schema.result import Result
+from benchfleet.results.vetting import read_references, vetting
+from benchfleet.schema.measurement import Result
 from benchfleet.settings import Settings
 from benchfleet.stats.trials import COLUMNS
 from benchfleet.store.raw import Store
@@ -57,15 +56,15 @@ class Results:
         """The rows of `benchfleet compare`."""
         selection = self.select(self._checked(filters))
         chosen = None if baseline is None else str(baseline)
-        return frames.comparisons(selection.compare(by, several(metric), chosen, several(ignore))).frame()
+        return rows.comparisons(selection.compare(by, several(metric), chosen, several(ignore))).frame()
 
     def changes(self, *, metric: Names = None, least_pct: float = 1.0, **filters: Any) -> pd.DataFrame:
         """The rows of `benchfleet changes`."""
-        return frames.changes(self.select(self._checked(filters)).changes(several(metric), least_pct)).frame()
+        return rows.changes(self.select(self._checked(filters)).changes(several(metric), least_pct)).frame()
 
     def sick_hosts(self, *, least_pct: float = 3.0, least_c: float = 5.0, **filters: Any) -> pd.DataFrame:
         """The rows of `benchfleet sick-hosts`."""
-        return frames.sick_hosts(self.select(self._checked(filters)).sick_hosts(least_pct, least_c)).frame()
+        return rows.sick_hosts(self.select(self._checked(filters)).sick_hosts(least_pct, least_c)).frame()
 
     def vet(self, *, metric: Names = None, **filters: Any) -> pd.DataFrame:
         """The rows of `benchfleet vet`."""
@@ -81,11 +80,11 @@ class Results:
             if why := raw.why_missing(str(trial.raw_uri)):
                 warnings.warn(why, stacklevel=2)
             lines.append((str(trial.trial_id), lines_of_all_nodes(self.warehouse, raw, trial)))
-        return frames.readings(lines)
+        return rows.readings(lines)
 
     def sql(self, query: str) -> pd.DataFrame:
         """One statement, which can only read."""
-        return frames.Rows(*run_sql(self.warehouse, query)).frame()
+        return rows.Rows(*run_sql(self.warehouse, query)).frame()
 
     def select(self, wanted: Filter, columns: Sequence[str] = COLUMNS) -> Selection:
         """For benchfleet's own callers, which need more than rows: gates, alerts and accepting."""

@@ -11,8 +11,7 @@ import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import Gate, sick_host_gate
-from benchfleet.results.more_metrics import meanings, watched, with_declarations, with_stored
-from benchfleet.results.reading import read_results
+from benchfleet.results.reading import meanings, read_results, watched, with_declarations, with_stored
 from benchfleet.results.remarks import read_annotations, with_leads
 from benchfleet.schema.metrics import (
     METRICS,
@@ -23,18 +22,17 @@ from benchfleet.schema.metrics import (
     own_metric,
 )
 from benchfleet.schema.remarks import Annotation
-from benchfleet.stats.changes import Change, find_changes
-from benchfleet.stats.compare import DEFAULT_METRICS, compare
-from benchfleet.stats.comparison import Comparison
-from benchfleet.stats.coverage import Coverage, coverage
-from benchfleet.stats.doubts import Threshold
-from benchfleet.stats.marks import Mark
-from benchfleet.stats.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
+from benchfleet.stats.compare.comparison import DEFAULT_METRICS, compare
+from benchfleet.stats.compare.outcomes import Comparison
+from benchfleet.stats.history.changes import Change, find_changes
+from benchfleet.stats.history.gate import Coverage, Threshold, coverage
+from benchfleet.stats.history.marks import Mark
+from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
 from benchfleet.stats.trials import as_text, prepare_trials
 from benchfleet.store.decisions import read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.metric_rows import StoredNames, stored_names
+from benchfleet.store.warehouse.query import StoredNames, stored_names
 from benchfleet.store.warehouse.schema import campaigns
 
 

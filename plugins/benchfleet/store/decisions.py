@@ -21,7 +21,7 @@ from pydantic import AwareDatetime, BaseModel
 from benchfleet.schema.measurement import FORMAT_VERSION
 from benchfleet.schema.raw_format import DamagedFile, check_version
 from benchfleet.schema.remarks import Annotation, Exclusion
-from benchfleet.stats.marks import Mark
+from benchfleet.stats.history.marks import Mark
 from benchfleet.store.raw import Store, StoreUnavailable
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse

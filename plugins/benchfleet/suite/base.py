@@ -1,4 +1,6 @@
-"""Field types that suites and the fleet share."""
+"""Field types that suites and the fleet share, and the stable forms of values: hashes, JSON and case
+names.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +25,9 @@ from pydantic import (
 from benchfleet.clock import UTC
 from benchfleet.errors import suggest
 from benchfleet.suite.placeholders import as_text
+
+# MERGED base:
+# Field types that suites and the fleet share.
 
 
 class Config(BaseModel):
@@ -144,3 +149,17 @@ def next_occurrence(of: time, after: datetime, timezone: str) -> datetime:
     local = after.astimezone(ZoneInfo(timezone))
     today = datetime.combine(local.date(), of, local.tzinfo)
     return (today if today > local else today + timedelta(days=1)).astimezone(UTC)
+
+
+# MERGED names:
+# A case's name, as people read it.
+
+
+def case_name(suite: str | None, job: str | None, parameters: str | None, tuning: str | None = None) -> str:
+    values = "; ".join(filter(None, map(settings_in_words, (parameters, tuning))))
+    return "/".join(filter(None, (suite, job))) + (f" ({values})" if values else "")
+
+
+def settings_in_words(settings: str | None) -> str:
+    values = json.loads(settings) if isinstance(settings, str) else {}
+    return ", ".join(f"{name}={value}" for name, value in values.items())

@@ -1,32 +1,96 @@
-"""A campaign: one run of a suite, from which every trial and its place in the order follow."""
+"""A campaign: one run of a suite, from which its lanes, its trials and their order follow."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel
 from typing_extensions import Self
 
 from benchfleet.errors import BadInput, located, suggest
-from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
-from benchfleet.schema.result import SetAside, Status
-from benchfleet.suite.base import Config, Count, PositiveCount, Text, digest, next_occurrence
-from benchfleet.suite.case import Case
-from benchfleet.suite.conditions import UntilPrecise
+from benchfleet.schema.measurement import FORMAT_VERSION, Measurement, SetAside, Status
+from benchfleet.suite.base import (
+    Config,
+    Count,
+    Identifier,
+    Name,
+    Placeholder,
+    PositiveCount,
+    Text,
+    digest,
+    next_occurrence,
+)
+from benchfleet.suite.case import Case, count_combinations, expand
 from benchfleet.suite.experiment import Experiment, Side
-from benchfleet.suite.fleet import Fleet, Host
-from benchfleet.suite.job import Job
-from benchfleet.suite.lanes import WARMUP, Lane, lanes_of
-from benchfleet.suite.matrix import count_combinations, expand
+from benchfleet.suite.fleet import LOCAL, Fleet, Host, lane_names
+from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper
 from benchfleet.suite.placeholders import names_in
-from benchfleet.suite.suite import Suite, refuse_logins
+from benchfleet.suite.suite import Resource, Suite, refuse_logins
+
+# MERGED lanes:
+# Lanes: a lane is one queue of a campaign's trials, which run in its order and never overlap.
+#
+# A host has one lane. A pool has up to `max_parallel`, and each holds an allocation of its own.
+
+WARMUP = 0
+"""In place of a repetition's number."""
+
+
+class Round(NamedTuple):
+    """Each of a lane's cases once."""
+
+    repetition: int
+    node: str | None = None
+    """The one node of a pool that it must run on."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    host: str
+    repetitions: range
+    cases: range
+    """Places in the campaign's list of cases."""
+    nodes: Sequence[str | None]
+    warmups: int
+
+    def __len__(self) -> int:
+        return len(self.nodes) * (self.warmups + len(self.repetitions)) * len(self.cases)
+
+    def round(self, number: int) -> Round:
+        node, place = divmod(number, self.warmups + len(self.repetitions))
+        return Round(
+            WARMUP if place < self.warmups else self.repetitions[place - self.warmups], self.nodes[node]
+        )
+
+
+def lanes_of(
+    host: str, most: int, cases: int, repetitions: int, warmups: int, nodes: Sequence[str] = ()
+) -> list[Lane]:
+    """Rounds stay whole, so that the sides of a comparison share a node. One repetition compares nothing."""
+    every_round, every_case = range(1, repetitions + 1), range(cases)
+    count = min(most, len(nodes) or (repetitions if repetitions > 1 else cases))
+
+    def lane(index: int, name: str) -> Lane:
+        own = slice(index, None, count)
+        if nodes:
+            return Lane(name, host, every_round, every_case, nodes[own], warmups)
+        if repetitions > 1:
+            return Lane(name, host, every_round[own], every_case, [None], warmups)
+        return Lane(name, host, every_round, every_case[own], [None], warmups)
+
+    return [lane(index, name) for index, name in enumerate(lane_names(host, count))]
+
+
+# MERGED campaign:
+# A campaign: one run of a suite, from which every trial and its place in the order follow.
 
 MAX_TRIALS = 100_000
 
@@ -301,3 +365,33 @@ class Trial:
         names: dict[str, Any] = {"trial_id": self.id, "campaign_id": campaign.id, "host": self.host}
         names |= {"repetition": self.repetition, "set_aside": self.set_aside, "nodes": self.node}
         return self.case.unmeasured(status, reason, **names, seed=campaign.seed, note=campaign.note)
+
+
+# MERGED trial_config:
+# One trial, as a hand-written DAG or `benchfleet measure` describes it.
+
+
+class TrialConfig(Conditions):
+    suite: Name
+    """The `suite` of its result."""
+    job: Job
+    variables: dict[str, Any] = {}
+    """Values for the job's variables."""
+    host: Name = LOCAL
+    repetition: PositiveCount = 1
+    sampling: dict[str, float | Placeholder] = {}
+    resources: dict[Identifier, Resource] = {}
+    wrappers: dict[Text, Wrapper] = {}
+
+    def trial(self, defined_in: Path, fleet: Fleet, key: str, now: datetime, trigger: str) -> Trial:
+        """Trials with the same suite, key and time are of one campaign."""
+        shared = {name: value for name, value in self if name in Suite.model_fields and name != "variables"}
+        suite = Suite(name=self.suite, hosts=[self.host], jobs=[self.job], repetitions=1, **shared)
+        campaign = Campaign.plan(
+            suite, defined_in, fleet, CampaignRequest(variables=self.variables), key, now, trigger
+        )
+        if len(campaign.cases) > 1 or list(campaign.hosts) != [self.host]:
+            raise BadInput("a TrialConfig is one case on one host; make one for each, or write a suite")
+        trial = campaign.trial(self.host, 0)
+        trial_id = f"{campaign.id}-{self.host}-{trial.case.id[:8]}-{self.repetition}"
+        return replace(trial, id=trial_id, repetition=self.repetition)

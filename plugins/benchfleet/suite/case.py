@@ -1,26 +1,74 @@
-"""A case: a job with one value for each of its matrix axes and variables."""
+"""Cases: a job with one value for each matrix axis and variable, and how a matrix expands into them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, PositiveFloat, ValidationError
 
 from benchfleet.errors import BadInput, located, suggest
-from benchfleet.schema.measurement import Declaration, Measurement
+from benchfleet.schema.measurement import Declaration, Measurement, Status
 from benchfleet.schema.metrics import METRICS
-from benchfleet.schema.result import Status
 from benchfleet.suite.base import Config, PositiveCount, Text, canonical_json, digest
-from benchfleet.suite.conditions import Probe, Sampling
-from benchfleet.suite.inputs import names_only_in_timeout
-from benchfleet.suite.job import GpuRequest, Job
-from benchfleet.suite.placeholders import denotes, fill, fill_command, fill_known, names_in, require
-from benchfleet.suite.resources import ImageBuild
-from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, Suite
-from benchfleet.suite.variables import BatchRule, pick
+from benchfleet.suite.job import Cooldown, GpuRequest, Job, Probe, Sampling
+from benchfleet.suite.placeholders import (
+    as_text,
+    denotes,
+    fill,
+    fill_command,
+    fill_known,
+    names_in,
+    require,
+    sole_name,
+)
+from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, ImageBuild, Suite
+from benchfleet.suite.variables import BatchRule, names_read, pick
+
+# MERGED inputs:
+# Which of a suite's names a job reads.
+
+
+def names_read_by(suite: Suite, job: Job, implied: Mapping[str, str]) -> set[str]:
+    """A variable that a job doesn't read must not start another history for it.
+
+    `implied` has the name that each of a job's fields reads when it is not set.
+    """
+    read = {*job.needs, *job.variables.keys() - set(names_in(job.matrix))}
+    read.update(name for field, name in implied.items() if getattr(job, field) is None)
+    read.update(*map(names_read, job.derived.values()))
+    own = job.model_dump(exclude={"matrix", "variables", "name", "was", "exclude", "only", "sampling"})
+    wrappers = [wrapper.model_dump() for wrapper in suite.wrappers.values()]
+    read.update(names_in([own, suite.sampling | job.sampling, wrappers]))
+    for _ in suite.resources:
+        for resource in (suite.resources[name] for name in read & suite.resources.keys()):
+            read.update(resource.needs, names_in(resource.model_dump()))
+    return read
+
+
+def names_only_in_timeout(suite: Suite, job: Job, implied: Mapping[str, str]) -> set[str]:
+    """Those that decide how long the job may take, and nothing about what it does."""
+    timeout = _with_their_inputs(job, ["timeout_s"] if job.timeout_s is None else names_in(job.timeout_s))
+    derived = {name: value for name, value in job.derived.items() if name not in timeout}
+    rest = job.model_copy(update={"timeout_s": 1.0, "variables": {}, "derived": derived})
+    others = _with_their_inputs(job, names_read_by(suite, rest, implied))
+    # A command that is given {timeout_s} may train for that long.
+    return set() if "timeout_s" in others else timeout - others - job.matrix.keys()
+
+
+def _with_their_inputs(job: Job, names: Iterable[str]) -> set[str]:
+    found = set(names)
+    for _ in job.derived:
+        found.update(*(names_read(job.derived[name]) for name in found & job.derived.keys()))
+    return found
+
+
+# MERGED case:
+# A case: a job with one value for each of its matrix axes and variables.
 
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}
 Block = TypeVar("Block", bound=Config)
@@ -258,3 +306,72 @@ def _first_gpus(indexes: list[Any], gpu_count: Any) -> Any:
     if indexes and not (type(gpu_count) is int and 0 <= gpu_count <= len(indexes)):
         raise BadInput(f"gpus: names {len(indexes)}, and gpu_count is {gpu_count}; name at least as many")
     return indexes[:gpu_count] if indexes else gpu_count
+
+
+# MERGED matrix:
+# Expanding a job's matrix into cases.
+
+
+def count_combinations(suite: Suite, job: Job, given: Mapping[str, Any]) -> int:
+    return math.prod(len(axis) for axis in _axes(job, _variables(suite, job, given)).values())
+
+
+def expand(suite: Suite, job: Job, given: Mapping[str, Any]) -> Iterator[Case]:
+    variables = _variables(suite, job, given)
+    axes = _axes(job, variables)
+    matches = {f"exclude[{number}]": match for number, match in enumerate(job.exclude)} | {
+        "only": job.only or {}
+    }
+    for key, match in matches.items():
+        for name in match.keys() - axes.keys() - variables.keys():
+            raise BadInput(f"{key}: unknown key {name!r}; {suggest(name, [*axes, *variables])}")
+    identifying = sorted(axes.keys() | (variables.keys() & names_read_by(suite, job, IMPLIED)))
+    suite = _with_own_conditions(suite, job, variables)
+    for combination in product(*axes.values()):
+        values = variables | dict(zip(axes, combination))
+        if _matches(job.only or {}, values) and not any(_matches(match, values) for match in job.exclude):
+            yield Case(suite, job, {name: values[name] for name in identifying})
+
+
+def names_used(suite: Suite, job: Job) -> set[str]:
+    """All that can change a job's cases, or which of them run."""
+    matched = (name for match in (*job.exclude, job.only or {}) for name in match)
+    return {*names_read_by(suite, job, IMPLIED), *names_in(job.matrix), *matched}
+
+
+def _with_own_conditions(suite: Suite, job: Job, variables: Mapping[str, Any]) -> Suite:
+    own = {key: fill_known("cooldown", field, variables) for key, field in job.cooldown.items()}
+    with located("cooldown"):
+        cooldown = validated(Cooldown, dict(suite.cooldown) | own)
+    return suite.model_copy(update={"cooldown": cooldown, "tuning": job.tuning or suite.tuning})
+
+
+def _variables(suite: Suite, job: Job, given: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, variable in (suite.variables | job.variables).items():
+        with located(name):
+            values[name] = variable.parse(given.get(name, variable.default))
+    return values
+
+
+def _axes(job: Job, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
+    axes = {}
+    # By name: PostgreSQL reorders a stored campaign's keys, and a trial's position must keep its case.
+    for name, axis in sorted(job.matrix.items()):
+        if name in variables and sole_name(axis) != name:
+            raise BadInput(f"matrix.{name}: a variable has the same name; rename one")
+        items = fill_known(f"matrix.{name}", axis, variables)
+        items = items if isinstance(items, list) else [items]
+        if not items:
+            raise BadInput(f"matrix.{name}: {axis} is empty; choose at least one value")
+        if len(set(map(as_text, items))) < len(items):
+            raise BadInput(f"matrix.{name}: a value is listed twice; remove one")
+        axes[name] = items
+    return axes
+
+
+def _matches(match: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
+    return all(
+        any(denotes(one, values[name]) for one in (listed if isinstance(listed, list) else [listed]))
+        for name, listed in match.items()
+    )

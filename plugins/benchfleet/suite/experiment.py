@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Union
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.answer import ExperimentKind
+from benchfleet.schema.outcome import ExperimentKind
 from benchfleet.suite.base import Config, PositiveCount, Text
 from benchfleet.suite.placeholders import names_in
 

@@ -1,19 +1,30 @@
-"""A suite: the jobs that a campaign repeats."""
+"""A suite: the jobs that a campaign repeats, the resources that they need, and whom to alert."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Union
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    Tag,
+    model_validator,
+)
 from typing_extensions import Self
 
 from benchfleet.clock import UTC
 from benchfleet.errors import BadInput, located, suggest
 from benchfleet.schema.metrics import judged_metrics
 from benchfleet.suite.base import (
+    Arguments,
+    Command,
+    Config,
     Count,
     Identifier,
     Name,
@@ -23,12 +34,133 @@ from benchfleet.suite.base import (
     TimeOfDay,
     Timezone,
 )
-from benchfleet.suite.conditions import Conditions, UntilPrecise
 from benchfleet.suite.experiment import ConfirmOption
-from benchfleet.suite.job import Job, Wrapper, looks_secret
-from benchfleet.suite.notify import Targets
-from benchfleet.suite.resources import ImageBuild, Resource
+from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper, looks_secret
 from benchfleet.suite.variables import DeclaredVariable, Variable
+
+# MERGED resources:
+# What a suite declares that its jobs need. A resource's name is a placeholder for where it ends up.
+
+
+class _Resource(Config):
+    needs: list[Identifier] = []
+    """Resources to make first, besides those that this one names in placeholders."""
+    fresh: bool = False
+    """Make it anew for each campaign, even if nothing changed."""
+
+
+class Image(_Resource):
+    """A container image to pull. Its placeholder is the image's id."""
+
+    image: Text
+    registry_connection: str | None = None
+    """The Airflow Connection with a private registry's login."""
+
+
+class ImageBuild(_Resource):
+    """A container image to build from a folder. Its placeholder is the image's id."""
+
+    build: Text
+    dockerfile: Text = "Dockerfile"
+    build_args: dict[str, Text] = {}
+    registry_connection: str | None = None
+
+
+class Venv(_Resource):
+    """A virtual environment with these pip arguments installed. Its placeholder is its folder."""
+
+    venv: Arguments
+    python: Text = "{python}"
+
+
+class Repository(_Resource):
+    """A git checkout, with its submodules. Its placeholder is its folder."""
+
+    repository: Text
+    revision: Text = "HEAD"
+
+
+class Download(_Resource):
+    """A file. Its placeholder is its path."""
+
+    url: Text
+    sha256: str = Field(pattern=r"^[0-9a-fA-F]{64}$")
+
+
+class BuildSteps(_Resource):
+    """Commands run in a new folder, which is its placeholder."""
+
+    steps: list[Command]
+    copy_from: Text | None = None
+    """A folder, such as a checkout, whose copy the steps start in."""
+
+
+class Disk(_Resource):
+    """A block device mounted read-only, where the fleet allows it. Its placeholder is the mount point."""
+
+    disk: Text
+
+
+_KINDS = ("image", "build", "venv", "repository", "url", "steps", "disk")
+
+
+def _kind(block: Any) -> str | None:
+    keys = block if isinstance(block, dict) else getattr(type(block), "model_fields", ())
+    return next((kind for kind in _KINDS if kind in keys), None)
+
+
+Resource = Annotated[
+    Union[
+        Annotated[Image, Tag("<image>")],
+        Annotated[ImageBuild, Tag("<build>")],
+        Annotated[Venv, Tag("<venv>")],
+        Annotated[Repository, Tag("<repository>")],
+        Annotated[Download, Tag("<url>")],
+        Annotated[BuildSteps, Tag("<steps>")],
+        Annotated[Disk, Tag("<disk>")],
+    ],
+    Discriminator(
+        lambda block: f"<{_kind(block)}>",
+        custom_error_type="unknown_resource",
+        custom_error_message=f"a resource needs one of these keys: {', '.join(_KINDS)}",
+    ),
+]
+
+
+# MERGED notify:
+# Where a suite's alerts go.
+
+
+class Target(Config):
+    url: Text | None = Field(None, repr=False)
+    """Any that Apprise knows, or that of a webhook which takes JSON."""
+    env: Identifier | None = None
+    """A variable of the worker's that holds such a URL."""
+    connection: Text | None = None
+    """An Airflow Connection whose password is such a URL."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(map(bool, (self.url, self.env, self.connection))) != 1:
+            raise ValueError("give a URL, `env: NAME` or `connection: ID`")
+        if self.url and "://" not in self.url:
+            raise ValueError("is not a URL; give one such as slack://…, mailtos://… or https://…")
+        return self
+
+
+def _as_blocks(given: Any) -> Any:
+    entries = given if isinstance(given, list) else [given]
+    return [{"url": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+Targets = Annotated[
+    list[Target],
+    BeforeValidator(_as_blocks, json_schema_input_type=Union[str, Target, list[Union[str, Target]]]),
+]
+
+
+# MERGED suite:
+# A suite: the jobs that a campaign repeats.
 
 FORM_FIELDS = ("jobs", "hosts", "repetitions", "note", "seed", "resume")
 HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")

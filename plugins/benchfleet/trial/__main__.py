@@ -19,7 +19,7 @@ from pathlib import Path
 def main(program: Sequence[str], arguments: Sequence[str]) -> None:
     """`program` is the command that runs this again."""
     if list(arguments) == ["serve"]:
-        from benchfleet.trial.remote import serve
+        from benchfleet.trial.server import serve
 
         serve(program)
     elif len(arguments) == 2 and arguments[0] == "keep":
@@ -35,9 +35,9 @@ def _keep(folder: Path) -> None:
     if os.fork():  # An orphan, so that nothing that ends its starter's children ends the trial.
         os._exit(0)
     from benchfleet.settings import Settings
-    from benchfleet.trial.desk import StepMailbox
-    from benchfleet.trial.keeper import TrialSupervisor
+    from benchfleet.trial.mailbox import StepMailbox
     from benchfleet.trial.spec import Confidential
+    from benchfleet.trial.supervisor import TrialSupervisor
 
     desk = StepMailbox(folder.parents[1], folder.name)
     settings = replace(Settings.from_env(), home=desk.node_folder.parent)
@@ -47,7 +47,7 @@ def _keep(folder: Path) -> None:
 
 def _run(program: Sequence[str], spec: str) -> None:
     from benchfleet.settings import Settings
-    from benchfleet.trial.desk import STEPS, StepMailbox
+    from benchfleet.trial.mailbox import STEPS, StepMailbox
 
     def pause(seconds: float) -> bool:
         time.sleep(seconds)

@@ -1,4 +1,4 @@
-"""A machine as a trial's steps see it. Everything that touches the outside is passed in."""
+"""A machine as a trial's steps see it."""
 
 from __future__ import annotations
 
@@ -12,28 +12,58 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
 
 from benchfleet.atomic import write_atomically
 from benchfleet.clock import Clock
 from benchfleet.errors import TrialNotRun
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Action, Finding
+from benchfleet.schema.record import IdleReading
 from benchfleet.settings import Settings
+from benchfleet.suite.base import digest
 from benchfleet.suite.job import Job
-from benchfleet.trial.desk import RESERVE_FILE
-from benchfleet.trial.host.lease import HostLock, Lease
+from benchfleet.trial.host.state import HostLock, Lease, Outbox, RestLog
 from benchfleet.trial.host.tuning import Tuner
-from benchfleet.trial.launch.container import remove_containers
-from benchfleet.trial.launch.docker_client import docker_client
-from benchfleet.trial.launch.leftovers import end_processes
-from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.outbox import Outbox
-from benchfleet.trial.peers.group import Peers
-from benchfleet.trial.prepare.preparation import Preparation
-from benchfleet.trial.prepare.rest import RestLog
-from benchfleet.trial.sensors.discover import open_gpus
+from benchfleet.trial.launch.docker import docker_client, remove_containers
+from benchfleet.trial.launch.process import end_processes
+from benchfleet.trial.mailbox import RESERVE_FILE, Step, StepMailbox
+from benchfleet.trial.peers import Peers
+from benchfleet.trial.resources.provide import Provided
+from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuSystem
-from benchfleet.trial.sensors.selection import GpuSelection, select_gpus
-from benchfleet.trial.spec import TrialSpec
+from benchfleet.trial.sensors.selection import GpuSelection, open_gpus, select_gpus
+from benchfleet.trial.spec import Placement, TrialSpec
+
+# MERGED preparation:
+# What a trial's steps pass on to its measured run, through the host's lease.
+
+
+class Preparation(BaseModel):
+    provisioned: bool = False
+    """By ProvisionHostOperator, so a restore follows."""
+    provided: Provided | None = None
+    batch_size: int | None = None
+    """Where a rule chose it."""
+    idle: dict[str, IdleReading] = {}
+    """By GPU UUID, where the cooldown saw the card at rest."""
+    rest_s: float | None = None
+    actions: list[Action] = []
+    findings: list[Finding] = []
+    release: list[str] | None = None
+    """The command that ends the host's reservation."""
+    uses_docker: bool = False
+    docker_url: str | None = None
+
+    def record(self, *actions: Action) -> None:
+        """A step that runs again replaces what it said before."""
+        names = {action.action for action in actions}
+        self.actions = [*(action for action in self.actions if action.action not in names), *actions]
+
+
+# MERGED node:
+# A machine as a trial's steps see it. Everything that touches the outside is passed in.
 
 log = logging.getLogger(__name__)
 _HOST_COMMAND_TIMEOUT_S = 3600
@@ -177,3 +207,40 @@ class Node:
             return secrets.mask_text(str(error))
         said = secrets.mask(done.stderr or done.stdout).decode(errors="replace").strip()[-300:]
         return f"{command[0]} exited with {done.returncode}: {said}" if done.returncode else None
+
+
+# MERGED joining:
+# From a trial's placement to its placeholders, and to the meeting of its nodes.
+
+# Below torchrun's default ports, Kubernetes's node ports and those that Linux gives to outgoing connections.
+_MASTER_PORTS = range(20_000, 29_000, 2)
+
+
+def master_port(trial_id: str) -> int:
+    """The job's own. The nodes meet on the next one."""
+    return _MASTER_PORTS[int(digest(trial_id), 16) % len(_MASTER_PORTS)]
+
+
+def node_values(trial: TrialSpec) -> dict[str, Any]:
+    placement = trial.placement or Placement()
+    return {
+        "node_rank": placement.rank,
+        "node_count": len(placement.nodes) or 1,
+        "master_addr": placement.master_addr,
+        "master_port": master_port(trial.id),
+    }
+
+
+def join_peers(node: Node, trial: TrialSpec, step: Step) -> None:
+    """Sets `node.peers`, which the caller closes, and waits for every node to begin this step."""
+
+    def stop(reason: str) -> None:
+        node.stop_reason = node.stop_reason or reason
+        if step != "measure":  # Only the keeper can end a download or a build.
+            StepMailbox(node.folder, trial.id).cancel(node.stop_reason)
+
+    if (placement := trial.placement) and len(placement.nodes) > 1:
+        node.peers = Peers(placement.nodes, placement.rank, lambda: node.stop_reason, stop)
+        port = master_port(trial.id) + 1
+        node.peers.join(placement.master_addr, port, f"{trial.id} {step}", trial.entry.down_after_s)
+        node.peers.wait_for_turn()

@@ -11,14 +11,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from benchfleet.schema.corrections import corrections_of_new_trial, traits_of
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import FORMAT_VERSION, Measurement
-from benchfleet.schema.result import SetAside, Status
+from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, SetAside, Status
 from benchfleet.suite.case import Case
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.suite import Suite
-from benchfleet.trial.desk import Step
-from benchfleet.trial.launch.docker_client import RegistryLogin
+from benchfleet.trial.launch.docker import RegistryLogin
+from benchfleet.trial.mailbox import Step
 
 
 class Confidential(BaseModel):

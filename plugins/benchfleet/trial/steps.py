@@ -1,4 +1,4 @@
-"""The steps of a trial. Each operator asks for one, and the trial's keeper runs it."""
+"""The steps of a trial, and what `doctor` and `restore` do on a host."""
 
 from __future__ import annotations
 
@@ -7,27 +7,30 @@ import json
 import logging
 import shutil
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from benchfleet.errors import BenchfleetError, TrialNotRun
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Measurement, Status
 from benchfleet.schema.raw_format import SPEC_FILE
-from benchfleet.schema.result import Status
-from benchfleet.trial.desk import Step, StepResult
-from benchfleet.trial.figures.incidents import make_finding
-from benchfleet.trial.host import caches
-from benchfleet.trial.host.record import host_record
+from benchfleet.settings import Settings
+from benchfleet.suite.fleet import Host
+from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait
+from benchfleet.trial.figures.findings import make_finding
+from benchfleet.trial.host import diagnosis, tuning
+from benchfleet.trial.host.diagnosis import Check, host_record
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.node import Node
+from benchfleet.trial.mailbox import Step, StepMailbox, StepResult
+from benchfleet.trial.node import Node, Preparation, join_peers
 from benchfleet.trial.observe.measurement import described, observe
-from benchfleet.trial.peers.group import ENDED, Peers
-from benchfleet.trial.peers.joining import join_peers
-from benchfleet.trial.prepare.cooldown import POKE_INTERVAL_S, CooldownWait
-from benchfleet.trial.prepare.preparation import Preparation
-from benchfleet.trial.prepare.provision import admit, make_ready, provision_host
+from benchfleet.trial.peers import ENDED, Peers
+from benchfleet.trial.provision import admit, make_ready, provision_host
 from benchfleet.trial.spec import TrialSpec
+
+# MERGED steps:
+# The steps of a trial. Each operator asks for one, and the trial's keeper runs it.
 
 log = logging.getLogger(__name__)
 _INTERRUPTED = "The trial's process died or was killed, as when its host restarts."
@@ -55,7 +58,7 @@ def drop_caches(node: Node, trial: TrialSpec) -> None:
     with _step(node, trial, "drop_caches") as preparation:
         launcher = Launcher(node, trial, preparation)
         make_ready(launcher)
-        actions = caches.drop_caches(trial.entry.allow, node.settings.host_root, launcher.data_paths())
+        actions = tuning.drop_caches(trial.entry.allow, node.settings.host_root, launcher.data_paths())
         preparation.record(*actions)
         for action in actions:
             log.info("%s: %s", action.action, action.detail)
@@ -198,3 +201,44 @@ def _masked(value: Any, mask: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_masked(item, mask) for item in value]
     return mask(value) if isinstance(value, str) else value
+
+
+# MERGED service:
+# What `doctor` and `restore` do on a host.
+
+
+def diagnose_host(settings: Settings, entry: Host) -> list[Check]:
+    node = Node(settings)
+    checks = diagnosis.diagnose(settings, entry, node.system, node.journal_file)
+    if uncollected := node.outbox.uncollected():
+        checks.append(
+            Check(
+                "outbox", False, f"{len(uncollected)} trials are not in the store yet.", "benchfleet restore"
+            )
+        )
+    return checks
+
+
+def restore_host(settings: Settings, cancelling: str | None) -> StepResult:
+    """See `Backend.restore`."""
+    node = Node(settings)
+    folders = [] if cancelling is None else (node.folder / "desks").glob("[!.]*")
+    desks = [
+        StepMailbox(node.folder, folder.name)
+        for folder in folders
+        if folder.name.startswith(cancelling or "")
+    ]
+    for desk in desks:
+        desk.cancel("The campaign was stopped.")
+    while any(desk.is_open() for desk in desks):
+        time.sleep(0.1)
+    problems = [
+        problem for desk in desks if (ending := desk.ending("restore")) for problem in ending.problems
+    ]
+    if lease := node.lock.lease():
+        desk = StepMailbox(node.folder, lease.trial_id)
+        if desk.folder.exists() and not desk.is_open():  # Its keeper died, so there is nothing to wait for.
+            problems = restore(node, lease.trial_id)
+    if not cancelling:
+        problems = restore(node)
+    return StepResult(problems=problems, uncollected=node.outbox.uncollected())

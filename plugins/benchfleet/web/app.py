@@ -22,9 +22,7 @@ from benchfleet.web.pages.history import history_page
 from benchfleet.web.pages.last_night import before_any_result, last_night_page
 from benchfleet.web.pages.trial import find_trial, trial_page
 from benchfleet.web.pages.why import why_page
-from benchfleet.web.query import CHOICES, Query
-from benchfleet.web.reading.source import Source
-from benchfleet.web.visitor import Visitor
+from benchfleet.web.source import CHOICES, Query, Source, Visitor
 
 Build = Callable[[Source, Query], Page]
 _PAGES: dict[str, Build] = {

@@ -13,10 +13,10 @@ from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
 from benchfleet.results.causes import causes, still_standing
 from benchfleet.store.warehouse.schema import campaigns, case_statistics
-from benchfleet.suite.names import settings_in_words
-from benchfleet.suite.project import read_fleet
+from benchfleet.suite.base import settings_in_words
+from benchfleet.suite.files import read_fleet
 from benchfleet.web.reading.answers import read_changes, read_sick_hosts
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Source
 from benchfleet.web.wording import SAMPLE_SOURCE
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

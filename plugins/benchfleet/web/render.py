@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from benchfleet.spreadsheet import write_csv
+from benchfleet.escaping import write_csv
 from benchfleet.web.content import Cell, Link, Notice, Page, Table
 
 _HERE = Path(__file__).parent

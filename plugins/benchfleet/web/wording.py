@@ -12,7 +12,7 @@ from benchfleet.clock import in_utc
 from benchfleet.results.messages import move_in_words, step_in_words
 from benchfleet.schema.metrics import metric_named
 from benchfleet.stats.trials import as_text
-from benchfleet.suite.names import case_name
+from benchfleet.suite.base import case_name
 from benchfleet.web.content import Cell, Link, Notice, Tone
 
 SAMPLE_SOURCE = "sample"

@@ -5,15 +5,15 @@ import os
 import subprocess
 from uuid import uuid4
 
-from benchfleet.campaign import planning, settle
+from benchfleet.campaign import finish, planning
 from benchfleet.campaign.dispatch import advance, needed_trials
 from benchfleet.campaign.specs import spec_of
-from benchfleet.schema.finding import verdict_of
+from benchfleet.schema.measurement import verdict_of
 from benchfleet.schema.outcome import HostProgress
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign
-from benchfleet.trial.resources.declared import pin_key
+from benchfleet.trial.resources.provide import pin_key
 from tests.campaign.plans import NOW
 
 
@@ -67,7 +67,7 @@ class Lab:
             progress = HostProgress.model_validate_json(progress.model_dump_json())
             advance(campaign, lane, progress, self, NOW)
         self.trials = self.validated(list(needed_trials(campaign, lane, progress)))
-        self.outcome = settle.closing_outcome(self.store, campaign, {lane: progress}, self.trials, NOW)
+        self.outcome = finish.closing_outcome(self.store, campaign, {lane: progress}, self.trials, NOW)
         return self.outcome.answer
 
     def commit_of(self, trial, name="code"):

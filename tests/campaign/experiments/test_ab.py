@@ -7,14 +7,13 @@ from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
 from benchfleet.campaign.rebuild import stored_campaign
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
-from benchfleet.results.markdown import ab_comment
+from benchfleet.results.messages import ab_comment
 from benchfleet.results.results import Results
-from benchfleet.schema.finding import Finding
+from benchfleet.results.views.nights import last_night
+from benchfleet.schema.measurement import Finding
 from benchfleet.store.warehouse.load import load, load_outcome
 from benchfleet.suite.experiment import as_form
-from benchfleet.web.reading.night import last_night
-from benchfleet.web.reading.source import Source
-from benchfleet.web.visitor import Visitor
+from benchfleet.web.source import Source, Visitor
 from tests.campaign.experiments.lab import CRASH
 from tests.store.warehouse.trials import migrated, settings  # noqa: F401
 

@@ -4,7 +4,7 @@ from benchfleet.campaign.specs import spec_of
 from benchfleet.errors import BadInput
 from benchfleet.suite.experiment import as_form
 from benchfleet.trial.resources import venv
-from benchfleet.trial.resources.declared import pin_key
+from benchfleet.trial.resources.provide import pin_key
 from tests.campaign.experiments.lab import CRASH
 from tests.campaign.plans import NOW
 

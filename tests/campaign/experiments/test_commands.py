@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from benchfleet.cli import running
 from benchfleet.cli.main import app
 from benchfleet.errors import BadInput, BenchfleetError
-from benchfleet.schema.answer import Answer
+from benchfleet.schema.outcome import Answer
 from tests.campaign.experiments.lab import CRASH
 
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from benchfleet.campaign.experiments.follow_ups import after_experiment, after_night
+from benchfleet.campaign.experiments.confirm import after_experiment, after_night
 from benchfleet.errors import BadInput
 from benchfleet.results.results import Results
 from benchfleet.store.warehouse.load import load

@@ -3,9 +3,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from pytest import approx
 
-from benchfleet.results.nightly import analyse
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import GpuResult, Phase
+from benchfleet.results.analysis import analyse
+from benchfleet.schema.measurement import Finding, GpuResult, Phase
 from benchfleet.schema.outcome import Outcome
 from benchfleet.settings import SHIPPED
 from benchfleet.store.raw import Store

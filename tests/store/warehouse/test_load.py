@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.outcome import Outcome, Stop
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.load import load, load_outcome

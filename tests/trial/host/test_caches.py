@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from benchfleet.trial.host.caches import drop_caches
+from benchfleet.trial.host.tuning import drop_caches
 from tests.fakes.host_tree import host_tree, write
 from tests.fakes.sudo import commands_run
 

@@ -2,10 +2,9 @@ from types import MappingProxyType
 
 import pytest
 
-from benchfleet.suite.conditions import GpuClocks, Tuning
+from benchfleet.suite.job import GpuClocks, Tuning
 from benchfleet.trial.host import helper
-from benchfleet.trial.host.privileged import Refused, as_root
-from benchfleet.trial.host.tuning import Tuner
+from benchfleet.trial.host.tuning import Refused, Tuner, as_root
 from benchfleet.trial.sensors.gpu import GpuInfo
 from tests.fakes.gpus import gpu_uuid
 from tests.fakes.host_tree import CPUS, governors_of, host_tree, write

@@ -14,7 +14,7 @@ from benchfleet.suite.job import Container
 from benchfleet.trial import steps
 from benchfleet.trial.launch.apptainer import in_apptainer
 from benchfleet.trial.launch.base import Launch
-from benchfleet.trial.launch.leftovers import trial_processes
+from benchfleet.trial.launch.process import trial_processes
 from tests.fakes.gpus import gpu_uuid
 from tests.servers.apptainer import busybox_image, path_with_apptainer
 from tests.servers.needs import need_root, need_user_namespaces

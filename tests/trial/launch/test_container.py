@@ -8,9 +8,15 @@ import pytest
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.job import Container
 from benchfleet.trial.launch.base import Launch
-from benchfleet.trial.launch.container import ContainerRunner, remove_containers
-from benchfleet.trial.launch.container_options import container_environment, gpu_options
-from benchfleet.trial.launch.container_usage import CpuCounter, Moment, on_monotonic_clock
+from benchfleet.trial.launch.docker import (
+    ContainerRunner,
+    CpuCounter,
+    Moment,
+    container_environment,
+    gpu_options,
+    on_monotonic_clock,
+    remove_containers,
+)
 
 
 class Job:

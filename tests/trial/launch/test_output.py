@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchfleet.trial.launch.output import JobOutput
-from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.launch.terminal import COLUMNS
+from benchfleet.trial.launch.output import COLUMNS, JobOutput
+from benchfleet.trial.secrets import Secrets
 
 SECRETS = Secrets(["hunter2hunter2", "first line\nsecond line"])
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchfleet.clock import Clock
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.launch import leftovers
+from benchfleet.trial.launch import process as leftovers
 from benchfleet.trial.launch.base import Launch
 from benchfleet.trial.launch.process import ProcessRunner
 from benchfleet.trial.launch.supervise import follow_job

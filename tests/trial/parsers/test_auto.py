@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from benchfleet.trial.parsers.recognise import recognise_parser
+from benchfleet.trial.parsers.registry import recognise_parser
 from tests.quality.verdicts import codes
 from tests.trial.parsers.test_bars import Loop, recorded
 from tests.trial.parsers.test_megatron import megatron

@@ -9,7 +9,7 @@ from pytest import approx
 from benchfleet.trial.launch.base import Launch
 from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.process import ProcessRunner
-from benchfleet.trial.launch.secrets import Secrets
+from benchfleet.trial.secrets import Secrets
 
 SCORES = {f"train_reconstruction_error_{number}": number + 0.5 for number in range(8)}
 NEXT_FIT = "The next fit"

@@ -4,7 +4,7 @@ import pytest
 
 from benchfleet.errors import BadInput
 from benchfleet.suite.job import ParserChoice
-from benchfleet.trial.figures.own_metrics import combine_own_metrics
+from benchfleet.trial.figures.job_report import combine_own_metrics
 from benchfleet.trial.parsers.registry import make_parser
 from tests.campaign.plans import planned_campaign
 from tests.trial.replay import replay

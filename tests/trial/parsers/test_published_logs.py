@@ -4,9 +4,9 @@ from statistics import median
 
 from pytest import approx
 
+from benchfleet.trial.parsers.base import EventReader
 from benchfleet.trial.parsers.dllogger import read_record
 from benchfleet.trial.parsers.mlperf import MlPerf
-from benchfleet.trial.parsers.reader import EventReader
 
 
 def test_tf_official_leaves_out_the_first_window(measure, data, expected):

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchfleet.suite.conditions import Probe
+from benchfleet.suite.job import Probe
 from benchfleet.trial.probe.folder import ProbeFolder
 from tests.trial.replay import replay
 

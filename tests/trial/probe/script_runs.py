@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchfleet.schema.measurement import Measurement
-from benchfleet.suite.conditions import Probe
+from benchfleet.suite.job import Probe
 from benchfleet.trial.probe.folder import ProbeFolder
 from benchfleet.trial.probe.inside.steps import Step
-from benchfleet.trial.probe.ranks import parse_ranks
+from benchfleet.trial.probe.reading import parse_ranks
 from tests.trial.replay import replay
 
 _ON_THE_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}

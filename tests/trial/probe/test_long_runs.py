@@ -10,7 +10,7 @@ from benchfleet.trial.probe.inside import framework, timeline
 from benchfleet.trial.probe.inside.kinds import Kinds
 from benchfleet.trial.probe.inside.log import Log
 from benchfleet.trial.probe.inside.steps import EVALUATION, OpenStep
-from benchfleet.trial.probe.series import step_series
+from benchfleet.trial.probe.reading import step_series
 from tests.quality.verdicts import codes
 from tests.trial.replay import replay
 

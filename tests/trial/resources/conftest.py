@@ -11,9 +11,8 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.suite import Suite
-from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.resources.pins import pin_resources
-from benchfleet.trial.resources.provide import Site, provide
+from benchfleet.trial.resources.provide import Site, pin_resources, provide
+from benchfleet.trial.secrets import Secrets
 
 
 def no_engine(url, connection_id):

@@ -11,7 +11,7 @@ import pytest
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.host import helper
-from benchfleet.trial.resources.cache import KEEP_UNUSED_S, Cache
+from benchfleet.trial.resources.base import KEEP_UNUSED_S, Cache
 
 SHA256 = hashlib.sha256(b"weights").hexdigest()
 

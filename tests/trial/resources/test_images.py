@@ -7,9 +7,8 @@ import pytest
 from benchfleet.airflow.connections import registry_login
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.launch.docker_client import docker_client
-from benchfleet.trial.resources.dockerfile import with_bases
-from benchfleet.trial.resources.image import resolve
+from benchfleet.trial.launch.docker import docker_client
+from benchfleet.trial.resources.image import resolve, with_bases
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.resources.requirements import Requirements
+from benchfleet.trial.resources.venv import Requirements
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from benchfleet.trial.sensors.discover import open_gpus
+from benchfleet.trial.sensors.selection import open_gpus
 from tests.fakes.amdsmi import fake_amdsmi
 from tests.fakes.nvml import fake_nvml
 

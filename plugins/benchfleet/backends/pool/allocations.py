@@ -1,16 +1,164 @@
-"""A pool's allocations: one for each lane, kept from trial to trial, and given back in time."""
+"""A pool's allocations, and the interface of the scheduler that grants them."""
 
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self
 
-from benchfleet.backends.base import HostUnavailable, Interrupted
-from benchfleet.backends.pool.listing import Listing
-from benchfleet.backends.pool.scheduler import Allocation, Claim, Scheduler, key
+from filelock import FileLock
+from pydantic import BaseModel
+
+from benchfleet.atomic import write_atomically
+from benchfleet.backends.base import HostUnavailable, Interrupted, Interruption
+from benchfleet.backends.remote.backend import Channel
+from benchfleet.schema.measurement import Finding
 from benchfleet.settings import Settings
+from benchfleet.suite.base import digest
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.spec import NodeRequest, TrialSpec
+
+# MERGED scheduler:
+# What a pool needs from a scheduler, and how it knows which allocations are its own.
+
+
+def key(value: Any) -> str:
+    return digest(value, 10)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What an allocation is for. It is written on the allocation, so any of Airflow's workers can find it."""
+
+    host: str
+    lane: str
+    order: str
+    campaign: str
+    trial: str
+    """Each of these five is a `key`. The last two change as one trial follows another."""
+    node_count: int
+    """How many of the allocation's nodes the trial uses."""
+    queue_timeout_at: int
+    """In Unix seconds."""
+
+    def __str__(self) -> str:
+        return ".".join(map(str, ("benchfleet", *astuple(self))))
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match text.split("."):
+            case ["benchfleet", host, lane, order, campaign, trial, count, at] if (count + at).isdecimal():
+                return cls(host, lane, order, campaign, trial, int(count), int(at))
+        return None
+
+
+@dataclass(frozen=True)
+class Machine:
+    node: str
+    address: str
+    """Where the allocation's other nodes reach it."""
+    handle: str
+    """What its scheduler's channel needs, and the name of its holder."""
+    image_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Allocation:
+    id: str
+    claim: Claim
+    state: Literal["waiting", "running", "ended"]
+    submitted_at: float
+    """In Unix seconds."""
+    reason: str = ""
+    """Why it waits, or has ended, in its scheduler's words."""
+    cause: Interruption | None = None
+    """Of its end. None where it could not be granted, so that asking again would not help."""
+    machines: list[Machine] = field(default_factory=list)
+    """By rank."""
+    limit_s: float | None = None
+    ends_at: float | None = None
+
+
+class Scheduler(Protocol):
+    """Each call raises HostUnavailable with the scheduler's own reason."""
+
+    identity: str
+    """The same for pools whose `allocations` are the same."""
+
+    def allocations(self) -> list[Allocation]:
+        """All of this user's that have a claim, in one request. Ended ones too, while they are remembered."""
+
+    def order(self, request: NodeRequest, spec: TrialSpec | None) -> Any:
+        """Everything that `submit` needs, as JSON. Trials with equal orders can share an allocation."""
+
+    def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
+        """Asks for nodes that each run `holder`."""
+
+    def reclaim(self, allocation: Allocation, claim: Claim) -> None: ...
+
+    def release(self, allocation: Allocation) -> None:
+        """Safe for one that has ended."""
+
+    def channel(self, allocation: Allocation, machine: Machine) -> Channel: ...
+
+    def nodes(self) -> list[str]:
+        """Those in service that this pool's requests can get."""
+
+    def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
+        """What only the scheduler knows about a trial that has just ended there."""
+
+
+# MERGED listing:
+# One question to a scheduler answers everyone on this machine who is waiting for it.
+
+
+class _Answer(BaseModel):
+    asked_at: float
+    allocations: list[Allocation]
+
+
+class Listing:
+    def __init__(self, home: Path, scheduler: Scheduler) -> None:
+        self._scheduler, self._file = scheduler, home / "pools" / f"{key(scheduler.identity)}.json"
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+
+    def __call__(self, max_age_s: float = 0) -> list[Allocation]:
+        """The oldest first."""
+        wanted_since = time.time() - max_age_s
+        with FileLock(self._file.with_suffix(".lock")):
+            with suppress(FileNotFoundError, ValueError):
+                answer = _Answer.model_validate_json(self._file.read_bytes())
+                if wanted_since <= answer.asked_at <= time.time():
+                    return answer.allocations
+            asked_at = time.time()
+            found = sorted(self._scheduler.allocations(), key=lambda it: (it.submitted_at, len(it.id), it.id))
+            write_atomically(
+                self._file, _Answer(asked_at=asked_at, allocations=found).model_dump_json().encode()
+            )
+            return found
+
+    def submitting(self, lane: str) -> FileLock:
+        """Keeps two tasks on this machine from asking for the same allocation."""
+        return FileLock(self._file.with_suffix(f".{lane[:2]}.lock"))
+
+
+def reasons_for_waiting(home: Path, campaign_id: str) -> set[str]:
+    """As this machine last heard them. No scheduler is asked."""
+    reasons = set()
+    for file in home.glob("pools/*.json"):
+        with suppress(OSError, ValueError):
+            listed = _Answer.model_validate_json(file.read_bytes()).allocations
+            reasons |= {
+                it.reason for it in listed if (it.state, it.claim.campaign) == ("waiting", key(campaign_id))
+            }
+    return reasons
+
+
+# MERGED allocations:
+# A pool's allocations: one for each lane, kept from trial to trial, and given back in time.
 
 log = logging.getLogger(__name__)
 QUEUE_POLL_S = 10

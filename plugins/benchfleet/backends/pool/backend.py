@@ -10,17 +10,16 @@ from uuid import uuid4
 from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interrupted, StepLog
 from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.backends.gang import Gang, Member
-from benchfleet.backends.pool.allocations import Allocations
-from benchfleet.backends.pool.scheduler import Allocation, Scheduler
+from benchfleet.backends.pool.allocations import Allocation, Allocations, Scheduler
 from benchfleet.backends.remote.backend import RemoteBackend
 from benchfleet.errors import TrialNotRun
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, RECORD_FILE, decode, decode_as, encode
 from benchfleet.schema.record import Record
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.desk import Step, StepResult
 from benchfleet.trial.host.diagnosis import Check
+from benchfleet.trial.mailbox import Step, StepResult
 from benchfleet.trial.spec import Placement, TrialSpec
 
 Answer = TypeVar("Answer")

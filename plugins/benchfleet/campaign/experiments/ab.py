@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from benchfleet.campaign.experiments.readings import commonest, experiment_of, metric_for, paired
-from benchfleet.schema.answer import Reading
 from benchfleet.schema.metrics import Metric
-from benchfleet.stats.betting import FEWEST_PAIRS, side_of
+from benchfleet.schema.outcome import Reading
+from benchfleet.stats.sequential.sequential_test import FEWEST_PAIRS, side_of
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell
 

@@ -9,17 +9,16 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from benchfleet.campaign.experiments.ab import Contest, contests
-from benchfleet.campaign.experiments.nights import ELSEWHERE, moved_repositories
+from benchfleet.campaign.experiments.confirm import ELSEWHERE, moved_repositories
 from benchfleet.campaign.experiments.readings import commonest, experiment_of
 from benchfleet.results.messages import listed
-from benchfleet.schema.answer import Conclusion, Reading
 from benchfleet.schema.measurement import Measurement
-from benchfleet.stats.betting import estimate, p_value
-from benchfleet.stats.comparison import Comparison, Outcome
-from benchfleet.suite.base import canonical_json
+from benchfleet.schema.outcome import Conclusion, Reading
+from benchfleet.stats.compare.outcomes import Comparison, Outcome
+from benchfleet.stats.sequential.sequential_test import estimate, p_value
+from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
-from benchfleet.suite.names import case_name
 
 COMPARISON_ROWS = TypeAdapter(list[Comparison])
 _RATIOS = ("ratio", "ratio_low", "ratio_high")

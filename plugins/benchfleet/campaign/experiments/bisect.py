@@ -14,12 +14,11 @@ from benchfleet.campaign.experiments.readings import (
     why_elsewhere,
     why_no_logarithm,
 )
-from benchfleet.schema.answer import BisectRow, Conclusion, Reading
-from benchfleet.stats.bisection import LEAST_STEP, Search, Step, search
-from benchfleet.suite.base import canonical_json
+from benchfleet.schema.outcome import BisectRow, Conclusion, Reading
+from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, search
+from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
-from benchfleet.suite.names import case_name
 
 # A commit that runs, but gives nothing to go by so many times, is skipped like one that fails.
 _TRIES = 3

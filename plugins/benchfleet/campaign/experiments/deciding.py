@@ -6,9 +6,8 @@ Each kind is imported when it is needed, because Airflow imports this module to 
 from collections.abc import Sequence
 
 from benchfleet.campaign.experiments.readings import experiment_of, reading_of
-from benchfleet.schema.answer import Answer, Reading
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.outcome import HostProgress
+from benchfleet.schema.outcome import Answer, HostProgress, Reading
 from benchfleet.suite.campaign import Campaign
 
 

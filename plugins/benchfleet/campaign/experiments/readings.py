@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.answer import Reading
-from benchfleet.schema.finding import Finding, verdict_of
+from benchfleet.schema.measurement import Finding, verdict_of
 from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, value_in_summary
-from benchfleet.stats.nights import is_usable
-from benchfleet.stats.throughput_units import (
+from benchfleet.schema.outcome import Reading
+from benchfleet.stats.compare.throughput_units import (
     RATE_COLUMNS,
     Converted,
     NoCommonUnit,
     in_one_unit,
     why_samples_differ,
 )
+from benchfleet.stats.nights import is_usable
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import DEFAULT_METRICS, Experiment
 from benchfleet.suite.suite import Suite

@@ -1,13 +1,8 @@
-"""The key of a history. A `case_id` never changes, so what joins or splits histories is a key of its own.
-
-Trials of the first release, and imported ones, recorded neither their tuning nor their timeout variables.
-Their tuning is read from how their host was prepared. What is still unknown is taken from the first trial of
-their job that did record it, so that the job's history goes on.
-"""
+"""Which history each trial belongs to, across tuning, timeouts and renamed jobs."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +10,16 @@ import sqlalchemy as sa
 
 from benchfleet.schema.measurement import Measurement
 from benchfleet.stats.nights import MEASURED_SOURCE
-from benchfleet.store.warehouse.schema import DETAILS, case_statistics, first_conditions, trials
+from benchfleet.store.warehouse.schema import DETAILS, case_statistics, first_conditions, renamed_jobs, trials
 from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import case_id
+
+# MERGED histories:
+# The key of a history. A `case_id` never changes, so what joins or splits histories is a key of its own.
+#
+# Trials of the first release, and imported ones, recorded neither their tuning nor their timeout variables.
+# Their tuning is read from how their host was prepared. What is still unknown is taken from the first trial of
+# their job that did record it, so that the job's history goes on.
 
 # How the first release named each setting in `preparation`, and how it worded the value.
 _SETTINGS: dict[str, tuple[str, Any]] = {
@@ -145,3 +147,57 @@ def _could_be(partly_known: str | None, tuning: str) -> bool:
 
 def _of_job(table: sa.Table, suite: str, job: str) -> sa.Select[Any]:
     return table.select().where(table.c.suite == suite, table.c.job == job)
+
+
+# MERGED renames:
+# Jobs that continue the histories of their former names.
+
+
+def note_renames(connection: sa.Connection, measurements: Iterable[Measurement]) -> set[str]:
+    """Returns the campaigns of the jobs that are newly joined."""
+    campaign_ids: set[str] = set()
+    for suite, names in dict.fromkeys((m.suite, (*m.was, m.job)) for m in measurements if m.was):
+        of_suite = renamed_jobs.c.suite == suite
+        known = {row.job: row.first_name for row in connection.execute(renamed_jobs.select().where(of_suite))}
+        firsts = [known.get(name, name) for name in names]
+        joined = {*names, *(job for job, first in known.items() if first in firsts)}
+        if moved := {job for job in joined if known.get(job) != firsts[0]}:
+            connection.execute(renamed_jobs.delete().where(of_suite, renamed_jobs.c.job.in_(moved)))
+            rows = [{"suite": suite, "job": job, "first_name": firsts[0]} for job in moved]
+            connection.execute(renamed_jobs.insert(), rows)
+            summary = case_statistics.c
+            earlier = sa.select(summary.campaign_id).where(summary.suite == suite, summary.job.in_(moved))
+            campaign_ids.update(connection.scalars(earlier.distinct()))
+    return campaign_ids
+
+
+def follow_renames(connection: sa.Connection, campaign_id: str) -> bool:
+    """Moves the campaign's trials into the histories that they continue. Returns whether any has moved."""
+    keys = [trials.c[name] for name in ("case_id", "timeout_variables", "tuning", "history_id")]
+    is_renamed = (renamed_jobs.c.suite == trials.c.suite) & (renamed_jobs.c.job == trials.c.job)
+    query = sa.select(*keys, trials.c.suite, trials.c.parameters, renamed_jobs.c.first_name).distinct()
+    query = query.join(renamed_jobs, is_renamed).where(
+        trials.c.campaign_id == campaign_id, trials.c.job != renamed_jobs.c.first_name
+    )
+    has_moved = False
+    for row in connection.execute(query).all():
+        first_case = case_id(row.suite, row.first_name, json.loads(row.parameters))
+        key = history_id(
+            first_case, row.suite, row.first_name, row.parameters, row.timeout_variables, row.tuning
+        )
+        if key != row.history_id:
+            same = (column.is_not_distinct_from(getattr(row, column.name)) for column in keys)
+            connection.execute(
+                trials.update().where(trials.c.campaign_id == campaign_id, *same).values(history_id=key)
+            )
+            has_moved = True
+    return has_moved
+
+
+def with_other_names(connection: sa.Connection, jobs: Collection[str]) -> list[str]:
+    """These jobs' names, and those that they had or got later."""
+    own = renamed_jobs.alias()
+    query = sa.select(renamed_jobs.c.job).join(
+        own, (own.c.suite == renamed_jobs.c.suite) & (own.c.first_name == renamed_jobs.c.first_name)
+    )
+    return sorted({*jobs, *connection.scalars(query.where(own.c.job.in_(jobs)))})

@@ -10,16 +10,20 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Measurement, Result
 from benchfleet.schema.outcome import Outcome
-from benchfleet.schema.result import Result
 from benchfleet.stats.nights import MEASURED_SOURCE, node_set
 from benchfleet.store.warehouse import schema
-from benchfleet.store.warehouse.case_statistics import CASE_COLUMNS, SUMMARISED_COLUMNS, summaries
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.histories import history_id, note_first_conditions, place_in_histories
-from benchfleet.store.warehouse.metric_rows import metric_rows
-from benchfleet.store.warehouse.renames import follow_renames, note_renames
+from benchfleet.store.warehouse.histories import (
+    follow_renames,
+    history_id,
+    note_first_conditions,
+    note_renames,
+    place_in_histories,
+)
+from benchfleet.store.warehouse.query import metric_rows
+from benchfleet.store.warehouse.rows import CASE_COLUMNS, SUMMARISED_COLUMNS, summaries
 from benchfleet.suite.base import digest
 
 Item = TypeVar("Item")

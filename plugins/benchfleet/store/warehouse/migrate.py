@@ -5,7 +5,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.result import Result
+from benchfleet.schema.measurement import Result
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse

@@ -1,12 +1,18 @@
-"""Reading the warehouse."""
+"""Reading the warehouse: a user's own SQL, and small look-ups that need no DataFrame."""
 
 import sqlite3
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
+from benchfleet.schema.measurement import Declaration, Measurement
 from benchfleet.store.warehouse.connection import Warehouse, raise_if_interrupted
+from benchfleet.store.warehouse.schema import DETAILS, campaigns, trial_metrics, trials
+
+# MERGED query:
+# Reading the warehouse.
 
 _ONLY_READS = "a query can only read; give one SELECT"
 # Any other pragma takes its argument as a value to set.
@@ -57,3 +63,85 @@ def _require_rows(driver: Any, query: str) -> None:
         raise BadInput(f"the query failed: {error.decode(encoding).removeprefix('ERROR:').strip()}")
     if not driver.pgconn.describe_prepared(b"").nfields:
         raise BadInput(_ONLY_READS)
+
+
+# MERGED suites:
+# Which suites the warehouse has anything of.
+
+
+def stored_suites(warehouse: Warehouse) -> set[str]:
+    """The empty name stands for trials with no suite, whether or not there are any."""
+    first = sa.select(sa.func.min(trials.c.suite))
+    with warehouse.reading() as connection:
+        found = {"", *connection.scalars(sa.select(campaigns.c.suite).distinct())}
+        # From one name to the next in the index: DISTINCT would read every trial.
+        name = connection.scalar(first)
+        while name is not None:
+            found.add(name)
+            name = connection.scalar(first.where(trials.c.suite > name))
+    return found
+
+
+# MERGED gpu_faults:
+# The rows of `trial_gpus` in which a card said that something is wrong with it.
+
+
+def gpu_faults(warehouse: Warehouse) -> Sequence[Any]:
+    gpus = DETAILS["gpus"].c
+    is_bad = sa.or_(
+        gpus.corrected_ecc_errors > 0,
+        gpus.uncorrected_ecc_errors > 0,
+        gpus.xid_count > 0,
+        gpus.remap_pending,
+        gpus.remap_failed,
+        gpus.pcie_generation < gpus.pcie_max_generation,
+        gpus.pcie_width < gpus.pcie_max_width,
+    )
+    with warehouse.reading() as connection:
+        return connection.execute(sa.select(*gpus).where(is_bad).order_by(gpus.trial_id, gpus.position)).all()
+
+
+# MERGED metric_rows:
+# Rows of `trial_metrics`: the jobs' own metrics, and what suites declared.
+
+_UNDECLARED = Declaration()
+
+
+class StoredNames(NamedTuple):
+    own: list[str]
+    declared: list[str]
+
+
+def metric_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
+    own, declared = measurement.metrics, measurement.declared_metrics
+    for name in {**own, **declared}:
+        flags = {"is_own": name in own, "is_declared": name in declared}
+        row = {"trial_id": measurement.trial_id, "name": name, "value": own.get(name)}
+        yield row | vars(declared.get(name, _UNDECLARED)) | flags
+
+
+def stored_names(warehouse: Warehouse) -> StoredNames:
+    query = sa.select(trial_metrics.c.name, trial_metrics.c.is_own, trial_metrics.c.is_declared).distinct()
+    with warehouse.reading() as connection:
+        rows = connection.execute(query).all()
+    return StoredNames(
+        sorted({row.name for row in rows if row.is_own}),
+        sorted({row.name for row in rows if row.is_declared}),
+    )
+
+
+def rows_of_metric(
+    connection: sa.Connection,
+    name: str,
+    columns: Collection[str],
+    of_trials: Sequence[sa.ColumnElement[bool]],
+) -> Sequence[Any]:
+    query = sa.select(*(trial_metrics.c[column] for column in columns))
+    query = query.join(trials, trials.c.trial_id == trial_metrics.c.trial_id)
+    return connection.execute(query.where(trial_metrics.c.name == name, *of_trials)).all()
+
+
+def own_metrics_of(warehouse: Warehouse, trial_id: str) -> Sequence[Any]:
+    query = trial_metrics.select().where(trial_metrics.c.trial_id == trial_id, trial_metrics.c.is_own)
+    with warehouse.reading() as connection:
+        return connection.execute(query.order_by(trial_metrics.c.name)).all()

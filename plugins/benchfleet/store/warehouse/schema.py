@@ -6,15 +6,11 @@ from typing import Any, get_args
 import sqlalchemy as sa
 from pydantic import AwareDatetime, BaseModel
 
-from benchfleet.schema.answer import AbRow, BisectRow, ExperimentRecord
-from benchfleet.schema.finding import Finding
-from benchfleet.schema.measurement import Action, Epoch, GpuResult, NodeResult, Phase
+from benchfleet.schema.measurement import Action, Epoch, Finding, GpuResult, NodeResult, Phase, Result
 from benchfleet.schema.metrics import WHOLE_RUN_METRICS
-from benchfleet.schema.outcome import CampaignRecord, Stop
+from benchfleet.schema.outcome import AbRow, BisectRow, CampaignRecord, ExperimentRecord, Stop
 from benchfleet.schema.remarks import Annotation, Exclusion
-from benchfleet.schema.result import Result
-from benchfleet.store.warehouse.answer_rows import ChangeRow, SickHostRow
-from benchfleet.store.warehouse.case_statistics import CaseStatistics
+from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow, SickHostRow
 
 metadata = sa.MetaData()
 _SQL_TYPES: dict[Any, sa.types.TypeEngine[Any]] = {

@@ -7,14 +7,14 @@ from statistics import fmean
 
 from benchfleet.schema.measurement import GpuResult, Measurement
 from benchfleet.schema.metrics import MOST_OWN_METRICS
-from benchfleet.schema.record import Record
-from benchfleet.trial.figures.cut_short import until
+from benchfleet.schema.raw_format import GPU_SAMPLES
+from benchfleet.schema.record import GpuRecord, Record
 from benchfleet.trial.figures.energy import GpuEnergy
-from benchfleet.trial.figures.incidents import findings_of_raw_files, make_finding, unseen_exit
-from benchfleet.trial.figures.pace import NEEDS_PROBE, SteadyRates, fill_pace, pace_by_best_method
-from benchfleet.trial.figures.probed import ProbedSteps
-from benchfleet.trial.figures.progress import RUNNING_TOTAL, JobReport
-from benchfleet.trial.figures.totals import (
+from benchfleet.trial.figures.findings import findings_of_raw_files, make_finding, unseen_exit
+from benchfleet.trial.figures.job_report import RUNNING_TOTAL, JobReport
+from benchfleet.trial.figures.probed_steps import ProbedSteps
+from benchfleet.trial.figures.steady_rates import NEEDS_PROBE, SteadyRates, fill_pace, pace_by_best_method
+from benchfleet.trial.figures.timeline import (
     Rows,
     Timeline,
     epochs_of,
@@ -25,6 +25,34 @@ from benchfleet.trial.figures.totals import (
     within,
 )
 from benchfleet.trial.sensors.rapl import DOMAINS
+
+# MERGED cut_short:
+# A trial that the probe stopped ends at its last measured step. Profiling and counting come after that.
+
+
+def until(at_s: float, record: Record, rows: Rows) -> Record:
+    duration_s = within(at_s, record.started_s, record.duration_s) or record.duration_s
+
+    def shortened(card: GpuRecord) -> GpuRecord:
+        def read(column: str) -> list[float]:
+            return [value for t_s, value in rows(GPU_SAMPLES, column, card.index) if 0 <= t_s <= duration_s]
+
+        utils_pct, clocks_mhz = read("util_pct"), read("clock_mhz")
+        figures = {
+            "temp_max_c": max(read("temp_c"), default=None),
+            "memory_max_bytes": max(read("memory_bytes"), default=None),
+            "util_mean_pct": fmean(utils_pct) if utils_pct else None,
+            "clock_mean_mhz": fmean(clocks_mhz) if clocks_mhz else None,
+        }
+        return card.model_copy(update=figures)
+
+    gpus = list(map(shortened, record.gpus))
+    job_memory = [reading for reading in record.job_memory if reading.t_s <= duration_s]
+    return record.model_copy(update={"duration_s": duration_s, "gpus": gpus, "job_memory": job_memory})
+
+
+# MERGED derive:
+# A trial's measurement from its raw files. Each figure is set, or gets the reason why not.
 
 _JOULES_PER_KWH = 3.6e6
 _LEAST_CPU_TIME_S = 1.0

@@ -1,21 +1,42 @@
-"""What this host can measure and tune, and how to close each gap. It only reads."""
+"""What this host is, what it can measure and tune, and how to close each gap."""
 
 from __future__ import annotations
 
 import os
+import platform
 import shutil
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.host.privileged import HELPER, helper_is_permitted, install_commands
-from benchfleet.trial.host.tuning import Tuner
-from benchfleet.trial.sensors.activity import ActivityReader
+from benchfleet.trial.host.tuning import HELPER, Tuner, helper_is_permitted, install_commands
+from benchfleet.trial.sensors.activity import ActivityReader, memory_sizes, read_lines
 from benchfleet.trial.sensors.gpu import MIB, Gpu, GpuLost, GpuSetting, GpuSystem
 from benchfleet.trial.sensors.rapl import DOMAINS, READ_PERMISSION_REMEDY, Rapl
+
+# MERGED record:
+# What this machine is.
+
+
+def host_record(host_root: Path) -> dict[str, Any]:
+    """By the names of `results`."""
+    fields = [line.partition(":") for line in read_lines(host_root / "proc/cpuinfo")]
+    return {
+        "hostname": socket.gethostname(),
+        "cpu_name": next((value.strip() for key, _, value in fields if key.strip() == "model name"), None),
+        "cpu_count": sum(key.strip() == "processor" for key, _, _ in fields) or None,
+        "memory_bytes": memory_sizes(host_root / "proc").get("MemTotal"),
+        "kernel": platform.release(),
+        "python_version": platform.python_version(),
+    }
+
+
+# MERGED diagnosis:
+# What this host can measure and tune, and how to close each gap. It only reads.
 
 
 @dataclass(frozen=True)

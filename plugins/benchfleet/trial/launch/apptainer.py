@@ -12,7 +12,7 @@ from pathlib import Path
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.job import Container
 from benchfleet.trial.launch.base import Launch
-from benchfleet.trial.launch.container_options import Mount, mounts_of
+from benchfleet.trial.launch.docker import Mount, mounts_of
 from benchfleet.trial.launch.process import job_environment
 
 _GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], None: []}

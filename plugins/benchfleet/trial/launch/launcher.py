@@ -2,29 +2,65 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchfleet.errors import TrialNotRun
-from benchfleet.suite.job import VISIBILITY_VARIABLES, Container
+from benchfleet.errors import BadInput, TrialNotRun
+from benchfleet.suite.job import VISIBILITY_VARIABLES, Container, Wrapper
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.trial.launch.apptainer import in_apptainer, variable_in
 from benchfleet.trial.launch.base import Launch, Runner, inheritable_env
-from benchfleet.trial.launch.container import ContainerRunner, image_env
-from benchfleet.trial.launch.docker_client import docker_client, required_login
+from benchfleet.trial.launch.docker import ContainerRunner, docker_client, image_env, required_login
 from benchfleet.trial.launch.process import ProcessRunner
-from benchfleet.trial.launch.secrets import Secrets
-from benchfleet.trial.launch.wrappers.registry import wrap
-from benchfleet.trial.node import Node
-from benchfleet.trial.peers.joining import node_values
-from benchfleet.trial.prepare.preparation import Preparation
+from benchfleet.trial.launch.wrappers import bpftrace_launcher, strace_summary
+from benchfleet.trial.node import Node, Preparation, node_values
 from benchfleet.trial.probe.folder import ProbeFolder
 from benchfleet.trial.resources.provide import Site
+from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.spec import TrialSpec
+
+# MERGED registry:
+# The command that runs a job under each wrapper.
+
+STRACE_FILE = "strace.json"
+BPFTRACE_FILE = "bpftrace.json"
+# Isolated, so that the job's PYTHONPATH or virtual environment can't change what these scripts import.
+_PYTHON = [sys.executable, "-I", "-S"]
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    command: list[str]
+    needs_root: bool
+    files: list[Path]
+    """What the wrapper leaves in the trial's folder, unless it is killed first."""
+
+
+def wrap(name: str, wrapper: Wrapper | None, command: list[str], trial_dir: Path) -> Wrapped:
+    """`wrapper` is the suite's entry of that name, with its placeholders filled in."""
+    wrapper = wrapper or Wrapper()
+    if name == "none":
+        return Wrapped(command, needs_root=False, files=[])
+    if wrapper.command:
+        return Wrapped([*wrapper.command, *command], wrapper.root, files=[])
+    if name == "strace":
+        summary = trial_dir.absolute() / STRACE_FILE
+        summarise = shlex.join([*_PYTHON, strace_summary.__file__, str(summary), *wrapper.paths])
+        strace = ["strace", *strace_summary.STRACE_OPTIONS, "-o", f"|exec {summarise}", "--"]
+        return Wrapped([*strace, *command], wrapper.root, [summary])
+    if name == "bpftrace":
+        summary = trial_dir.absolute() / BPFTRACE_FILE
+        return Wrapped([*_PYTHON, bpftrace_launcher.__file__, str(summary), *command], True, [summary])
+    raise BadInput(f"wrappers.{name}: give the `command` to put before the job's")
+
+
+# MERGED launcher:
+# Turning a trial into commands that can run on this machine.
 
 
 class Launcher:

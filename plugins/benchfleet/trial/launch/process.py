@@ -1,7 +1,8 @@
-"""A job as a process on the worker."""
+"""A job as a process on the host, and finding and ending all that it started."""
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import selectors
@@ -11,17 +12,160 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.launch.base import TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink, Stream
-from benchfleet.trial.launch.leftovers import belongs, end_families, trial_processes
-from benchfleet.trial.launch.orphans import Orphans
-from benchfleet.trial.launch.terminal import SIZE_VARIABLES, open_terminal
+from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink, Stream
+from benchfleet.trial.launch.output import SIZE_VARIABLES, open_terminal
 from benchfleet.trial.launch.wrappers import with_environment
+
+# MERGED leftovers:
+# Finding and ending every process of a trial, even one that left its session.
+
+
+def has_trial_id(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
+    try:
+        environment = (proc / str(pid) / "environ").read_bytes()
+    except OSError:
+        return False
+    return f"{TRIAL_ID_VARIABLE}={trial_id}".encode() in environment.split(b"\0")
+
+
+def belongs(pid: int, trial_id: str, session_id: int | None) -> bool:
+    try:
+        return os.getsid(pid) == session_id or has_trial_id(pid, trial_id)
+    except OSError:
+        return False
+
+
+def end_processes(trial_id: str) -> int:
+    """For a trial whose runner has gone. Returns how many were still there."""
+    return len(end_families(lambda: trial_processes(trial_id, None)))
+
+
+def trial_processes(trial_id: str, session_id: int | None) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        if pid != os.getpid() and belongs(pid, trial_id, session_id):
+            with suppress(psutil.Error):
+                found.append(psutil.Process(pid))
+    return found
+
+
+def end_families(find: Callable[[], Iterable[psutil.Process]]) -> list[str]:
+    """Ends what is found, with its descendants. Returns the names of those that were still there."""
+    remaining = _with_descendants(find())
+    names = list(map(_name, remaining))
+    for signal_name in ("terminate", "kill", "kill"):
+        # Parents first: a shell that saw its child end would go on to its next command.
+        for process in sorted(remaining, key=_depth):
+            with suppress(psutil.Error):
+                getattr(process, signal_name)()
+        deadline = time.monotonic() + STOP_GRACE_S
+        while (remaining := {p for p in remaining if is_alive(p)}) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        # A dying process can fork.
+        remaining |= _with_descendants(find()) if names else set()
+    return sorted(names)
+
+
+def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            found |= {process, *process.children(recursive=True)}
+    return {process for process in found if is_alive(process)}
+
+
+def _depth(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return process.name()
+    except psutil.Error:
+        return "unnamed"
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+# MERGED orphans:
+# Keeping hold of a job's processes after their parents have gone.
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LAST_EXITS_S = 1.0
+
+
+class Orphans:
+    """Until this is closed, Linux makes each orphaned descendant a child of this process, and not of init.
+
+    So no daemon can hide from its trial, and the CPU time of children that the job never waited for is known.
+    """
+
+    def __init__(self) -> None:
+        self.cpu_s = 0.0
+        """Of those that have exited."""
+        self._earlier_pids = {child.pid for child in psutil.Process().children()}
+        _adopt(True)
+
+    def includes(self, pid: int) -> bool:
+        """For a child of this process. A job has a session of its own, and can never join this one."""
+        try:
+            return pid not in self._earlier_pids and os.getsid(pid) != os.getsid(0)
+        except OSError:
+            return False
+
+    def processes(self) -> list[psutil.Process]:
+        """The job's first process is among them while it runs."""
+        return [child for child in psutil.Process().children() if self.includes(child.pid)]
+
+    def reap_exited(self, but_pid: int) -> None:
+        """Cheap enough to call often. Without it, a job that waits for its daemon to go would hang."""
+        with suppress(ChildProcessError):
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if exited.si_pid == but_pid or not self.includes(exited.si_pid):
+                    return
+                self._reap(exited.si_pid)
+
+    def close(self, but_pid: int | None = None) -> None:
+        """Call it after ending them. A process with many threads takes a moment more to go."""
+        deadline_s = time.monotonic() + _LAST_EXITS_S
+        while [p for p in self.processes() if p.pid != but_pid and not self._reap(p.pid)]:
+            if time.monotonic() >= deadline_s:
+                break
+            time.sleep(0.01)
+        _adopt(False)
+
+    def _reap(self, pid: int) -> bool:
+        try:
+            reaped_pid, _, usage = os.wait4(pid, os.WNOHANG)
+        except ChildProcessError:
+            return True
+        if reaped_pid:
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+        return bool(reaped_pid)
+
+
+def _adopt(on: bool) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (on, 0, 0, 0)))
+
+
+# MERGED process:
+# A job as a process on the worker.
 
 _LAST_OUTPUT_S = 2.0
 _AS_ROOT = ["sudo", "-n", sys.executable, "-I", "-S", with_environment.__file__]

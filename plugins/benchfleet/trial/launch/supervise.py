@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from benchfleet.clock import Clock
 from benchfleet.errors import BenchfleetError
-from benchfleet.schema.result import Status
+from benchfleet.schema.measurement import Status
 from benchfleet.trial.launch.base import STOP_GRACE_S, ProcessExit, Runner
 from benchfleet.trial.launch.output import JobOutput
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,16 +14,42 @@ from benchfleet.clock import Clock
 from benchfleet.schema.event import Event
 from benchfleet.schema.raw_format import EVENTS_FILE, JOB_SAMPLES
 from benchfleet.schema.record import LostValues, ParseStats
-from benchfleet.trial.figures.events import EventLog
-from benchfleet.trial.figures.progress import JobReport
-from benchfleet.trial.observe.backlog import Backlog
-from benchfleet.trial.parsers.base import Parser, Unreadable
+from benchfleet.suite.job import ParserName
+from benchfleet.trial.figures.job_report import EventLog, JobReport
+from benchfleet.trial.parsers.base import EventReader, Line, Parser, Unreadable
 from benchfleet.trial.parsers.jsonl import JsonLines, MetricLines
-from benchfleet.trial.parsers.lines import Line
-from benchfleet.trial.parsers.reader import EventReader
-from benchfleet.trial.parsers.recognise import is_surely_jsonl
-from benchfleet.trial.parsers.registry import AutoParser, is_named
-from benchfleet.trial.sensors.spool import Spool
+from benchfleet.trial.parsers.registry import AutoParser, is_named, is_surely_jsonl, recognise_parser
+from benchfleet.trial.sensors.sampler import Spool
+
+# MERGED backlog:
+# The latest of a job's output, and when each piece came, for recognising its format and then reading it.
+
+_LIMIT_BYTES = 2**20
+_OVERHEAD_BYTES = 100  # Of each piece.
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.pieces: deque[tuple[bytes, float | None]] = deque()
+        self._size_bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size_bytes > _LIMIT_BYTES
+
+    def add(self, lines: bytes, arrived_s: float | None) -> None:
+        if self.is_full:
+            while self._size_bytes > _LIMIT_BYTES // 2:
+                self._size_bytes -= len(self.pieces.popleft()[0]) + _OVERHEAD_BYTES
+        self.pieces.append((lines, arrived_s))
+        self._size_bytes += len(lines) + _OVERHEAD_BYTES
+
+    def recognised(self) -> ParserName | None:
+        return recognise_parser(b"".join(lines for lines, _ in self.pieces).decode(errors="replace"))
+
+
+# MERGED listener:
+# Reading events from a job's output as it comes, and placing each on the monotonic clock.
 
 JOB_COLUMNS = ("t_s", "epoch", "step", "samples", "throughput", "loss", "accuracy")
 _LABELS = ("throughput_unit", "framework_version", "rank")

@@ -1,21 +1,37 @@
-"""From a trial that is ready to its measurement."""
+"""From a trial that is ready to its record and its measurement."""
 
+from __future__ import annotations
+
+import glob
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from benchfleet.atomic import write_atomically
 from benchfleet.errors import BenchfleetError, TrialNotRun
-from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.raw_format import PROBE_FILE
+from benchfleet.schema.measurement import Finding, Measurement
+from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, RECORD_FILE, encode, sha256_of
+from benchfleet.schema.record import GpuRecord, IdleReading, Record
 from benchfleet.suite.base import canonical_json, digest
-from benchfleet.trial.figures.incidents import make_finding
-from benchfleet.trial.host.record import host_record
+from benchfleet.suite.fleet import Host
+from benchfleet.suite.job import GpuClocks, Tuning
+from benchfleet.suite.placeholders import fill
+from benchfleet.trial.figures.derive import derive
+from benchfleet.trial.figures.findings import make_finding
+from benchfleet.trial.figures.job_report import JobReport, replay_events
+from benchfleet.trial.host.diagnosis import host_record
+from benchfleet.trial.host.tuning import wanted_values
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.observe.conditions import note_locked_clocks, unmet_tuning
-from benchfleet.trial.observe.kept_files import keep_files
-from benchfleet.trial.observe.recording import build_record, save_and_derive
-from benchfleet.trial.observe.run import fresh_trial_dir, run_hooks, run_job
-from benchfleet.trial.prepare.provision import admit
-from benchfleet.trial.probe.ranks import ended_in_inspection
+from benchfleet.trial.node import Preparation
+from benchfleet.trial.observe.run import ObservedRun, fresh_trial_dir, run_hooks, run_job
+from benchfleet.trial.probe.reading import ended_in_inspection, read_ranks
+from benchfleet.trial.provision import admit
+from benchfleet.trial.sensors.rapl import DOMAINS
+from benchfleet.trial.sensors.sampler import SpooledRows
+
+# MERGED measurement:
+# From a trial that is ready to its measurement.
 
 
 def described(launcher: Launcher) -> Measurement:
@@ -103,3 +119,152 @@ def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measure
     record.throughput_unit = launcher.job.parser.throughput_unit
     record.probe = launcher.probe.options
     return save_and_derive(record, folder, run.listener.progress)
+
+
+# MERGED recording:
+# Writing down what was seen of a run, and working its figures out from what was written.
+
+
+def build_record(
+    run: ObservedRun,
+    described: Measurement,
+    preparation: Preparation,
+    baselines: Mapping[str, IdleReading],
+    entry: Host,
+) -> Record:
+    sampler, before, after = run.sampler, run.sampler.start_activity, run.sampler.end_activity
+    described.started_at, described.exit_code = run.started_at, run.ending.exit.code
+    described.findings += _faults_of_recording(run)
+    return Record(
+        described=described,
+        started_s=run.ending.exit.started_s,
+        duration_s=run.duration_s,
+        paused_s=run.ending.paused_s,
+        exit_late_s=run.ending.exit_late_s,
+        job_was_stopped=run.ending.exit.was_stopped,
+        heard=run.listener.heard,
+        gpus=[
+            watch.record(preparation.idle.get(watch.gpu.info.uuid), baselines.get(watch.gpu.info.uuid))
+            for watch in sampler.watches
+        ],
+        power_interval_s=sampler.rates.power_interval_s,
+        sampler_failed=sampler.error is not None,
+        rapl_problems={domain: problem for domain in DOMAINS if (problem := sampler.rapl.problem(domain))},
+        job_cpu_s=run.ending.exit.cpu_s,
+        host_cpu_busy_s=_growth(before.cpu_busy_s, after.cpu_busy_s),
+        host_cpu_total_s=_growth(before.cpu_total_s, after.cpu_total_s),
+        rest_s=preparation.rest_s,
+        price_usd_per_hour=entry.price_usd_per_hour,
+        grid_g_co2_per_kwh=entry.grid_g_co2_per_kwh,
+        job_memory=list(run.job_memory),
+    )
+
+
+def save_and_derive(record: Record, folder: Path, as_heard: JobReport) -> Measurement:
+    """`as_heard` stands in for the file of events where that is cut."""
+    record.events_sha256 = sha256_of(folder / EVENTS_FILE)
+    record.probe_sha256 = sha256_of(folder / PROBE_FILE) if (folder / PROBE_FILE).exists() else None
+    write_atomically(folder / RECORD_FILE, encode(record))
+    progress = as_heard
+    if not record.heard.events_are_cut:
+        with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
+            progress = replay_events(lines, record.described.target_accuracy)
+    progress.ranks = read_ranks(folder / PROBE_FILE, record)
+    return derive(record, SpooledRows(folder, record.started_s), progress)
+
+
+def _faults_of_recording(run: ObservedRun) -> Iterator[Finding]:
+    yield from (make_finding("rapl_wrap_lost", problem) for problem in run.sampler.rapl.lost_wraps())
+    if run.sampler.error:
+        yield make_finding("sampler_failed", f"The sampler stopped: {run.sampler.error!r}")
+    if run.output.write_error:
+        yield make_finding("output_cut", f"output.log is incomplete: {run.output.write_error.strerror}.")
+    elif run.output.dropped_bytes:
+        yield make_finding(
+            "output_cut", f"output.log lacks {run.output.dropped_bytes:,} bytes from its middle."
+        )
+
+
+def _growth(before: float | None, after: float | None) -> float | None:
+    return None if before is None or after is None else after - before
+
+
+# MERGED conditions:
+# Whether a job ran under the conditions that its suite asked for.
+
+_CLOCK_STEP_MHZ = 15  # The driver rounds a locked clock to its nearest step.
+
+
+def unmet_tuning(
+    tuning: Tuning, preparation: Preparation, drift: Mapping[str, str], cards: Sequence[GpuRecord]
+) -> Iterator[Finding]:
+    """`drift` has the settings that read back wrong just before the job or just after it."""
+    actions = {action.action: action for action in preparation.actions}
+    for name, value in wanted_values(tuning).items():
+        if name not in actions or not actions[name].done:
+            yield make_finding(
+                "host_not_tuned", f"{name}: {actions[name].detail if name in actions else 'Not set.'}"
+            )
+        elif name in drift:
+            yield make_finding("tuning_lost", f"{name} was set to {value}, and the job met {drift[name]}.")
+        elif name == "gpu_clocks" and tuning.gpu_clocks_mhz:
+            for card in cards:
+                if name not in card.start_settings and not ran_at(card, tuning.gpu_clocks_mhz):
+                    seen = ",".join(
+                        f"{mhz or 0:g}" for mhz in (card.memory_clock_max_mhz, card.clock_max_mhz)
+                    )
+                    evidence = f"GPU {card.index} had its clocks locked at {value}, and peaked at {seen}."
+                    yield make_finding("tuning_lost", evidence)
+
+
+def note_locked_clocks(tuning: Tuning, cards: Sequence[GpuRecord]) -> None:
+    """A lock can't be read back, so a card counts as set to the clocks only if it was seen to run at them."""
+    if clocks := tuning.gpu_clocks_mhz:
+        for card in cards:
+            if ran_at(card, clocks):
+                card.start_settings.setdefault("gpu_clocks", wanted_values(tuning)["gpu_clocks"])
+
+
+def ran_at(card: GpuRecord, clocks: GpuClocks) -> bool:
+    pairs = ((card.memory_clock_max_mhz, clocks.memory), (card.clock_max_mhz, clocks.graphics))
+    return all(peak is not None and abs(peak - wanted) <= _CLOCK_STEP_MHZ for peak, wanted in pairs)
+
+
+# MERGED kept_files:
+# The job's own files that go with a trial's raw files.
+
+
+def keep_files(launcher: Launcher, folder: Path) -> list[str]:
+    """Returns what was not kept, and why."""
+    left_bytes = launcher.job.keep_limit_mb * 1e6
+    problems: list[str] = []
+    for path in dict.fromkeys([*filter(Path.is_file, launcher.wrapper_files), *_named(launcher, problems)]):
+        inside = next(
+            (root for root in (launcher.trial_dir, launcher.workdir) if path.is_relative_to(root)), None
+        )
+        name = path.relative_to(inside) if inside and ".." not in path.parts else Path(path.name)
+        try:
+            if (size_bytes := path.stat().st_size) > left_bytes:
+                problems.append(f"{name} ({size_bytes:,} bytes) is past the limit")
+                continue
+            (target := folder / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+            left_bytes -= size_bytes
+        except OSError as error:
+            problems.append(f"{name}: {error.strerror}")
+    return problems
+
+
+def _named(launcher: Launcher, problems: list[str]) -> Iterator[Path]:
+    # Values are text, not patterns.
+    values = {
+        name: glob.escape(str(value)) if type(value) is str or isinstance(value, Path) else value
+        for name, value in launcher.values.items()
+    }
+    for pattern in launcher.job.keep:
+        whole = Path(glob.escape(str(launcher.trial_dir)), fill(pattern, values))
+        found = sorted(glob.glob(str(whole), recursive=True))  # noqa: PTH207
+        if not found:
+            problems.append(f"nothing matches {pattern}")
+        for path in map(Path, found):
+            yield from filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])

@@ -12,21 +12,21 @@ from typing import Any
 from uuid import uuid4
 
 from benchfleet.errors import BenchfleetError, TrialNotRun
-from benchfleet.schema.finding import Finding
+from benchfleet.schema.measurement import Finding
 from benchfleet.schema.raw_format import HOOKS_FILE, OUTPUT_FILE
 from benchfleet.schema.record import MemoryReading, ProcessOwner
 from benchfleet.suite.placeholders import fill
-from benchfleet.trial.figures.incidents import make_finding
-from benchfleet.trial.figures.progress import JobReport
+from benchfleet.trial.cooldown import idle_without_waiting
+from benchfleet.trial.figures.findings import make_finding
+from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.launch.base import Runner
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.launch.leftovers import has_trial_id
 from benchfleet.trial.launch.output import JobOutput
+from benchfleet.trial.launch.process import has_trial_id
 from benchfleet.trial.launch.supervise import EarlyStop, JobExit, follow_job, run_to_end
 from benchfleet.trial.observe.listener import OutputListener
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.prepare.cooldown import idle_without_waiting
-from benchfleet.trial.sensors.job_memory import JobMemory
+from benchfleet.trial.sensors.activity import JobMemory
 from benchfleet.trial.sensors.sampler import SETTLE_S, Sampler
 
 _HOOK_TIMEOUT_S = 3600

@@ -6,9 +6,7 @@ import math
 import re
 
 from benchfleet.schema.event import Event
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.windows import StepWindows
+from benchfleet.trial.parsers.base import Line, Parser, StepWindows, without_colours
 
 PIPELINE = r"steps: (\d+) loss: (\S+) .{0,200}?iter time \(s\): ([\d.]+) samples/sec: ([\d.]+)"
 # The mean of the steps after the first two. `CurrSamplesPerSec` is of the one step that is logged.

@@ -7,10 +7,9 @@ import re
 
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
-from benchfleet.trial.figures.throughputs import RateSeries
-from benchfleet.trial.parsers.lines import Line
-from benchfleet.trial.parsers.tqdm_bar import read_drawing
-from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser
+from benchfleet.trial.figures.reported_rates import RateSeries
+from benchfleet.trial.parsers.base import Line
+from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser, read_drawing
 
 # From version 5, numbers are quoted and have four digits.
 _NUMBER = re.compile(r"[{ ]'([\w./-]{1,64})': '?(-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))'?(?=[,}])")

@@ -3,12 +3,88 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from benchfleet.schema.event import REPORT_KEYS, Event
+from benchfleet.schema.metrics import NAME_RULE, is_own_name
+from benchfleet.trial.figures.peaks import known_precision
 from benchfleet.trial.parsers.base import Parser, Unreadable
-from benchfleet.trial.parsers.reported import events_of
+
+# MERGED reported:
+# Events from the keys and values that a job printed, in JSON or through a pattern.
+
+_EVENT = TypeAdapter(Event)
+
+
+def events_of(reports: Iterable[Mapping[str, Any]]) -> list[Event]:
+    """Raises Unreadable if a value is bad, with the events of the other values."""
+    events: list[Event] = []
+    problems: dict[str, str] = {}
+    for report in reports:
+        values = {key: _tolerated(key, value) for key, value in report.items()}
+        if "metrics" in values:
+            values["metrics"], problem = _own_metrics(values["metrics"])
+            problems |= {"metrics": problem} if problem else {}
+        try:
+            event, bad = _EVENT.validate_python(values), {}
+        except ValidationError as error:
+            bad = {str(problem["loc"][0]): problem["msg"] for problem in error.errors()}
+            event = _EVENT.validate_python({key: values[key] for key in values.keys() - bad})
+        if impossible := _impossible(event):
+            bad |= impossible
+            event = _EVENT.validate_python({key: values[key] for key in values.keys() - bad})
+        events.append(event)
+        problems |= {key: f"{key} is {report[key]!r}: {cause}" for key, cause in bad.items()}
+        if "throughput" in bad and event.final:
+            problems["final"] = problems["throughput"]
+    if problems:
+        raise Unreadable(next(iter(problems.values())), problems, events)
+    return events
+
+
+def _own_metrics(printed: Mapping[str, Any]) -> tuple[dict[str, float], str | None]:
+    """And the first problem. A bad value becomes NaN, so that an earlier one doesn't pass for the last."""
+    metrics, problem = {}, None
+    for name, value in printed.items():
+        if not is_own_name(name):
+            problem = problem or f"{name[:30]!r}: {NAME_RULE}"
+            continue
+        try:
+            metrics[name] = math.nan if value is None else float(value)
+        except (TypeError, ValueError, OverflowError):
+            metrics[name], problem = math.nan, problem or f"{name} is {value!r}, which is not a number"
+    return metrics, problem
+
+
+def _tolerated(key: str, value: Any) -> Any:
+    if key == "epoch" and isinstance(value, (float, str)):  # Epoch 2.4 is a part of epoch 2.
+        with suppress(ValueError, OverflowError):
+            return int(float(value) // 1)
+    if key == "framework_version" and isinstance(value, (int, float)):
+        return str(value)
+    if key == "compute_precision" and isinstance(value, str):
+        return known_precision(value) or value
+    return value
+
+
+def _impossible(event: Event) -> dict[str, str]:
+    counts = {"epoch": event.epoch, "step": event.step, "samples": event.samples}
+    labels = {"throughput_unit": event.throughput_unit, "framework_version": event.framework_version}
+    return {key: "out of range" for key, count in counts.items() if count and not 0 < count < 2**53} | {
+        key: "too long, or not printable"
+        for key, text in labels.items()
+        if text and (len(text) > 200 or not text.isprintable())
+    }
+
+
+# MERGED jsonl:
+# benchfleet's own JSON lines.
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _FIGURE_KEY = re.compile(r'"(phase|samples|throughput|final|accuracy|clock|converged|metrics)"\s*:')

@@ -8,8 +8,7 @@ from statistics import median
 
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
-from benchfleet.trial.parsers.tqdm_bar import Drawing, read_drawing
-from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser
+from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser, Drawing, read_drawing
 
 RICH_BAR = r"Epoch (\d+)(?:/-?\d+)? +[━╸╺ -]{0,200}\d+/(?:\d+|--) +[\d:-]+ • [\d:-]+ +(\d+\.\d+)it/s"
 _RICH_BAR = re.compile(RICH_BAR)

@@ -10,9 +10,8 @@ from typing import Any
 from benchfleet.errors import BadInput
 from benchfleet.schema.event import REPORT_KEYS, Event
 from benchfleet.schema.metrics import MOST_OWN_METRICS, NAME_RULE, is_own_name
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.reported import events_of
+from benchfleet.trial.parsers.base import Line, Parser, without_colours
+from benchfleet.trial.parsers.jsonl import events_of
 
 _KEYS = REPORT_KEYS - {"metrics"}
 # Enough for one slip of the finger, while `val_loss` is not taken for `loss`.

@@ -1,24 +1,70 @@
-"""The parser for each name that a job can give."""
+"""The parser for each name that a job can give, and how `auto` recognises a log."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 
 from benchfleet.suite.job import ParserChoice, ParserName
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.deepspeed import DeepSpeed
+from benchfleet.trial.parsers.base import Parser, without_colours
+from benchfleet.trial.parsers.deepspeed import PIPELINE, TIMER, DeepSpeed
 from benchfleet.trial.parsers.dllogger import DlLogger
 from benchfleet.trial.parsers.huggingface import HuggingFace
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.parsers.keras import Keras
-from benchfleet.trial.parsers.lightning import Lightning
+from benchfleet.trial.parsers.lightning import RICH_BAR, Lightning
 from benchfleet.trial.parsers.megatron import Megatron
 from benchfleet.trial.parsers.mlperf import MlPerf
 from benchfleet.trial.parsers.nccl_tests import NcclTests
 from benchfleet.trial.parsers.regex import Regex
-from benchfleet.trial.parsers.tf_cnn_benchmarks import TfCnnBenchmarks
-from benchfleet.trial.parsers.tf_official import TfOfficial
-from benchfleet.trial.parsers.torchtitan import TorchTitan
+from benchfleet.trial.parsers.tensorflow import TfCnnBenchmarks, TfOfficial
+from benchfleet.trial.parsers.torchtitan import STEP, TorchTitan
+
+# MERGED recognise:
+# Which parser a log is for.
+
+_OWN_PHASE = re.compile(rb'"phase": ?"(?:setup|warmup|train|inference)"')
+_TQDM_RATE = (
+    r" \[[\d:]{5,12}(?:<[\d:?]{1,12})?, {1,5}[\d.]{1,12} ?(?:s/(?:it|batch|step)|(?:it|batch|step)/s)"
+)
+# Each sign is a line that its parser reads figures from. A framework comes before what it is built on:
+# Trainer draws tqdm's bars and can run on DeepSpeed, and the official models draw Keras's.
+_SIGNS: list[tuple[ParserName, str]] = [
+    ("jsonl", _OWN_PHASE.pattern.decode()),
+    ("mlperf", r":::ML(?:LOG|L|Pv0\.5\.0) .{0,300}run_start"),
+    ("megatron", r"iteration +\d+/ *\d+ \|.{0,200}elapsed time per iteration \(m?s\)"),
+    ("torchtitan", STEP),
+    ("huggingface", r"\{'loss': .{0,300}'(?:learning_rate|epoch)': |'train_samples_per_second': "),
+    ("tf_cnn_benchmarks", r"images/sec: \S+ \+/- \S+ \(jitter|total images/sec: \d"),
+    ("tf_official", r"TimeHistory: \S+ seconds|'global step':.{0,200}'examples_per_second'"),
+    ("dllogger", r'DLLL \{"|DLL \d{4}-\d\d-\d\d [\d:.]+ - '),
+    ("jsonl", r'"(?:throughput|tokens_per_s|step_time_s)": ?\d'),
+    ("lightning", rf"{RICH_BAR}|, v_num="),
+    ("deepspeed", PIPELINE),
+    ("deepspeed", TIMER),
+    ("keras", r"/\d+ (?:\[[=>.]{1,100}\] - |━{1,100} |- )\d+s\b.{0,60} - \w+: |\nepoch,[\w,]{0,300}loss"),
+    ("lightning", rf"{_TQDM_RATE}.{{0,100}}loss="),
+    ("lightning", rf"\n[^\n|]{{0,60}}(?i:train|epoch|step|iter|loss).{{0,200}}{_TQDM_RATE}"),
+    # A training job may test its network first.
+    ("nccl_tests", r"algbw +busbw|# Avg bus bandwidth"),
+    ("jsonl", r'"(?:samples|tokens|loss|accuracy)": ?\d'),
+    ("lightning", rf"\n(?: {{0,2}}\d{{1,3}}%\|[^|]{{0,200}}\| \d+/\d+|\d+it){_TQDM_RATE}"),
+]
+_PATTERNS = [(name, re.compile(sign)) for name, sign in _SIGNS]
+
+
+def recognise_parser(output: str) -> ParserName | None:
+    plain = "\n" + without_colours(output).replace("\r", "\n")
+    return next((name for name, pattern in _PATTERNS if pattern.search(plain)), None)
+
+
+def is_surely_jsonl(output: bytes) -> bool:
+    """Nothing that follows can outrank this."""
+    return _OWN_PHASE.search(output) is not None
+
+
+# MERGED registry:
+# The parser for each name that a job can give.
 
 _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
     "jsonl": lambda _: JsonLines(),

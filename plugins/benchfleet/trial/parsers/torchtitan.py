@@ -8,9 +8,7 @@ from typing import cast
 
 from benchfleet.schema.event import ComputePrecision, Event
 from benchfleet.trial.figures.peaks import known_precision
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.windows import StepWindows
+from benchfleet.trial.parsers.base import Line, Parser, StepWindows, without_colours
 
 STEP = r"step: +(\d+) +loss: +(\S+) .{0,120}?[tw]ps: +([\d,]+)(?: +tflops: +([\d,.]+))?"
 _STEP = re.compile(rf"(validate )?{STEP}")

@@ -1,13 +1,150 @@
-"""All the tqdm bars of a job, sorted into kinds: the bars of every epoch's training are one kind."""
+"""A job's tqdm bars, and the rates that their drawings show."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
+from typing import NamedTuple
 
-from benchfleet.trial.parsers.base import Parser
-from benchfleet.trial.parsers.lines import Line, without_colours
-from benchfleet.trial.parsers.tqdm_bar import Bar, Drawing, read_drawing
+from benchfleet.trial.parsers.base import Line, Parser, without_colours
+
+# MERGED tqdm_bar:
+# One tqdm bar, and the pace that its drawings show.
+#
+# The rate that tqdm draws is smoothed, or is the mean since the bar began, so it remembers start-up and
+# validation. Either can be worked back to the time of each drawing, and the pace is taken between those times.
+
+_CLOCK_AND_RATE = re.compile(
+    r" \[(\d+(?::\d\d)+)(?:<[\d:?]+)?, +(\?|[\d.]+[kMGT]?) ?"
+    r"(?:s/([^,\]]{1,20})|([^,\]/]{1,20})/s)"
+    # tqdm cuts a line that is too long for its terminal or its `ncols`. Then the last score may not be whole.
+    r"(?:(?:, (.{0,1000}))?\]|(?:, (.{0,1000}))?,[^,]*$)"
+)
+_COUNT = re.compile(r"(?<![\w./])(\d+)(?:/(\d+|\?)|[A-Za-z ]+)$")
+_PERCENT = re.compile(r"\d{0,3}%?\s*$")
+_SMOOTHING = 0.3
+_WARM_UP_STEPS = 2
+_MOST_ERROR = 0.02
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.2, 10.0
+
+
+class Drawing(NamedTuple):
+    label: str
+    done: int | None
+    """None where it is rounded, as in `1.2k`."""
+    total: int | None
+    whole_seconds: int
+    rate: float | None
+    rate_error: float
+    """From rounding, as a share of the rate."""
+    unit: str
+    postfix: str
+
+
+def read_drawing(line: str) -> Drawing | None:
+    if not (end := _CLOCK_AND_RATE.search(line)):
+        return None
+    clock, figure, slow_unit, unit, postfix, cut_postfix = end.groups()
+    start = line[: end.start()][-500:]
+    count = _COUNT.search(start)
+    label = _PERCENT.sub("", start[: count.start() if count else None].partition("|")[0])
+    value = float(figure) if re.fullmatch(r"\d+\.\d\d", figure) else 0
+    return Drawing(
+        label=label.strip(": "),
+        done=int(count[1]) if count else None,
+        total=int(count[2]) if count and count[2] not in (None, "?") else None,
+        whole_seconds=sum(int(part) * 60**place for place, part in enumerate(reversed(clock.split(":")))),
+        rate=(1 / value if slow_unit else value) if value else None,
+        rate_error=0.005 / value if value else 0,
+        unit=(slow_unit or unit).strip(),
+        postfix=postfix or cut_postfix or "",
+    )
+
+
+class _Moment(NamedTuple):
+    done: int
+    at_s: float
+    error_s: float
+    """Of this moment alone."""
+    drift_s: float
+    """The error that has added up since the bar began."""
+
+
+class Bar:
+    """Follows one bar from its first drawing. If it is not `smoothed`, its rate is the mean so far."""
+
+    def __init__(self, first: Drawing, smoothed: bool) -> None:
+        self.last = first
+        """The latest drawing that showed progress."""
+        self._initial = (first.done or 0) if first.rate is None else 0
+        self._may_be_smoothed, self._may_be_mean = smoothed, True
+        self._smoothed_steps = self._smoothed_s = 0.0
+        self._smoothed = _Moment(self._initial, 0, 0, 0)
+        self._warm_s: float | None = None
+        self._opened: _Moment | None = None
+
+    def pause(self) -> None:
+        """Something else has run since the last drawing."""
+        self._opened = None
+
+    def add(self, drawing: Drawing) -> float | None:
+        """Returns the rate of the window that this drawing closes, if it closes one."""
+        last = self.last
+        is_redrawn = (drawing.rate, drawing.whole_seconds) == (last.rate, last.whole_seconds)
+        if drawing.done is None or drawing.done <= (last.done or 0) or (is_redrawn and self._may_be_smoothed):
+            return None
+        self.last = drawing
+        now = self._moment(drawing, drawing.done)
+        if now is None or now.done - self._initial < _WARM_UP_STEPS:
+            return None
+        self._warm_s = now.at_s if self._warm_s is None else self._warm_s
+        opened = self._opened = self._opened or now
+        window_s = now.at_s - opened.at_s
+        error_s = now.error_s + opened.error_s + now.drift_s - opened.drift_s
+        # Long windows take in the stalls that recur, and short ones let a short run have any.
+        least_s = min(max((now.at_s - self._warm_s) / 4, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+        if window_s < max(least_s, error_s / _MOST_ERROR):
+            return None
+        self._opened = now
+        return (now.done - opened.done) / window_s
+
+    def _moment(self, drawing: Drawing, done: int) -> _Moment | None:
+        """By the most precise reading of the rate that the bar's own clock has never contradicted."""
+        by_clock = _Moment(done, drawing.whole_seconds + 0.5, 0.5, 0)
+        if drawing.rate is None:
+            self._may_be_smoothed = False
+            return by_clock
+        mean_s = (done - self._initial) / drawing.rate
+        by_mean = _Moment(done, mean_s, mean_s * drawing.rate_error, 0)
+        self._may_be_mean &= _agree(by_mean, by_clock)
+        if self._may_be_smoothed:
+            if done == drawing.total:  # A bar that closes draws its mean instead.
+                return None
+            if _agree(unsmoothed := self._unsmoothed(done, drawing.rate, drawing.rate_error), by_clock):
+                return unsmoothed
+            self._may_be_smoothed, self._opened = False, None
+        return by_mean if self._may_be_mean and by_mean.error_s < by_clock.error_s else by_clock
+
+    def _unsmoothed(self, done: int, rate: float, rate_error: float) -> _Moment:
+        """The rate is the moving average of the steps between drawings, over that of their seconds."""
+        before, kept = self._smoothed, 1 - _SMOOTHING
+        self._smoothed_steps = _SMOOTHING * (done - before.done) + kept * self._smoothed_steps
+        smoothed_s = self._smoothed_steps / rate
+        took_s, self._smoothed_s = (smoothed_s - kept * self._smoothed_s) / _SMOOTHING, smoothed_s
+        error_s = smoothed_s * rate_error
+        self._smoothed = _Moment(
+            done, before.at_s + took_s, error_s * kept / _SMOOTHING, before.drift_s + error_s
+        )
+        return self._smoothed
+
+
+def _agree(one: _Moment, other: _Moment) -> bool:
+    slack_s = 0.1  # tqdm reads its clock again to draw.
+    return abs(one.at_s - other.at_s) <= one.error_s + one.drift_s + other.error_s + slack_s
+
+
+# MERGED tqdm_bars:
+# All the tqdm bars of a job, sorted into kinds: the bars of every epoch's training are one kind.
 
 _NUMBERS = re.compile(r"[-+]?\d[\d.e+-]*")
 _MOST_KINDS = 200

@@ -12,8 +12,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from benchfleet.schema.raw_format import PROBE_FILE, TRACE_FILE
-from benchfleet.suite.conditions import Probe
-from benchfleet.trial.probe.ranks import Line
+from benchfleet.suite.job import Probe
+from benchfleet.trial.probe.reading import Line
 
 _LARGEST_TRACE_BYTES = 50e6
 

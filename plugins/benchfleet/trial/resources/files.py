@@ -11,13 +11,11 @@ from urllib.parse import unquote, urlsplit
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.schema.raw_format import sha256_of
-from benchfleet.suite.resources import BuildSteps, Disk, Download
+from benchfleet.suite.suite import BuildSteps, Disk, Download
 from benchfleet.trial.host import helper
-from benchfleet.trial.host.privileged import Refused, as_root, install_commands
-from benchfleet.trial.resources.cache import Cache
-from benchfleet.trial.resources.commands import run
-from benchfleet.trial.resources.credentials import without_login
-from benchfleet.trial.resources.site import ReadyResource, Site
+from benchfleet.trial.host.tuning import Refused, as_root, install_commands
+from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.secrets import without_login
 
 _STALL_TIMEOUT_S = 60
 

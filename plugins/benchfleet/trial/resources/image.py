@@ -1,15 +1,109 @@
-"""Images to pull. A fixed name is `REPOSITORY@DIGEST`, or the id of an image that no registry has."""
+"""Docker images, pulled or built."""
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.resources.registry import digest_in_registry
-from benchfleet.trial.resources.site import ReadyResource, Site
+from benchfleet.trial.resources.base import ReadyResource, Site
+
+# MERGED registry:
+# Asking a registry for a tag's digest, on a machine with no Docker engine.
+
+_TIMEOUT_S = 30
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+
+def is_on_loopback(image: str) -> bool:
+    """Only such a registry is spoken to in plain HTTP, as by Docker."""
+    return re.match(r"(localhost|127\.0\.0\.1)(:\d+)?/", image) is not None
+
+
+def digest_in_registry(image: str, login: tuple[str, str] | None) -> str:
+    import requests
+    from docker.auth import INDEX_NAME, resolve_repository_name
+    from docker.utils import parse_repository_tag
+
+    repository, tag = parse_repository_tag(image)
+    registry, path = resolve_repository_name(repository)
+    if registry == INDEX_NAME:
+        registry, path = f"registry-1.{INDEX_NAME}", path if "/" in path else f"library/{path}"
+    scheme = "http" if is_on_loopback(image) else "https"
+    url = f"{scheme}://{registry}/v2/{path}/manifests/{tag or 'latest'}"
+
+    def get(address: str, headers: dict[str, str] | None = None, **options: Any) -> requests.Response:
+        headers = {"Accept": ", ".join(_MANIFEST_TYPES), **(headers or {})}
+        return requests.get(address, headers=headers, timeout=_TIMEOUT_S, **options)
+
+    try:
+        response = get(url)
+        challenge = response.headers.get("WWW-Authenticate", "")
+        if challenge.lower().startswith("bearer"):
+            fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+            (grant := get(fields.pop("realm"), params=fields, auth=login)).raise_for_status()
+            token = grant.json().get("token") or grant.json()["access_token"]
+            response = get(url, {"Authorization": f"Bearer {token}"})
+        elif challenge:
+            response = get(url, auth=login)
+        response.raise_for_status()
+    except requests.RequestException as error:
+        raise BenchfleetError(f"asking the registry for {image} failed: {error}") from None
+    return f"sha256:{hashlib.sha256(response.content).hexdigest()}"
+
+
+# MERGED dockerfile:
+# The images that a Dockerfile builds on.
+
+_ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t]+(.*)", re.I | re.M)
+_FROM = re.compile(r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?", re.I | re.M)
+_COPY_FROM = re.compile(r"^[ \t]*COPY[ \t]+(?:--\S+[ \t]+)*?--from=(\S+)", re.I | re.M)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^}]*))?\})")
+_CONTINUATION = re.compile(r"\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*")
+
+
+def with_bases(dockerfile: str, build_args: Mapping[str, str], replace: Callable[[str], str]) -> str:
+    """The Dockerfile with each outside image's name replaced."""
+    text = _CONTINUATION.sub("", re.sub(r"(?m)^[ \t]*#.*\n", "", dockerfile))
+    stages = list(_FROM.finditer(text))
+    own = {"scratch", *(stage[2].lower() for stage in stages if stage[2])}
+    arguments: dict[str, str] = {}
+    for line in _ARGUMENTS.findall(text[: stages[0].start()] if stages else ""):
+        for name, _, default in (word.partition("=") for word in line.split()):
+            arguments[name] = build_args.get(name, _expand(default, arguments))
+
+    def replaced(match: re.Match[str]) -> str:
+        image = _expand(match[1], arguments)
+        # In `FROM python AS python`, the first is still an image.
+        earlier = {"scratch", *(s[2].lower() for s in stages if s[2] and s.start() < match.start())}
+        if not image or image.isdigit() or image.lower() in (earlier if match.re is _FROM else own):
+            return match[0]
+        start, end = (position - match.start() for position in match.span(1))
+        return match[0][:start] + replace(image) + match[0][end:]
+
+    return _COPY_FROM.sub(replaced, _FROM.sub(replaced, text))
+
+
+def _expand(word: str, arguments: Mapping[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        given = arguments.get(match[1] or match[2], "")
+        if match[3] == "+":
+            return match[4] if given else ""
+        return given or match[4] or ""
+
+    return _VARIABLE.sub(value, re.sub("[\"']", "", word))
+
+
+# MERGED image:
+# Images to pull. A fixed name is `REPOSITORY@DIGEST`, or the id of an image that no registry has.
 
 
 def is_fixed(image: str) -> bool:

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.suite.resources import ImageBuild
+from benchfleet.suite.suite import ImageBuild
 from benchfleet.trial.resources import image
-from benchfleet.trial.resources.cache import Cache
-from benchfleet.trial.resources.commands import LAST_LINES
-from benchfleet.trial.resources.dockerfile import with_bases
-from benchfleet.trial.resources.site import ReadyResource, Site
+from benchfleet.trial.resources.base import LAST_LINES, Cache, ReadyResource, Site
+from benchfleet.trial.resources.image import with_bases
 
 
 def resolve(resource: ImageBuild, site: Site) -> dict[str, str]:

@@ -10,13 +10,11 @@ from typing import Any, Literal
 from benchfleet.errors import BenchfleetError
 from benchfleet.schema.raw_format import sha256_of
 from benchfleet.suite.placeholders import fill_value
-from benchfleet.suite.resources import Image
+from benchfleet.suite.suite import Image
 from benchfleet.trial.launch import apptainer
 from benchfleet.trial.resources import image
-from benchfleet.trial.resources.cache import Cache
-from benchfleet.trial.resources.commands import run
-from benchfleet.trial.resources.registry import is_on_loopback
-from benchfleet.trial.resources.site import ReadyResource, Site
+from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.resources.image import is_on_loopback
 
 _SCHEME = "docker://"
 

@@ -1,14 +1,44 @@
-"""Which cards a job gets. Never "whichever is free": the same request gets the same cards every night."""
+"""Finding this host's GPUs, and choosing those that a job gets."""
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.job import VISIBILITY_VARIABLES
 from benchfleet.trial.sensors.gpu import Gpu, GpuSystem
+
+# MERGED discover:
+# Finding this host's GPUs.
+
+
+def open_gpus(host_root: Path) -> GpuSystem:
+    from benchfleet.trial.sensors.nvidia import open_nvidia
+
+    if (nvidia := open_nvidia()) is not None:
+        return nvidia
+    if not (host_root / "sys/class/kfd").exists():
+        return GpuSystem()
+    # amdsmi mirrors the structures of one release of ROCm's library, so ROCm's own copy goes first.
+    own_copy = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "share/amd_smi"
+    sys.path.insert(0, str(own_copy))
+    try:
+        from benchfleet.trial.sensors.amd import open_amd
+    except Exception as error:  # Without ROCm's library, importing amdsmi raises OSError or KeyError.
+        problem = f"amdsmi doesn't load from {own_copy} ({error}); install amd-smi-lib, or set ROCM_PATH"
+        return GpuSystem(vendor="amd", problem=problem)
+    finally:
+        sys.path.remove(str(own_copy))
+    return open_amd(host_root)
+
+
+# MERGED selection:
+# Which cards a job gets. Never "whichever is free": the same request gets the same cards every night.
 
 _VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 

@@ -11,24 +11,19 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
-from benchfleet.results.causes import Cause, middle_sized, way_in_words
-from benchfleet.results.failures import group_findings
+from benchfleet.results.causes import Cause, group_findings, middle_sized, way_in_words
 from benchfleet.results.filters import Filter
-from benchfleet.results.messages import (
-    machine_name,
-    peers_in_words,
-    step_in_words,
-)
+from benchfleet.results.messages import machine_name, peers_in_words, step_in_words
+from benchfleet.results.views.nights import Night
 from benchfleet.stats.trials import as_text
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.load import batched
 from benchfleet.store.warehouse.schema import DETAILS
-from benchfleet.suite.project import read_fleet
+from benchfleet.suite.files import read_fleet
 from benchfleet.web.content import Cell, Link, Table, Tone
 from benchfleet.web.reading import gaps
 from benchfleet.web.reading.answers import tone_of
-from benchfleet.web.reading.night import Night
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Source
 from benchfleet.web.wording import (
     VERDICT_TONES,
     counted,

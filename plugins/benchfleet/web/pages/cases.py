@@ -7,10 +7,9 @@ from benchfleet.results.causes import causes
 from benchfleet.web.content import Block, Cell, Notice, Page, Table
 from benchfleet.web.pages.attention import attention_table, of_cause
 from benchfleet.web.pages.tables import Columns, changes_table
-from benchfleet.web.query import Query
 from benchfleet.web.reading.answers import one_per_event, read_changes, read_sick_hosts
 from benchfleet.web.reading.cases import cases_on_hosts
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Query, Source
 from benchfleet.web.wording import count, name_of_case, sample_notice, some, when
 
 

@@ -12,14 +12,13 @@ from benchfleet.results.filters import Filter
 from benchfleet.results.messages import machine_name
 from benchfleet.stats.trials import as_text
 from benchfleet.store.warehouse.schema import campaigns, trials
+from benchfleet.suite.files import read_fleet
 from benchfleet.suite.fleet import Fleet, Host
-from benchfleet.suite.project import read_fleet
 from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table
 from benchfleet.web.pages.tables import Columns
-from benchfleet.web.query import Query
 from benchfleet.web.reading.answers import read_sick_hosts
 from benchfleet.web.reading.cases import cases_on_hosts
-from benchfleet.web.reading.source import Source, narrowed, newest_first
+from benchfleet.web.source import Query, Source, narrowed, newest_first
 from benchfleet.web.wording import (
     case_cell,
     counted,

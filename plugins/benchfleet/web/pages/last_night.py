@@ -8,10 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from benchfleet.campaign.records import campaign_starts
+from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
 from benchfleet.results.causes import Cause, causes, still_standing
 from benchfleet.results.filters import Filter
+from benchfleet.results.views.nights import SHOWN_METRICS, Night, last_night
 from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
@@ -19,11 +20,9 @@ from benchfleet.store.warehouse.schema import campaigns
 from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table, Tiles
 from benchfleet.web.pages import attention
 from benchfleet.web.pages.tables import MEANS, Rows, level_columns, trials_table
-from benchfleet.web.query import Query
 from benchfleet.web.reading.answers import read_changes, read_sick_hosts
 from benchfleet.web.reading.levels import levels
-from benchfleet.web.reading.night import SHOWN_METRICS, Night, last_night
-from benchfleet.web.reading.source import Source, cut_notice
+from benchfleet.web.source import Query, Source, cut_notice
 from benchfleet.web.wording import SAMPLE_SOURCE, case_cell, count, counted, sample_notice, when
 
 _TITLE = "Last night"

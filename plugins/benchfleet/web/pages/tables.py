@@ -9,12 +9,10 @@ from typing import Any
 import pandas as pd
 
 from benchfleet.schema.metrics import SHARES, WHOLE_RUN_METRICS, metric_named
-from benchfleet.stats.declared import fact_column
-from benchfleet.stats.trials import as_text
+from benchfleet.stats.trials import as_text, fact_column
 from benchfleet.web.content import Cell, Choice, Link, Table
-from benchfleet.web.query import Query
 from benchfleet.web.reading.answers import tone_of
-from benchfleet.web.reading.source import Reasons
+from benchfleet.web.source import Query, Reasons
 from benchfleet.web.wording import (
     case_cell,
     count,

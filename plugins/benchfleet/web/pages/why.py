@@ -2,15 +2,13 @@
 
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
-from benchfleet.results.why.explain import explain, sides_of_change
-from benchfleet.results.why.side import TrialEvidence
+from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.raw_format import TRACE_FILE
 from benchfleet.store.warehouse.schema import changes
 from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table
 from benchfleet.web.pages.tables import Columns
 from benchfleet.web.pages.trial import find_trial
-from benchfleet.web.query import Query
-from benchfleet.web.reading.source import Source, narrowed
+from benchfleet.web.source import Query, Source, narrowed
 from benchfleet.web.wording import name_of_case, number, sample_notice
 
 _CAPTION = "Times are in seconds. Rows without a share are leads: they differ, at a cost that isn't known."

@@ -7,7 +7,7 @@ from benchfleet.results.causes import way_in_words
 from benchfleet.results.filters import Filter
 from benchfleet.store.warehouse.schema import changes, sick_hosts
 from benchfleet.web.content import Tone
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Source
 
 
 def read_changes(source: Source, wanted: Filter, history_ids: Collection[str] | None) -> list[Any]:

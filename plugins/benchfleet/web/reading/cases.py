@@ -6,10 +6,10 @@ import sqlalchemy as sa
 from sqlalchemy.sql.util import ClauseAdapter
 
 from benchfleet.results.filters import Filter
-from benchfleet.stats.fingerprint import SHORT_NAMES
-from benchfleet.store.warehouse.renames import with_other_names
+from benchfleet.stats.compare.matching import SHORT_NAMES
+from benchfleet.store.warehouse.histories import with_other_names
 from benchfleet.store.warehouse.schema import case_statistics, trials
-from benchfleet.web.reading.source import Source
+from benchfleet.web.source import Source
 
 _NAMES = ("suite", "job", "parameters", "source")
 

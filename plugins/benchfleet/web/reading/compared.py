@@ -9,10 +9,10 @@ import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.selection import Selection
-from benchfleet.stats.fingerprint import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
+from benchfleet.stats.compare.matching import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
 from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
 from benchfleet.store.warehouse.schema import trials
-from benchfleet.web.reading.source import Source, narrowed, newest_first
+from benchfleet.web.source import Source, narrowed, newest_first
 from benchfleet.web.wording import SAMPLE_SOURCE, name_of_case
 
 _COLUMNS = (*COLUMNS, "reasons_id")

@@ -12,14 +12,14 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from croniter import croniter
 
-from benchfleet.campaign.records import campaign_starts
+from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, located
 from benchfleet.results.filters import Filter
 from benchfleet.store.warehouse.schema import campaigns, case_statistics
 from benchfleet.suite.campaign import Campaign, CampaignRequest
-from benchfleet.suite.project import read_fleet, read_suite, suite_files
-from benchfleet.web.reading.source import Source
+from benchfleet.suite.files import read_fleet, read_suite, suite_files
+from benchfleet.web.source import Source
 from benchfleet.web.wording import SAMPLE_SOURCE
 
 _GRACE = timedelta(minutes=30)

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from benchfleet.schema.metrics import METRICS, own_metric, own_names
-from benchfleet.stats.declared import fact_column
+from benchfleet.stats.trials import fact_column
 
 _NAMES = ("case_id", "history_id", "suite", "job", "parameters", "tuning", "host", "campaign_id", "source")
 TRIAL_COLUMNS = (

@@ -6,7 +6,7 @@ import pytest
 
 from benchfleet.errors import BadInput
 from benchfleet.suite.job import Wrapper
-from benchfleet.trial.launch.wrappers.registry import Wrapped, wrap
+from benchfleet.trial.launch.launcher import Wrapped, wrap
 
 STAND_IN = """
 import json, signal

@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 from benchfleet.suite.job import Wrapper
-from benchfleet.trial.launch.wrappers.registry import wrap
+from benchfleet.trial.launch.launcher import wrap
 from benchfleet.trial.launch.wrappers.strace_summary import OTHERS, Summary
 from tests.servers.needs import fault_of, program, skip_as_broken
 

@@ -1,0 +1,107 @@
+"""What the DAGs keep when a suite or the fleet file is broken. This doesn't import Airflow.
+
+Airflow stops scheduling a DAG that a parse leaves out, even in the middle of a run. So each parse notes the
+names, schedules and queues that it read, and a later parse falls back on them.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, TypeAdapter
+
+from benchfleet.atomic import write_atomically
+from benchfleet.errors import BadInput
+from benchfleet.settings import Settings
+from benchfleet.suite.base import Name, Timezone, digest
+from benchfleet.suite.files import MAX_FILE_BYTES, read_yaml
+from benchfleet.suite.fleet import Fleet, Host, Ssh, lane_names
+from benchfleet.suite.suite import Schedule, Target, Targets
+
+_TOP_LEVEL_LINE = re.compile(r"""^(name|schedule|timezone)[ \t]*:[ \t"']*([^"'#\n]*)""", re.MULTILINE)
+
+
+class SuiteOutline(BaseModel):
+    name: str
+    schedule: str | None = None
+    timezone: str = "UTC"
+    notify: list[Target] = []
+    """Without those that hold a URL, which can be a secret."""
+
+
+class LastGoodParse(BaseModel):
+    suites: dict[str, SuiteOutline] = {}
+    """By the file's name."""
+    queues: dict[str, str | None] = {}
+    """By lane."""
+
+    @classmethod
+    def recall(cls, settings: Settings) -> Self:
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json(_file(settings).read_bytes())
+        return cls()
+
+    def remember(self, settings: Settings) -> None:
+        with suppress(OSError):  # With a read-only home, only what a broken file still says is kept.
+            write_atomically(_file(settings), self.model_dump_json().encode())
+
+    def of_broken_suite(self, path: Path) -> SuiteOutline:
+        """Its earlier name comes first, since a running campaign needs the DAG of that name."""
+        document, earlier = _what_is_legible(path), self.suites.get(path.name)
+
+        def valid(key: str, kind: Any) -> Any:
+            with suppress(ValueError, KeyError, TypeError):
+                return TypeAdapter(kind).validate_python(document[key])
+
+        earlier = earlier or SuiteOutline(name=valid("name", Name) or name_from_file(path))
+        return SuiteOutline(
+            name=earlier.name,
+            schedule=valid("schedule", Schedule) or earlier.schedule,
+            timezone=valid("timezone", Timezone) or earlier.timezone,
+        )
+
+    def targets_of(self, broken_suite: Path) -> list[Target]:
+        with suppress(ValueError, KeyError, TypeError):
+            return TypeAdapter(Targets).validate_python(_what_is_legible(broken_suite)["notify"])
+        return self.suites[broken_suite.name].notify if broken_suite.name in self.suites else []
+
+    def queues_now(self, include: Path, fleet: Callable[[], Fleet]) -> dict[str, str | None]:
+        with suppress(BadInput):  # Each suite's DAG shows the error.
+            return _queues(fleet())
+        legible = Fleet()
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            entries = read_yaml(include / "fleet.yaml")["hosts"].items()
+            legible = Fleet(hosts={name: _with_its_queue(entry or {}) for name, entry in entries})
+        return _queues(legible) | self.queues
+
+
+def _with_its_queue(entry: dict[str, Any]) -> Host:
+    """Only what decides the queue: a remote host's tasks run on the default one."""
+    is_remote = not entry.keys().isdisjoint(("ssh", "slurm", "kubernetes", "nodes"))
+    return Host(queue=entry.get("queue"), ssh=Ssh(target="unread") if is_remote else None)
+
+
+def name_from_file(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", path.stem)
+
+
+def _what_is_legible(suite_file: Path) -> Any:
+    with suppress(BadInput):
+        return read_yaml(suite_file, as_written=True)
+    with suppress(OSError), suite_file.open(encoding="utf-8-sig", errors="replace") as file:
+        return {key: text.strip() for key, text in _TOP_LEVEL_LINE.findall(file.read(MAX_FILE_BYTES))}
+    return {}
+
+
+def _queues(fleet: Fleet) -> dict[str, str | None]:
+    return {
+        lane: fleet.queue(host)
+        for host, entry in fleet.all_hosts().items()
+        for lane in lane_names(host, entry.max_parallel)
+    }
+
+
+def _file(settings: Settings) -> Path:
+    return settings.home / "outlines" / f"{digest(settings.include)}.json"

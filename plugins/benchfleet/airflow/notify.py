@@ -1,0 +1,90 @@
+"""Sending alerts through Airflow's notifiers, and a suite's `notify` as notifiers that use Apprise."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from airflow.sdk import BaseHook, BaseNotifier, Context
+from airflow.sdk.log import mask_secret
+
+from benchfleet.errors import BenchfleetError
+from benchfleet.suite.suite import Target
+
+# MERGED notifying:
+# Telling people through Airflow's notifiers, any of which may fail.
+
+log = logging.getLogger(__name__)
+
+
+class AlertNotSent(BenchfleetError):
+    """A notifier failed. News of a change then stays untold, and is sent after the next campaign."""
+
+
+def notify(notifiers: Sequence[BaseNotifier], context: Context, message: str) -> None:
+    """Tries every notifier before it raises."""
+    failures = []
+    for notifier in notifiers:
+        try:
+            # A notifier renders its templates in place, and the text must never be rendered a second time.
+            copy.deepcopy(notifier)(cast(Context, {**context, "benchfleet_message": message}))
+        except AlertNotSent as error:
+            failures.append(str(error))
+        except Exception as error:
+            log.exception("An alert was not sent")
+            # Only the type: a webhook's error can quote its secret URL, which the log masks.
+            failures.append(f"{type(notifier).__name__} raised {type(error).__name__}")
+    if failures:
+        raise AlertNotSent(
+            f"An alert was not sent: {', '.join(failures)}. See the log of the task `analyse`."
+        )
+
+
+@contextmanager
+def noting_failure(failures: set[str]) -> Iterator[None]:
+    """For work that must go on when an alert can't be sent."""
+    try:
+        yield
+    except AlertNotSent as error:
+        failures.add(str(error))
+
+
+# MERGED suite_notifier:
+# A suite's `notify`, as Airflow notifiers that send through Apprise.
+
+
+class SuiteNotifier(BaseNotifier):
+    def __init__(self, target: Target, number: int) -> None:
+        super().__init__()
+        self._target, self._name = target, f"notify[{number}]"
+
+    def notify(self, context: Context) -> None:
+        import apprise  # Slow to import, and most nights have no news.
+
+        url = self._url()
+        mask_secret(url)
+        # Apprise knows the webhooks of Slack and others by their addresses. Any other gets JSON.
+        service = apprise.Apprise.instantiate(url) or apprise.Apprise.instantiate(
+            re.sub("^http", "json", url)
+        )
+        if service is None:
+            raise AlertNotSent(f"{self._name} is not a URL that Apprise knows")
+        title, body = context["dag"].dag_id, str(dict(context)["benchfleet_message"])
+        if not apprise.Apprise(service).notify(body, title, body_format=apprise.NotifyFormat.TEXT):
+            raise AlertNotSent(f"{self._name} ({service.service_name}) refused it or didn't answer")
+
+    def _url(self) -> str:
+        target = self._target
+        if target.connection:
+            url, source = (
+                BaseHook.get_connection(target.connection).password,
+                f"the password of {target.connection}",
+            )
+        else:
+            url, source = target.url or os.environ.get(str(target.env)), f"the variable {target.env}"
+        if not url:
+            raise AlertNotSent(f"{self._name} has no URL; put one in {source}")
+        return url.strip()

@@ -1,0 +1,502 @@
+"""Kubernetes as a pool's scheduler. An allocation is one pod on each node."""
+
+import os
+import select
+import shlex
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interruption
+from benchfleet.backends.pool import copy_python, holder
+from benchfleet.backends.pool.allocations import Allocation, Claim, Machine, key
+from benchfleet.backends.pool.kubernetes_api import Api, ApiRefused, Cluster
+from benchfleet.backends.remote.backend import Pipe
+from benchfleet.errors import BadInput
+from benchfleet.schema.measurement import Finding
+from benchfleet.suite.fleet import Host
+from benchfleet.suite.job import Container
+from benchfleet.suite.placeholders import fill, fill_command
+from benchfleet.suite.suite import Image
+from benchfleet.trial.resources.provide import fill_resource, image_name, pin_key, resources_of
+from benchfleet.trial.spec import NodeRequest, TrialSpec
+
+# MERGED pods:
+# The pod for one node of an allocation: the user's image, with a Python brought in beside the job.
+
+CONTAINER = "job"
+ALLOCATION_LABEL = "benchfleet/allocation"
+_VOLUME = "/benchfleet"
+_PYTHON = f"{_VOLUME}/python"
+INTERPRETER = [
+    f"{_PYTHON}/loader",
+    "--library-path",
+    f"{_PYTHON}/libraries",
+    f"{_PYTHON}/bin/python3",
+    "-I",
+    "-S",
+    "-Xutf8",
+]
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_INIT_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+
+
+def pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
+    """Without a trial, for `doctor`."""
+    pool = entry.kubernetes
+    assert pool is not None
+    container = _container(spec, pool.image) if spec else Container(image=pool.image or pool.init_image)
+    gpus = pool.gpus_per_node if request.gpus is None else request.gpus
+    limits = {pool.gpu_resource: gpus and str(gpus), "memory": container.memory and _bytes(container.memory)}
+    own = {"name": "benchfleet", "mountPath": _VOLUME}
+    env = {
+        "BENCHFLEET_HOME": f"{_VOLUME}/home",
+        holder.INTERPRETER_VARIABLE: shlex.join(INTERPRETER),
+        "_BENCHFLEET_PYTHON": entry.python or "python3",
+    } | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})  # A CUDA image asks for every GPU of its node.
+    # Pods start one by one, so the first may wait for as long as the last is queued.
+    patience_s = (entry.release_after_s, entry.queue_timeout_s if request.nodes > 1 else 0)
+    job = {
+        "name": CONTAINER,
+        "image": container.image,
+        "command": [*INTERPRETER, "-c", _source(holder), "$(_BENCHFLEET_POD)", *map(str, patience_s)],
+        "env": [
+            {"name": "_BENCHFLEET_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            *({"name": name, "value": value} for name, value in env.items()),
+        ],
+        "resources": {"limits": {name: limit for name, limit in limits.items() if limit}},
+        "volumeMounts": [own, {"name": "benchfleet-shm", "mountPath": "/dev/shm"}],
+        "securityContext": _user(container.user),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    init = {
+        "name": "benchfleet",
+        "image": pool.init_image,
+        "command": ["python3", "-I", "-c", _source(copy_python), _PYTHON],
+        "resources": _INIT_RESOURCES,
+        "volumeMounts": [own],
+        "securityContext": pool.container.get("securityContext", {}),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    shared_memory = {"medium": "Memory", "sizeLimit": container.shm_size and _bytes(container.shm_size)}
+    volumes = [{"name": "benchfleet", "emptyDir": {}}, {"name": "benchfleet-shm", "emptyDir": shared_memory}]
+    for number, (source, target, *mode) in enumerate(map(_mount, container.mounts)):
+        volumes.append({"name": f"mount-{number}", "hostPath": {"path": source}})
+        job = _merged(
+            job,
+            {"volumeMounts": [{"name": f"mount-{number}", "mountPath": target, "readOnly": mode == ["ro"]}]},
+        )
+    ours = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "nodeSelector": pool.node_selector,
+        "hostIPC": container.ipc == "host",
+        "hostNetwork": container.network == "host",
+        "runtimeClassName": container.runtime,
+        "initContainers": [init],
+        "containers": [_merged(job, pool.container)],
+        "volumes": volumes,
+    }
+    return _on_node(_merged(ours, pool.pod), request.node)
+
+
+def apart(pod: dict[str, Any], allocation_id: str) -> dict[str, Any]:
+    """Each pod of an allocation gets a node of its own."""
+    term = {
+        "labelSelector": {"matchLabels": {ALLOCATION_LABEL: allocation_id}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    return dict(_merged(pod, {"affinity": {"podAntiAffinity": {_REQUIRED: [term]}}}))
+
+
+def _on_node(pod: dict[str, Any], node: str | None) -> dict[str, Any]:
+    if node is None:
+        return pod
+    affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    required = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
+    for term in required["nodeSelectorTerms"]:  # A node need meet only one of them.
+        term["matchFields"] = [{"key": "metadata.name", "operator": "In", "values": [node]}]
+    return pod
+
+
+def _container(spec: TrialSpec, default_image: str | None) -> Container:
+    case = spec.case
+    if case.job.container is None:
+        if default_image is None:
+            raise BadInput(f"A pod needs an image: give the job a `container`, or {spec.host} an `image`.")
+        return Container(image=default_image)
+    declared = resources_of(case)[str(image_name(case))]
+    if not isinstance(declared, Image):
+        raise BadInput(
+            "container.image: Kubernetes can't build an image; push it to a registry, and name it."
+        )
+    pinned = spec.pins.get(pin_key(declared, case), {}).get("image", "")
+    image = pinned if "@" in pinned else getattr(fill_resource(declared, case.values), "image")  # noqa: B009
+    asked = case.job.container.model_dump(include={"user", "shm_size", "memory", "ipc", "network", "runtime"})
+    try:
+        options = {name: fill(text, case.values) for name, text in asked.items() if text}
+        return Container(image=image, mounts=fill_command(case.job.container.mounts, case.values), **options)
+    except KeyError as error:
+        raise BadInput(
+            f"container: {{{error.args[0]}}} is already inside the pod; use it in the command, and mount "
+            "only folders of the node."
+        ) from None
+
+
+def _mount(text: str) -> list[str]:
+    parts = text.split(":")
+    if len(parts) not in (2, 3) or not (parts[0].startswith("/") and parts[1].startswith("/")):
+        raise BadInput(
+            f"container.mounts: on Kubernetes, {text!r} must be /FOLDER/OF/THE/NODE:/CONTAINER. The suite's "
+            "folder is already in the pod, as {suite_dir}."
+        )
+    return parts
+
+
+def _user(user: str | None) -> dict[str, int]:
+    numbers = user.split(":") if user else []
+    if not all(map(str.isdecimal, numbers)):
+        raise BadInput(f"container.user: Kubernetes needs UID or UID:GID as numbers, not {user!r}.")
+    return dict(zip(("runAsUser", "runAsGroup"), map(int, numbers), strict=False))
+
+
+def _bytes(size: str) -> str:
+    """Docker's `512m` is mebibytes, and Kubernetes' is thousandths of a byte."""
+    from docker.errors import DockerException
+    from docker.utils import parse_bytes
+
+    try:
+        return str(parse_bytes(size))
+    except DockerException:
+        raise BadInput(f"container: {size!r} is not a size; write it as 512m or 16g.") from None
+
+
+def _source(module: Any) -> str:
+    return Path(module.__file__).read_text(encoding="utf-8")
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Mappings are merged, lists are joined, and otherwise theirs wins."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {name: _merged(ours.get(name), value) for name, value in theirs.items()}
+    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else deepcopy(theirs)
+
+
+# MERGED status:
+# An allocation's state, from the status of its pods.
+
+_CAUSES: dict[str, Interruption] = {
+    "PreemptionByScheduler": "preempted",
+    "Preempting": "preempted",
+    "EvictionByEvictionAPI": "evicted",
+    "TerminationByKubelet": "evicted",
+    "Evicted": "evicted",
+    "DeletionByTaintManager": "node_failed",
+    "DeletionByPodGC": "node_failed",
+    "NodeLost": "node_failed",
+    "DeadlineExceeded": "time_limit",
+}
+# The kubelet would try these again for ever.
+_HOPELESS = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "CreateContainerConfigError",
+)
+
+
+class _End(NamedTuple):
+    reason: str
+    cause: Interruption | None
+
+
+def allocation_of(name: str, claim: Claim, size: int, pods: Sequence[Any]) -> Allocation:
+    """`pods` are by rank, and are fewer than `size` if one is not yet made or was deleted."""
+    submitted_at = min(_seconds(pod["metadata"]["creationTimestamp"]) for pod in pods)
+    machines = list(map(_machine, pods))
+    ends = [
+        _End(f"The pod {pod['metadata']['name']} {end.reason}", end.cause)
+        for pod in pods
+        if (end := _end(pod))
+    ]
+    if ends:
+        # A pod that merely followed the others tells least.
+        reason, cause = min(ends, key=lambda end: end.cause == "allocation_ended")
+        return Allocation(name, claim, "ended", submitted_at, reason, cause, machines)
+    if waiting := next((pod for pod in pods if not _is_running(pod)), None):
+        return Allocation(name, claim, "waiting", submitted_at, _why_waiting(waiting))
+    if len(pods) < size:
+        return Allocation(
+            name, claim, "ended", submitted_at, f"A pod of {name} was deleted.", "evicted", machines
+        )
+    limit_s = pods[0]["spec"].get("activeDeadlineSeconds")
+    ends_at = limit_s and limit_s + min(_seconds(pod["status"]["startTime"]) for pod in pods)
+    return Allocation(name, claim, "running", submitted_at, "", None, machines, limit_s, ends_at)
+
+
+def _end(pod: Any) -> _End | None:
+    status, node = pod["status"], pod["spec"].get("nodeName")
+    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+    disruption = conditions.get("DisruptionTarget", {})
+    for sign in (disruption if disruption.get("status") == "True" else {}, status):
+        if cause := _CAUSES.get(sign.get("reason", "")):
+            return _End(f"on {node} was ended: {_said(sign)}", cause)
+    # A kubelet changes these two together. The controller that finds a node lost changes only the first.
+    if [conditions.get(name, {}).get("status") for name in ("Ready", "ContainersReady")] == ["False", "True"]:
+        return _End(f"is on {node}, which has stopped answering.", "node_failed")
+    if "deletionTimestamp" in pod["metadata"]:
+        return _End("was deleted.", "evicted")
+    for container in _containers(pod):
+        state = container["state"]
+        if state.get("waiting", {}).get("reason") in _HOPELESS:
+            return _End(f"can't start: {_said(state['waiting'])}", None)
+        if (ended := state.get("terminated", {})).get("exitCode"):
+            could_not_start = container in status.get("initContainerStatuses", []) or ended["exitCode"] < 129
+            return _End(f"has failed: {_said(ended)}", None if could_not_start else "allocation_ended")
+    if status.get("phase") in ("Succeeded", "Failed"):
+        return _End(f"has ended: {_said(status) or 'it was idle for release_after_s.'}", "allocation_ended")
+    return None
+
+
+def _is_running(pod: Any) -> bool:
+    containers = pod["status"].get("containerStatuses", [])
+    return bool(containers) and all("running" in container["state"] for container in containers)
+
+
+def _why_waiting(pod: Any) -> str:
+    signs = [
+        it
+        for it in pod["status"].get("conditions", [])
+        if (it["type"], it["status"]) == ("PodScheduled", "False")
+    ]
+    signs += [
+        container["state"]["waiting"] for container in _containers(pod) if "waiting" in container["state"]
+    ]
+    return _said(signs[0]) if signs else "Pending"
+
+
+def _machine(pod: Any) -> Machine:
+    job: Any = next((it for it in _containers(pod) if it["name"] == CONTAINER), {})
+    return Machine(
+        pod["spec"].get("nodeName", ""),
+        pod["status"].get("podIP", ""),
+        pod["metadata"]["name"],
+        job.get("imageID"),
+    )
+
+
+def _containers(pod: Any) -> list[Any]:
+    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def _said(sign: Any) -> str:
+    return ": ".join(filter(None, (sign.get("reason"), " ".join(sign.get("message", "").split())[-500:])))
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+# MERGED channel:
+# Running a command in a pod, with its streams as ordinary pipes.
+
+_STDIN, _STDOUT, _STDERR, _STATUS = range(4)
+_PROTOCOL = "v5.channel.k8s.io"
+"""The first that can close standard input, from Kubernetes 1.30."""
+
+
+@dataclass(frozen=True)
+class PodChannel:
+    api: Api
+    pod: str
+
+    @contextmanager
+    def __call__(self, arguments: Sequence[str]) -> Iterator[Pipe]:
+        (sent, stdin), (stdout, received) = os.pipe(), os.pipe()
+        is_ended, said = threading.Event(), list[str]()
+
+        def pump() -> None:
+            with (
+                os.fdopen(sent, "rb", 0) as source,
+                suppress(BrokenPipeError),
+                os.fdopen(received, "wb") as sink,
+            ):
+                try:
+                    self._pump(arguments, source, sink, is_ended, said)
+                except Exception as error:  # The websocket's library has errors of many kinds.
+                    said.append(str(error))
+
+        def explain() -> HostUnavailable:
+            text = " ".join("".join(said).split())
+            error = HostUnavailable if text.startswith("Handshake status 40") else HostUnreachable
+            return error(
+                f"{self.api.name}: the pod {self.pod} can't be reached: {text[-400:] or 'no answer'}"
+            )
+
+        threading.Thread(target=pump, daemon=True).start()
+        with suppress(BrokenPipeError), os.fdopen(stdin, "wb") as to_pod, os.fdopen(stdout, "rb") as from_pod:
+            try:
+                yield Pipe(to_pod, from_pod, is_ended.set, explain)
+            finally:
+                is_ended.set()
+
+    def _pump(
+        self,
+        arguments: Sequence[str],
+        source: IO[bytes],
+        sink: IO[bytes],
+        is_ended: threading.Event,
+        said: list[str],
+    ) -> None:
+        """In one thread, because a TLS connection can't be read and written from two."""
+        from kubernetes.stream.ws_client import WSClient
+
+        query = {"container": CONTAINER, "command": [*INTERPRETER, *arguments]}
+        url = self.api.url(
+            f"{self.api.pods}/{self.pod}/exec", query | dict.fromkeys(("stdin", "stdout", "stderr"), "true")
+        )
+        headers = self.api.headers() | {"sec-websocket-protocol": _PROTOCOL}
+        pod = WSClient(self.api.configuration, "ws" + url.removeprefix("http"), headers, False, binary=True)
+        waiting = select.poll()
+        for stream in (source, pod.sock.sock):
+            waiting.register(stream, select.POLLIN)
+        try:
+            while pod.is_open() and not is_ended.is_set():
+                # What TLS has already decrypted doesn't show on the socket.
+                is_pending = getattr(pod.sock.sock, "pending", int)()
+                if source.fileno() in dict(waiting.poll(0 if is_pending else 1000)):
+                    if chunk := source.read(2**16):
+                        pod.write_channel(_STDIN, chunk)
+                    else:
+                        pod.close_channel(_STDIN)
+                        waiting.unregister(source)
+                said += (pod.read_channel(number).decode(errors="replace") for number in (_STDERR, _STATUS))
+                while output := pod.read_channel(_STDOUT):
+                    sink.write(output)
+                    sink.flush()
+                said[:] = filter(None, said)
+        finally:
+            pod.sock.shutdown()
+
+
+# MERGED scheduler:
+# Asking Kubernetes for pods. `include/kubernetes/rbac.yaml` has the rights that this needs.
+
+_CLAIM, _SIZE = "benchfleet/claim", "benchfleet/size"
+_GRACE_S = 10
+
+
+class KubernetesScheduler:
+    def __init__(self, name: str, entry: Host, cluster: Cluster) -> None:
+        assert entry.kubernetes is not None
+        self._entry, self._pool, self._api = entry, entry.kubernetes, Api(name, cluster)
+        self.identity = self._api.url(self._api.pods, {})
+
+    def allocations(self) -> list[Allocation]:
+        pods_by_allocation = defaultdict(list)
+        for pod in self._pods(ALLOCATION_LABEL):
+            pods_by_allocation[pod["metadata"]["labels"][ALLOCATION_LABEL]].append(pod)
+        return [
+            allocation_of(name, claim, int(notes[_SIZE]), pods)
+            for name, pods in pods_by_allocation.items()
+            if (claim := Claim.parse((notes := pods[0]["metadata"].get("annotations", {})).get(_CLAIM, "")))
+        ]
+
+    def order(self, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
+        return {"size": request.nodes, "pod": pod_spec(self._entry, request, spec)}
+
+    def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
+        name = f"benchfleet-{key([claim.lane, claim.trial])}"
+        metadata = {
+            "labels": self._pool.labels | {ALLOCATION_LABEL: name},
+            "annotations": {_CLAIM: str(claim), _SIZE: str(order["size"])},
+        }
+        for rank in range(order["size"]):
+            pod = {"metadata": metadata | {"name": f"{name}-{rank}"}, "spec": apart(order["pod"], name)}
+            try:
+                with _unless(409):  # Another task was quicker.
+                    self._api.request("POST", self._api.pods, pod, fieldValidation="Strict")
+            except ApiRefused:
+                self._delete(name)
+                raise
+
+    def reclaim(self, allocation: Allocation, claim: Claim) -> None:
+        """The first pod speaks for all."""
+        path, change = (
+            f"{self._api.pods}/{allocation.id}-0",
+            {"metadata": {"annotations": {_CLAIM: str(claim)}}},
+        )
+        with _unless(404):  # The trial's first step then finds that its nodes have gone.
+            self._api.request("PATCH", path, change)
+
+    def release(self, allocation: Allocation) -> None:
+        self._delete(allocation.id, 0 if allocation.cause == "node_failed" else _GRACE_S)
+
+    def channel(self, allocation: Allocation, machine: Machine) -> PodChannel:
+        return PodChannel(self._api, machine.handle)
+
+    def nodes(self) -> list[str]:
+        selector = ",".join(f"{label}={value}" for label, value in self._pool.node_selector.items())
+        tolerated = {
+            self._pool.gpu_resource,
+            *(each.get("key") for each in self._pool.pod.get("tolerations", [])),
+        }
+        return [
+            node["metadata"]["name"]
+            for node in self._api.request("GET", "/api/v1/nodes", labelSelector=selector)["items"]
+            # A node that is cordoned or not ready has a taint that says so.
+            if all(
+                taint["effect"] == "PreferNoSchedule" or taint["key"] in tolerated or None in tolerated
+                for taint in node["spec"].get("taints", [])
+            )
+            and (
+                not self._pool.gpus_per_node
+                or node["status"]["allocatable"].get(self._pool.gpu_resource, "0") != "0"
+            )
+        ]
+
+    def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
+        images = {machine.image_id for machine in allocation.machines[: allocation.claim.node_count]}
+        evidence = f"The nodes ran different images under one name: {', '.join(sorted(map(str, images)))}."
+        remedy = "Name the image by its digest."
+        return [Finding(code="images_differ", verdict="suspect", evidence=evidence, remedy=remedy)] * (
+            len(images) > 1
+        )
+
+    def _pods(self, selector: str) -> list[Any]:
+        """By rank."""
+        pods = self._api.request("GET", self._api.pods, labelSelector=selector)["items"]
+        return sorted(pods, key=lambda pod: (len(name := pod["metadata"]["name"]), name))
+
+    def _delete(self, name: str, grace_s: int = _GRACE_S) -> None:
+        """Returns when the pods have gone, so that their names and GPUs are free."""
+        deadline_s, asked = time.monotonic() + grace_s + 5, set()
+        while pods := self._pods(f"{ALLOCATION_LABEL}={name}"):
+            # A pod whose node is dead never reports that it has stopped.
+            grace_s = grace_s if time.monotonic() < deadline_s else 0
+            if time.monotonic() > deadline_s + _GRACE_S:
+                raise HostUnreachable(f"{self._api.name}: the pods of {name} are deleted, but have not gone.")
+            for pod in (pod["metadata"]["name"] for pod in pods):
+                if (pod, grace_s) not in asked:
+                    asked.add((pod, grace_s))
+                    with _unless(404):
+                        self._api.request("DELETE", f"{self._api.pods}/{pod}", gracePeriodSeconds=grace_s)
+            time.sleep(0.3)
+
+
+@contextmanager
+def _unless(status: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiRefused as error:
+        if error.status != status:
+            raise

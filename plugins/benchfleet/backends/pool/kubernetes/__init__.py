@@ -1,1 +1,0 @@
-"""Kubernetes, through its official client. An allocation is one pod on each node."""

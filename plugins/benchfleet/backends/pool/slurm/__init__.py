@@ -1,1 +1,0 @@
-"""Slurm, through its own commands, here or on a login node."""

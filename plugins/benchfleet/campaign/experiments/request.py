@@ -1,0 +1,191 @@
+"""From what someone asks to an experiment's campaign."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from benchfleet.campaign.experiments.readings import directed_metric, experiment_of
+from benchfleet.errors import BadInput, BenchfleetError, suggest
+from benchfleet.schema.outcome import ExperimentKind
+from benchfleet.settings import Settings
+from benchfleet.suite.base import next_occurrence
+from benchfleet.suite.campaign import Campaign, CampaignRequest
+from benchfleet.suite.case import Case, names_used
+from benchfleet.suite.experiment import (
+    DEFAULT_MAX_TRIALS,
+    FIELD_PREFIX,
+    Experiment,
+    ExperimentRequest,
+    Side,
+    counterparts,
+)
+from benchfleet.suite.files import validate_block
+from benchfleet.suite.placeholders import denotes
+from benchfleet.suite.suite import Repository, Suite
+from benchfleet.trial.resources.base import Site
+from benchfleet.trial.resources.provide import fill_resource
+from benchfleet.trial.resources.repository import first_parent_commits
+from benchfleet.trial.secrets import redact
+
+Planner = Callable[[Suite, CampaignRequest], Campaign]
+
+
+def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
+    """None if a run's config leaves the experiments' fields empty."""
+    fields = {
+        name.removeprefix(FIELD_PREFIX).replace("-", "_"): value
+        for name, value in form.items()
+        if name.startswith(FIELD_PREFIX) and value not in ("", [])
+    }
+    return validate_block(fields, ExperimentRequest) if fields else None
+
+
+def plan_experiment(
+    settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
+) -> Campaign:
+    """A bisection has only its ends until `with_commits`."""
+    budget_s = asked.time_budget_s or suite.time_budget_s
+    suite = suite.model_copy(update={"each_node": False, "repetitions": 1, "time_budget_s": budget_s})
+    request = request.model_copy(update={"repetitions": None})
+    if asked.vary and (asked.resource or asked.good or asked.bad or asked.change or asked.between):
+        raise BadInput("ask for an A/B or for a bisection, not for both")
+    if asked.vary:
+        return _ab(suite, request, asked, plan)
+    if asked.change or asked.between:
+        return _between_nights(settings, suite, request, asked, plan)
+    if not (asked.resource and asked.good and asked.bad):
+        raise BadInput("an experiment needs `vary`, or `resource` with `good` and `bad`, or `change`")
+    campaign = plan(suite, request)
+    case = _case_to_bisect(_matching(campaign.cases, asked.where), suite, asked.resource)
+    return _with(
+        campaign, asked, "bisect", asked.resource, [Side(name=asked.good), Side(name=asked.bad)], [case]
+    )
+
+
+def with_commits(campaign: Campaign, values: dict[str, Any], site: Site) -> Campaign:
+    """`values` are those of the placeholders that depend on the machine."""
+    if (experiment := campaign.experiment) is None or experiment.kind != "bisect":
+        return campaign
+    case, name, (good, bad) = campaign.cases[0], experiment.varied, experiment.sides
+    resource = fill_resource(case.suite.resources[name], case.values | values)
+    assert isinstance(resource, Repository)
+    try:
+        commits = first_parent_commits(resource, good.name, bad.name, site)
+    except BenchfleetError as error:
+        raise type(error)(redact(f"resource {name}: {error}", site.secrets, resource)) from None
+    sides = [Side(name=commit, title=title, pins={name: {"commit": commit}}) for commit, title in commits]
+    return campaign.changed(experiment=experiment.model_copy(update={"sides": sides}))
+
+
+def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
+    """For resuming. The tests stay valid however long they go on, so the budget may grow."""
+    experiment = experiment_of(campaign)
+    most = max(asked.max_trials or 0, experiment.max_trials)
+    return campaign.changed(
+        experiment=experiment.model_copy(update={"max_trials": most}),
+        suite=campaign.suite.model_copy(
+            update={"time_budget_s": asked.time_budget_s or campaign.suite.time_budget_s}
+        ),
+    )
+
+
+def _ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
+    name, _, both = (asked.vary or "").partition("=")
+    if len(values := both.split(",")) != 2:
+        raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
+    first, second = (
+        plan(suite, request.model_copy(update={"variables": request.variables | {name: value}}))
+        for value in values
+    )
+    counterparts(first.cases, second.cases, name)  # Refuses cases that can't be paired.
+    readers = {job.name for job in first.suite.jobs if name in names_used(suite, job)}
+    if not (cases := [case for case in _matching(first.cases, asked.where) if case.job.name in readers]):
+        raise BadInput(f"vary: none of the jobs that run reads {name}, so both sides would be the same")
+    return _with(
+        first, asked, "ab", name, [Side(name=value, variables={name: value}) for value in values], cases
+    )
+
+
+def _between_nights(
+    settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
+) -> Campaign:
+    """The stored trials say which case it is, and where it runs."""
+    from benchfleet.campaign.experiments.confirm import StoredTrial, moved_repositories
+    from benchfleet.results.decisions import trials_around
+    from benchfleet.results.filters import Filter
+    from benchfleet.results.results import Results
+    from benchfleet.store.raw import Store
+    from benchfleet.store.warehouse.migrate import open_warehouse
+
+    results, trial_ids = Results.of(open_warehouse(settings), Store.of(settings)), asked.between
+    if trial_ids is None:
+        change, trial_ids = trials_around(results.select(Filter({"suite": [suite.name]})), asked.change or "")
+        asked = asked.model_copy(update={"metric": asked.metric or change.metric})
+    before, after = (StoredTrial.of(results, suite.name, trial_id) for trial_id in trial_ids)
+    own = {"jobs": [after.trial["job"]], "hosts": [after.trial["host"]], "variables": after.variables(suite)}
+    campaign = plan(suite, request.model_copy(update=own))
+    if not (cases := [case for case in campaign.cases if case.id == after.trial["case_id"]]):
+        raise BadInput(f"the suite no longer has the case of the trial {after.trial['trial_id']}")
+    good, bad = before.side(cases[0]), after.side(cases[0])
+    more: dict[str, Any] = {"between": trial_ids}
+    if asked.between:
+        more["follows"] = bad.name
+        if suite.stop_at and after.started_at:  # The hosts are wanted back when the night ends.
+            night_ends_at = next_occurrence(suite.stop_at, after.started_at, suite.timezone)
+            campaign.deadline = min(night_ends_at, campaign.deadline or night_ends_at)
+        if not asked.resource:
+            return _with(campaign, asked, "confirm", "environment", [good, bad], cases, **more)
+    moved = [name for name in moved_repositories(good, bad) if asked.resource in (None, name)]
+    when = f"between {good.name} and {bad.name}"
+    if not moved:
+        raise BadInput(f"there is nothing to bisect: no commit of {asked.resource or 'the job'} came {when}")
+    if len(moved) > 1:
+        raise BadInput(f"{' and '.join(moved)} each moved {when}; choose one as the resource")
+    ends = [Side(name=side.pins[moved[0]]["commit"]) for side in (good, bad)]
+    return _with(campaign, asked, "bisect", moved[0], ends, cases, pins=bad.pins, **more)
+
+
+def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
+    repositories = [name for name, resource in suite.resources.items() if isinstance(resource, Repository)]
+    if name not in repositories:
+        raise BadInput(f"resource: the suite has no repository {name!r}; {suggest(name, repositories)}")
+    if not (users := [case for case in cases if name in case.resources]):
+        raise BadInput(f"resource: none of the jobs that run uses {name}")
+    if len(users) > 1:
+        raise BadInput(
+            f"{len(users)} cases use {name}, and a bisection runs one; choose it with --job and --where"
+        )
+    return users[0]
+
+
+def _matching(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
+    for name, _, text in (condition.partition("=") for condition in where):
+        cases = [case for case in cases if name in case.parameters and denotes(text, case.parameters[name])]
+        if not cases:
+            raise BadInput(f"where: no case is left with {name}={text}; `benchfleet plan` lists them")
+    return list(cases)
+
+
+def _with(
+    campaign: Campaign,
+    asked: ExperimentRequest,
+    kind: ExperimentKind,
+    varied: str,
+    sides: list[Side],
+    cases: Sequence[Case],
+    **more: Any,
+) -> Campaign:
+    if asked.metric:
+        directed_metric(campaign.suite, asked.metric)
+    given = {"threshold_pct": asked.fail_above_pct, "confidence_pct": asked.confidence_pct}
+    experiment = Experiment(
+        kind=kind,
+        varied=varied,
+        sides=sides,
+        case_ids=[case.id for case in cases],
+        metric=asked.metric,
+        max_trials=asked.max_trials or DEFAULT_MAX_TRIALS[kind],
+        **{name: value for name, value in given.items() if value is not None},
+        **more,
+    )
+    host = min(campaign.hosts, key=lambda name: campaign.why_closed(name, campaign.started_at) is not None)
+    return campaign.changed(experiment=experiment, hosts={host: campaign.hosts[host]})

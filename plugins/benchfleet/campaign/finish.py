@@ -1,0 +1,127 @@
+"""Ending a campaign: a measurement for each of its trials, and its outcome."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from benchfleet.campaign.dispatch import needed_trials
+from benchfleet.campaign.experiments.deciding import answer
+from benchfleet.campaign.storage import gather_measurement, write_campaign, write_outcome
+from benchfleet.clock import Clock
+from benchfleet.errors import BenchfleetError
+from benchfleet.ingest.batch import Batch
+from benchfleet.ingest.pipeline import Ingest
+from benchfleet.schema.measurement import Measurement, MeasurementRef
+from benchfleet.schema.outcome import HostProgress, Outcome, Stop
+from benchfleet.settings import Settings
+from benchfleet.store.raw import Store
+from benchfleet.suite.campaign import Campaign, Trial
+from benchfleet.trial.host.state import HostLock
+
+Refs = Callable[[Trial], MeasurementRef | None]
+CANCELLED = "The campaign was stopped before this trial's turn."
+NO_MEASUREMENT = "The trial's tasks ended without a measurement. Their logs in Airflow say why."
+
+
+@contextmanager
+def between_trials(settings: Settings, waits_for_lane: str = "") -> Iterator[None]:
+    """Validating and loading would disturb a trial on the same machine, so they take their turn on it.
+
+    Raises if the machine is kept by a lane whose name doesn't end in `waits_for_lane`.
+    """
+    lock = HostLock(settings.home / "host", Clock())
+
+    def check() -> None:
+        if (lease := lock.lease()) and not (lease.lane or "").endswith(waits_for_lane):
+            raise BenchfleetError(f"this machine is measuring {lease.trial_id}")
+
+    with lock.held(check=check):
+        yield
+
+
+def gather_all(
+    store: Store, campaign: Campaign, progress: Mapping[str, HostProgress], refs: Refs
+) -> list[Measurement]:
+    write_campaign(store, campaign)
+    measurements = []
+    for lane in campaign.lanes:
+        known = progress.get(lane, HostProgress())
+        for trial in needed_trials(campaign, lane, known):
+            ended = trial.position < known.next_position and trial.position not in known.waiting_for
+            why_not_run = NO_MEASUREMENT if ended else known.ended_early or CANCELLED
+            measurements.append(gather_measurement(store, trial, refs(trial), why_not_run))
+    return measurements
+
+
+def judge_finished_trials(
+    ingest: Ingest, trials: Sequence[Trial], refs: Refs, with_peers: bool = False
+) -> list[Measurement]:
+    """Trials of a campaign that goes on, which have ended, with their verdicts.
+
+    `with_peers` adds the loaded trials whose verdicts depend on these, or that these depend on.
+    """
+    measurements = [gather_measurement(ingest.store, trial, refs(trial), NO_MEASUREMENT) for trial in trials]
+    if trials:
+        measurements += ingest.earliest_peers(measurements) if with_peers else []
+        ingest.derive(batch := Batch.of_campaign(trials[0].campaign.id, measurements))
+        ingest.validate(batch)
+    return measurements
+
+
+def opening_outcome(campaign: Campaign) -> Outcome:
+    return Outcome(
+        campaign_id=campaign.id,
+        suite=campaign.suite.name,
+        started_at=campaign.started_at,
+        started_by=campaign.trigger,
+        seed=campaign.seed,
+        note=campaign.note,
+        planned_trials=campaign.trial_count,
+        experiment=campaign.experiment.kind if campaign.experiment else None,
+    )
+
+
+def closing_outcome(
+    store: Store,
+    campaign: Campaign,
+    progress: Mapping[str, HostProgress],
+    validated: Sequence[Measurement],
+    now: datetime,
+) -> Outcome:
+    outcome = opening_outcome(campaign)
+    outcome.finished_at, outcome.planned_trials = now, len(validated)
+    outcome.stops = [
+        _reviewed(stop, validated) for known in progress.values() for stop in known.stops.values()
+    ]
+    outcome.usable_trials = sum(trial.verdict != "rejected" for trial in validated)
+    if campaign.experiment:  # Its answer says what came of the trials that failed.
+        [lane] = campaign.lanes
+        outcome.answer = answer(campaign, progress.get(lane, HostProgress()), validated)
+        write_outcome(store, outcome)
+        return outcome
+    # Whoever drained a host knows that it won't run.
+    drained = {name for name, entry in campaign.hosts.items() if entry.drained}
+    expected = [trial for trial in validated if trial.host not in drained]
+    if cancelled := Counter(trial.status_reason for trial in expected if trial.status == "cancelled"):
+        outcome.unfinished = " ".join(f"{count} cancelled: {why}" for why, count in cancelled.most_common(3))
+    if not expected or 100 * outcome.usable_trials < campaign.suite.min_usable_pct * len(expected):
+        causes = Counter(
+            next(f"{f.code} ({f.evidence})" for f in trial.findings if f.verdict == "rejected")
+            for trial in validated
+            if trial.verdict == "rejected"
+        )
+        outcome.problem = (
+            f"Only {outcome.usable_trials} of {len(validated)} trials are usable, and the suite needs "
+            f"{campaign.suite.min_usable_pct:g}%. "
+        ) + "; ".join(f"{count} × {cause}" for cause, count in causes.most_common(3))
+    write_outcome(store, outcome)
+    return outcome
+
+
+def _reviewed(stop: Stop, validated: Sequence[Measurement]) -> Stop:
+    """The stop was decided between trials, before the expectations had their say."""
+    counted = (t for t in validated if (t.case_id, t.host, t.set_aside) == (stop.case_id, stop.host, None))
+    untrusted = sum(t.verdict != "trusted" and (t.repetition or 0) <= stop.repetitions for t in counted)
+    caveat = f" {untrusted} of its trials are not trusted, so the trusted ones may be less precise."
+    return stop.model_copy(update={"reason": stop.reason + caveat}) if untrusted else stop

@@ -1,0 +1,206 @@
+"""A campaign's raw files in the store: its records, its trials' measurements, and pruning old ones."""
+
+import gzip
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from benchfleet.errors import BadInput
+from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, MeasurementRef, Verdict
+from benchfleet.schema.outcome import Outcome
+from benchfleet.schema.raw_format import (
+    MEASUREMENT_FILE,
+    DamagedFile,
+    NewerFormat,
+    check_version,
+    decode,
+    from_summary,
+)
+from benchfleet.store.raw import Store, trial_key
+from benchfleet.suite.campaign import Campaign, Trial
+
+# MERGED records:
+# A campaign's own raw files.
+
+_ID = re.compile(r"(.+)-(\d{8}T\d{6})-[0-9a-f]{4}")
+
+
+class Validated(BaseModel):
+    """What validation hands to loading by XCom."""
+
+    key: str
+    sha256: str
+    outcomes: list[Outcome]
+
+
+def write_campaign(store: Store, campaign: Campaign) -> None:
+    store.write(f"campaigns/{campaign.id}/campaign.json", campaign.model_dump_json(indent=1).encode())
+
+
+def read_campaign(store: Store, campaign_id: str) -> Campaign:
+    try:
+        return Campaign.model_validate(_read_json(store, f"campaigns/{campaign_id}/campaign.json"))
+    except FileNotFoundError:
+        raise BadInput(f"the store has no campaign {campaign_id!r}; see the `campaigns` table") from None
+
+
+def campaign_starts(store: Store) -> dict[str, tuple[str, datetime]]:
+    """Each campaign's suite and start, as its id tells them, the newest first. Running ones are there too."""
+    matches = filter(None, map(_ID.fullmatch, store.children("campaigns")))
+    found = {it[0]: (it[1], datetime.fromisoformat(f"{it[2]}Z")) for it in matches}
+    return dict(sorted(found.items(), key=lambda item: item[1][1], reverse=True))
+
+
+def find_campaign(store: Store, suite: str, name: str) -> Campaign:
+    """To resume. `name` is its id, the id of one of its runs in Airflow, or `latest`."""
+    if store.children(f"campaigns/{name}"):
+        return read_campaign(store, name)
+    for campaign_id in (key for key, (of, _) in campaign_starts(store).items() if of == suite):
+        with suppress(BadInput, DamagedFile):
+            campaign = read_campaign(store, campaign_id)
+            if name == "latest" or name in (run.partition("/")[2] for run in campaign.runs):
+                return campaign
+    raise BadInput(
+        f"resume: the store has no campaign {name!r}, and none with that run id; see the `campaigns` table"
+    )
+
+
+def write_outcome(store: Store, outcome: Outcome) -> None:
+    content = {"format_version": FORMAT_VERSION} | outcome.model_dump(mode="json")
+    store.write(f"campaigns/{outcome.campaign_id}/outcome.json", json.dumps(content, indent=1).encode())
+
+
+def read_outcome(store: Store, campaign_id: str) -> Outcome:
+    return Outcome.model_validate(_read_json(store, f"campaigns/{campaign_id}/outcome.json"))
+
+
+def write_validated(store: Store, measurements: Sequence[Measurement], outcomes: list[Outcome]) -> Validated:
+    content = gzip.compress("\n".join(m.model_dump_json() for m in measurements).encode(), mtime=0)
+    sha256 = hashlib.sha256(content).hexdigest()
+    store.write(key := f"campaigns/{outcomes[0].campaign_id}/validated-{sha256[:8]}.jsonl.gz", content)
+    return Validated(key=key, sha256=sha256, outcomes=outcomes)
+
+
+def read_validated(store: Store, validated: Validated) -> list[Measurement]:
+    content = store.read(validated.key)
+    if hashlib.sha256(content).hexdigest() != validated.sha256:
+        raise DamagedFile(f"{store.uri(validated.key)} is damaged; clear the validate task")
+    return [Measurement.model_validate_json(line) for line in gzip.decompress(content).splitlines()]
+
+
+def _read_json(store: Store, key: str) -> Any:
+    try:
+        content = json.loads(store.read(key))
+        check_version(content["format_version"], store.uri(key))
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFile(f"{store.uri(key)} is damaged or cut short: {error}") from None
+    return content
+
+
+# MERGED gather:
+# One measurement for every planned trial, whatever became of it.
+
+_REBUILD = "Then run `benchfleet rebuild`."
+
+
+def gather_measurement(
+    store: Store, trial: Trial, ref: MeasurementRef | None, why_not_run: str
+) -> Measurement:
+    try:
+        return _read_measurement(store, trial, ref) or _never_ran(store, trial, why_not_run)
+    except (DamagedFile, NewerFormat) as error:
+        return unreadable_measurement(trial, error, store)
+
+
+def unreadable_measurement(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
+    """The file stays as it is, and none of its numbers is believed."""
+    measurement = trial.unmeasured("failed", None)
+    measurement.status, measurement.raw_uri = None, store.uri(trial_key(trial.campaign.id, trial.id))
+    measurement.findings.append(_raw_file_finding(error, "rejected"))
+    measurement.explain_nulls("Its raw file can't be read.")
+    return measurement
+
+
+def _read_measurement(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement | None:
+    """Where the store lacks the file that the host wrote, the summary in XCom stands in for it."""
+    try:
+        content = store.read(key := f"{trial_key(trial.campaign.id, trial.id)}/{MEASUREMENT_FILE}")
+        stored = decode(content, store.uri(key))
+        if ref is None or hashlib.sha256(content).hexdigest() == ref.sha256:
+            return stored
+        if ref.summary["status"] == "cancelled":  # A later run of the campaign has been here since.
+            return stored
+        # The store can still have the cancellation of a trial that was resumed since.
+        if stored.status != "cancelled":
+            raise DamagedFile(f"{ref.uri} is not the file that its host wrote: the checksum differs")
+    except FileNotFoundError:
+        if ref is None:
+            return None
+    except DamagedFile as error:
+        if ref is None:
+            raise
+        return _with(from_summary(ref), _raw_file_finding(error, "suspect"))
+    assert ref is not None
+    evidence = "The store doesn't have the trial's raw files, so its phases and epochs are missing."
+    remedy = f"The host sends them with its next trial, or on `benchfleet restore`. {_REBUILD}"
+    pending = Finding(code="raw_files_pending", verdict="trusted", evidence=evidence, remedy=remedy)
+    return _with(from_summary(ref), pending)
+
+
+def _never_ran(store: Store, trial: Trial, why: str) -> Measurement:
+    measurement = trial.unmeasured("cancelled", why)
+    measurement.explain_nulls("The trial never ran.")
+    store.write_measurement(measurement)
+    return measurement
+
+
+def _raw_file_finding(error: DamagedFile | NewerFormat, verdict: Verdict) -> Finding:
+    if isinstance(error, NewerFormat):
+        return Finding(
+            code="raw_file_newer", verdict=verdict, evidence=str(error), remedy=f"Upgrade. {_REBUILD}"
+        )
+    remedy = f"Restore the file from a back-up. {_REBUILD}"
+    return Finding(code="raw_file_damaged", verdict=verdict, evidence=str(error), remedy=remedy)
+
+
+def _with(measurement: Measurement, finding: Finding) -> Measurement:
+    measurement.findings.append(finding)
+    return measurement
+
+
+# MERGED retention:
+# Deleting old bulky files. Measurements are never deleted, so a rebuild still has the host's figures.
+
+log = logging.getLogger(__name__)
+BULKY_BYTES = 100_000
+_PRUNED_FILE = "pruned"
+
+
+def prune(store: Store, keep_days: float, now: datetime) -> None:
+    for campaign_id in store.children("campaigns"):
+        if _PRUNED_FILE in store.children(f"campaigns/{campaign_id}"):
+            continue
+        with suppress(FileNotFoundError, DamagedFile, NewerFormat):
+            finished_at = read_outcome(store, campaign_id).finished_at
+            if finished_at and now - finished_at > timedelta(days=keep_days):
+                _prune_campaign(store, campaign_id)
+
+
+def _prune_campaign(store: Store, campaign_id: str) -> None:
+    deleted = []
+    for trial_id in store.children(f"campaigns/{campaign_id}/trials"):
+        with suppress(FileNotFoundError, DamagedFile, NewerFormat):
+            files = store.read_measurement(campaign_id, trial_id).files
+            for name in (name for name, size_bytes in files.items() if size_bytes > BULKY_BYTES):
+                with suppress(FileNotFoundError):
+                    store.delete(key := f"{trial_key(campaign_id, trial_id)}/{name}")
+                    deleted.append(key)
+    store.write(f"campaigns/{campaign_id}/{_PRUNED_FILE}", "\n".join(deleted).encode())
+    log.info("Deleted %d bulky files of %s", len(deleted), campaign_id)

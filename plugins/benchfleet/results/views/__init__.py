@@ -1,0 +1,1 @@
+"""What the pages and Prometheus read from the warehouse, in bounded time and memory."""

@@ -1,1 +1,0 @@
-"""`benchfleet why`: what explains the difference between two trials."""

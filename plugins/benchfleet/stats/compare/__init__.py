@@ -1,0 +1,1 @@
+"""Comparing trials by one field, like with like."""

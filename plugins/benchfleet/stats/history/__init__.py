@@ -1,0 +1,1 @@
+"""Finding what changed in each case's nightly history."""

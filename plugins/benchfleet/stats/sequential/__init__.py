@@ -1,0 +1,1 @@
+"""Statistics that decide, between trials, whether to run another and which."""

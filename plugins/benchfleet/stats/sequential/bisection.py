@@ -1,0 +1,219 @@
+"""Bisecting under noise: the posterior of where the steps are, and the commit to run next."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from benchfleet.stats.groups import Floats, Ints
+from benchfleet.suite.experiment import DEFAULT_CONFIDENCE_PCT
+
+# MERGED levels:
+# How likely it is that a row of commits has no step, one or two, and where, given noisy trials of a few.
+#
+# The levels and the noise are unknown, and are integrated out. Any trial may be a stray that tells nothing.
+
+_PRIOR_OF_STEPS = (0.3, 0.55, 0.15)
+"""Of none, one and two."""
+_NOISES = np.geomspace(0.001, 0.3, 15)
+# Levels, and strays, are taken to be spread evenly over this many units of the metric's logarithm.
+_SPREAD = 0.4
+_STRAY_SHARE = 0.03
+_POINTS_PER_NOISE = 3
+_NEAR_POINTS = np.arange(-2 * _POINTS_PER_NOISE, 2 * _POINTS_PER_NOISE + 1)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Gap `g` has the commits after `tested[g]`, up to and with `tested[g + 1]`."""
+
+    tested: list[int]
+    none: float
+    one: Floats
+    """The chance that the only step is in each gap."""
+    two: Floats
+    """The same for each first and second gap."""
+    levels: Floats
+    """`levels[i, j]` is the level of `tested[i:j]`, if no step lies among them."""
+    noises: Floats
+    """The chance of each of the sizes of noise."""
+
+    @property
+    def in_gap(self) -> Floats:
+        """The chance of a step in each gap."""
+        chances: Floats = self.one + self.two.sum(0) + self.two.sum(1)
+        return chances
+
+    def doubt(self, commits: Sequence[int]) -> Floats:
+        """How much the hypotheses disagree about each commit's level, and so what its next trial tells."""
+        count = len(self.tested)
+        first, second, place = np.ogrid[1:count, 1:count, :count]
+        levels = self.levels - self.levels[0, count]
+        with_one = np.where(place < first, levels[0, first], levels[first, count])[:, 0]
+        later = np.where(place < second, levels[first, second], levels[second, count])
+        with_two = np.where(place < first, levels[0, first], later)
+        mean, square = (
+            np.interp(
+                commits, self.tested, self.one @ with_one**power + np.tensordot(self.two, with_two**power)
+            )
+            for power in (1, 2)
+        )
+        variance: Floats = square - mean**2
+        return variance
+
+    def chance_within(self, difference: float, limit: float, counts: tuple[int, int]) -> float:
+        """That two levels lie within `limit`, if so many trials of each put them `difference` apart."""
+        errors = _NOISES * math.sqrt(2 * sum(1 / count for count in counts))
+        within = [
+            (math.erf((limit - difference) / e) + math.erf((limit + difference) / e)) / 2 for e in errors
+        ]
+        return float(self.noises @ within)
+
+
+def step_posterior(values: Mapping[int, Sequence[float]]) -> Posterior:
+    """`values` has the logarithms that were measured at each commit's index, both ends included."""
+    tested = sorted(values)
+    count, widths = len(tested), np.diff(tested) / (tested[-1] - tested[0])
+    trials = np.concatenate([values[commit] for commit in tested])
+    edges = np.cumsum([0, *(len(values[commit]) for commit in tested)])
+    starts, stops = np.triu_indices(count + 1, 1)
+    shape = len(_NOISES), count + 1, count + 1
+    evidence, levels = np.full(shape, -np.inf), np.zeros(shape)
+    for index, noise in enumerate(_NOISES):
+        fit = _fit_stretches(trials, edges[starts], edges[stops], noise)
+        evidence[index, starts, stops], levels[index, starts, stops] = fit
+
+    before, after = evidence[:, 0, 1:count], evidence[:, 1:count, count]
+    # Two steps in one gap look like one until the gap is split.
+    of_one = _PRIOR_OF_STEPS[1] * widths + _PRIOR_OF_STEPS[2] * widths**2
+    of_two = 2 * _PRIOR_OF_STEPS[2] * np.outer(widths, widths)
+    logs = (
+        evidence[:, 0, count] + math.log(_PRIOR_OF_STEPS[0]),
+        before + after + np.log(of_one),
+        before[:, :, None] + evidence[:, 1:count, 1:count] + after[:, None, :] + np.log(of_two),
+    )
+    highest = max(part.max() for part in logs)
+    none, one, two = (np.exp(part - highest) for part in logs)
+    noises = none + one.sum(1) + two.sum((1, 2))
+    total = noises.sum()
+    return Posterior(
+        tested,
+        float(none.sum() / total),
+        one.sum(0) / total,
+        two.sum(0) / total,
+        np.tensordot(noises / total, levels, 1),
+        noises / total,
+    )
+
+
+def _fit_stretches(trials: Floats, starts: Ints, stops: Ints, noise: float) -> tuple[Floats, Floats]:
+    """For each stretch of the trials: the log likelihood that it has one level, and that level's mean."""
+    spacing = noise / _POINTS_PER_NOISE
+    # Levels that are far from every trial add nothing to the integral.
+    points = spacing * np.unique(np.round(trials / spacing)[:, None] + _NEAR_POINTS)
+    density = _exp(-0.5 * ((trials[:, None] - points) / noise) ** 2) / (noise * math.sqrt(2 * math.pi))
+    running = np.zeros((len(trials) + 1, len(points)))
+    np.log((1 - _STRAY_SHARE) * density + _STRAY_SHARE / _SPREAD).cumsum(0, out=running[1:])
+    logs = running[stops] - running[starts]
+    highest = logs.max(1)
+    weights = _exp(logs - highest[:, None])
+    totals = weights.sum(1)
+    return highest + np.log(totals * spacing / _SPREAD), weights @ points / totals
+
+
+def _exp(logs: Floats) -> Floats:
+    """What would underflow is slow to work out, and adds nothing."""
+    return np.exp(np.maximum(logs, -50))
+
+
+# MERGED bisection:
+# Bisecting under noise: which commit to run next, and when the trials so far name the step.
+
+LEAST_STEP = math.log(1.01)
+"""Ends that are closer than this don't differ."""
+# One trial can be a stray, or have failed by chance.
+_FEWEST_TRIALS = 2
+_ENDS_MAY_BE_EQUAL = 0.2
+# Ruling out a small second step at the full confidence would take half as many trials again.
+_SECOND_STEP_IS_UNLIKELY = 0.15
+
+Ending = Literal["found", "two_steps", "no_step", "end_fails"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """It came with one of the commits from `first` to `last`. All but the last of them fail."""
+
+    first: int
+    last: int
+    probability: float
+    size: float
+    """The logarithm of the level after it over the level before."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """It has either an `ending` or a `next_commit`."""
+
+    ending: Ending | None = None
+    next_commit: int | None = None
+    steps: list[Step] = field(default_factory=list)
+    """The likeliest so far. Empty until the ends are known to differ."""
+    probabilities: list[float] = field(default_factory=list)
+    """For each commit, that it brought a step. Empty until both ends have been measured."""
+
+
+def search(
+    count: int,
+    values: Mapping[int, Sequence[float]],
+    failures: Mapping[int, int],
+    confidence: float = DEFAULT_CONFIDENCE_PCT / 100,
+) -> Search:
+    """Commit 0 is the good end. `values` are logarithms, and `failures` count each commit's failed trials."""
+    values = {commit: measured for commit, measured in values.items() if measured}
+    broken = {commit: failed for commit, failed in failures.items() if failed and commit not in values}
+    ends = (0, count - 1)
+    if any(broken.get(end, 0) >= _FEWEST_TRIALS for end in ends):
+        return Search("end_fails")
+    next_end = min(ends, key=lambda end: len(values.get(end, ())))
+    if len(values.get(next_end, ())) < _FEWEST_TRIALS:
+        return Search(next_commit=next_end)
+
+    known = step_posterior(values)
+    widths = np.diff(known.tested)
+    probabilities = [0.0, *np.repeat(known.in_gap / widths, widths).tolist()]
+    if known.none > _ENDS_MAY_BE_EQUAL:
+        if _chance_that_ends_agree(known, values) >= confidence:
+            return Search("no_step", probabilities=probabilities)
+        return Search(next_commit=next_end, probabilities=probabilities)
+
+    steps = _likeliest_steps(known)
+    is_narrowed = all(commit in broken for step in steps for commit in range(step.first, step.last))
+    is_counted = known.two.sum() <= _SECOND_STEP_IS_UNLIKELY or known.two.sum() >= confidence
+    if not (is_narrowed and is_counted and min(step.probability for step in steps) >= confidence):
+        runnable = [commit for commit in range(count) if commit not in broken]
+        return Search(None, runnable[int(known.doubt(runnable).argmax())], steps, probabilities)
+    for commit in (commit for step in steps for commit in range(step.first - 1, step.last + 1)):
+        if (broken.get(commit) or len(values[commit])) < _FEWEST_TRIALS:
+            return Search(None, commit, steps, probabilities)
+    return Search("found" if len(steps) == 1 else "two_steps", None, steps, probabilities)
+
+
+def _chance_that_ends_agree(known: Posterior, values: Mapping[int, Sequence[float]]) -> float:
+    good, bad = (len(values[known.tested[end]]) for end in (0, -1))
+    return known.chance_within(known.levels[-2, -1] - known.levels[0, 1], LEAST_STEP, (good, bad))
+
+
+def _likeliest_steps(known: Posterior) -> list[Step]:
+    if known.two.sum() > known.one.sum():
+        gaps = [int(gap) for gap in np.unravel_index(known.two.argmax(), known.two.shape)]
+    else:
+        gaps = [int(known.in_gap.argmax())]
+    edges = [0, *(gap + 1 for gap in gaps), len(known.tested)]
+    sizes = np.diff(known.levels[edges[:-1], edges[1:]])
+    return [
+        Step(known.tested[gap] + 1, known.tested[gap + 1], float(known.in_gap[gap]), float(size))
+        for gap, size in zip(gaps, sizes, strict=True)
+    ]

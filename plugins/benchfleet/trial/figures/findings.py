@@ -1,0 +1,220 @@
+"""The findings that are facts about a trial, each with its verdict and remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from benchfleet.schema.measurement import Finding, Verdict
+from benchfleet.schema.record import GpuRecord, ParseStats, Record
+from benchfleet.trial.figures.job_report import RUNNING_TOTAL, JobReport
+from benchfleet.trial.figures.reported_rates import RATE_KEYS
+from benchfleet.trial.figures.timeline import Timeline
+
+# MERGED incidents:
+# Findings that are facts. Those that are a matter of degree are expectations, which users edit.
+
+_HARMLESS_PAUSE_SHARE = 0.01
+# A busy host can hold the supervisor up for a moment. That is harmless unless the job is short.
+_BRIEF_PAUSE_S = 2.0
+_HARMLESS_BRIEF_PAUSE_SHARE = 0.1
+
+FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
+    "stranger_on_gpu": ("suspect", "Reserve the host, or give the job GPUs that nobody else uses."),
+    "gpu_processes_unknown": ("suspect", "Give a containerised worker the host's PIDs (`pid: host`)."),
+    "gpu_unused": ("rejected", "Check that the framework and the driver match. A CPU job needs `gpus: 0`."),
+    "gpu_idle": ("suspect", "Set `gpus` to the number that the job really uses."),
+    "gpu_shared": ("suspect", "Give the job the whole board: turn MIG off, or ask for all of its GPUs."),
+    "gpu_setting_changed": ("suspect", "Find what else on the host sets power limits or clocks."),
+    "gpu_error": ("suspect", "Look the error up in the vendor's manual, and drain the host if it returns."),
+    "gpu_unreadable": ("suspect", "Repair the GPU driver, or set `gpus: 0` for a CPU job."),
+    "energy_counter_fault": (
+        "suspect",
+        "The energy is integrated power. Check whether the driver was reloaded.",
+    ),
+    "rapl_wrap_lost": ("trusted", "Check that max_energy_range_uj is readable, and what resets RAPL."),
+    "sampler_failed": ("rejected", "Check the host's free disk, and the task's log."),
+    "host_not_tuned": ("suspect", "Allow it in the host's fleet entry, and run `benchfleet doctor` there."),
+    "tuning_lost": ("suspect", "Allow gpu_persistence, and find what else on the host changes settings."),
+    "suspended": ("suspect", "Don't suspend a measurement, its job or its machine."),
+    "exit_unseen": ("rejected", "Don't suspend a measurement. Run it again."),
+    "background_ended": ("trusted", "Start what the job needs from its own command, or as a service."),
+    "not_prepared": ("suspect", "Raise the host's restore_after_s, and clear a trial's whole run."),
+    "phases_unplaced": ("suspect", "Add `monotonic_s` or `time` to the job's lines, and flush them."),
+    "unreadable_report": ("trusted", "Correct what the job prints, or choose another parser."),
+    "work_unreadable": ("suspect", "Correct what the job prints, or the parser's pattern."),
+    "job_restarted": ("suspect", "Run one attempt of one model in a job, and start it with an empty log."),
+    "several_ranks": ("suspect", "Print from one rank for all. Each rank's count was added as its own."),
+    "running_total": ("suspect", "Report as `samples` only those since the report before."),
+    "not_training_alone": ("suspect", "Train for longer with the progress bar on, or use the probe."),
+    "batch_ramping": ("suspect", "Train at the full batch for longer, or turn the ramp off."),
+    "no_throughput": ("trusted", "Give the job that parser, or `probe: true` for PyTorch, JAX or Keras."),
+    "wrong_results": ("rejected", "Check the GPUs, their links and the library's version."),
+    "target_doubtful": ("suspect", "Train from the start, and report `accuracy` only on held-out data."),
+    "training_accuracy": ("trusted", "Give the job validation data, with accuracy among its metrics."),
+    "loss_diverged": ("trusted", "Lower the learning rate if the model is meant to learn."),
+    "too_many_metrics": ("trusted", "Print fewer, or declare those that matter in the suite's `metrics`."),
+    "steps_unseen": ("trusted", "Check the job's `mode`, and let its Python keep its PYTHONPATH."),
+    "steps_paused": ("trusted", "Use longer epochs, or fewer checkpoints, if the whole run's speed matters."),
+    "pauses_counted": ("trusted", "Evaluate or save less often, if the speed of training alone matters."),
+    "steps_drifted": ("trusted", "Look at the steps on the trial's page. Rates are the mean of them all."),
+    "several_models": ("trusted", "Give each model a job of its own."),
+    "recompiling": ("trusted", "Keep shapes the same, or compile for dynamic ones."),
+    "memory_leak": ("trusted", "Look for what each step keeps, such as a list of tensors or their graphs."),
+    "exit_forced": ("trusted", "Check what the job was writing, and stop its threads in a `finally` block."),
+    "steps_imprecise": ("trusted", "Raise stop_within_pct, or let the job take more steps."),
+    "slow_rank": ("trusted", "Look at that rank's GPU, its loader, and its share of the work."),
+    "inspection_failed": ("trusted", "State flops_per_step. The step times stand."),
+    "output_cut": ("trusted", "Raise output_limit_mb, or free some disk."),
+    "files_not_kept": ("trusted", "Check the job's `keep`, or raise keep_limit_mb."),
+    "node_missing": ("suspect", "Check that node's disk, and whether someone else collects from it."),
+    "several_nodes": ("trusted", "Print from one node, and give figures for the whole job."),
+    "nodes_disagree": ("suspect", "Print from one node, and count the samples of all the nodes."),
+    "after_failed": ("trusted", "Read hooks.log. The next trial may meet what this one left."),
+}
+
+
+def make_finding(code: str, evidence: str) -> Finding:
+    verdict, remedy = FINDING_KINDS[code]
+    return Finding(code=code, verdict=verdict, evidence=evidence, remedy=remedy)
+
+
+def unseen_exit(record: Record) -> Finding | None:
+    """Every figure depends on when the job ended, so with this finding there are none."""
+    if record.exit_late_s <= _HARMLESS_PAUSE_SHARE * record.duration_s:
+        return None
+    span = f"{max(record.duration_s - record.exit_late_s, 0):.1f} to {record.duration_s:.1f} s"
+    return make_finding("exit_unseen", f"The job ended while benchfleet was suspended, after {span}.")
+
+
+def findings_of_raw_files(record: Record, timeline: Timeline, progress: JobReport) -> Iterator[Finding]:
+    """Those that follow from the raw files. The host adds its own to the record."""
+    for card in record.gpus:
+        for code, evidence in (*_of_users(card, record), *_of_hardware(card, record)):
+            yield make_finding(code, f"GPU {card.index} {evidence}")
+    for card, energy in zip(record.meters, timeline.per_gpu):
+        if energy.counter_fault:
+            yield make_finding(
+                "energy_counter_fault", f"GPU {card.index} has a fault: {energy.counter_fault}"
+            )
+    brief_pause_s = min(_BRIEF_PAUSE_S, _HARMLESS_BRIEF_PAUSE_SHARE * record.duration_s)
+    if record.paused_s > max(brief_pause_s, _HARMLESS_PAUSE_SHARE * record.duration_s):
+        yield make_finding("suspended", f"For {record.paused_s:.1f} s, no sensor and no output was read.")
+    if record.job_was_stopped:
+        yield make_finding(
+            "suspended", "A signal stopped the job for a while, and that time counts as its own."
+        )
+    if why := progress.phases.why_unplaced:
+        yield make_finding("phases_unplaced", why)
+    yield from (
+        make_finding(*doubt) for doubt in findings_of_report(progress, record.heard, record.duration_s)
+    )
+
+
+def _of_users(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
+    strangers, unknown = card.pids.get("stranger"), card.pids.get("unknown")
+    if strangers:
+        yield "stranger_on_gpu", f"also ran process {_listed(strangers)}, which is not the job's."
+    # In a pod, a card that was idle when the job started can only have worked for the job.
+    if not (record.is_in_a_pod and card.began_unused):
+        yield from (("gpu_processes_unknown", evidence) for evidence in _unexplained(card))
+    was_opened = bool(card.pids.get("job") or unknown or card.unaccounted)
+    unseen = card.util_max_pct is None and card.lists_processes and not was_opened
+    if record.described.exit_code == 0 and (card.util_max_pct == 0 or unseen):
+        code = "gpu_unused" if record.asked_for_gpus and not was_opened else "gpu_idle"
+        yield code, "was never seen to work" + ("." if was_opened else ", and had no process of the job.")
+
+
+def _unexplained(card: GpuRecord) -> Iterator[str]:
+    if unknown := card.pids.get("unknown"):
+        yield f"ran process {_listed(unknown)}, which this worker can't see."
+    if not card.lists_processes and not card.lost:
+        yield "doesn't list its processes."
+    elif card.unaccounted:
+        yield card.unaccounted
+    elif card.util_max_pct and not any(card.pids.values()):
+        yield "was seen to work, and never listed a process."
+
+
+def _of_hardware(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
+    if card.has_mig_slices:
+        yield "gpu_shared", "is split into MIG slices, and its readings are of the whole card."
+    elif record.is_shared(card):
+        yield "gpu_shared", "shares its board, and the board's one power sensor, with a GPU outside the job."
+    for name, before in card.start_settings.items():
+        if (after := card.end_settings.get(name, before)) != before:
+            yield "gpu_setting_changed", f"began with {name} at {before}, and ended with {after}."
+    if card.uncorrected_ecc_errors:
+        yield "gpu_error", f"had {card.uncorrected_ecc_errors:.0f} uncorrected ECC errors."
+    if card.xids:
+        yield "gpu_error", f"reported Xid {_listed(sorted(set(card.xids)))}."
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:10]))
+
+
+# MERGED doubts:
+# Findings about what a job printed, for measured and imported trials alike.
+
+# Leaving out this share of the throughputs moves the median by at most one percentile.
+_HARMLESS_LOST_SHARE = 0.02
+
+
+def findings_of_report(
+    progress: JobReport, heard: ParseStats, duration_s: float | None
+) -> Iterator[tuple[str, str]]:
+    """Each finding's code and evidence."""
+    scores, throughput = progress.scores, progress.throughput(duration_s)
+    if count := heard.unreadable_lines:
+        yield (
+            "unreadable_report",
+            f"{count:,} reports were not read whole. The first: {heard.first_unreadable}",
+        )
+    if line := next(
+        (lost.first for key, lost in heard.lost.items() if _biases(key, lost.count, progress)), None
+    ):
+        yield (
+            "work_unreadable",
+            f"A figure rests on the reports that could be read. This one couldn't: {line}",
+        )
+    if progress.fault:
+        yield "wrong_results", progress.fault
+    if evidence := progress.restart:
+        yield "job_restarted", evidence
+    if evidence := progress.shared_counting:
+        yield "several_ranks", evidence
+    if progress.has_running_total:
+        yield "running_total", RUNNING_TOTAL
+    if throughput and throughput.caveat:
+        yield "not_training_alone", throughput.caveat
+    if progress.unfinished_ramp:
+        yield "batch_ramping", progress.unfinished_ramp
+    if scores.converged and progress.resumed_at_epoch:
+        yield "target_doubtful", f"The job began at epoch {progress.resumed_at_epoch}, as if it had resumed."
+    if scores.may_have_reached_on_training_data:
+        yield (
+            "target_doubtful",
+            "The accuracy that met the target was printed in training, not in evaluation.",
+        )
+    if scores.reached_against_validation:
+        yield "target_doubtful", "Validation missed the target. What met it may be on the training data."
+    if scores.is_training_accuracy:
+        yield "training_accuracy", "The job reported no accuracy that is known to be on held-out data."
+    if scores.loss_diverged:
+        yield "loss_diverged", "The job's last loss was not a finite number."
+
+
+def _biases(key: str, lost_count: int, progress: JobReport) -> bool:
+    """Whether the trial has a figure that the lost values of this key could have changed."""
+    counted, scores = progress.counted_throughputs.count, progress.scores
+    has_work = bool(progress.marks or progress.samples or counted)
+    has_score = scores.accuracy is not None or scores.converged is not None
+    if key == "throughput":
+        return counted > 0 and not progress.has_final and lost_count > _HARMLESS_LOST_SHARE * counted
+    if key in ("accuracy", "clock", "converged"):
+        return has_score
+    if key in RATE_KEYS:
+        return key == "tokens" and progress.rates.counts_tokens
+    if key in ("loss", "epoch", "step", "framework_version", "monotonic_s", "time", "metrics"):
+        return False
+    return has_work or (key == "unknown" and has_score)

@@ -1,1 +1,0 @@
-"""The steps before a job: provisioning and the cooldown."""

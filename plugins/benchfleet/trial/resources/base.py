@@ -1,0 +1,203 @@
+"""What every kind of resource uses: its context, the running of commands, and the cache."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from uuid import uuid4
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from benchfleet.atomic import write_atomically
+from benchfleet.errors import BenchfleetError
+from benchfleet.schema.measurement import Action
+from benchfleet.schema.raw_format import sha256_of
+from benchfleet.suite.base import digest
+from benchfleet.suite.fleet import Host
+from benchfleet.trial.launch.base import TRIAL_ID_VARIABLE
+from benchfleet.trial.launch.docker import DockerClients
+from benchfleet.trial.secrets import Secrets
+
+# MERGED site:
+# Where resources are made, and what came of making them.
+
+
+@dataclass(frozen=True)
+class Site:
+    home: Path
+    entry: Host
+    campaign_id: str
+    trial_id: str
+    suite_dir: Path
+    env: Mapping[str, str]
+    """The whole environment of git, pip and build steps."""
+    secrets: Secrets
+    docker: DockerClients
+    registry_login: Callable[[str], tuple[str, str]] | None = None
+    """A Connection's user and password, for a private image where there is no Docker engine."""
+
+
+@dataclass(frozen=True)
+class ReadyResource:
+    """One resource, ready."""
+
+    value: str
+    detail: str
+    reused: bool
+    image_digest: str | None = None
+    commit: str | None = None
+    packages: dict[str, str] | None = None
+
+
+class Provided(BaseModel):
+    values: dict[str, str] = {}
+    """Each resource's placeholder."""
+    image_id: str | None = None
+    image_digest: str | None = None
+    """`sha256:…` in its registry. An image that was built or loaded on the host has only an id."""
+    commits: dict[str, str] = {}
+    packages: dict[str, dict[str, str]] = {}
+    actions: list[Action] = []
+
+
+# MERGED commands:
+# Running git, pip and build steps.
+
+LAST_LINES = 15
+_KEPT_BYTES = 2**20
+_NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+
+
+def run(command: Sequence[str | Path], site: Site, cwd: Path, timeout_s: float | None = None) -> str:
+    """Returns the end of its standard output. Nothing that it started is left in its process group."""
+    shown = shlex.join(map(str, command))
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env={**site.env, **_NO_PROMPTS, TRIAL_ID_VARIABLE: site.trial_id},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise BenchfleetError(f"`{shown}` can't start: {error.filename}: {error.strerror}") from None
+        try:
+            if process.wait(timeout_s) == 0:
+                return _end_of(stdout)
+            ending = f"exited with {process.returncode}"
+        except subprocess.TimeoutExpired:
+            ending = f"took over {timeout_s:g} s"
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        lines = [line for file in (stdout, stderr) for line in _end_of(file).splitlines()[-LAST_LINES:]]
+        raise BenchfleetError("\n".join([f"`{shown}` {ending}", *lines]))
+
+
+def _end_of(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
+    return file.read().decode(errors="replace").strip()
+
+
+# MERGED cache:
+# Folders that are made once for their inputs, and are either whole or not used.
+#
+# resources/NAME/KEY/ATTEMPT/ is the folder, and resources/NAME/KEY/made names the attempt that finished.
+
+KEEP_UNUSED_S = 14 * 86_400
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The versions of one resource."""
+
+    home: Path
+    name: str
+    salt: Any = None
+    """What every version depends on besides its own inputs."""
+
+    def key(self, inputs: Any) -> str:
+        return digest([self.salt, inputs])
+
+    def folder(
+        self, inputs: Any, make: Callable[[Path], None], intact: Callable[[Path], bool] = Path.is_dir
+    ) -> tuple[Path, bool]:
+        """The folder, and whether it was there already."""
+        versions = self.home / "resources" / self.name
+        version = versions / self.key(inputs)
+        marker = version / "made"
+        versions.mkdir(parents=True, exist_ok=True)
+        with FileLock(versions / ".lock"):
+            if marker.exists() and intact(folder := version / marker.read_text()):
+                marker.touch()
+                return folder, True
+            marker.unlink(missing_ok=True)
+            _remove_unused(versions)
+            # Made in place, since builds embed their path, and in a new one, which no orphan writes to.
+            folder = version / uuid4().hex[:8]
+            folder.mkdir(parents=True)
+            make(folder)
+            os.sync()  # Or a power cut could leave the marker without the files.
+            write_atomically(marker, folder.name.encode())
+            return folder, False
+
+    def contents_of(self, path: Path, counts: Callable[[Path], bool] = lambda _: True) -> str:
+        """Of a file, or of what counts in a folder."""
+        if self.holds(path):
+            return str(path)
+        path = path.resolve()
+        found = [path] if path.is_file() else path.rglob("*")
+        return self.contents(path, (each for each in found if counts(each.relative_to(path))))
+
+    def contents(self, root: Path, paths: Iterable[Path]) -> str:
+        """A digest of files' names, modes and bytes. They are read again only if one was touched."""
+        holds_home = self.home.is_relative_to(root)
+        states = {
+            path: path.lstat()
+            for path in sorted(paths)
+            if not (holds_home and path.is_relative_to(self.home))
+        }
+        touched = [(path, state.st_ino, state.st_size, state.st_ctime_ns) for path, state in states.items()]
+        memo = self.home / "resources" / ".contents" / digest(root)
+        with suppress(FileNotFoundError):
+            known, found = memo.read_text().split()
+            if known == digest(touched):
+                return found
+        found = digest([(path.relative_to(root), states[path].st_mode, _bytes_of(path)) for path in states])
+        # A file can change twice within one tick of the file system's clock.
+        if all(time.time() - state.st_ctime > 2 for state in states.values()):
+            write_atomically(memo, f"{digest(touched)} {found}".encode())
+        return found
+
+    def holds(self, path: Path) -> bool:
+        """Such a path names its own inputs, so its contents needn't be read."""
+        return path.is_relative_to(self.home / "resources")
+
+
+def _bytes_of(path: Path) -> str | None:
+    if path.is_symlink():
+        return str(path.readlink())
+    return sha256_of(path) if path.is_file() else None
+
+
+def _remove_unused(versions: Path) -> None:
+    for version in versions.glob("[!.]*"):
+        marker = version / "made"
+        if not marker.exists() or time.time() - marker.stat().st_mtime > KEEP_UNUSED_S:
+            marker.unlink(missing_ok=True)
+            shutil.rmtree(version, ignore_errors=True)

@@ -1,0 +1,134 @@
+"""A trial's own process on its host. It starts each step that is asked for, in a process of its own.
+
+Nobody is trusted to come back. When a step dies, the trial is cancelled or no next step comes, the keeper
+puts the host back itself. It holds the trial's secrets, so that they are never written down.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from benchfleet.settings import Settings
+from benchfleet.trial import steps
+from benchfleet.trial.launch.process import Orphans, end_families
+from benchfleet.trial.mailbox import Step, StepMailbox, StepResult, poll_interval_s
+from benchfleet.trial.node import Node
+from benchfleet.trial.spec import Confidential, TrialSpec
+
+_STOP_POLL_S = 0.5
+_PREPARATION_GRACE_S = 5
+_TERMINATED = "The trial's process was told to stop, as when its host shuts down."
+
+
+class TrialSupervisor:
+    def __init__(self, settings: Settings, desk: StepMailbox, confidential: Confidential) -> None:
+        self._settings, self._desk, self._confidential = settings, desk, confidential
+        self._is_terminated = False
+
+    def keep(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
+        step = self._desk.next_step()
+        assert step is not None
+        spec = self._spec(step)
+        spec.unmeasured("cancelled", None)  # Builds pydantic's validators once for all the steps.
+        if self._desk.has_begun(step):
+            self._repair(step, spec)
+        else:
+            if step != "restore" and self._node().is_kept_for(spec.id):
+                # An earlier keeper died, perhaps in a reboot, so its preparation may no longer hold.
+                self._fork(step, lambda node: steps.restore(node, spec.id))
+            self._take(step, spec)
+        while step != "restore":
+            step = self._next_step(spec) or "restore"
+            spec = self._spec(step) if self._desk.file(step, "asked").exists() else spec
+            self._take(step, spec)
+
+    def _next_step(self, spec: TrialSpec) -> Step | None:
+        """None when the trial is over, or has been given up."""
+        idle_since_s = time.monotonic()
+        if not self._node().is_kept_for(spec.id):
+            return None
+        while (
+            not self._stop_reason()
+            and (idle_s := time.monotonic() - idle_since_s) < spec.entry.restore_after_s
+        ):
+            if step := self._desk.next_step():
+                return step
+            time.sleep(poll_interval_s(idle_s / 10))
+        return None
+
+    def _take(self, step: Step, spec: TrialSpec) -> None:
+        # If the step is killed, its job's daemons come here.
+        orphans = Orphans() if step == "measure" else None
+        self._fork(step, lambda node: self._desk.end(step, steps.run(step, node, spec)))
+        if orphans:
+            end_families(orphans.processes)
+            orphans.close()
+        if self._desk.ending(step) is None:
+            self._repair(step, spec)
+
+    def _repair(self, step: Step, spec: TrialSpec) -> None:
+        reason = self._stop_reason()
+        self._fork(step, lambda node: self._desk.end(step, steps.repair(node, spec, reason)), may_stop=False)
+        if self._desk.ending(step) is None:
+            self._desk.end(
+                step, StepResult(ends_trial=True, problems=["The host was not put back: see the log."])
+            )
+
+    def _fork(self, step: Step, work: Callable[[Node], object], may_stop: bool = True) -> None:
+        """Returns when the process has ended, however it did."""
+        exit_seen, held_by_step = os.pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                self._work(step, work)
+            finally:
+                os._exit(0)
+        os.close(held_by_step)
+        stopped_s = None
+        while not select.select([exit_seen], [], [], _STOP_POLL_S)[0]:
+            if stopped_s is None and may_stop and step != "restore" and self._stop_reason():
+                stopped_s = time.monotonic()
+                os.kill(pid, signal.SIGTERM)
+            # A download or a build doesn't notice the signal. A measuring step has `after` commands to run.
+            elif stopped_s and step != "measure" and time.monotonic() - stopped_s > _PREPARATION_GRACE_S:
+                os.kill(pid, signal.SIGKILL)
+        os.close(exit_seen)
+        os.waitpid(pid, 0)
+
+    def _work(self, step: Step, work: Callable[[Node], object]) -> None:
+        node = self._node()
+        signal.signal(
+            signal.SIGTERM, lambda *_: setattr(node, "stop_reason", self._stop_reason() or _TERMINATED)
+        )
+        try:
+            with self._desk.file(step, "log").open("ab") as file:
+                os.dup2(file.fileno(), 1)
+                os.dup2(file.fileno(), 2)
+            logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stderr)
+            work(node)
+        except Exception:
+            traceback.print_exc()
+
+    def _node(self) -> Node:
+        return Node(self._settings, env={**os.environ, **self._confidential.variables}, echo=_echo)
+
+    def _spec(self, step: Step) -> TrialSpec:
+        asked = json.loads(self._desk.file(step, "asked").read_bytes())
+        return TrialSpec.model_validate(asked | {"confidential": self._confidential})
+
+    def _stop_reason(self) -> str | None:
+        return _TERMINATED if self._is_terminated else self._desk.stop_reason()
+
+
+def _echo(text: str) -> None:
+    with suppress(OSError):  # The disk may be full, and the job's output must still be read.
+        os.write(1, text.encode(errors="replace"))

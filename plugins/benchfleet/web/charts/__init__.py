@@ -1,1 +1,0 @@
-"""Figures for plotly.js, as plain data."""
