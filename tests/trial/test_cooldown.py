@@ -3,10 +3,11 @@ import math
 import pytest
 from pytest import approx
 
+from benchfleet.schema.record import Idle
 from benchfleet.suite.job import Cooldown
 from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait, idle_without_waiting
 from benchfleet.trial.host.state import RestLog
-from benchfleet.trial.node import Idle, Preparation
+from benchfleet.trial.node import Preparation
 from benchfleet.trial.sensors.gpu import GpuInfo, Health
 from benchfleet.trial.sensors.replay import Frame, ReplayGpu
 from tests.fakes.gpus import FakeClock

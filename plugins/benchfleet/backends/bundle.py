@@ -21,9 +21,6 @@ from benchfleet.errors import BadInput
 from benchfleet.settings import Settings
 from benchfleet.suite.files import MAX_FILE_BYTES, suite_files
 
-# MERGED bundle:
-# The host side, packed with its libraries for one Python and one kind of processor.
-
 log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
 _REQUIREMENTS = _PACKAGE / "trial/requirements.txt"
@@ -50,6 +47,9 @@ from benchfleet.trial.__main__ import main
 
 main([*python, folder], sys.argv[1:])
 """
+MAX_BYTES = 200_000_000
+MAX_FILES = 20_000
+_SUITE = re.compile(rb"""^jobs\s*:|^\{.*"jobs"\s*:""", re.MULTILINE)
 
 
 @cache
@@ -131,14 +131,6 @@ def unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
     """Unpacked by root, the files would otherwise go to whoever has this user's number there."""
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     return member
-
-
-# MERGED folders:
-# The folders that are copied to a remote host, and what of them is left out.
-
-MAX_BYTES = 200_000_000
-MAX_FILES = 20_000
-_SUITE = re.compile(rb"""^jobs\s*:|^\{.*"jobs"\s*:""", re.MULTILINE)
 
 
 def folder_manifest(folder: Path, settings: Settings, defined_in: Collection[Path] = ()) -> dict[str, str]:

@@ -38,9 +38,6 @@ from benchfleet.trial.host.state import attachments
 from benchfleet.trial.mailbox import Step, StepResult
 from benchfleet.trial.spec import TrialSpec
 
-# MERGED driver:
-# Taking one trial through its steps on any backend, through lost connections and restarted hosts.
-
 log = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
 _RECONNECT_EVERY_S = 2
@@ -148,10 +145,6 @@ class TrialDriver:
 
     def _patiently(self, call: Callable[[], Answer], stop: Callable[[], bool] = lambda: False) -> Answer:
         return retry_while_unreachable(call, self.spec.entry.down_after_s, stop)
-
-
-# MERGED collect:
-# Bringing a finished trial's folder from its host into the store.
 
 
 def collect(

@@ -16,11 +16,13 @@ from benchfleet.trial.host.state import RestLog
 from benchfleet.trial.node import Preparation
 from benchfleet.trial.sensors.gpu import Gpu, GpuLost, Health
 
-# MERGED card:
-# Watching one GPU while no job runs, to tell whether it is at rest.
-
 IDLE_READING_S = 0.4
 STEADY_FOR_S = 5.0
+POKE_INTERVAL_S = 0.1
+_SETTLED_FOR_S = 30.0
+_FULL_REST_S = 300.0
+_LEAST_POWER_MARGIN_W = 5
+_POWER_LINGERS_S = 5.0  # An H200 draws half as much again as its idle power for seconds after a job.
 
 
 @dataclass(frozen=True)
@@ -93,16 +95,6 @@ class IdleWatch:
     def _last(self, seconds: float) -> list[_Reading]:
         since_s = self._readings[-1].at_s - seconds
         return [r for r in self._readings if r.at_s >= since_s] if self._readings[0].at_s <= since_s else []
-
-
-# MERGED cooldown:
-# Waiting until a job's own GPUs are at rest.
-
-POKE_INTERVAL_S = 0.1
-_SETTLED_FOR_S = 30.0
-_FULL_REST_S = 300.0
-_LEAST_POWER_MARGIN_W = 5
-_POWER_LINGERS_S = 5.0  # An H200 draws half as much again as its idle power for seconds after a job.
 
 
 class CooldownWait:

@@ -30,20 +30,22 @@ from benchfleet.trial.launch.docker import docker_client, remove_containers
 from benchfleet.trial.launch.process import end_processes
 from benchfleet.trial.mailbox import RESERVE_FILE, Step, StepMailbox
 from benchfleet.trial.peers import Peers
-from benchfleet.trial.resources.provide import Provided
+from benchfleet.trial.resources.base import ProvidedResources
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuSystem
 from benchfleet.trial.sensors.selection import GpuSelection, open_gpus, select_gpus
 from benchfleet.trial.spec import Placement, TrialSpec
 
-# MERGED preparation:
-# What a trial's steps pass on to its measured run, through the host's lease.
+log = logging.getLogger(__name__)
+_HOST_COMMAND_TIMEOUT_S = 3600
+# Below torchrun's default ports, Kubernetes's node ports and those that Linux gives to outgoing connections.
+_MASTER_PORTS = range(20_000, 29_000, 2)
 
 
 class Preparation(BaseModel):
     provisioned: bool = False
     """By ProvisionHostOperator, so a restore follows."""
-    provided: Provided | None = None
+    provided: ProvidedResources | None = None
     batch_size: int | None = None
     """Where a rule chose it."""
     idle: dict[str, IdleReading] = {}
@@ -60,13 +62,6 @@ class Preparation(BaseModel):
         """A step that runs again replaces what it said before."""
         names = {action.action for action in actions}
         self.actions = [*(action for action in self.actions if action.action not in names), *actions]
-
-
-# MERGED node:
-# A machine as a trial's steps see it. Everything that touches the outside is passed in.
-
-log = logging.getLogger(__name__)
-_HOST_COMMAND_TIMEOUT_S = 3600
 
 
 @dataclass
@@ -207,13 +202,6 @@ class Node:
             return secrets.mask_text(str(error))
         said = secrets.mask(done.stderr or done.stdout).decode(errors="replace").strip()[-300:]
         return f"{command[0]} exited with {done.returncode}: {said}" if done.returncode else None
-
-
-# MERGED joining:
-# From a trial's placement to its placeholders, and to the meeting of its nodes.
-
-# Below torchrun's default ports, Kubernetes's node ports and those that Linux gives to outgoing connections.
-_MASTER_PORTS = range(20_000, 29_000, 2)
 
 
 def master_port(trial_id: str) -> int:

@@ -14,14 +14,17 @@ from typing import Any
 from benchfleet.errors import TrialNotRun
 from benchfleet.schema.measurement import Status
 
-# MERGED relay:
-# Rank 0 passes each node's lines on to every node, so that all hear the same things in the same order.
-
 ARRIVED, LEFT = "arrived", "left"
 GREETING_TIMEOUT_S = 10
 _LONGEST_LINE_BYTES = 4096
 # A node that has lost power sends nothing. After 15 s without an answer, the kernel ends its connection.
 _TCP_OPTIONS = {"NODELAY": 1, "KEEPIDLE": 5, "KEEPINTVL": 2, "KEEPCNT": 5, "USER_TIMEOUT": 15_000}
+ENDED = "ended"
+"""The last meeting of a step. A node that leaves before it has vanished."""
+_SECOND_HAND = "Ended because node "
+_FAILED = "failed"
+_STOPPING_TAKES_S = 15
+_POLL_S = 0.1
 
 
 def greeting(meeting: str, rank: int) -> bytes:
@@ -107,17 +110,6 @@ def _listen(address: str, port: int) -> socket.socket:
     has_ipv6 = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
     return socket.create_server(("", port), family=family, dualstack_ipv6=has_ipv6)
-
-
-# MERGED group:
-# A trial's nodes during one step, as one of them sees the others. A node that is alone never waits.
-
-ENDED = "ended"
-"""The last meeting of a step. A node that leaves before it has vanished."""
-_SECOND_HAND = "Ended because node "
-_FAILED = "failed"
-_STOPPING_TAKES_S = 15
-_POLL_S = 0.1
 
 
 def ended_because(node: str, how: str) -> str:

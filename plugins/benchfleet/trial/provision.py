@@ -22,9 +22,6 @@ from benchfleet.trial.resources.provide import provide
 from benchfleet.trial.sensors.gpu import Gpu, GpuLost
 from benchfleet.trial.spec import TrialSpec
 
-# MERGED provision:
-# Making a host ready for a trial.
-
 log = logging.getLogger(__name__)
 _STRANGER_POLL_S = 2
 
@@ -115,10 +112,6 @@ def _check_requirements(node: Node, trial: TrialSpec) -> None:
 
 def _version(text: str) -> list[int]:
     return [int(part) for part in text.split(".") if part.isdigit()]
-
-
-# MERGED batch_size:
-# A batch size that follows from the GPU's memory, worked out before the measured window.
 
 
 def choose_batch_size(rule: BatchRule, launcher: Launcher) -> tuple[int, str]:

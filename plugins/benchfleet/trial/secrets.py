@@ -10,12 +10,13 @@ from typing_extensions import Self
 
 from benchfleet.suite.job import Job
 
-# MERGED secrets:
-# Keeping a job's secrets out of everything that is stored.
-
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 # Masking "1" or "true" everywhere would garble the output and hide nothing.
 _SHORTEST_GUESSED_SECRET = 6
+_LOGIN = re.compile(r"(?<=://)([^/\s]+)@")
+_QUERY = re.compile(r"(://[^\s?]+)\?[^\s'\"]+")
+# A user's name alone can be a token, but masking "git" everywhere would garble the text.
+_SHORTEST_TOKEN = 8
 
 
 class Secrets:
@@ -46,15 +47,6 @@ def _telling_lines(value: str) -> list[str]:
     """Output is masked line by line. The braces of a JSON key file are no secret."""
     lines = [line.strip() for line in value.splitlines() if line.strip()]
     return [line for line in lines if len(line) >= _SHORTEST_GUESSED_SECRET] or lines
-
-
-# MERGED credentials:
-# Keeping what URLs carry out of everything that is stored.
-
-_LOGIN = re.compile(r"(?<=://)([^/\s]+)@")
-_QUERY = re.compile(r"(://[^\s?]+)\?[^\s'\"]+")
-# A user's name alone can be a token, but masking "git" everywhere would garble the text.
-_SHORTEST_TOKEN = 8
 
 
 def without_login(text: str) -> str:

@@ -19,10 +19,8 @@ from typing import IO, Any
 from benchfleet.settings import Settings
 from benchfleet.trial.mailbox import Step, StepMailbox, locked
 
-# MERGED remote:
-# The host's end of a remote backend: one request on standard input, and its answer on standard output.
-#
-# A request is a line of JSON, and so is an answer. A tar stream follows those of `put` and `fetch`.
+Manifest = Mapping[str, str]
+"""Each file's name, and a text that changes when the file does."""
 
 
 def serve(program: Sequence[str]) -> None:
@@ -121,13 +119,6 @@ class _Verbs:
 def _say(answer: Any) -> None:
     sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
     sys.stdout.buffer.flush()
-
-
-# MERGED copies:
-# A remote host's copies of the folders that a job names, such as its suite's.
-
-Manifest = Mapping[str, str]
-"""Each file's name, and a text that changes when the file does."""
 
 
 def manifest_of(copy: Path) -> Manifest:

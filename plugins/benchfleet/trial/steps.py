@@ -29,9 +29,6 @@ from benchfleet.trial.peers import ENDED, Peers
 from benchfleet.trial.provision import admit, make_ready, provision_host
 from benchfleet.trial.spec import TrialSpec
 
-# MERGED steps:
-# The steps of a trial. Each operator asks for one, and the trial's keeper runs it.
-
 log = logging.getLogger(__name__)
 _INTERRUPTED = "The trial's process died or was killed, as when its host restarts."
 _UNPREPARED = "The host was put back between two of the trial's steps, so its preparation no longer held."
@@ -201,10 +198,6 @@ def _masked(value: Any, mask: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_masked(item, mask) for item in value]
     return mask(value) if isinstance(value, str) else value
-
-
-# MERGED service:
-# What `doctor` and `restore` do on a host.
 
 
 def diagnose_host(settings: Settings, entry: Host) -> list[Check]:

@@ -11,7 +11,8 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet, Host
 from benchfleet.suite.suite import Suite
-from benchfleet.trial.resources.provide import Site, pin_resources, provide
+from benchfleet.trial.resources.base import ResourceContext
+from benchfleet.trial.resources.provide import pin_resources, provide
 from benchfleet.trial.secrets import Secrets
 
 
@@ -33,7 +34,9 @@ class Lab:
             "PIP_CONFIG_FILE": os.devnull,
             "GIT_ALLOW_PROTOCOL": "file:http",
         }
-        self.site = Site(folder, Host(), "", "trial", suite_dir, env, Secrets(["hunter2-token"]), no_engine)
+        self.site = ResourceContext(
+            folder, Host(), "", "trial", suite_dir, env, Secrets(["hunter2-token"]), no_engine
+        )
 
     def write(self, name, text):
         (path := self.site.suite_dir / name).parent.mkdir(parents=True, exist_ok=True)

@@ -21,8 +21,13 @@ from benchfleet.suite.base import digest
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
-# MERGED scheduler:
-# What a pool needs from a scheduler, and how it knows which allocations are its own.
+log = logging.getLogger(__name__)
+QUEUE_POLL_S = 10
+# An idle cluster grants a request at once, and then each second of polling would be dead time.
+_QUICK_POLL_S, _QUICK_FOR_S = 1, 20
+_PREPARATION_S = 120
+QUEUE_LOG_PREFIX = "Waiting in the queue"
+"""How a step's log begins each line that has the scheduler's reason."""
 
 
 def key(value: Any) -> str:
@@ -111,10 +116,6 @@ class Scheduler(Protocol):
         """What only the scheduler knows about a trial that has just ended there."""
 
 
-# MERGED listing:
-# One question to a scheduler answers everyone on this machine who is waiting for it.
-
-
 class _Answer(BaseModel):
     asked_at: float
     allocations: list[Allocation]
@@ -155,18 +156,6 @@ def reasons_for_waiting(home: Path, campaign_id: str) -> set[str]:
                 it.reason for it in listed if (it.state, it.claim.campaign) == ("waiting", key(campaign_id))
             }
     return reasons
-
-
-# MERGED allocations:
-# A pool's allocations: one for each lane, kept from trial to trial, and given back in time.
-
-log = logging.getLogger(__name__)
-QUEUE_POLL_S = 10
-# An idle cluster grants a request at once, and then each second of polling would be dead time.
-_QUICK_POLL_S, _QUICK_FOR_S = 1, 20
-_PREPARATION_S = 120
-QUEUE_LOG_PREFIX = "Waiting in the queue"
-"""How a step's log begins each line that has the scheduler's reason."""
 
 
 class Allocations:

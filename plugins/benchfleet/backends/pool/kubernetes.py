@@ -28,9 +28,6 @@ from benchfleet.suite.suite import Image
 from benchfleet.trial.resources.provide import fill_resource, image_name, pin_key, resources_of
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
-# MERGED pods:
-# The pod for one node of an allocation: the user's image, with a Python brought in beside the job.
-
 CONTAINER = "job"
 ALLOCATION_LABEL = "benchfleet/allocation"
 _VOLUME = "/benchfleet"
@@ -46,6 +43,30 @@ INTERPRETER = [
 ]
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _INIT_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+_CAUSES: dict[str, Interruption] = {
+    "PreemptionByScheduler": "preempted",
+    "Preempting": "preempted",
+    "EvictionByEvictionAPI": "evicted",
+    "TerminationByKubelet": "evicted",
+    "Evicted": "evicted",
+    "DeletionByTaintManager": "node_failed",
+    "DeletionByPodGC": "node_failed",
+    "NodeLost": "node_failed",
+    "DeadlineExceeded": "time_limit",
+}
+# The kubelet would try these again for ever.
+_HOPELESS = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "CreateContainerConfigError",
+)
+_STDIN, _STDOUT, _STDERR, _STATUS = range(4)
+_PROTOCOL = "v5.channel.k8s.io"
+"""The first that can close standard input, from Kubernetes 1.30."""
+_CLAIM, _SIZE = "benchfleet/claim", "benchfleet/size"
+_GRACE_S = 10
 
 
 def pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
@@ -190,30 +211,6 @@ def _merged(ours: Any, theirs: Any) -> Any:
     return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else deepcopy(theirs)
 
 
-# MERGED status:
-# An allocation's state, from the status of its pods.
-
-_CAUSES: dict[str, Interruption] = {
-    "PreemptionByScheduler": "preempted",
-    "Preempting": "preempted",
-    "EvictionByEvictionAPI": "evicted",
-    "TerminationByKubelet": "evicted",
-    "Evicted": "evicted",
-    "DeletionByTaintManager": "node_failed",
-    "DeletionByPodGC": "node_failed",
-    "NodeLost": "node_failed",
-    "DeadlineExceeded": "time_limit",
-}
-# The kubelet would try these again for ever.
-_HOPELESS = (
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "ErrImageNeverPull",
-    "CreateContainerConfigError",
-)
-
-
 class _End(NamedTuple):
     reason: str
     cause: Interruption | None
@@ -306,14 +303,6 @@ def _seconds(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
 
 
-# MERGED channel:
-# Running a command in a pod, with its streams as ordinary pipes.
-
-_STDIN, _STDOUT, _STDERR, _STATUS = range(4)
-_PROTOCOL = "v5.channel.k8s.io"
-"""The first that can close standard input, from Kubernetes 1.30."""
-
-
 @dataclass(frozen=True)
 class PodChannel:
     api: Api
@@ -386,13 +375,6 @@ class PodChannel:
                 said[:] = filter(None, said)
         finally:
             pod.sock.shutdown()
-
-
-# MERGED scheduler:
-# Asking Kubernetes for pods. `include/kubernetes/rbac.yaml` has the rights that this needs.
-
-_CLAIM, _SIZE = "benchfleet/claim", "benchfleet/size"
-_GRACE_S = 10
 
 
 class KubernetesScheduler:

@@ -23,9 +23,6 @@ from benchfleet.suite.job import VISIBILITY_VARIABLES, looks_secret
 from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
-# MERGED queue:
-# Reading what `squeue` prints.
-
 # The name comes last: those of the user's other jobs may hold anything.
 FIELDS = [
     "JobID",
@@ -60,6 +57,17 @@ _CAUSES_BY_REASON: dict[str, Interruption] = {
 _HOPELESS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|\w+NotAllowed|\w+PerJob\w*"
 )
+_CONTROLLER_IS_AWAY = re.compile(
+    "Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
+)
+_OF_AN_OUTER_JOB = re.compile("SLURM_(?!CONF|JWT|CLUSTERS)")
+_IN_SERVICE = ("idle", "allocated", "mixed", "completing", "planned", "reserved")
+# `srun` gets only the GPUs that it asks for. If it fails, the job lasts until a request has found out why.
+_SCRIPT = """#!/bin/sh
+{unless_given_gpus}
+srun --overlap --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit --export=ALL --mpi=none \\
+    ${{SLURM_GPUS_ON_NODE:+--gres=gpu:$SLURM_GPUS_ON_NODE}} sh -c {holder} || sleep 30
+"""
 
 
 def allocations_in(output: str) -> Iterator[Allocation]:
@@ -106,22 +114,6 @@ def hosts_in(hostlist: str) -> list[str]:
 def _numbers(ranges: str) -> Iterator[str]:
     for first, _, last in (each.partition("-") for each in ranges.split(",")):
         yield from (str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1))
-
-
-# MERGED scheduler:
-# Asking Slurm for nodes, as an ordinary user, and reaching them through `srun`.
-
-_CONTROLLER_IS_AWAY = re.compile(
-    "Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
-)
-_OF_AN_OUTER_JOB = re.compile("SLURM_(?!CONF|JWT|CLUSTERS)")
-_IN_SERVICE = ("idle", "allocated", "mixed", "completing", "planned", "reserved")
-# `srun` gets only the GPUs that it asks for. If it fails, the job lasts until a request has found out why.
-_SCRIPT = """#!/bin/sh
-{unless_given_gpus}
-srun --overlap --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit --export=ALL --mpi=none \\
-    ${{SLURM_GPUS_ON_NODE:+--gres=gpu:$SLURM_GPUS_ON_NODE}} sh -c {holder} || sleep 30
-"""
 
 
 class SlurmScheduler:

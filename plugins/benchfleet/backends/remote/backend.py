@@ -26,15 +26,16 @@ from benchfleet.trial.mailbox import Step, StepResult
 from benchfleet.trial.server import own_home
 from benchfleet.trial.spec import TrialSpec
 
-# MERGED call:
-# Talking to one command on a remote machine.
-
+log = logging.getLogger(__name__)
 _STOP_POLL_S = 0.25
 LONGEST_SILENCE_S = 120
 _LOAD = (
     "import sys; sys.path = list(filter(None, sys.path)); "  # The user's home may hold a json.py.
     'exec(open(0, "rb", 0, closefd=False).readline())'  # Unbuffered, since the host side reads on from there.
 )
+_WAITING_VERBS = ("follow", "put", "fetch", "restore")
+"""These wait for a job, which can take any time."""
+Payload = Callable[[IO[bytes]], object]
 
 
 @dataclass
@@ -122,15 +123,6 @@ def calling(channel: Channel, arguments: Sequence[str], is_quick: bool = True) -
         call = Call(pipe, is_quick)
         call.send(lambda stream: stream.write(f"exec({source!r})\n".encode()))
         yield call
-
-
-# MERGED backend:
-# One remote machine. The host side and the suite's folder are put on it, and it needs no route back.
-
-log = logging.getLogger(__name__)
-_WAITING_VERBS = ("follow", "put", "fetch", "restore")
-"""These wait for a job, which can take any time."""
-Payload = Callable[[IO[bytes]], object]
 
 
 class RemoteBackend:

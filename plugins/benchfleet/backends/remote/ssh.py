@@ -17,9 +17,6 @@ from benchfleet.backends.remote.backend import LONGEST_SILENCE_S, Pipe
 from benchfleet.backends.remote.bootstrap import UNREACHABLE
 from benchfleet.suite.base import digest
 
-# MERGED shell:
-# Running commands here, or on another machine through OpenSSH's client, so that `~/.ssh/config` applies.
-
 # For each of these, ssh takes the first value that it is given: a fleet entry's, then ours, then its files'.
 _OPTIONS = {
     "BatchMode": "yes",
@@ -167,10 +164,6 @@ def _private_folder() -> Path:
     if state.st_uid != os.getuid() or not stat.S_ISDIR(state.st_mode) or state.st_mode & 0o077:
         raise HostUnavailable(f"{folder} is not a folder of this user's alone; remove it.")
     return folder
-
-
-# MERGED ssh:
-# The channel to an SSH host.
 
 
 @dataclass(frozen=True)

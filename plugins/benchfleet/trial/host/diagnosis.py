@@ -18,9 +18,6 @@ from benchfleet.trial.sensors.activity import ActivityReader, memory_sizes, read
 from benchfleet.trial.sensors.gpu import MIB, Gpu, GpuLost, GpuSetting, GpuSystem
 from benchfleet.trial.sensors.rapl import DOMAINS, READ_PERMISSION_REMEDY, Rapl
 
-# MERGED record:
-# What this machine is.
-
 
 def host_record(host_root: Path) -> dict[str, Any]:
     """By the names of `results`."""
@@ -33,10 +30,6 @@ def host_record(host_root: Path) -> dict[str, Any]:
         "kernel": platform.release(),
         "python_version": platform.python_version(),
     }
-
-
-# MERGED diagnosis:
-# What this host can measure and tune, and how to close each gap. It only reads.
 
 
 @dataclass(frozen=True)

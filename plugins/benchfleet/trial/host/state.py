@@ -18,15 +18,11 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, DamagedFile, NewerFormat, decode, encode
 from benchfleet.schema.record import IdleReading
 
-# MERGED lease:
-# One trial at a time on a machine, whatever Airflow does.
-#
-# A step holds the lock while it works, and the kernel frees that when its process dies. Between steps no
-# process exists, so a lease file names the trial that the machine is kept for.
-
 log = logging.getLogger(__name__)
 ABANDONED_AFTER_S = 180
 _POLL_S = 0.2
+_SAME_BOOT_WITHIN_S = 3600
+_IF_INTERRUPTED_FILE = ".if-interrupted.json"
 
 
 class Lease(BaseModel):
@@ -95,12 +91,6 @@ class HostLock:
         return False
 
 
-# MERGED rest:
-# What a machine remembers between trials: when its last job ended, and what its GPUs are like at rest.
-
-_SAME_BOOT_WITHIN_S = 3600
-
-
 class _Remembered(BaseModel):
     exit_monotonic_s: float | None = None
     exit_unix_s: float = 0
@@ -140,12 +130,6 @@ class RestLog:
 
     def _update(self, **fields: object) -> None:
         write_atomically(self._path, self._read().model_copy(update=fields).model_dump_json().encode())
-
-
-# MERGED outbox:
-# Trials' folders on their host. Each stays here until it has been collected.
-
-_IF_INTERRUPTED_FILE = ".if-interrupted.json"
 
 
 class Outbox:

@@ -23,10 +23,16 @@ from benchfleet.trial.host.helper import CPUS
 from benchfleet.trial.sensors.activity import memory_sizes, read_lines
 from benchfleet.trial.sensors.gpu import Gpu, GpuLost, GpuSetting
 
-# MERGED privileged:
-# Calling the helper through sudo.
-
+log = logging.getLogger(__name__)
 HELPER = "/usr/local/sbin/benchfleet-helper"
+Values = dict[str, str]
+"""By CPU number or GPU UUID, or under "" for the host as a whole."""
+_PER_CPU_FILES = {
+    "cpu_governor": "scaling_governor",
+    "cpu_energy_preference": "energy_performance_preference",
+}
+_CLOCK_LOCK = "gpu_clock_lock"
+_SWAP_HEADROOM = 1.25
 
 
 class Refused(BenchfleetError):
@@ -69,19 +75,6 @@ def _sudo(*arguments: str) -> None:
         raise Refused("sudo is not installed") from None
     if done.returncode:
         raise Refused((done.stderr or done.stdout).strip() or f"the helper exited with {done.returncode}")
-
-
-# MERGED tuning:
-# Setting a host up for a trial, and putting back exactly what was there.
-
-log = logging.getLogger(__name__)
-Values = dict[str, str]
-"""By CPU number or GPU UUID, or under "" for the host as a whole."""
-_PER_CPU_FILES = {
-    "cpu_governor": "scaling_governor",
-    "cpu_energy_preference": "energy_performance_preference",
-}
-_CLOCK_LOCK = "gpu_clock_lock"
 
 
 class Tuner:
@@ -243,12 +236,6 @@ def _gpu_setting(gpu: Gpu, name: str) -> str | None:
 
 def _summary(values: Values) -> str:
     return " and ".join(sorted(set(values.values())))
-
-
-# MERGED caches:
-# Emptying the page cache and swap, as far as the fleet allows.
-
-_SWAP_HEADROOM = 1.25
 
 
 def drop_caches(allowed: Collection[str], host_root: Path, data: Sequence[Path]) -> list[Action]:

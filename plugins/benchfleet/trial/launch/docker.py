@@ -23,8 +23,28 @@ from benchfleet.suite.job import Container
 from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink
 from benchfleet.trial.launch.output import COLUMNS, ROWS, SIZE_VARIABLES
 
-# MERGED docker_client:
-# Clients of a Docker engine.
+log = logging.getLogger(__name__)
+TRIAL_LABEL = "benchfleet.trial_id"
+_FIXES = {
+    "could not select device driver": "install the NVIDIA Container Toolkit on the host and restart Docker",
+    "nvidia-container-cli": "check the host's driver against the image's CUDA version",
+    "/dev/kfd": "load the amdgpu driver on the host",
+    "rlimit": "lower or remove container.ulimits, or raise the Docker engine's own limits",
+    "bind source path does not exist": (
+        "make the folder or correct container.mounts; a worker in a container needs the same path outside it"
+    ),
+    "executable file not found": "correct the command or the entrypoint, or add the program to the image",
+    "unknown runtime": "remove container.runtime, or register that runtime with Docker",
+    "invalid runtime": "remove container.runtime, or register that runtime with Docker",
+    "unable to find user": "give container.user as a number, or as a user that the image has",
+}
+_STAMP = TypeAdapter(datetime)  # Before Python 3.11, `fromisoformat` refuses nanoseconds.
+_CLOCK_STEP_S = 0.005
+_CPU_INTERVAL_S = 0.05
+_LARGEST_UNSEEN_SHARE = 0.02
+DockerClients = Callable[[Optional[str], Optional[str]], Any]
+"""From an engine's URL and a registry's Connection to a `docker.APIClient`."""
+_LAST_OUTPUT_S = 2.0
 
 
 class RegistryLogin(BaseModel):
@@ -67,25 +87,6 @@ def docker_client(
             f"Docker at {url} failed: {error} Check that the engine runs and this user may use it{also}"
         ) from None
     return client
-
-
-# MERGED container_options:
-# A job's container in Docker's terms, and Docker's refusals in the user's.
-
-TRIAL_LABEL = "benchfleet.trial_id"
-_FIXES = {
-    "could not select device driver": "install the NVIDIA Container Toolkit on the host and restart Docker",
-    "nvidia-container-cli": "check the host's driver against the image's CUDA version",
-    "/dev/kfd": "load the amdgpu driver on the host",
-    "rlimit": "lower or remove container.ulimits, or raise the Docker engine's own limits",
-    "bind source path does not exist": (
-        "make the folder or correct container.mounts; a worker in a container needs the same path outside it"
-    ),
-    "executable file not found": "correct the command or the entrypoint, or add the program to the image",
-    "unknown runtime": "remove container.runtime, or register that runtime with Docker",
-    "invalid runtime": "remove container.runtime, or register that runtime with Docker",
-    "unable to find user": "give container.user as a number, or as a user that the image has",
-}
 
 
 class Mount(NamedTuple):
@@ -161,15 +162,6 @@ def _bind(mount: Mount) -> dict[str, Any]:
     return {"Type": "bind", "Source": source, "Target": mount.target, "ReadOnly": mount.read_only}
 
 
-# MERGED container_usage:
-# When a container ran and what CPU it used, from Docker's stamps and its cgroup.
-
-_STAMP = TypeAdapter(datetime)  # Before Python 3.11, `fromisoformat` refuses nanoseconds.
-_CLOCK_STEP_S = 0.005
-_CPU_INTERVAL_S = 0.05
-_LARGEST_UNSEEN_SHARE = 0.02
-
-
 @dataclass(frozen=True)
 class Moment:
     monotonic_s: float
@@ -227,16 +219,6 @@ class CpuCounter:
 def _used_s(file: Path) -> float:
     words = file.read_text().split()
     return int(words[words.index("usage_usec") + 1]) / 1e6 if file.name == "cpu.stat" else int(words[0]) / 1e9
-
-
-# MERGED container:
-# A job in a Docker container.
-
-DockerClients = Callable[[Optional[str], Optional[str]], Any]
-"""From an engine's URL and a registry's Connection to a `docker.APIClient`."""
-
-log = logging.getLogger(__name__)
-_LAST_OUTPUT_S = 2.0
 
 
 class ContainerRunner:

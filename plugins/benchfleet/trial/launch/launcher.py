@@ -20,12 +20,9 @@ from benchfleet.trial.launch.process import ProcessRunner
 from benchfleet.trial.launch.wrappers import bpftrace_launcher, strace_summary
 from benchfleet.trial.node import Node, Preparation, node_values
 from benchfleet.trial.probe.folder import ProbeFolder
-from benchfleet.trial.resources.provide import Site
+from benchfleet.trial.resources.base import ResourceContext
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.spec import TrialSpec
-
-# MERGED registry:
-# The command that runs a job under each wrapper.
 
 STRACE_FILE = "strace.json"
 BPFTRACE_FILE = "bpftrace.json"
@@ -57,10 +54,6 @@ def wrap(name: str, wrapper: Wrapper | None, command: list[str], trial_dir: Path
         summary = trial_dir.absolute() / BPFTRACE_FILE
         return Wrapped([*_PYTHON, bpftrace_launcher.__file__, str(summary), *command], True, [summary])
     raise BadInput(f"wrappers.{name}: give the `command` to put before the job's")
-
-
-# MERGED launcher:
-# Turning a trial into commands that can run on this machine.
 
 
 class Launcher:
@@ -100,9 +93,9 @@ class Launcher:
         """For text that goes to the warehouse: anything in the job's `env` could be a secret."""
         return Secrets([*self.secrets.values, *(v for v in self._env_so_far().values() if len(v) >= 6)])
 
-    def site(self) -> Site:
+    def site(self) -> ResourceContext:
         node, trial = self.node, self.trial
-        return Site(
+        return ResourceContext(
             home=node.settings.home,
             entry=trial.entry,
             campaign_id=trial.campaign_id,

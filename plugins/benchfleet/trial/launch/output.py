@@ -15,13 +15,9 @@ from pathlib import Path
 from benchfleet.trial.launch.base import Stream
 from benchfleet.trial.secrets import Secrets
 
-# MERGED terminal:
-# A job's terminal. Progress bars hide in one with no rows, and lose their figures in a narrow one.
-
 ROWS, COLUMNS = 100, 500
 SIZE_VARIABLES = {"LINES": str(ROWS), "COLUMNS": str(COLUMNS)}
 """Rich goes by these where TERM is `dumb` or the output is a pipe. Without them it keeps to 80 columns."""
-
 # tqdm leaves the last column free. Colours and a launcher's label add some characters.
 _FULL_WIDTH = range(COLUMNS - 1, COLUMNS + 200)
 _LONG_LINE = re.compile(rb"(?<![^\r\n])[^\r\n]{%d,}" % _FULL_WIDTH.start)
@@ -30,6 +26,14 @@ _RUNS = [(fill * _SHORTEST_RUN).encode() for fill in _FILLS]
 # Indentation stays, because it is how Rich's bar shows that a line continues the one before.
 _PADDING = re.compile(rf"^ +(?=\S)|([{_FILLS}])\1{{{_SHORTEST_RUN - 1},}}")
 _PADDING_SHRINKS_BY = 12
+_LONGEST_LINE_BYTES = 2**20
+_TAIL_BYTES = 2**20
+_ECHO_LIMIT_BYTES = 2**21
+_OUT_OF_MEMORY = re.compile(
+    rb"(CUDA|HIP)( error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    rb"|CUBLAS_STATUS_ALLOC_FAILED|OOM when allocating|RESOURCE_EXHAUSTED: Out of memory"
+    rb"|OutOfMemoryError|\bMemoryError|DefaultCPUAllocator: can't allocate"
+)
 
 
 def open_terminal() -> tuple[int, int]:
@@ -55,19 +59,6 @@ def _narrowed_line(line: re.Match[bytes]) -> bytes:
         return line[0]
     text = _PADDING.sub(lambda run: run[1] * (len(run[0]) // _PADDING_SHRINKS_BY) if run[1] else run[0], text)
     return text.encode(errors="surrogateescape")
-
-
-# MERGED output:
-# A job's output: masked, saved and passed on in whole lines, in bounded memory and disk.
-
-_LONGEST_LINE_BYTES = 2**20
-_TAIL_BYTES = 2**20
-_ECHO_LIMIT_BYTES = 2**21
-_OUT_OF_MEMORY = re.compile(
-    rb"(CUDA|HIP)( error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-    rb"|CUBLAS_STATUS_ALLOC_FAILED|OOM when allocating|RESOURCE_EXHAUSTED: Out of memory"
-    rb"|OutOfMemoryError|\bMemoryError|DefaultCPUAllocator: can't allocate"
-)
 
 
 class JobOutput:

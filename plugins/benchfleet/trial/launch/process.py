@@ -24,8 +24,10 @@ from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch
 from benchfleet.trial.launch.output import SIZE_VARIABLES, open_terminal
 from benchfleet.trial.launch.wrappers import with_environment
 
-# MERGED leftovers:
-# Finding and ending every process of a trial, even one that left its session.
+_PR_SET_CHILD_SUBREAPER = 36
+_LAST_EXITS_S = 1.0
+_LAST_OUTPUT_S = 2.0
+_AS_ROOT = ["sudo", "-n", sys.executable, "-I", "-S", with_environment.__file__]
 
 
 def has_trial_id(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
@@ -103,13 +105,6 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-# MERGED orphans:
-# Keeping hold of a job's processes after their parents have gone.
-
-_PR_SET_CHILD_SUBREAPER = 36
-_LAST_EXITS_S = 1.0
-
-
 class Orphans:
     """Until this is closed, Linux makes each orphaned descendant a child of this process, and not of init.
 
@@ -162,13 +157,6 @@ class Orphans:
 
 def _adopt(on: bool) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (on, 0, 0, 0)))
-
-
-# MERGED process:
-# A job as a process on the worker.
-
-_LAST_OUTPUT_S = 2.0
-_AS_ROOT = ["sudo", "-n", sys.executable, "-I", "-S", with_environment.__file__]
 
 
 class ProcessRunner:

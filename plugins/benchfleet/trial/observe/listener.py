@@ -21,11 +21,13 @@ from benchfleet.trial.parsers.jsonl import JsonLines, MetricLines
 from benchfleet.trial.parsers.registry import AutoParser, is_named, is_surely_jsonl, recognise_parser
 from benchfleet.trial.sensors.sampler import Spool
 
-# MERGED backlog:
-# The latest of a job's output, and when each piece came, for recognising its format and then reading it.
-
 _LIMIT_BYTES = 2**20
 _OVERHEAD_BYTES = 100  # Of each piece.
+JOB_COLUMNS = ("t_s", "epoch", "step", "samples", "throughput", "loss", "accuracy")
+_LABELS = ("throughput_unit", "framework_version", "rank")
+_CLOCK_SLACK_S = 0.005
+_FILE_TIME_SLACK_S = 60  # A file server has a clock of its own.
+_SHORTEST_ROW_INTERVAL_S = 0.01
 
 
 class Backlog:
@@ -46,16 +48,6 @@ class Backlog:
 
     def recognised(self) -> ParserName | None:
         return recognise_parser(b"".join(lines for lines, _ in self.pieces).decode(errors="replace"))
-
-
-# MERGED listener:
-# Reading events from a job's output as it comes, and placing each on the monotonic clock.
-
-JOB_COLUMNS = ("t_s", "epoch", "step", "samples", "throughput", "loss", "accuracy")
-_LABELS = ("throughput_unit", "framework_version", "rank")
-_CLOCK_SLACK_S = 0.005
-_FILE_TIME_SLACK_S = 60  # A file server has a clock of its own.
-_SHORTEST_ROW_INTERVAL_S = 0.01
 
 
 class OutputListener:

@@ -30,8 +30,7 @@ from benchfleet.trial.provision import admit
 from benchfleet.trial.sensors.rapl import DOMAINS
 from benchfleet.trial.sensors.sampler import SpooledRows
 
-# MERGED measurement:
-# From a trial that is ready to its measurement.
+_CLOCK_STEP_MHZ = 15  # The driver rounds a locked clock to its nearest step.
 
 
 def described(launcher: Launcher) -> Measurement:
@@ -121,10 +120,6 @@ def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measure
     return save_and_derive(record, folder, run.listener.progress)
 
 
-# MERGED recording:
-# Writing down what was seen of a run, and working its figures out from what was written.
-
-
 def build_record(
     run: ObservedRun,
     described: Measurement,
@@ -189,12 +184,6 @@ def _growth(before: float | None, after: float | None) -> float | None:
     return None if before is None or after is None else after - before
 
 
-# MERGED conditions:
-# Whether a job ran under the conditions that its suite asked for.
-
-_CLOCK_STEP_MHZ = 15  # The driver rounds a locked clock to its nearest step.
-
-
 def unmet_tuning(
     tuning: Tuning, preparation: Preparation, drift: Mapping[str, str], cards: Sequence[GpuRecord]
 ) -> Iterator[Finding]:
@@ -228,10 +217,6 @@ def note_locked_clocks(tuning: Tuning, cards: Sequence[GpuRecord]) -> None:
 def ran_at(card: GpuRecord, clocks: GpuClocks) -> bool:
     pairs = ((card.memory_clock_max_mhz, clocks.memory), (card.clock_max_mhz, clocks.graphics))
     return all(peak is not None and abs(peak - wanted) <= _CLOCK_STEP_MHZ for peak, wanted in pairs)
-
-
-# MERGED kept_files:
-# The job's own files that go with a trial's raw files.
 
 
 def keep_files(launcher: Launcher, folder: Path) -> list[str]:

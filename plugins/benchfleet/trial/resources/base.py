@@ -29,12 +29,14 @@ from benchfleet.trial.launch.base import TRIAL_ID_VARIABLE
 from benchfleet.trial.launch.docker import DockerClients
 from benchfleet.trial.secrets import Secrets
 
-# MERGED site:
-# Where resources are made, and what came of making them.
+LAST_LINES = 15
+_KEPT_BYTES = 2**20
+_NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+KEEP_UNUSED_S = 14 * 86_400
 
 
 @dataclass(frozen=True)
-class Site:
+class ResourceContext:
     home: Path
     entry: Host
     campaign_id: str
@@ -60,7 +62,7 @@ class ReadyResource:
     packages: dict[str, str] | None = None
 
 
-class Provided(BaseModel):
+class ProvidedResources(BaseModel):
     values: dict[str, str] = {}
     """Each resource's placeholder."""
     image_id: str | None = None
@@ -71,15 +73,9 @@ class Provided(BaseModel):
     actions: list[Action] = []
 
 
-# MERGED commands:
-# Running git, pip and build steps.
-
-LAST_LINES = 15
-_KEPT_BYTES = 2**20
-_NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-
-
-def run(command: Sequence[str | Path], site: Site, cwd: Path, timeout_s: float | None = None) -> str:
+def run(
+    command: Sequence[str | Path], site: ResourceContext, cwd: Path, timeout_s: float | None = None
+) -> str:
     """Returns the end of its standard output. Nothing that it started is left in its process group."""
     shown = shlex.join(map(str, command))
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -112,14 +108,6 @@ def run(command: Sequence[str | Path], site: Site, cwd: Path, timeout_s: float |
 def _end_of(file: IO[bytes]) -> str:
     file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
     return file.read().decode(errors="replace").strip()
-
-
-# MERGED cache:
-# Folders that are made once for their inputs, and are either whole or not used.
-#
-# resources/NAME/KEY/ATTEMPT/ is the folder, and resources/NAME/KEY/made names the attempt that finished.
-
-KEEP_UNUSED_S = 14 * 86_400
 
 
 @dataclass(frozen=True)
@@ -201,3 +189,6 @@ def _remove_unused(versions: Path) -> None:
         if not marker.exists() or time.time() - marker.stat().st_mtime > KEEP_UNUSED_S:
             marker.unlink(missing_ok=True)
             shutil.rmtree(version, ignore_errors=True)
+
+
+Site = ResourceContext

@@ -14,7 +14,7 @@ from benchfleet.schema.raw_format import sha256_of
 from benchfleet.suite.suite import BuildSteps, Disk, Download
 from benchfleet.trial.host import helper
 from benchfleet.trial.host.tuning import Refused, as_root, install_commands
-from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
 from benchfleet.trial.secrets import without_login
 
 _STALL_TIMEOUT_S = 60
@@ -38,7 +38,7 @@ def download(resource: Download, cache: Cache) -> ReadyResource:
     return ReadyResource(str(folder / name), f"{resource.url} with sha256 {expected}", reused)
 
 
-def build(resource: BuildSteps, cache: Cache, site: Site) -> ReadyResource:
+def build(resource: BuildSteps, cache: Cache, site: ResourceContext) -> ReadyResource:
     source = site.suite_dir / resource.copy_from if resource.copy_from else None
     inputs = {*_named_paths(resource, site), *filter(None, [source])}
     contents = {str(path): cache.contents_of(path) for path in inputs}
@@ -53,7 +53,7 @@ def build(resource: BuildSteps, cache: Cache, site: Site) -> ReadyResource:
     return ReadyResource(str(folder), f"built in {folder}", reused)
 
 
-def mount(resource: Disk, site: Site) -> ReadyResource:
+def mount(resource: Disk, site: ResourceContext) -> ReadyResource:
     if "mount" not in site.entry.allow:
         raise BenchfleetError(f"{resource.disk} may not be mounted; add `mount` to the host's `allow` list")
     point = helper.mount_point(resource.disk)
@@ -69,7 +69,7 @@ def mount(resource: Disk, site: Site) -> ReadyResource:
     return ReadyResource(str(point), f"{resource.disk} read-only at {point}", reused)
 
 
-def _named_paths(resource: BuildSteps, site: Site) -> list[Path]:
+def _named_paths(resource: BuildSteps, site: ResourceContext) -> list[Path]:
     """What the steps name in the suite's folder, as an argument or inside one."""
     words, folder = [word for step in resource.steps for word in step], re.escape(str(site.suite_dir))
     texts = [

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import re
+import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.resources.base import ReadyResource, Site
-
-# MERGED registry:
-# Asking a registry for a tag's digest, on a machine with no Docker engine.
+from benchfleet.suite.suite import ImageBuild
+from benchfleet.trial.resources.base import LAST_LINES, Cache, ReadyResource, ResourceContext
 
 _TIMEOUT_S = 30
 _MANIFEST_TYPES = (
@@ -21,6 +22,11 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
+_ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t]+(.*)", re.I | re.M)
+_FROM = re.compile(r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?", re.I | re.M)
+_COPY_FROM = re.compile(r"^[ \t]*COPY[ \t]+(?:--\S+[ \t]+)*?--from=(\S+)", re.I | re.M)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^}]*))?\})")
+_CONTINUATION = re.compile(r"\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*")
 
 
 def is_on_loopback(image: str) -> bool:
@@ -60,16 +66,6 @@ def digest_in_registry(image: str, login: tuple[str, str] | None) -> str:
     return f"sha256:{hashlib.sha256(response.content).hexdigest()}"
 
 
-# MERGED dockerfile:
-# The images that a Dockerfile builds on.
-
-_ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t]+(.*)", re.I | re.M)
-_FROM = re.compile(r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?", re.I | re.M)
-_COPY_FROM = re.compile(r"^[ \t]*COPY[ \t]+(?:--\S+[ \t]+)*?--from=(\S+)", re.I | re.M)
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^}]*))?\})")
-_CONTINUATION = re.compile(r"\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*")
-
-
 def with_bases(dockerfile: str, build_args: Mapping[str, str], replace: Callable[[str], str]) -> str:
     """The Dockerfile with each outside image's name replaced."""
     text = _CONTINUATION.sub("", re.sub(r"(?m)^[ \t]*#.*\n", "", dockerfile))
@@ -102,15 +98,11 @@ def _expand(word: str, arguments: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, re.sub("[\"']", "", word))
 
 
-# MERGED image:
-# Images to pull. A fixed name is `REPOSITORY@DIGEST`, or the id of an image that no registry has.
-
-
 def is_fixed(image: str) -> bool:
     return re.fullmatch(r"(.+@)?sha256:[0-9a-f]{64}", image) is not None
 
 
-def resolve(image: str, connection_id: str | None, site: Site) -> str:
+def resolve(image: str, connection_id: str | None, site: ResourceContext) -> str:
     from docker.utils import parse_repository_tag
 
     if is_fixed(image):
@@ -131,7 +123,7 @@ def resolve(image: str, connection_id: str | None, site: Site) -> str:
         return f"{repository}@{client.inspect_distribution(image)['Descriptor']['digest']}"
 
 
-def resolve_in_registry(image: str, connection_id: str | None, site: Site) -> str:
+def resolve_in_registry(image: str, connection_id: str | None, site: ResourceContext) -> str:
     from docker.utils import parse_repository_tag
 
     login = site.registry_login(connection_id) if connection_id and site.registry_login else None
@@ -155,7 +147,7 @@ def _is_in_no_registry(local: Any, repository: str, client: Any, has_login: bool
     return False
 
 
-def provide(image: str, fixed: str, connection_id: str | None, site: Site) -> ReadyResource:
+def pull(image: str, fixed: str, connection_id: str | None, site: ResourceContext) -> ReadyResource:
     digest = fixed.partition("@")[2] or None
     client = site.docker(site.entry.docker_url, None)
     with asking_docker(f"pull {fixed}", "check its name, and the login in `registry_connection`"):
@@ -193,3 +185,74 @@ def asking_docker(step: str, fix: str) -> Iterator[None]:
     except (DockerException, HTTPError, OSError) as error:
         cause = getattr(error, "explanation", None) or error
         raise BenchfleetError(f"Docker could not {step}: {cause}; {fix}") from None
+
+
+def resolve_bases(resource: ImageBuild, site: ResourceContext) -> dict[str, str]:
+    """The fixed name of each moving image that the Dockerfile builds on."""
+    bases: dict[str, str] = {}
+
+    def note(name: str) -> str:
+        if not is_fixed(name) and name not in bases:
+            bases[name] = resolve(name, resource.registry_connection, site)
+        return name
+
+    with_bases(_dockerfile(resource, site), resource.build_args, note)
+    return bases
+
+
+def build(
+    resource: ImageBuild, pins: Mapping[str, str], cache: Cache, site: ResourceContext
+) -> ReadyResource:
+    folder = site.suite_dir / resource.build
+    bases: list[str] = []
+
+    def pull_base(name: str) -> str:
+        if not is_fixed(name) and name not in pins:
+            why = pins.get("unresolved", "the Dockerfile changed after the campaign began")
+            raise BenchfleetError(f"hosts could differ in {name}; give its digest ({why})")
+        base = pull(name, pins.get(name, name), resource.registry_connection, site)
+        bases.append(base.detail)
+        return base.value
+
+    dockerfile = with_bases(_dockerfile(resource, site), resource.build_args, pull_base)
+    context = folder if cache.holds(folder) else cache.contents(folder, _context(folder))
+    tag = f"benchfleet-build:{cache.key([dockerfile, resource.build_args, context])}"
+    client = site.docker(site.entry.docker_url, None)
+    with asking_docker(f"build {folder}", "check the Dockerfile"):
+        if not (reused := bool(inspect(client, tag))):
+            _build(resource, dockerfile, tag, site)
+        image_id = client.inspect_image(tag)["Id"]
+    return ReadyResource(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
+
+
+def _build(resource: ImageBuild, dockerfile: str, tag: str, site: ResourceContext) -> None:
+    last_output: deque[str] = deque(maxlen=LAST_LINES)
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(dockerfile)
+        file.flush()
+        for progress in site.docker(site.entry.docker_url, None).build(
+            path=str(site.suite_dir / resource.build),
+            dockerfile=file.name,
+            tag=tag,
+            buildargs=dict(resource.build_args),
+            nocache=resource.fresh,
+            rm=True,
+            forcerm=True,
+            decode=True,
+        ):
+            last_output.extend(filter(str.strip, progress.get("stream", "").splitlines()))
+            if "error" in progress:
+                raise BenchfleetError("\n".join([f"the build failed: {progress['error']}", *last_output]))
+
+
+def _dockerfile(resource: ImageBuild, site: ResourceContext) -> str:
+    return (site.suite_dir / resource.build / resource.dockerfile).read_text(errors="replace")
+
+
+def _context(folder: Path) -> list[Path]:
+    from docker.utils import exclude_paths
+
+    ignore = folder / ".dockerignore"
+    lines = map(str.strip, ignore.read_text().splitlines()) if ignore.exists() else ()
+    patterns = [line for line in lines if line and not line.startswith("#")]
+    return [folder / name for name in exclude_paths(str(folder), patterns)]

@@ -27,15 +27,14 @@ from benchfleet.suite.suite import (
     Resource,
     Venv,
 )
-from benchfleet.trial.resources import files, image, image_build, repository, sif, venv
-from benchfleet.trial.resources.base import Cache, Provided, ReadyResource, Site
+from benchfleet.trial.resources import files, image, repository, sif, venv
+from benchfleet.trial.resources.base import Cache, ProvidedResources, ReadyResource, ResourceContext
 from benchfleet.trial.secrets import redact, without_login
 
-# MERGED declared:
-# A case's resources as its suite declares them, and with their placeholders filled in.
-
+log = logging.getLogger(__name__)
 CONTAINER_IMAGE = "container.image"
 """The name under which a container's image is pulled when no resource declares it."""
+_ANY_IMAGE_ID = f"sha256:{'0' * 64}"
 
 
 def resources_of(case: Case) -> dict[str, Resource]:
@@ -88,7 +87,7 @@ def pin_key(resource: Resource, case: Case) -> str:
 
 
 @contextmanager
-def reporting(name: str, resource: Resource, site: Site) -> Iterator[None]:
+def reporting(name: str, resource: Resource, site: ResourceContext) -> Iterator[None]:
     """Errors name the resource and hold no credentials."""
     try:
         yield
@@ -101,14 +100,7 @@ def _symbols(case: Case) -> dict[str, Any]:
     return {name: f"{{{name}}}" for name in later} | case.values
 
 
-# MERGED pins:
-# Resolving moving references once, so that every host of a campaign gets the same answer.
-
-log = logging.getLogger(__name__)
-_ANY_IMAGE_ID = f"sha256:{'0' * 64}"
-
-
-def pin_resources(campaign: Campaign, values: Mapping[str, Any], site: Site) -> dict[str, Any]:
+def pin_resources(campaign: Campaign, values: Mapping[str, Any], site: ResourceContext) -> dict[str, Any]:
     """What can't be resolved here is left to the host if there is only one, or else marked `unresolved`."""
     pins: dict[str, Any] = {}
     one_host = len(campaign.hosts) == 1
@@ -147,7 +139,7 @@ def replace_pins(pins: Mapping[str, Any], case: Case, by_name: Mapping[str, Any]
 
 
 def pin_for(
-    key: str, resource: Resource, pins: Mapping[str, Any], site: Site, inputs: Sequence[str] = ()
+    key: str, resource: Resource, pins: Mapping[str, Any], site: ResourceContext, inputs: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The campaign's answer, or else the first that this host gets in it from the same `inputs`."""
     if key in pins or not _can_move(resource):
@@ -177,7 +169,7 @@ def _save(pinned: Mapping[str, Any], file: Path) -> None:
     file.write_text(json.dumps(pinned))
 
 
-def _resolve(resource: Resource, site: Site) -> dict[str, Any]:
+def _resolve(resource: Resource, site: ResourceContext) -> dict[str, Any]:
     if isinstance(resource, Repository):
         return {"commit": repository.resolve(resource, site)}
     if isinstance(resource, sif.SifImage):
@@ -185,14 +177,14 @@ def _resolve(resource: Resource, site: Site) -> dict[str, Any]:
     if isinstance(resource, Image):
         return {"image": image.resolve(resource.image, resource.registry_connection, site)}
     if isinstance(resource, ImageBuild):
-        return image_build.resolve(resource, site)
+        return image.resolve_bases(resource, site)
     if isinstance(resource, Venv):
         return venv.resolve(resource, site)
     return {}
 
 
 def _with_inputs(
-    resource: Resource, case: Case, values: dict[str, Any], pins: Mapping[str, Any], site: Site
+    resource: Resource, case: Case, values: dict[str, Any], pins: Mapping[str, Any], site: ResourceContext
 ) -> Resource:
     """Fetches what a requirements file or a Dockerfile may lie in. Nothing is built or mounted here."""
     for name in named_by(resource, case):
@@ -211,14 +203,10 @@ def _with_inputs(
     return fill_resource(resource, values)
 
 
-# MERGED provide:
-# Making a host ready for a case.
-
-__all__ = ["Provided", "Site", "provide"]
-
-
-def provide(case: Case, values: Mapping[str, Any], pins: Mapping[str, Any], site: Site) -> Provided:
-    provided = Provided()
+def provide(
+    case: Case, values: Mapping[str, Any], pins: Mapping[str, Any], site: ResourceContext
+) -> ProvidedResources:
+    provided = ProvidedResources()
     for name, declared in resources_of(case).items():
         with reporting(name, declared, site):
             resource = fill_resource(declared, {**values, **provided.values})
@@ -244,15 +232,15 @@ def provide(case: Case, values: Mapping[str, Any], pins: Mapping[str, Any], site
     return provided
 
 
-def _make(resource: Resource, pinned: dict[str, Any], cache: Cache, site: Site) -> ReadyResource:
+def _make(resource: Resource, pinned: dict[str, Any], cache: Cache, site: ResourceContext) -> ReadyResource:
     if isinstance(resource, sif.SifImage):
         if resource.is_file:
             return sif.find(resource, cache, site)
         return sif.pull(resource, required(pinned, "image"), cache, site)
     if isinstance(resource, Image):
-        return image.provide(resource.image, required(pinned, "image"), resource.registry_connection, site)
+        return image.pull(resource.image, required(pinned, "image"), resource.registry_connection, site)
     if isinstance(resource, ImageBuild):
-        return image_build.provide(resource, pinned, cache, site)
+        return image.build(resource, pinned, cache, site)
     if isinstance(resource, Venv):
         return venv.provide(resource, pinned, cache, site)
     if isinstance(resource, Repository):
@@ -262,3 +250,6 @@ def _make(resource: Resource, pinned: dict[str, Any], cache: Cache, site: Site) 
     if isinstance(resource, BuildSteps):
         return files.build(resource, cache, site)
     return files.mount(resource, site)
+
+
+Site = ResourceContext

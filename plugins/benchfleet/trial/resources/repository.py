@@ -9,20 +9,19 @@ from pathlib import Path
 
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.suite.suite import Repository
-from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
 from benchfleet.trial.secrets import without_login
 
-# MERGED repository:
-# Git checkouts.
-
 _ASK_TIMEOUT_S = 60
+MOST_COMMITS = 2000
+_FORMAT = "--format=%H %<(72,trunc)%s"
 
 
 def is_commit(revision: str) -> bool:
     return re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", revision) is not None
 
 
-def resolve(resource: Repository, site: Site) -> str:
+def resolve(resource: Repository, site: ResourceContext) -> str:
     revision = resource.revision
     if is_commit(revision):
         return revision
@@ -40,7 +39,7 @@ def resolve(resource: Repository, site: Site) -> str:
     raise BenchfleetError(f"{resource.repository} has no {revision!r}; give a branch, a tag or a commit")
 
 
-def provide(resource: Repository, commit: str, cache: Cache, site: Site) -> ReadyResource:
+def provide(resource: Repository, commit: str, cache: Cache, site: ResourceContext) -> ReadyResource:
     address = without_login(resource.repository)
 
     def check_out(folder: Path) -> None:
@@ -61,14 +60,9 @@ def provide(resource: Repository, commit: str, cache: Cache, site: Site) -> Read
     return ReadyResource(str(folder), f"{address} {resource.revision} at {found}", reused, commit=found)
 
 
-# MERGED commits:
-# The commits that a bisection looks among.
-
-MOST_COMMITS = 2000
-_FORMAT = "--format=%H %<(72,trunc)%s"
-
-
-def first_parent_commits(resource: Repository, good: str, bad: str, site: Site) -> list[tuple[str, str]]:
+def first_parent_commits(
+    resource: Repository, good: str, bad: str, site: ResourceContext
+) -> list[tuple[str, str]]:
     """The good commit, then each first parent up to the bad one, with its subject. A merge counts as one."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -90,7 +84,7 @@ def first_parent_commits(resource: Repository, good: str, bad: str, site: Site) 
     return [(commit, subject.strip()) for commit, _, subject in (line.partition(" ") for line in lines)]
 
 
-def _commit(revision: str, clone: Path, site: Site) -> str:
+def _commit(revision: str, clone: Path, site: ResourceContext) -> str:
     parse = ["git", "rev-parse", "--verify", "--end-of-options"]
     with suppress(BenchfleetError):
         return run([*parse, f"{revision}^{{commit}}"], site, clone)

@@ -13,7 +13,7 @@ from benchfleet.suite.placeholders import fill_value
 from benchfleet.suite.suite import Image
 from benchfleet.trial.launch import apptainer
 from benchfleet.trial.resources import image
-from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
 from benchfleet.trial.resources.image import is_on_loopback
 
 _SCHEME = "docker://"
@@ -32,7 +32,7 @@ def of(resource: Image, symbols: Mapping[str, Any]) -> SifImage:
     return SifImage(**dict(resource), is_file=is_file)
 
 
-def resolve(resource: SifImage, site: Site) -> str:
+def resolve(resource: SifImage, site: ResourceContext) -> str:
     name = resource.image.removeprefix(_SCHEME)
     if "://" in name:
         raise BenchfleetError(
@@ -43,7 +43,7 @@ def resolve(resource: SifImage, site: Site) -> str:
     )
 
 
-def pull(resource: SifImage, fixed: str, cache: Cache, site: Site) -> ReadyResource:
+def pull(resource: SifImage, fixed: str, cache: Cache, site: ResourceContext) -> ReadyResource:
     program = apptainer.program(site.env)
 
     def make(folder: Path) -> None:
@@ -64,7 +64,7 @@ def pull(resource: SifImage, fixed: str, cache: Cache, site: Site) -> ReadyResou
     )
 
 
-def find(resource: SifImage, cache: Cache, site: Site) -> ReadyResource:
+def find(resource: SifImage, cache: Cache, site: ResourceContext) -> ReadyResource:
     apptainer.program(site.env)
     file = (site.suite_dir / Path(resource.image).expanduser()).resolve()
     if not file.is_file():

@@ -14,15 +14,15 @@ from typing import Any
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.suite import Venv
-from benchfleet.trial.resources.base import Cache, ReadyResource, Site, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
 from benchfleet.trial.secrets import without_login
-
-# MERGED requirements:
-# What pip's arguments, and the requirements files that they name, say.
 
 _OPTION = re.compile(r"(--[a-z-]+=|-[rcef](?=.))(.*)")
 _LISTS = {"-r", "-c", "--requirement", "--constraint"}
 _EXACT = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[.*\])?===?[\w.!+-]+(?:;.*)?")
+_RESOLVE_TIMEOUT_S = 900
+_COME_WITH_PYTHON = {"pip", "setuptools"}
+_WRITTEN_BY_BUILDS = re.compile(r"^build(/|$)|(^|/)(\.git|__pycache__|[^/]*\.egg-info)(/|$)")
 
 
 def normalised(package: str) -> str:
@@ -59,15 +59,7 @@ class Requirements:
             self.read(re.sub(r"[ \t]*(===?)[ \t]*", r"\1", text).split(), path.parent)
 
 
-# MERGED venv:
-# Virtual environments.
-
-_RESOLVE_TIMEOUT_S = 900
-_COME_WITH_PYTHON = {"pip", "setuptools"}
-_WRITTEN_BY_BUILDS = re.compile(r"^build(/|$)|(^|/)(\.git|__pycache__|[^/]*\.egg-info)(/|$)")
-
-
-def resolve(resource: Venv, site: Site) -> dict[str, dict[str, str]]:
+def resolve(resource: Venv, site: ResourceContext) -> dict[str, dict[str, str]]:
     """`versions` from an index, and `sources`: the commit or checksum of each package given by URL."""
     pins: dict[str, dict[str, str]] = {"versions": {}, "sources": {}}
     if not resource.venv:
@@ -90,7 +82,7 @@ def resolve(resource: Venv, site: Site) -> dict[str, dict[str, str]]:
     return pins
 
 
-def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: Site) -> ReadyResource:
+def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: ResourceContext) -> ReadyResource:
     """Without pins, the suite itself must have fixed every package."""
     if not (python := _find_python(resource, site)):
         raise BenchfleetError(f"this host has no {resource.python}; install it, or change `python`")
@@ -157,16 +149,16 @@ def _is_source(path: Path) -> bool:
     return not _WRITTEN_BY_BUILDS.search(str(path))
 
 
-def _find_python(resource: Venv, site: Site) -> str | None:
+def _find_python(resource: Venv, site: ResourceContext) -> str | None:
     python = str(site.suite_dir / resource.python) if "/" in resource.python else resource.python
     return shutil.which(python, path=site.env.get("PATH"))
 
 
-def _identity(python: str, site: Site) -> str:
+def _identity(python: str, site: ResourceContext) -> str:
     return run([python, "-IS", "-c", "import sys; print(sys.base_prefix, sys.version)"], site, site.suite_dir)
 
 
-def _create(python: str, folder: Path, site: Site) -> None:
+def _create(python: str, folder: Path, site: ResourceContext) -> None:
     run([python, "-m", "venv", folder], site, folder)
 
 
