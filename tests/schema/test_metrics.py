@@ -8,7 +8,7 @@ from benchfleet.suite.suite import Suite
 
 
 def test_the_registry_has_exactly_the_columns_that_are_metrics():
-    assert {name for name, hint in Result.__annotations__.items() if hint == "Metric"} == set(METRICS)
+    assert {name for name, hint in Result.__annotations__.items() if hint == "MetricValue"} == set(METRICS)
 
 
 def suite(**keys):
