@@ -1,14 +1,15 @@
-"""As `warm_host`, for the worker that also validates, loads and analyses."""
+"""Importing this loads what every task needs, as `warm_host` does for a trial's.
 
+It is for the worker that also validates, loads and analyses.
+"""
+
+# ruff: noqa: E402, F401
 import logging
-from importlib import import_module
 
 logging.getLogger("great_expectations").setLevel(logging.ERROR)  # Its import logs hundreds of lines.
-for module in (
-    "airflow.warm_host",
-    "quality.validator",
-    "results.nightly",
-    "store.warehouse.load",
-    "store.warehouse.migrate",
-):
-    import_module(f"benchfleet.{module}")
+
+import benchfleet.airflow.warm_host
+import benchfleet.quality.validator
+import benchfleet.results.analysis
+import benchfleet.store.warehouse.load
+import benchfleet.store.warehouse.migrate
