@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -29,7 +29,6 @@ from benchfleet.suite.placeholders import (
 from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, ImageBuild, Suite
 from benchfleet.suite.variables import BatchRule, names_read, pick
 
-# MERGED inputs:
 # Which of a suite's names a job reads.
 
 
@@ -67,7 +66,6 @@ def _with_their_inputs(job: Job, names: Iterable[str]) -> set[str]:
     return found
 
 
-# MERGED case:
 # A case: a job with one value for each of its matrix axes and variables.
 
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}
@@ -308,7 +306,6 @@ def _first_gpus(indexes: list[Any], gpu_count: Any) -> Any:
     return indexes[:gpu_count] if indexes else gpu_count
 
 
-# MERGED matrix:
 # Expanding a job's matrix into cases.
 
 
@@ -375,3 +372,19 @@ def _matches(match: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
         any(denotes(one, values[name]) for one in (listed if isinstance(listed, list) else [listed]))
         for name, listed in match.items()
     )
+
+
+def counterparts(baseline: Sequence[Case], other: Sequence[Case], variable: str) -> dict[str, Case]:
+    """By the id of each of the baseline's cases, the one that differs from it only by the variable."""
+
+    def rest(case: Case) -> str:
+        axes: Mapping[str, Any] = case.job.matrix
+        kept = (name for name in case.parameters if variable not in (name, *names_in(axes.get(name))))
+        return repr([case.job.name, *((name, case.parameters[name]) for name in kept)])
+
+    others = {rest(case): case for case in other}
+    if len(others) < len(other) or sorted(others) != sorted(map(rest, baseline)):
+        raise BadInput(
+            f"vary: the values of {variable} give different cases, which can't be paired; choose jobs"
+        )
+    return {case.id: others[rest(case)] for case in baseline}

@@ -12,6 +12,11 @@ from typing import Any
 
 from benchfleet.errors import BadInput, suggest
 
+BUILT_IN_PLACEHOLDERS = (
+    *("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count"),
+    *("node_rank", "node_count", "master_addr", "master_port"),
+)
+"""Those that a host fills in. A suite's own value of the same name wins, so adding one breaks no suite."""
 # Other braces, such as JSON's and a shell's ${NAME}, are left as they are.
 _PLACEHOLDER = re.compile(r"\{(\{+[A-Za-z_]\w*\}+)\}|(?<!\$)\{([A-Za-z_]\w*)\}")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash"}
