@@ -3,7 +3,7 @@ import math
 import pytest
 from pytest import approx
 
-from benchfleet.schema.record import Idle
+from benchfleet.schema.record import IdleReading
 from benchfleet.suite.job import Cooldown
 from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait, idle_without_waiting
 from benchfleet.trial.host.state import RestLog
@@ -23,7 +23,7 @@ def clock():
 @pytest.fixture
 def rest(tmp_path, clock):
     log = RestLog(tmp_path / "rest.json", clock)
-    log.learn({"GPU-0": Idle(temp_c=36, power_w=80)})
+    log.learn({"GPU-0": IdleReading(temp_c=36, power_w=80)})
     log.job_exited()
     return log
 
@@ -92,7 +92,7 @@ def test_a_warmer_room_stalls_only_one_trial(rest, clock):
     assert cool(room, rest, clock, max_s=60).rest_s < 1
 
 
-@pytest.mark.parametrize(("max_s", "learnt"), [(2, {}), (300, {"GPU-0": Idle(temp_c=36, power_w=80)})])
+@pytest.mark.parametrize(("max_s", "learnt"), [(2, {}), (300, {"GPU-0": IdleReading(temp_c=36, power_w=80)})])
 def test_a_new_host_learns_its_idle_state_if_it_may_watch_for_long_enough(tmp_path, clock, max_s, learnt):
     rest = RestLog(tmp_path / "new.json", clock)
     done = cool(card(), rest, clock, max_s=max_s)
@@ -120,7 +120,7 @@ def test_the_time_that_a_stranger_kept_a_card_hot_does_not_count_as_settling(tmp
 
 def test_a_cooler_card_lowers_its_baseline_whatever_the_noise_in_its_power(rest, clock):
     cool(card(lambda _: 30, power_w=81), rest, clock)
-    assert rest.baselines()["GPU-0"] == Idle(temp_c=30, power_w=80)
+    assert rest.baselines()["GPU-0"] == IdleReading(temp_c=30, power_w=80)
 
 
 @pytest.mark.parametrize(
