@@ -8,8 +8,9 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
-from benchfleet.quality.rules import is_from_expectation
+from benchfleet.quality.rules import NOT_VALIDATED, is_from_expectation
 from benchfleet.schema.measurement import Finding, Measurement
+from benchfleet.schema.raw_format import upgraded_finding
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
@@ -19,7 +20,10 @@ _FIGURES = tuple(column.name for column in schema.trials.c if isinstance(column.
 
 
 class EarlierFindings:
-    """Reads the warehouse at once, because SQLite can't be read during a large load."""
+    """The findings that expectations gave each trial the last time that it was loaded.
+
+    The warehouse is read at once, because SQLite can't be read during a large load.
+    """
 
     def __init__(self, warehouse: Warehouse, store: Store) -> None:
         self._store = store
@@ -31,17 +35,18 @@ class EarlierFindings:
             sa.select(findings, *(trials.c[name] for name in _FIGURES))
             .join(trials, trials.c.trial_id == findings.c.trial_id)
             .where(findings.c.verdict != "trusted")
+            .where(findings.c.expectation_column.is_not(None) | (findings.c.code == NOT_VALIDATED))
             .order_by(findings.c.position)
         )
         with warehouse.reading() as connection:
             for row in connection.execute(query.execution_options(yield_per=2000)):
-                if is_from_expectation(finding := Finding.model_validate(row, from_attributes=True)):
-                    self._findings[row.trial_id].append(finding)
-                    self._figures[row.trial_id] = _fingerprint(row)
+                self._findings[row.trial_id].append(Finding.model_validate(row, from_attributes=True))
+                self._figures[row.trial_id] = _fingerprint(row)
             measured = sa.select(trials.c.campaign_id).where(trials.c.source == "benchfleet").distinct()
             self._loaded_campaigns = set(connection.scalars(measured))
 
     def of(self, trial: Measurement) -> list[Finding]:
+        """Returns the trial's, from the warehouse or, if that lacks its campaign, from the store."""
         if trial.source != "benchfleet":
             is_same = trial.trial_id in self._figures and self._figures[trial.trial_id] == _fingerprint(trial)
             return self._findings[trial.trial_id] if is_same else []
@@ -50,15 +55,16 @@ class EarlierFindings:
         return self._in_store(trial.campaign_id).get(trial.trial_id, [])
 
     def _read_validated(self, campaign_id: str) -> dict[str, list[Finding]]:
-        """For a warehouse that was lost: what the campaign's validation handed to its load."""
-        found: dict[str, list[Finding]] = defaultdict(list)
+        """Returns, by trial id, the findings that the campaign's validation handed to its load."""
+        by_trial: dict[str, list[Finding]] = defaultdict(list)
         for name in self._store.children(folder := f"campaigns/{campaign_id}"):
             if name.startswith("validated-"):
                 with suppress(ValueError, EOFError, gzip.BadGzipFile, zlib.error):
                     for line in gzip.decompress(self._store.read(f"{folder}/{name}")).splitlines():
                         trial = Measurement.model_validate_json(line)
-                        found[trial.trial_id] += filter(is_from_expectation, trial.findings)
-        return {trial_id: list(dict.fromkeys(findings)) for trial_id, findings in found.items()}
+                        findings = map(upgraded_finding, trial.findings)
+                        by_trial[trial.trial_id] += filter(is_from_expectation, findings)
+        return {trial_id: list(dict.fromkeys(findings)) for trial_id, findings in by_trial.items()}
 
 
 def _fingerprint(trial: object) -> int:

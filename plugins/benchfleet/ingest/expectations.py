@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from benchfleet.errors import BadInput
 from benchfleet.ingest.batch import Batch
-from benchfleet.quality.rules import NOT_VALIDATED, RuleSuite, could_give, read_rules
+from benchfleet.quality.rules import NOT_VALIDATED, RuleSuite, read_rules
 from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, verdict_of
 from benchfleet.settings import SHIPPED
 from benchfleet.store.raw import Store
@@ -105,7 +105,7 @@ class Expectations:
         # Every project starts with copies of the shipped rules, so those don't show whose a trial is.
         shipped = [rule for suite in self._today(_NO_PROJECT).rules.values() for rule in suite.expectations]
         rules = (rule for suite in project.rules.values() for rule in suite.expectations)
-        return any(could_give(rule, finding) for rule in rules if rule not in shipped)
+        return any(rule.could_give(finding) for rule in rules if rule not in shipped)
 
     def _recorded(self, key: str) -> Project | None:
         """A damaged record is no record: the earlier findings are kept, and the rest of the store loads."""

@@ -13,7 +13,7 @@ from great_expectations.expectations.expectation_configuration import Expectatio
 
 from benchfleet.errors import BadInput, located
 from benchfleet.quality.peers import find_cold_firsts, set_outlier_ratios
-from benchfleet.quality.rules import EXPECTED, Rule, RuleSuite, read_rules
+from benchfleet.quality.rules import Rule, RuleSuite, read_rules
 from benchfleet.schema.measurement import Finding, Measurement, Result, verdict_of
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX
 
@@ -26,7 +26,10 @@ _REMEDIES = {
 
 
 class Validator:
-    """Raises BadInput for an expectation that Great Expectations can't build or run."""
+    """Judges measurements by a set of Great Expectations suites.
+
+    It raises BadInput for an expectation that Great Expectations can't build or run.
+    """
 
     def __init__(self, rules: Path | Mapping[Path, RuleSuite]) -> None:
         """`rules` are a project's `include/`, or what was read from it."""
@@ -44,7 +47,7 @@ class Validator:
             self._suites[path] = gx.ExpectationSuite(suite.name, expectations)
 
     def validate(self, measurements: Sequence[Measurement]) -> None:
-        """Adds findings, and sets each verdict. Pass a case's trials together, so that outliers show."""
+        """Adds findings and sets each verdict. Outliers show only if a case's trials come together."""
         if not measurements:
             # Great Expectations passes every value check on an empty frame.
             raise BadInput("there is no measurement to validate")
@@ -79,8 +82,7 @@ class Validator:
             if not result.success:
                 # An expectation of the whole column, such as its mean, names no rows: all of them fail.
                 for row in result.result.get("unexpected_index_list") or frame.index:
-                    evidence = _evidence(rule, frame, row, result.result)
-                    yield row, Finding(evidence=evidence, **rule.meta.model_dump())
+                    yield row, rule.finding(_evidence(rule, frame, row, result.result))
 
 
 def _build(rule: Rule, number: int) -> Any:
@@ -90,16 +92,16 @@ def _build(rule: Rule, number: int) -> Any:
         raise BadInput(f"expectations[{number}]: {rule.type}: {error}") from None
 
 
-def _frame(measurements: Sequence[Measurement], needed: Iterable[str]) -> pd.DataFrame:
+def _frame(measurements: Sequence[Measurement], columns: Iterable[str]) -> pd.DataFrame:
     frame = pd.DataFrame([vars(trial) for trial in measurements], columns=list(Result.model_fields))
     frame = frame.astype(dict.fromkeys(METRICS, "float64")).copy()  # The copy defragments it.
     frame = frame.assign(metrics_measured=frame[list(METRICS)].notna().sum(axis=1))
-    own = {
+    own_metrics = {
         column: [trial.metrics.get(column.removeprefix(OWN_PREFIX)) for trial in measurements]
-        for column in needed
+        for column in columns
         if column not in frame
     }
-    return frame.join(pd.DataFrame(own, dtype="float64"))
+    return frame.join(pd.DataFrame(own_metrics, dtype="float64"))
 
 
 def _exception_message(info: Any) -> str | None:
@@ -111,13 +113,13 @@ def _exception_message(info: Any) -> str | None:
 
 
 def _evidence(rule: Rule, frame: pd.DataFrame, row: int, observed: dict[str, Any]) -> str:
-    columns = [rule.kwargs[key] for key in ("column", "column_A", "column_B") if key in rule.kwargs]
+    columns = rule.compared_columns
     if "observed_value" in observed or not columns:
-        found = f"{' and '.join(columns) or 'The batch'} gave {observed.get('observed_value')}"
+        seen = f"{' and '.join(columns) or 'The batch'} gave {observed.get('observed_value')}"
     else:
-        found = " and ".join(f"{column} is {_show(frame.at[row, column])}" for column in columns)
+        seen = " and ".join(f"{column} is {_show(frame.at[row, column])}" for column in columns)
     limits = ", ".join(f"{key} {value}" for key, value in rule.kwargs.items() if not key.startswith("column"))
-    return f"{found}{EXPECTED}{limits or rule.type.removeprefix('expect_').replace('_', ' ')}."
+    return f"{seen}; expected {limits or rule.type.removeprefix('expect_').replace('_', ' ')}."
 
 
 def _show(value: Any) -> str:

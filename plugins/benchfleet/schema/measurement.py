@@ -26,6 +26,8 @@ class Finding(BaseModel, frozen=True, use_attribute_docstrings=True):
     """What was seen."""
     remedy: str
     """What to do."""
+    expectation_column: str | None = None
+    """The first column that the failed expectation checks, or `*`. NULL for any other kind of finding."""
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:

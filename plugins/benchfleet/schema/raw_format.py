@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import TypeVar
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.schema.measurement import FORMAT_VERSION, Measurement, MeasurementRef
+from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, MeasurementRef
 from benchfleet.schema.record import Record
 
 MEASUREMENT_FILE = "measurement.json"
@@ -27,6 +28,8 @@ SAMPLE_FILES = (GPU_SAMPLES, HOST_SAMPLES, JOB_SAMPLES)
 NODES_FOLDER = "nodes"
 Checked = TypeVar("Checked", Measurement, Record)
 _GROWS_WITH_THE_JOB = {"phases", "epochs", "environment", "files"}
+# How version 0.1.0 worded a failed expectation. It stays as it is, whatever later versions write.
+_OLD_EVIDENCE = re.compile(r"(?:The batch|([\w./-]+)(?: and [\w./-]+)*) (?:is|gave) .*; expected ", re.DOTALL)
 
 
 class DamagedFile(BenchfleetError):
@@ -89,6 +92,19 @@ def sha256_of(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def expectation_column_in(old_evidence: str) -> str | None:
+    """Returns `expectation_column` for a finding that version 0.1.0 stored, which had no such field."""
+    match = _OLD_EVIDENCE.match(old_evidence)
+    return (match[1] or "*") if match else None
+
+
+def upgraded_finding(finding: Finding) -> Finding:
+    """Returns a finding from a validated file, with its `expectation_column` if the file predates that."""
+    if "expectation_column" in finding.model_fields_set:
+        return finding
+    return finding.model_copy(update={"expectation_column": expectation_column_in(finding.evidence)})
 
 
 def _checksum(content: object) -> str:
