@@ -1,4 +1,4 @@
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import s3fs
@@ -7,12 +7,18 @@ from fsspec.implementations.local import LocalFileSystem
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.deriving import derive_again
+from benchfleet.schema.event import Event
+from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.raw_format import decode_as, encode
-from benchfleet.schema.record import Record
+from benchfleet.schema.record import ParseStats, Record
 from benchfleet.store.raw import StoreUnavailable, trial_key
 from benchfleet.trial.figures import derive
+from benchfleet.trial.figures.findings import findings_of_report
+from benchfleet.trial.figures.job_report import JobReport
+from benchfleet.trial.figures.nodes import NodeFigures, combine_nodes
 from tests.ingest.homes import collect, correct_a_formula
 from tests.store.warehouse.trials import trial
+from tests.trial.conftest import Machine
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.heavy)])
@@ -51,11 +57,74 @@ def test_an_error_in_a_formula_fails_the_rebuild_as_ours(
 ):
     store, _, stored = collect(home, real_trial)
     store.write_measurement(trial())
-    monkeypatch.setattr(derive, "_JOULES_PER_KWH", joules)
-    with pytest.raises(BenchfleetError, match=f"formula of benchfleet's own .*{stored.trial_id}: {error}"):
-        home.rebuild()
-    assert "derive.py" in caplog.text and "can't be read" not in caplog.text
+    query = f"SELECT co2_g, duration_s FROM results WHERE trial_id = '{stored.trial_id}'"
+    with monkeypatch.context() as broken:
+        broken.setattr(derive, "_JOULES_PER_KWH", joules)
+        message = rf"{stored.trial_id}. A formula of benchfleet's own failed in derive.py, line \d+: {error}"
+        with pytest.raises(BenchfleetError, match=message):
+            home.rebuild()
+    assert "can't be read" not in caplog.text
     assert home.rows("SELECT COUNT(*) FROM results") == [(2,)]
+    assert home.rows(query) == [(None, None)]
+    home.rebuild()
+    assert home.rows(query) == [(stored.co2_g, stored.duration_s)]
+
+
+def fail(*_, **__):
+    raise ValueError("math domain error")
+
+
+def assert_blamed_on_us(measurement):
+    assert [f.verdict for f in measurement.findings if f.code == "formula_failed"] == ["rejected"]
+    assert {getattr(measurement, name) for name in METRICS} == {None}
+    assert set(measurement.unmeasured.values()) == {"A formula of benchfleet's own failed."}
+    assert not (measurement.phases or measurement.epochs or measurement.gpus)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "trial.figures.timeline.gpu_energy",
+        "trial.figures.phases.Phases.add",
+        "trial.figures.job_report.Event",
+    ],
+)
+def test_a_campaigns_load_rejects_a_trial_that_a_formula_fails_on(home, real_trial, monkeypatch, formula):
+    _, _, stored = collect(home, real_trial)
+    monkeypatch.setattr(f"benchfleet.{formula}", fail)
+    ingest = home.ingest
+    ingest.derive(batch := Batch.of_campaign(stored.campaign_id, [stored]))
+    ingest.validate(batch)
+    ingest.load(batch.trials)
+    assert_blamed_on_us(batch.trials[0])
+    assert home.rows("SELECT verdict, throughput, gpu_energy_j FROM results") == [("rejected", None, None)]
+
+
+@pytest.mark.parametrize("formula", ["timeline.Timeline.read", "phases.Phases.add"])
+def test_a_host_whose_formula_fails_leaves_all_that_a_later_version_needs(home, tmp_path, formula):
+    machine = Machine(tmp_path / "machine")
+    with patch(f"benchfleet.trial.figures.{formula}", fail):
+        measured = machine.measure("say throughput=50")
+    assert_blamed_on_us(measured)
+    assert measured.status == "succeeded"
+    store, _, stored = collect(home, (measured, machine.settings.home / "host/outbox" / measured.trial_id))
+    corrected = derive_again(stored, store)
+    assert corrected.throughput == 50
+    assert not {"formula_failed", "unreadable_report"} & {finding.code for finding in corrected.findings}
+
+
+def test_an_error_in_combining_nodes_leaves_their_count_for_a_later_version(monkeypatch):
+    monkeypatch.setattr("benchfleet.trial.figures.nodes.sum_if_all", fail)
+    whole = combine_nodes([NodeFigures(trial(nodes="a,b", node_rank=rank)) for rank in range(2)])
+    assert_blamed_on_us(whole)
+    assert [node.node for node in whole.node_results] == ["a", "b"] and whole.node_rank is None
+
+
+def test_an_imported_log_is_not_blamed_for_an_error_in_a_formula(monkeypatch):
+    monkeypatch.setattr("benchfleet.trial.figures.phases.Phases.add", fail)
+    report = JobReport()
+    report.add(Event(throughput=50), None)
+    assert [code for code, _ in findings_of_report(report, ParseStats(), None)] == ["formula_failed"]
 
 
 def with_cut_events(content):

@@ -10,10 +10,6 @@ from benchfleet.schema.outcome import Outcome
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.store.raw import Store
 
-# MERGED batch:
-# What every source of trials hands to `Ingest`.
-
-EXPECTATIONS_FILE = "expectations.json"
 Closing = Callable[[Sequence[Measurement]], Outcome]
 
 
@@ -41,17 +37,14 @@ class Batch:
         close: Closing | None = None,
         just_measured: bool = True,
     ) -> Self:
-        return cls(trials, f"campaigns/{campaign_id}/{EXPECTATIONS_FILE}", close, just_measured)
-
-
-# MERGED stored_trials:
-# Reading a campaign's trials back from the store.
+        """Returns a batch of one campaign's trials."""
+        return cls(trials, f"campaigns/{campaign_id}/expectations.json", close, just_measured)
 
 
 def stored_trials(
     store: Store, campaign_id: str
 ) -> tuple[list[Measurement], dict[str, DamagedFile | NewerFormat]]:
-    """The trials that can be read, and the errors of the others by trial id."""
+    """Returns a campaign's trials that can be read from the store, and the others' errors by trial id."""
     trials: list[Measurement] = []
     errors: dict[str, DamagedFile | NewerFormat] = {}
     for trial_id in store.children(f"campaigns/{campaign_id}/trials"):

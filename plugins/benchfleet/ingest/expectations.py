@@ -26,7 +26,7 @@ _OVERRULE = "`benchfleet rebuild --project FOLDER` judges every trial by one pro
 
 
 class Project(BaseModel):
-    """The format of `expectations.json`. The copy of the rules serves where the folder no longer exists."""
+    """A project's expectations, as `expectations.json` stores them for when its folder is gone."""
 
     format_version: int = FORMAT_VERSION
     include: Path
@@ -39,13 +39,16 @@ class Project(BaseModel):
 
 
 class Expectations:
+    """Judges each batch by the expectations of the project that it came from."""
+
     def __init__(self, include: Path, store: Callable[[], Store], overrule: bool) -> None:
         self._include, self._store, self._overrule = include.resolve(), store, overrule
-        self._today = cache(_read_project)
+        self._read_project_once = cache(_read_project)
         self._judged_elsewhere: Counter[Path] = Counter()
-        self._kept_verdicts = 0
+        self._trials_with_kept_findings = 0
 
     def judge(self, batch: Batch, earlier: "EarlierFindings | None") -> None:
+        """Sets the batch's verdicts. A broken expectation raises BadInput, or rejects new trials."""
         if not batch.trials:
             return
         try:
@@ -60,40 +63,45 @@ class Expectations:
                 trial.verdict = "rejected"
 
     def notices(self) -> Iterator[str]:
+        """Yields what the user should know about trials that another project's expectations judged."""
         for include, count in self._judged_elsewhere.items():
             which = "" if _is_readable(include) else "the stored copy of "
             yield f"{count:,} trials were judged by {which}their own project's {include / 'expectations'}."
-        if self._kept_verdicts:
-            count = self._kept_verdicts
+        if self._trials_with_kept_findings:
+            count = self._trials_with_kept_findings
             yield f"{count:,} trials keep findings of expectations that are not in {self._include}."
-        if self._judged_elsewhere or self._kept_verdicts:
+        if self._judged_elsewhere or self._trials_with_kept_findings:
             yield _OVERRULE
 
     def _judge(self, batch: Batch, earlier: "EarlierFindings | None") -> None:
         key = batch.expectations_key
-        recorded = self._recorded(key) if key and not (batch.just_measured or self._overrule) else None
+        recorded = (
+            self._recorded_project(key) if key and not (batch.just_measured or self._overrule) else None
+        )
         # Trials that came in outside any project go to the first project that judges them.
         is_adopted = recorded and recorded.is_shipped and recorded.include != self._include
         owner = None if is_adopted else recorded
         if owner is None:
-            project = self._today(self._include)
+            project = self._read_project_once(self._include)
         else:
-            project = self._today(owner.include) if _is_readable(owner.include) else owner
+            project = self._read_project_once(owner.include) if _is_readable(owner.include) else owner
         _validator(project).validate(batch.trials)
         if project.include != self._include:
             self._judged_elsewhere[project.include] += len(batch.trials)
         kept = 0
         if earlier and owner is None:
-            kept = sum(self._keep(trial, earlier.of(trial), project) for trial in batch.trials)
-            self._kept_verdicts += kept
-        # A project that lacks some of the batch's expectations is not its own.
+            kept = sum(
+                self._keep_earlier_findings(trial, earlier.of(trial), project) for trial in batch.trials
+            )
+            self._trials_with_kept_findings += kept
+        # Record this project as the batch's owner only if it has every expectation that judged the batch.
         if key and not kept and project != recorded:
             self._store().write(key, project.model_dump_json(indent=1).encode())
 
-    def _keep(self, trial: Measurement, earlier: list[Finding], project: Project) -> bool:
-        """With no record of whose they were, findings stay unless this project has corrected their rule."""
-        found = {(finding.code, finding.verdict) for finding in trial.findings}
-        kept = [f for f in earlier if (f.code, f.verdict) not in found and not self._has_rule(f, project)]
+    def _keep_earlier_findings(self, trial: Measurement, earlier: list[Finding], project: Project) -> bool:
+        """Adds earlier findings whose rule this project doesn't have, and returns whether it added any."""
+        current = {(finding.code, finding.verdict) for finding in trial.findings}
+        kept = [f for f in earlier if (f.code, f.verdict) not in current and not self._has_rule(f, project)]
         if kept:
             trial.findings += kept
             trial.verdict = verdict_of(trial.findings)
@@ -103,12 +111,16 @@ class Expectations:
         if finding.code == NOT_VALIDATED:  # Its evidence names the file that was broken.
             return any(path.name in finding.evidence for path in project.rules)
         # Every project starts with copies of the shipped rules, so those don't show whose a trial is.
-        shipped = [rule for suite in self._today(_NO_PROJECT).rules.values() for rule in suite.expectations]
+        shipped = [
+            rule
+            for suite in self._read_project_once(_NO_PROJECT).rules.values()
+            for rule in suite.expectations
+        ]
         rules = (rule for suite in project.rules.values() for rule in suite.expectations)
         return any(rule.could_give(finding) for rule in rules if rule not in shipped)
 
-    def _recorded(self, key: str) -> Project | None:
-        """A damaged record is no record: the earlier findings are kept, and the rest of the store loads."""
+    def _recorded_project(self, key: str) -> Project | None:
+        """Returns the project on record, or None. A damaged record counts as none, so the rest loads."""
         with suppress(FileNotFoundError, ValueError):
             return Project.model_validate_json(self._store().read(key))
         return None
@@ -119,7 +131,7 @@ def _read_project(include: Path) -> Project:
 
 
 def _is_readable(include: Path) -> bool:
-    """A folder that may not be listed, such as another user's, would seem to hold no expectations."""
+    """Returns whether the project's expectations can be listed. Otherwise it would seem to have none."""
     folder = include / "expectations"
     return os.access(folder if os.path.lexists(folder) else include, os.R_OK | os.X_OK)
 

@@ -3,7 +3,6 @@
 Each stage imports its libraries when it runs, because Airflow imports this module to parse a DAG.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -21,16 +20,17 @@ from benchfleet.schema.outcome import Outcome
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
+from benchfleet.trial.figures.findings import FORMULA_FAILED
 
 if TYPE_CHECKING:
     from benchfleet.ingest.earlier_findings import EarlierFindings
     from benchfleet.store.warehouse.connection import Warehouse
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class Tally:
+    """What a run of `Ingest` loaded: trials by verdict, and notices for the user."""
+
     verdicts: Counter[str] = field(default_factory=Counter)
     changed: int = 0
     """How many trials were new to the warehouse, or differed from its rows."""
@@ -38,7 +38,10 @@ class Tally:
 
 
 class Ingest:
-    """With `overrule`, this project's expectations also judge the trials of other projects."""
+    """The stages that take trials from the store into the warehouse.
+
+    With `overrule`, this project's expectations also judge the trials of other projects.
+    """
 
     def __init__(self, settings: Settings, overrule: bool = False) -> None:
         self._settings, self._overrule = settings, overrule
@@ -46,19 +49,21 @@ class Ingest:
 
     @cached_property
     def store(self) -> Store:
-        """Opened on first use: `measure` validates without a store, and must not fail for want of one."""
+        """The store. It is opened on first use, because `measure` validates without one."""
         return Store.of(self._settings)
 
     @cached_property
     def warehouse(self) -> "Warehouse":
+        """The warehouse, opened on first use."""
         from benchfleet.store.warehouse.migrate import open_warehouse
 
         return open_warehouse(self._settings)
 
     def run(self, batches: Iterable[Batch], suite: str | None = None, all_or_none: bool = False) -> Tally:
-        """Every stage, holding one batch at a time. The analysis is of `suite`, or else of everything.
+        """Runs every stage, holding one batch at a time, then analyses `suite` or else everything.
 
-        `all_or_none` loads in one transaction, during which `batches` must not read the warehouse.
+        `all_or_none` loads in one transaction, during which `batches` must not read the warehouse. If a
+        formula failed, this raises at the end, when the other trials have been loaded.
         """
         from benchfleet.ingest.earlier_findings import EarlierFindings
 
@@ -87,18 +92,19 @@ class Ingest:
         self.analyse(suite=suite)
         if faults:
             raise BenchfleetError(
-                f"a formula of benchfleet's own failed on {len(faults):,} of the trials, as on {faults[0]}. "
-                "All were loaded, but those have the figures that their hosts worked out. "
+                f"{len(faults):,} trials were loaded as rejected and with no figures, such as {faults[0]}. "
                 "Report this error, and run `benchfleet rebuild` with a version that corrects it"
             )
         return tally
 
     def earliest_peers(self, trials: list[Measurement]) -> list[Measurement]:
-        """For a part of one campaign: the loaded trials that say whether a case's first trial was cold."""
+        """Returns the loaded trials of these trials' campaign that show whether a first trial was cold."""
         from benchfleet.store.warehouse.load import earliest_trial_ids
 
-        own_ids, peers = {trial.trial_id for trial in trials}, []
-        for trial_id in sorted(set(earliest_trial_ids(self.warehouse, trials, COLD_FIRST_TRIALS)) - own_ids):
+        given_ids, peers = {trial.trial_id for trial in trials}, []
+        for trial_id in sorted(
+            set(earliest_trial_ids(self.warehouse, trials, COLD_FIRST_TRIALS)) - given_ids
+        ):
             # The campaign's end reports a file that can't be read.
             with suppress(FileNotFoundError, DamagedFile, NewerFormat):
                 peers.append(self.store.read_measurement(trials[0].campaign_id, trial_id))
@@ -107,25 +113,22 @@ class Ingest:
     def derive(self, batch: Batch) -> list[str]:
         """Replaces each trial with what today's formulas make of its raw files in the store.
 
-        Returns the trials that a formula failed on, with its errors. They must not keep the others out.
+        Returns the id and the error of each trial that a formula failed on. Its findings have that too.
         """
         faults: list[str] = []
-        for position, trial in enumerate(batch.trials):
-            try:
-                batch.trials[position] = derive_again(trial, self.store)
-            except BenchfleetError:
-                raise
-            except Exception as error:
-                if not faults:
-                    log.exception("A formula of benchfleet's own failed on %s.", trial.trial_id)
-                faults.append(f"{trial.trial_id}: {error!r}")
+        for position, stored in enumerate(batch.trials):
+            batch.trials[position] = trial = derive_again(stored, self.store)
+            errors = [finding.evidence for finding in trial.findings if finding.code == FORMULA_FAILED]
+            if errors and trial is not stored:
+                faults.append(f"{trial.trial_id}. {errors[0]}")
         return faults
 
     def validate(self, batch: Batch, earlier: "EarlierFindings | None" = None) -> None:
+        """Gives each trial of the batch its verdict."""
         self._expectations.judge(batch, earlier)
 
     def load(self, trials: Iterable[Measurement], outcomes: Iterable[Outcome] = ()) -> int:
-        """Returns how many trials were new or changed."""
+        """Writes validated trials and campaigns' rows. Returns how many trials were new or changed."""
         from benchfleet.store.warehouse.load import load, load_outcome
 
         changed = load(self.warehouse, trials)
@@ -136,6 +139,7 @@ class Ingest:
     def analyse(
         self, tell: Callable[[str], None] | None = None, suite: str | None = None, airflow_url: str = ""
     ) -> None:
+        """Looks for changes and sick hosts, and passes each new alert to `tell`."""
         from benchfleet.results.analysis import analyse
 
         analyse(self.warehouse, self.store, tell, suite, airflow_url)

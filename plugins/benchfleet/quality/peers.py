@@ -7,34 +7,6 @@ from statistics import median
 from benchfleet.schema.measurement import Finding, Measurement, Verdict
 from benchfleet.stats.nights import MEASURED_SOURCE, node_set
 
-# MERGED outliers:
-# A throughput that no hardware explains, seen against the other trials of its case.
-
-
-def peer_groups(measurements: Iterable[Measurement]) -> list[list[Measurement]]:
-    """The trials of each case on each host or node in each campaign."""
-    groups: dict[tuple[str | None, ...], list[Measurement]] = defaultdict(list)
-    for trial in measurements:
-        groups[trial.campaign_id, trial.case_id, trial.host, node_set(trial.nodes)].append(trial)
-    return list(groups.values())
-
-
-def set_outlier_ratios(measurements: Iterable[Measurement]) -> None:
-    """Raises each trial's `throughput_outlier_ratio` to its distance from the median of its peers."""
-    for group in peer_groups(measurements):
-        finished = (trial for trial in group if trial.status in ("succeeded", None) and not trial.set_aside)
-        peers = [(trial, trial.throughput) for trial in finished if trial.throughput and trial.throughput > 0]
-        if len(peers) >= 3:  # Of two, either could be the odd one.
-            middle = median(throughput for _, throughput in peers)
-            for trial, throughput in peers:
-                ratio = min(max(throughput / middle, middle / throughput), 1e300)
-                trial.throughput_outlier_ratio = max(ratio, trial.throughput_outlier_ratio or 1)
-                trial.unmeasured.pop("throughput_outlier_ratio", None)
-
-
-# MERGED cold_first:
-# A first trial that stands far from the next ones, as when it compiled kernels or filled caches for them.
-
 COLD_FIRST_CODE = "cold_first_trial"
 COLD_FIRST_TRIALS = 6
 """Only a case's earliest trials on a machine decide, so that a campaign's later ones change nothing."""
@@ -49,11 +21,27 @@ _VERDICTS: dict[str, Verdict] = {MEASURED_SOURCE: "suspect", "csv": "trusted"}
 _REMEDY = "Set `warmup_trials: 1` in the suite, so that a trial that joins no statistic runs first."
 
 
+def set_outlier_ratios(measurements: Iterable[Measurement]) -> None:
+    """Raises each trial's `throughput_outlier_ratio` to its distance from the median of its peers."""
+    for group in _peer_groups(measurements):
+        finished = filter(_finished, group)
+        peers = [(trial, trial.throughput) for trial in finished if trial.throughput and trial.throughput > 0]
+        if len(peers) >= 3:  # Of two, either could be the odd one.
+            middle = median(throughput for _, throughput in peers)
+            for trial, throughput in peers:
+                ratio = min(max(throughput / middle, middle / throughput), 1e300)
+                trial.throughput_outlier_ratio = max(ratio, trial.throughput_outlier_ratio or 1)
+                trial.unmeasured.pop("throughput_outlier_ratio", None)
+
+
 def find_cold_firsts(measurements: Sequence[Measurement]) -> None:
-    """Adds the finding. A case that ran a warm-up trial on the machine has had the remedy."""
+    """Adds a finding to a case's first trial on a machine if it stands far from the next ones.
+
+    That happens when it compiles kernels or fills caches for them. A warm-up trial never gets the finding.
+    """
     for trial in measurements:
         trial.findings = [finding for finding in trial.findings if finding.code != COLD_FIRST_CODE]
-    for group in peer_groups(trial for trial in measurements if trial.started_at and trial.duration_s):
+    for group in _peer_groups(trial for trial in measurements if trial.started_at and trial.duration_s):
         first, *later = sorted(
             group, key=lambda trial: (trial.started_at, trial.repetition or 0, trial.trial_id)
         )
@@ -66,6 +54,7 @@ def find_cold_firsts(measurements: Sequence[Measurement]) -> None:
 
 
 def stands_apart(first: float, others: Sequence[float]) -> bool:
+    """Returns whether `first` is far outside the others, both as a ratio and for how much they vary."""
     if len(others) < 2 or min(first, *others) <= 0:  # Of two trials, either could be the odd one.
         return False
     gap = max(first / max(others), min(others) / first)
@@ -98,6 +87,14 @@ def _in_words(verb: str, first: float, others: list[float], unit: str) -> str:
         f"The case's first trial on this machine {verb} {first:.4g} {unit}, "
         f"and the next {len(others)} {verb} {min(others):.4g} to {max(others):.4g}."
     )
+
+
+def _peer_groups(measurements: Iterable[Measurement]) -> list[list[Measurement]]:
+    """Returns the trials of each case on each host or node in each campaign."""
+    groups: dict[tuple[str | None, ...], list[Measurement]] = defaultdict(list)
+    for trial in measurements:
+        groups[trial.campaign_id, trial.case_id, trial.host, node_set(trial.nodes)].append(trial)
+    return list(groups.values())
 
 
 def _finished(trial: Measurement) -> bool:

@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from statistics import fmean
 
+from benchfleet.errors import BenchfleetError
 from benchfleet.schema.measurement import GpuResult, Measurement
 from benchfleet.schema.metrics import MOST_OWN_METRICS
 from benchfleet.schema.raw_format import GPU_SAMPLES
 from benchfleet.schema.record import GpuRecord, Record
 from benchfleet.trial.figures.energy import GpuEnergy
-from benchfleet.trial.figures.findings import findings_of_raw_files, make_finding, unseen_exit
+from benchfleet.trial.figures.findings import (
+    findings_of_raw_files,
+    make_finding,
+    unseen_exit,
+    without_figures,
+)
 from benchfleet.trial.figures.job_report import RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.probed_steps import ProbedSteps
 from benchfleet.trial.figures.steady_rates import NEEDS_PROBE, SteadyRates, fill_pace, pace_by_best_method
@@ -59,7 +65,22 @@ _LEAST_CPU_TIME_S = 1.0
 
 
 def derive(record: Record, rows: Rows, progress: JobReport) -> Measurement:
-    """It reads nothing but its arguments, so the host and a later `rebuild` get the same answer."""
+    """Returns a trial's measurement. If a formula fails, it has no figures, and a finding that says so.
+
+    It reads nothing but its arguments, so the host and a later `rebuild` get the same answer.
+    """
+    try:
+        return derive_or_raise(record, rows, progress)
+    except (BenchfleetError, OSError):  # These come from reading the samples.
+        raise
+    except Exception as error:
+        return without_figures(record.described, error)
+
+
+def derive_or_raise(record: Record, rows: Rows, progress: JobReport) -> Measurement:
+    """Returns what `derive` does, but raises a formula's error."""
+    if progress.error:
+        raise progress.error
     if unseen := unseen_exit(record):
         measurement = record.described.model_copy(deep=True)
         measurement.findings.append(unseen)

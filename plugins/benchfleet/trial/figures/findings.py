@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
+from traceback import extract_tb
 
-from benchfleet.schema.measurement import Finding, Verdict
+from benchfleet.schema.measurement import Finding, Measurement, Verdict
+from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.record import GpuRecord, ParseStats, Record
 from benchfleet.trial.figures.job_report import RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.reported_rates import RATE_KEYS
@@ -18,6 +21,7 @@ _HARMLESS_PAUSE_SHARE = 0.01
 _BRIEF_PAUSE_S = 2.0
 _HARMLESS_BRIEF_PAUSE_SHARE = 0.1
 
+FORMULA_FAILED = "formula_failed"
 FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "stranger_on_gpu": ("suspect", "Reserve the host, or give the job GPUs that nobody else uses."),
     "gpu_processes_unknown": ("suspect", "Give a containerised worker the host's PIDs (`pid: host`)."),
@@ -70,12 +74,29 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "several_nodes": ("trusted", "Print from one node, and give figures for the whole job."),
     "nodes_disagree": ("suspect", "Print from one node, and count the samples of all the nodes."),
     "after_failed": ("trusted", "Read hooks.log. The next trial may meet what this one left."),
+    FORMULA_FAILED: ("rejected", "Report it. With a version that corrects it, `rebuild` or import again."),
 }
 
 
 def make_finding(code: str, evidence: str) -> Finding:
     verdict, remedy = FINDING_KINDS[code]
     return Finding(code=code, verdict=verdict, evidence=evidence, remedy=remedy)
+
+
+def without_figures(trial: Measurement, error: Exception) -> Measurement:
+    """Returns the trial with NULL figures, and a finding that blames this error on benchfleet's formulas."""
+    no_figures = dict.fromkeys([*METRICS, "converged"]) | {"phases": [], "epochs": [], "gpus": []}
+    blank = trial.model_copy(update=no_figures, deep=True)
+    blank.metrics, blank.unmeasured = dict.fromkeys(trial.metrics), {}
+    blank.findings.append(make_finding(FORMULA_FAILED, _formula_evidence(error)))
+    blank.explain_nulls("A formula of benchfleet's own failed.")
+    return blank
+
+
+def _formula_evidence(error: Exception) -> str:
+    frame = extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"A formula of benchfleet's own failed in {place}: {type(error).__name__}: {str(error)[:200]}"
 
 
 def unseen_exit(record: Record) -> Finding | None:
@@ -165,6 +186,8 @@ def findings_of_report(
 ) -> Iterator[tuple[str, str]]:
     """Each finding's code and evidence."""
     scores, throughput = progress.scores, progress.throughput(duration_s)
+    if progress.error:
+        yield FORMULA_FAILED, _formula_evidence(progress.error)
     if count := heard.unreadable_lines:
         yield (
             "unreadable_report",

@@ -177,6 +177,8 @@ class JobReport:
         self.resumed_at_epoch: int | None = None
         self.fault: str | None = None
         self.unfinished_ramp: str | None = None
+        self.error: Exception | None = None
+        """The first that our own code raised on an event. No figure of this report can then be used."""
         self._on_edge = on_edge
         self._unphased_samples: float | None = None
         self._epoch: int | None = None
@@ -192,6 +194,13 @@ class JobReport:
         self._counting_ranks: set[str] = set()
 
     def add(self, event: Event, at_s: float | None, timed_by_job: bool = True) -> None:
+        """Takes in an event. An error is kept in `error`, as the caller would blame it on the job's line."""
+        try:
+            self._add(event, at_s, timed_by_job)
+        except Exception as error:
+            self.error = self.error or error
+
+    def _add(self, event: Event, at_s: float | None, timed_by_job: bool) -> None:
         epoch = self._epoch_of(event)
         starts_phase = self.phases.add(event, epoch, at_s, timed_by_job)
         phase = self.phases.phase_of(event.rank)

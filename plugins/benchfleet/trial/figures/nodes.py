@@ -9,11 +9,12 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Optional
 
+from benchfleet.errors import BenchfleetError
 from benchfleet.schema.measurement import Action, Epoch, Finding, Measurement, NodeResult, Phase
 from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.record import Record
-from benchfleet.trial.figures.derive import derive
-from benchfleet.trial.figures.findings import make_finding
+from benchfleet.trial.figures.derive import derive_or_raise
+from benchfleet.trial.figures.findings import make_finding, without_figures
 from benchfleet.trial.figures.job_report import JobReport, combine_own_metrics
 from benchfleet.trial.figures.timeline import Rows, sum_if_all
 from benchfleet.trial.peers import is_caused_by_peer
@@ -152,15 +153,32 @@ class NodeFigures:
 
 
 def combine_nodes(parts: Sequence[NodeFigures | None]) -> Measurement:
-    """`parts` are by rank, with None for a node whose folder is missing. It reads nothing else."""
-    found = [part for part in parts if part]
-    by_name = dict(zip((found[0].measured.nodes or "").split(","), parts))
+    """Returns the trial's measurement. `parts` are by rank, with None for a node whose folder is missing.
+
+    As with `derive`, an error in a formula gives a measurement with no figures.
+    """
+    first = next(part.measured for part in parts if part)
+    by_name = dict(zip((first.nodes or "").split(","), parts))
+    try:
+        return _combined(by_name)
+    except (BenchfleetError, OSError):  # These come from reading the samples.
+        raise
+    except Exception as error:
+        # The rows tell a later `rebuild` how many nodes' files to read.
+        nodes = [NodeResult(node=name, rank=rank) for rank, name in enumerate(by_name)]
+        return without_figures(first.model_copy(update={"node_rank": None, "node_results": nodes}), error)
+
+
+def _combined(by_name: Mapping[str, NodeFigures | None]) -> Measurement:
+    found = [part for part in by_name.values() if part]
     reporter = _first_with(found, "throughput", "samples", "phases", "duration_s")
     shares = _shares(by_name, reporter)
     own_share = next(shares[name] for name, part in by_name.items() if part is reporter)
     result = (own_share or reporter.measured).model_copy(deep=True)
-    across_nodes = [finding for finding in result.findings if finding.code == "slow_rank" and len(parts) > 1]
-    if len(parts) > 1:
+    across_nodes = [
+        finding for finding in result.findings if finding.code == "slow_rank" and len(by_name) > 1
+    ]
+    if len(by_name) > 1:
         _add_up(result, shares)
         scorer = _first_with([reporter, *found], "time_to_target_s", "converged", "accuracy", "loss")
         if scorer is not reporter:
@@ -198,7 +216,7 @@ def _shares(parts: Mapping[str, NodeFigures | None], reporter: NodeFigures) -> d
         if not math.isclose(record.duration_s, timing["duration_s"], rel_tol=0, abs_tol=_SAME_TIME_S):
             return None  # The nodes lost each other before the job's end.
         described = record.described.model_copy(update=all_gpus)
-        return derive(record.model_copy(update=timing | {"described": described}), rows, progress)
+        return derive_or_raise(record.model_copy(update=timing | {"described": described}), rows, progress)
 
     return {name: share(part) for name, part in parts.items()}
 
