@@ -3,14 +3,11 @@ import re
 from datetime import timedelta
 
 import pytest
-import typer
 from pytest import approx
 from typer.testing import CliRunner
 
-from benchfleet.cli import analyse as changes
-from benchfleet.cli import analyse as compare
-from benchfleet.cli import analyse as sick_hosts
-from benchfleet.cli import warehouse as import_results
+from benchfleet.cli.main import app
+from benchfleet.cli.warehouse import import_results
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.results.analysis import analyse
 from benchfleet.schema.outcome import Outcome
@@ -23,9 +20,6 @@ from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 
 STEADY = [100] * 16
 STEP = [100] * 10 + [110] * 6
-app = typer.Typer()
-for function in (compare.compare, changes.changes, changes.accept, sick_hosts.sick_hosts):
-    app.command()(function)
 
 
 @pytest.fixture(autouse=True)
@@ -400,7 +394,7 @@ def test_the_commands_work_on_an_imported_file_with_one_metric(tmp_path):
         for name, speed in (("jax", 200 if day < 12 else 160), ("pytorch", 100))
     ]
     (tmp_path / "old.csv").write_text("\n".join(["job,started_at,framework,throughput", *lines]))
-    import_results.import_results("csv", tmp_path / "old.csv")
+    import_results("csv", tmp_path / "old.csv")
     assert rows("changes", "host", "metric", "first_at", "change_pct") == [
         (None, "throughput", "2025-03-13T00:00:00+00:00", approx(-20, abs=0.1))
     ]

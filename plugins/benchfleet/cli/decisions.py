@@ -1,4 +1,4 @@
-"""`benchfleet exclude` and `benchfleet annotate`."""
+"""The commands that record what people decide: `accept`, `exclude` and `annotate`."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -10,12 +10,61 @@ from benchfleet.cli.terminal import say
 from benchfleet.errors import BadInput
 
 
+def accept(
+    change_ids: Annotated[list[str], typer.Argument(help="Ids from `changes`, `sick-hosts` or an alert.")],
+    note: Annotated[str | None, typer.Option(help="The reason, for whoever reads the history later.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Take the acceptance back.")] = False,
+    all_cases: Annotated[
+        bool, typer.Option("--all-cases", help="Also accept the other cases that have the same cause.")
+    ] = False,
+    least_pct: options.LeastPct = 1.0,
+    suites: options.Suites = None,
+    jobs: options.Jobs = None,
+    hosts: options.Hosts = None,
+    campaigns: options.Campaigns = None,
+    where: options.Where = None,
+    since: options.Since = None,
+    until: options.Until = None,
+) -> None:
+    """Accept changes, and the metrics that moved with them: they no longer alert or fail a gate."""
+    from benchfleet.results import decisions
+    from benchfleet.results.analysis import analyse
+    from benchfleet.results.messages import step_in_words
+    from benchfleet.suite.base import case_name
+
+    selection = options.select(
+        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
+    )
+    if undo:
+        answers = decisions.unaccept(selection, change_ids, least_pct)
+    else:
+        answers = decisions.accept(selection, change_ids, note, least_pct, all_cases)
+    done = "No longer accepted" if undo else "Accepted"
+    lines: dict[tuple[str, str, str, int], str] = {}
+    for row in answers:
+        place = "the fleet" if row.mark.scope == "fleet" else row.host or "its host"
+        lines.setdefault(
+            (row.history_id, place, row.metric, row.first_at.toordinal()),  # The fleet's has many rows.
+            f"{done}: {case_name(row.suite, row.job, row.parameters, row.tuning)} "
+            f"on {place}, {row.metric} {step_in_words(row)} "
+            f"from {row.first_at:%Y-%m-%d}.",
+        )
+    say("\n".join(lines.values()))
+    for suite in {row.suite for row in answers}:
+        analyse(selection.warehouse, selection.store, None, suite)
+
+
 def exclude(
     campaigns: Annotated[
-        list[str] | None, typer.Option("--campaign", metavar="ID", help="Or `latest`. Repeatable.")
+        list[str] | None,
+        typer.Option("--campaign", metavar="ID", help="A campaign to exclude, or `latest`. Repeatable."),
     ] = None,
-    trials: Annotated[list[str] | None, typer.Option("--trial", metavar="ID", help="Repeatable.")] = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Why.")] = None,
+    trials: Annotated[
+        list[str] | None, typer.Option("--trial", metavar="ID", help="A trial to exclude. Repeatable.")
+    ] = None,
+    note: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The reason. Required, except with --undo.")
+    ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
 ) -> None:
     """Keep trials out of every answer. Nothing is deleted."""
@@ -39,10 +88,14 @@ def annotate(
     text: Annotated[
         str, typer.Argument(metavar="TEXT", help="What happened. With --undo, the annotation's id.")
     ],
-    host: Annotated[str | None, typer.Option(help="By default it is about every host.")] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The host that it is about. By default, every host.")
+    ] = None,
     at: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="An ISO date or time, UTC unless it says. By default now."),
+        typer.Option(
+            metavar="TIME", help="When it happened: an ISO date or time, by default in UTC. By default, now."
+        ),
     ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Remove the annotation.")] = False,
 ) -> None:

@@ -1,6 +1,7 @@
 """`benchfleet doctor` and `benchfleet restore`."""
 
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,11 +14,12 @@ from benchfleet.settings import Settings
 if TYPE_CHECKING:
     from benchfleet.backends.base import Backend
     from benchfleet.suite.fleet import Fleet
+    from benchfleet.trial.host.diagnosis import Check
 
 
 HostOption = Annotated[
     str | None,
-    typer.Option("--host", metavar="NAME", help="An SSH host or a pool, instead of this machine."),
+    typer.Option("--host", metavar="NAME", help="Works on this SSH host or pool, in place of this machine."),
 ]
 
 
@@ -28,14 +30,13 @@ def doctor(host: HostOption = None, format: FormatOption = Format.TABLE) -> None
     `off` marks what the host lacks or doesn't allow.
     """
     from benchfleet.backends.base import HostUnavailable
-    from benchfleet.cli.service_checks import check_services
     from benchfleet.suite.files import read_fleet
     from benchfleet.trial.host.diagnosis import Check
 
     settings = Settings.from_env()
     fleet = read_fleet(settings.include)
     with redirect_stdout(sys.stderr):  # Airflow logs to standard output.
-        services = [] if host else list(check_services(settings, fleet))
+        services = [] if host else list(_check_services(settings, fleet))
         try:
             checks = _backend(settings, fleet, host).diagnose()
             services += [Check("connection", True, f"{host} answers.")] if host else []
@@ -75,13 +76,13 @@ def restore(
     backend = _backend(settings, read_fleet(settings.include) if host else Fleet(), host)
     if not cancel:
         say("If a trial has the host, this waits until it has ended.")
-    ending = backend.restore("" if cancel else None)
-    problems = list(ending.problems)
-    if left := collect_all(backend, Store.of(settings), ending.uncollected):
-        problems.append(f"The raw files of {len(left)} trials are still on the host.")
+    restored = backend.restore("" if cancel else None)
+    problems = list(restored.problems)
+    if uncollected := collect_all(backend, Store.of(settings), restored.uncollected):
+        problems.append(f"The raw files of {len(uncollected)} trials are still on the host.")
     if cancel and isinstance(backend, Pool):
         backend.allocations.give_back()
-    if collected := len(ending.uncollected) - len(left):
+    if collected := len(restored.uncollected) - len(uncollected):
         say(f"Collected {collected} trials. If their campaign has ended, `benchfleet rebuild` loads them.")
     if problems:
         raise BenchfleetError(" ".join(problems))
@@ -101,3 +102,38 @@ def _backend(settings: Settings, fleet: "Fleet", name: str | None) -> "Backend":
     if not hosts[name].is_remote:
         raise BadInput(f"--host: {name} has no `ssh` in fleet.yaml; run this on that machine, without --host")
     return backend_of(settings, str(name), hosts[name])
+
+
+def _check_services(settings: Settings, fleet: "Fleet") -> Iterator["Check"]:
+    """Yields whether each service that the user configured answers."""
+    from benchfleet.airflow import diagnosis
+    from benchfleet.airflow.client import AirflowApi
+    from benchfleet.airflow.embedded import EmbeddedAirflow
+    from benchfleet.store.raw import Store
+    from benchfleet.store.warehouse.connection import Warehouse
+    from benchfleet.store.warehouse.migrate import open_warehouse
+    from benchfleet.trial.host.diagnosis import Check
+
+    def guarded(service: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
+        try:
+            yield from checks()
+        except Exception as error:  # One service that is down must not hide the state of the others.
+            yield Check(service, False, str(error))
+
+    def check_warehouse() -> Iterator[Check]:
+        if Warehouse.of(settings).is_shared:  # Opening a SQLite file would create it.
+            name = open_warehouse(settings).name
+            yield Check("warehouse", True, f"{name} answers, and its schema is current.")
+
+    def check_store() -> Iterator[Check]:
+        store = Store.of(settings)
+        yield Check("store", True, f"{store.uri('')} has {len(store.children('campaigns')):,} campaigns.")
+
+    if settings.warehouse_url:
+        yield from guarded("warehouse", check_warehouse)
+    if settings.store_url:
+        yield from guarded("store", check_store)
+    if api := AirflowApi.configured() or EmbeddedAirflow.running_in(settings.home / "airflow"):
+        yield from guarded("Airflow", lambda: diagnosis.diagnose_api(api, fleet))
+    if diagnosis.is_configured_here():
+        yield from guarded("executor", lambda: diagnosis.diagnose_executor(fleet))

@@ -8,11 +8,6 @@ from typing import Annotated
 import typer
 
 from benchfleet.cli import analyse, decisions, host, measure, plan, run, warehouse
-from benchfleet.cli import plan as project
-from benchfleet.cli import run as experiments
-from benchfleet.cli import run as up
-from benchfleet.cli import warehouse as import_results
-from benchfleet.cli import warehouse as sample
 from benchfleet.cli.terminal import say
 from benchfleet.errors import BadInput, BenchfleetError
 
@@ -34,30 +29,32 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Prints the version.")
+    ] = False,
 ) -> None:
     pass
 
 
-app.command()(project.init)
+app.command()(plan.init)
 app.command()(run.run)
-app.command()(up.up)
+app.command()(run.up)
 app.command()(plan.plan)
 app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
-app.command("import")(import_results.import_results)
+app.command("import")(warehouse.import_results)
 app.command()(warehouse.sql)
 app.command()(analyse.compare)
-app.command()(experiments.ab)
-app.command()(experiments.bisect)
+app.command()(run.ab)
+app.command()(run.bisect)
 app.command()(analyse.why)
 app.command()(analyse.changes)
-app.command()(analyse.accept)
+app.command()(decisions.accept)
 app.command()(decisions.exclude)
 app.command()(decisions.annotate)
 app.command()(analyse.sick_hosts)
 app.command()(analyse.vet)
 app.command()(analyse.report)
-app.command()(sample.sample)
+app.command()(warehouse.sample)
 app.command()(host.doctor)
 app.command()(host.restore)
 app.command()(warehouse.migrate)
@@ -65,6 +62,7 @@ app.command()(warehouse.rebuild)
 
 
 def main() -> None:
+    """Runs the command line, and turns benchfleet's errors into a message and an exit code."""
     sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # type: ignore[union-attr]
     # A closed terminal and `kill` get the same clean-up as Ctrl-C. Under nohup, hang-ups stay ignored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -26,14 +26,18 @@ _PROBED = (
 
 
 def measure(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For measurement.json and the raw files.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The command to run, and its arguments.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for measurement.json and the raw files.")
+    ],
     parser: Annotated[str, typer.Option(help="How to read the command's output.")] = "jsonl",
     pattern: Annotated[str | None, typer.Option(help="For --parser regex: named groups to report.")] = None,
     gpus: Annotated[
         str | None,
         typer.Option(
-            help="Indexes or UUIDs, joined by commas; `all`; or `none`. 0 is the first card, not a count."
+            help="The GPUs: indexes or UUIDs joined by commas, `all` or `none`. 0 is a card, not a count."
         ),
     ] = None,
     timeout_s: Annotated[float | None, typer.Option(help="Stop the command after this long.")] = None,
@@ -42,7 +46,9 @@ def measure(
         Literal["train", "inference"] | None,
         typer.Option(help="With `inference`, probe calls of the model in place of updates of its weights."),
     ] = None,
-    stop_after_steps: Annotated[int | None, typer.Option(help="Probe, and stop after this many.")] = None,
+    stop_after_steps: Annotated[
+        int | None, typer.Option(help="Probe, and stop after this many steps.")
+    ] = None,
     stop_within_pct: Annotated[
         float | None, typer.Option(help="Probe, and stop once the step time is known this well.")
     ] = None,
@@ -68,7 +74,7 @@ def measure(
     stops = {"stop_after_steps": stop_after_steps, "stop_within_pct": stop_within_pct}
     probe = probe or mode == "inference"
     options = dict(map(_stated, state or [])) | {name: n for name, n in stops.items() if n is not None}
-    single = SingleRun(
+    single_run = SingleRun(
         settings,
         out.absolute(),
         command,
@@ -78,25 +84,25 @@ def measure(
         options or probe,
         mode,
     )
-    single.node.echo = _echo
-    with on_interrupt(single.interrupt):
-        measurement = single.run(uuid4().hex)
+    single_run.node.echo = _echo
+    with on_interrupt(single_run.interrupt):
+        measurement = single_run.run(uuid4().hex)
         Ingest(settings).validate(Batch([measurement], just_measured=True))
-        single.save(measurement)
+        single_run.save(measurement)
     shown = {name: getattr(measurement, name) for name in _SHOWN}
-    own = [own_metric(name).name for name in measurement.metrics]
-    print_rows([*shown, *own], [[*shown.values(), *measurement.metrics.values()]], Format.TABLE)
+    own_metrics = [own_metric(name).name for name in measurement.metrics]
+    print_rows([*shown, *own_metrics], [[*shown.values(), *measurement.metrics.values()]], Format.TABLE)
     if options or probe:
         rows = [[name, getattr(measurement, name), measurement.unmeasured.get(name)] for name in _PROBED]
         print()
         print_rows(("figure", "value", "why_null"), rows, Format.TABLE)
-    is_said = any(finding.code == "no_throughput" for finding in measurement.findings)
-    if measurement.status == "succeeded" and measurement.throughput is None and not is_said:
+    is_explained = any(finding.code == "no_throughput" for finding in measurement.findings)
+    if measurement.status == "succeeded" and measurement.throughput is None and not is_explained:
         say(f"throughput is NULL: {measurement.unmeasured['throughput']}")
     for finding in measurement.findings:
         say(f"{finding.code} ({finding.verdict}): {finding.evidence} {finding.remedy}")
     if measurement.verdict == "rejected":
-        raise typer.Exit(130 if single.node.stop_reason else 1)
+        raise typer.Exit(130 if single_run.node.stop_reason else 1)
 
 
 def _stated(text: str) -> tuple[str, float]:

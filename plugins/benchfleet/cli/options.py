@@ -15,72 +15,82 @@ if TYPE_CHECKING:
     from benchfleet.results.selection import Selection
 
 
-# MERGED filters:
-# The options that choose trials, and the notes on those that were left out.
-
 _PANEL = "Filters (repeat one to allow several values)"
-Suites = Annotated[list[str] | None, typer.Option("--suite", help="Only this suite.", rich_help_panel=_PANEL)]
-Jobs = Annotated[list[str] | None, typer.Option("--job", help="Only this job.", rich_help_panel=_PANEL)]
-Hosts = Annotated[list[str] | None, typer.Option("--host", help="Only this host.", rich_help_panel=_PANEL)]
+Suites = Annotated[
+    list[str] | None, typer.Option("--suite", help="Only trials of this suite.", rich_help_panel=_PANEL)
+]
+Jobs = Annotated[
+    list[str] | None, typer.Option("--job", help="Only trials of this job.", rich_help_panel=_PANEL)
+]
+Hosts = Annotated[
+    list[str] | None, typer.Option("--host", help="Only trials on this host.", rich_help_panel=_PANEL)
+]
 Campaigns = Annotated[
     list[str] | None,
-    typer.Option("--campaign", help="Only this campaign, or `latest`.", rich_help_panel=_PANEL),
+    typer.Option(
+        "--campaign", help="Only trials of this campaign: its id, or `latest`.", rich_help_panel=_PANEL
+    ),
 ]
 Where = Annotated[
     list[str] | None,
     typer.Option(
         "--where",
         metavar="FIELD=VALUE",
-        help="Any column of results, or a parameter.",
+        help="Only trials with this value in a parameter or a column of `results`.",
         rich_help_panel=_PANEL,
     ),
 ]
 Since = Annotated[
     str | None,
-    typer.Option("--since", help="From this ISO date or time. UTC unless it says.", rich_help_panel=_PANEL),
+    typer.Option(
+        "--since", help="From this ISO date or time, in UTC unless it has an offset.", rich_help_panel=_PANEL
+    ),
 ]
 Until = Annotated[
-    str | None, typer.Option("--until", help="Up to and including this one.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option("--until", help="Up to and including this ISO date or time.", rich_help_panel=_PANEL),
 ]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option("--metric", help="A column of results, instead of the usual ones. Repeatable."),
+    typer.Option(
+        "--metric",
+        help="A column of `results` or a job's own metric, in place of the usual ones. Repeatable.",
+    ),
 ]
-
-
-def select(**filters: list[str] | str | None) -> "Selection":
-    from benchfleet.results.filters import Filter
-    from benchfleet.results.results import Results
-
-    wanted, results = Filter.of(**filters), Results()
-    return results.select(results.checked(wanted))
-
-
-def say_left_out(results: "pd.DataFrame") -> None:
-    from benchfleet.stats.trials import count_left_out
-
-    counts = count_left_out(results)
-    say(
-        f"Read {len(results):,} trials. Left out: {counts.failed:,} that did not succeed, "
-        f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
-    )
-
-
-# MERGED gate:
-# The options and the ending of a command that gates a release.
-
 FailAbove = Annotated[
     float | None,
     typer.Option(
         "--fail-above-pct", help="Exit 1 if anything is worse by more than this, or can't be judged."
     ),
 ]
+LeastPct = Annotated[float, typer.Option("--least-pct", help="The smallest step that counts as a change.")]
 AllowUnjudged = Annotated[
     bool, typer.Option("--allow-unjudged", help="Let the gate pass when only some cases can be judged.")
 ]
 
 
+def select(**filters: list[str] | str | None) -> "Selection":
+    """Returns the trials that the filters choose. Raises BadInput for a value that no trial has."""
+    from benchfleet.results.filters import Filter
+    from benchfleet.results.results import Results
+
+    chosen, results = Filter.of(**filters), Results()
+    return results.select(results.checked(chosen))
+
+
+def say_left_out(trials: "pd.DataFrame") -> None:
+    """Says how many trials were read, and how many of them no analysis uses."""
+    from benchfleet.stats.trials import count_left_out
+
+    counts = count_left_out(trials)
+    say(
+        f"Read {len(trials):,} trials. Left out: {counts.failed:,} that did not succeed, "
+        f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
+    )
+
+
 def check_gate_options(fail_above_pct: float | None, allow_unjudged: bool) -> None:
+    """Raises BadInput unless the options make a gate with a threshold, or no gate at all."""
     if fail_above_pct is None and allow_unjudged:
         raise BadInput("--allow-unjudged is for a gate; give --fail-above-pct too")
     if fail_above_pct is not None and not 0 <= fail_above_pct < math.inf:
@@ -88,6 +98,7 @@ def check_gate_options(fail_above_pct: float | None, allow_unjudged: bool) -> No
 
 
 def say_unjudged(lines: list[str]) -> None:
+    """Lists the cases that could not be judged, if there are any."""
     from benchfleet.results.messages import listed
 
     if lines:
@@ -95,6 +106,7 @@ def say_unjudged(lines: list[str]) -> None:
 
 
 def enforce(gate: "Gate", allow_unjudged: bool) -> None:
+    """Says that the gate passed, or raises BenchfleetError with why it failed."""
     from benchfleet.results.messages import listed
 
     say_unjudged(gate.unjudged)

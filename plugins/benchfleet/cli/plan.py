@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from benchfleet.suite.campaign import Campaign
 
 
-# MERGED project:
-# `benchfleet init`.
-
 _STARTING_FILES = (
     "dags/benchfleet_suites.py",
     "include/fleet.yaml",
@@ -30,9 +27,25 @@ _STARTING_FILES = (
     "include/expectations/*.yaml",
     "include/sql/*.sql",
 )
+SuiteArgument = Annotated[str, typer.Argument(help="The suite's path, or its name in include/suites/.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Sets a variable of the suite. Repeatable."),
+]
+RepetitionsOption = Annotated[int | None, typer.Option(min=1, help="How often each case runs on each host.")]
+JobOption = Annotated[list[str] | None, typer.Option("--job", help="Runs only this job. Repeatable.")]
+HostOption = Annotated[
+    list[str] | None, typer.Option("--host", help="Runs on this host or label. Repeatable.")
+]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Seeds the order of trials.")]
+_LABELS = ("model", "framework", "mode", "precision", "batch_size")
 
 
-def init(folder: Annotated[Path, typer.Argument(help="Made if it doesn't exist.")] = Path()) -> None:
+def init(
+    folder: Annotated[
+        Path, typer.Argument(help="The project's folder, which is made if it doesn't exist.")
+    ] = Path(),
+) -> None:
     """Start a project: dags/, and include/ with a fleet, a suite, expectations and queries."""
     for source in (file for pattern in _STARTING_FILES for file in sorted(SHIPPED.glob(pattern))):
         target = folder / source.relative_to(SHIPPED)
@@ -47,18 +60,6 @@ def init(folder: Annotated[Path, typer.Argument(help="Made if it doesn't exist."
                 f"{error.filename}: {error.strerror}; name a folder that you can write to"
             ) from None
     say(f"The project is in {folder.absolute()}. From there, try: benchfleet plan demo")
-
-
-# MERGED plan:
-# `benchfleet plan`, and the options that `run` shares with it.
-
-SuiteArgument = Annotated[str, typer.Argument(help="A path, or a name in include/suites/.")]
-SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Sets a variable.")]
-RepetitionsOption = Annotated[int | None, typer.Option(min=1, help="Of each case on each host.")]
-JobOption = Annotated[list[str] | None, typer.Option("--job", help="Only this job. Can be repeated.")]
-HostOption = Annotated[list[str] | None, typer.Option("--host", help="A host or label. Can be repeated.")]
-SeedOption = Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Of the order of trials.")]
-_LABELS = ("model", "framework", "mode", "precision", "batch_size")
 
 
 def plan(
@@ -103,7 +104,11 @@ def plan(
 def checked(
     suite: str, assignments: list[str] | None, **fields: Any
 ) -> tuple[Settings, Path, dict[str, Any], "Campaign"]:
-    """The campaign that these options ask for, and the same as a run's config."""
+    """Plans the campaign that these options ask for, and raises BadInput if they are wrong.
+
+    Returns the project's settings, the suite's path, the options as the config of an Airflow run, and the
+    campaign.
+    """
     from benchfleet.campaign import planning
     from benchfleet.suite.case import names_used
     from benchfleet.suite.files import find_suite
@@ -129,6 +134,7 @@ def checked(
 
 
 def joined(parameters: dict[str, Any]) -> str:
+    """Returns a case's parameters as `NAME=VALUE` words."""
     return " ".join(f"{name}={as_text(value)}" for name, value in parameters.items())
 
 

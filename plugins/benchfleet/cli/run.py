@@ -21,11 +21,28 @@ from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import Settings
 
 if TYPE_CHECKING:
-    from benchfleet.cli.running import Ending
+    from benchfleet.cli.running import RunResult
 
 
-# MERGED run:
-# `benchfleet run`.
+_ALLOWED_WITH_RESUME = ("resume", "max_trials", "time_budget_s")
+MetricOption = Annotated[
+    str | None,
+    typer.Option(help="The metric to judge. By default throughput, or else step time or duration."),
+]
+OneHost = Annotated[
+    str | None, typer.Option("--host", help="The host to run on. By default the suite's first that is open.")
+]
+WhereOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only cases with this parameter. Repeatable.")
+]
+TimeBudget = Annotated[
+    float | None, typer.Option(help="The longest that it may run, in place of the suite's budget.")
+]
+NoteOption = Annotated[str | None, typer.Option(help="A note to store with every trial.")]
+ResumeOption = Annotated[
+    str | None,
+    typer.Option(metavar="CAMPAIGN", help="Goes on with this experiment, perhaps with a larger budget."),
+]
 
 
 def run(
@@ -35,9 +52,12 @@ def run(
     jobs: JobOption = None,
     hosts: HostOption = None,
     seed: SeedOption = None,
-    note: Annotated[str | None, typer.Option(help="Stored with every trial.")] = None,
+    note: NoteOption = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="CAMPAIGN", help="Its id, its run's id or `latest`.")
+        str | None,
+        typer.Option(
+            metavar="CAMPAIGN", help="Goes on with this campaign: its id, its run's id or `latest`."
+        ),
     ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -56,46 +76,34 @@ def run(
         "resume": resume,
     }
     settings, path, config, campaign = checked(suite, assignments, **fields)
-    ending = through_airflow(settings, path, campaign, config)
-    if ending.campaign and ending.has_warehouse:
+    result = through_airflow(settings, path, campaign, config)
+    if result.campaign and result.has_warehouse:
         results = Results.of(open_warehouse(settings), Store.of(settings))
-        print_summary(results.warehouse, ending.campaign.id, format)
-        if (by := ending.campaign.suite.compare_by) and not ending.problem:
-            say_comparison(results, ending.campaign.id, by)
-    elif ending.campaign:
-        say(f"Campaign {ending.campaign.id} has ended. Set BENCHFLEET_WAREHOUSE to see its results here.")
-    if ending.answer and not ending.problem:
-        say(ending.answer.summary)
-    ending.exit_unless_well(f"run {suite}")
-
-
-# MERGED experiments:
-# `benchfleet ab` and `benchfleet bisect`.
-
-_WITH_RESUME = ("resume", "max_trials", "time_budget_s")
-MetricOption = Annotated[str | None, typer.Option(help="By default throughput, step time or duration.")]
-OneHost = Annotated[str | None, typer.Option("--host", help="By default the suite's first that is open.")]
-WhereOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only such cases. Repeatable.")
-]
-TimeBudget = Annotated[float | None, typer.Option(help="In place of the suite's.")]
-NoteOption = Annotated[str | None, typer.Option(help="Stored with every trial.")]
-ResumeOption = Annotated[
-    str | None, typer.Option(metavar="CAMPAIGN", help="Go on, perhaps with a larger budget.")
-]
+        print_summary(results.warehouse, result.campaign.id, format)
+        if (by := result.campaign.suite.compare_by) and not result.problem:
+            say_comparison(results, result.campaign.id, by)
+    elif result.campaign:
+        say(f"Campaign {result.campaign.id} has ended. Set BENCHFLEET_WAREHOUSE to see its results here.")
+    if result.answer and not result.problem:
+        say(result.answer.summary)
+    result.exit_on_failure(f"run {suite}")
 
 
 def ab(
     suite: SuiteArgument,
     vary: Annotated[
-        str | None, typer.Option(metavar="NAME=A,B", help="A variable. A is the baseline.")
+        str | None,
+        typer.Option(metavar="NAME=A,B", help="The variable and its two values. A is the baseline."),
     ] = None,
     metric: MetricOption = None,
     fail_above_pct: Annotated[
         float | None, typer.Option(help="How much worse B may be. 2 by default.")
     ] = None,
     max_trials: Annotated[
-        int | None, typer.Option(help="For each case, on both sides. 60 by default.")
+        int | None,
+        typer.Option(
+            help="The most trials of a case, with both sides and warm-up: 10 to 1,000. 60 by default."
+        ),
     ] = None,
     time_budget_s: TimeBudget = None,
     assignments: SetOption = None,
@@ -109,31 +117,40 @@ def ab(
 ) -> None:
     """Run two values of a variable in pairs until it can tell if B is worse. Exits 0 only if it isn't."""
     from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
-    from benchfleet.results import rows as frames
+    from benchfleet.cli import briefs
     from benchfleet.results.messages import ab_comment
+    from benchfleet.results.rows import comparisons
 
     if (vary is None) == (resume is None):
         raise BadInput("give either --vary NAME=A,B or --resume CAMPAIGN")
     asked: dict[str, Any] = {"vary": vary, "metric": metric, "fail_above_pct": fail_above_pct, "where": where}
     asked |= {"max_trials": max_trials, "time_budget_s": time_budget_s}
-    ending = _run("ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume)
-    if answer := ending.answer:
+    result = _run_experiment(
+        "ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume
+    )
+    if answer := result.answer:
         rows = COMPARISON_ROWS.validate_python(answer.rows)
         if format is Format.MARKDOWN:
             print(ab_comment(answer, rows))
         else:
-            print_rows(*frames.comparisons(rows, empty_columns=format is not Format.TABLE), format)
-    _end(ending, "ab", suite)
+            print_rows(*comparisons(rows), format, briefs.ab)
+    _exit_with_answer(result, "ab", suite)
 
 
 def bisect(
-    suite: Annotated[str, typer.Argument(metavar="SUITE|CHANGE_ID", help="A suite, or an id from an alert.")],
-    resource: Annotated[str | None, typer.Option(metavar="NAME", help="A repository of the suite.")] = None,
-    good: Annotated[str | None, typer.Option(metavar="REV", help="From before the step.")] = None,
-    bad: Annotated[str | None, typer.Option(metavar="REV", help="From after it.")] = None,
+    suite: Annotated[str, typer.Argument(metavar="SUITE|CHANGE_ID", help="A suite, or a change's id.")],
+    resource: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The suite's repository to bisect.")
+    ] = None,
+    good: Annotated[str | None, typer.Option(metavar="REV", help="A revision from before the step.")] = None,
+    bad: Annotated[str | None, typer.Option(metavar="REV", help="A revision from after the step.")] = None,
     metric: MetricOption = None,
-    confidence_pct: Annotated[float | None, typer.Option(help="When to stop. 97 by default.")] = None,
-    max_trials: Annotated[int | None, typer.Option(help="150 by default.")] = None,
+    confidence_pct: Annotated[
+        float | None, typer.Option(help="Stops once a commit is this likely: above 50. 97 by default.")
+    ] = None,
+    max_trials: Annotated[
+        int | None, typer.Option(help="The most trials to run: 10 to 1,000. 150 by default.")
+    ] = None,
     time_budget_s: TimeBudget = None,
     assignments: SetOption = None,
     jobs: JobOption = None,
@@ -144,6 +161,7 @@ def bisect(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Find the commit that brought a step in a metric, however noisy the trials are."""
+    from benchfleet.cli import briefs
     from benchfleet.schema.outcome import BisectRow
 
     asked: dict[str, Any] = {"resource": resource, "good": good, "bad": bad, "metric": metric, "where": where}
@@ -156,80 +174,18 @@ def bisect(
         suite, asked["change"] = _suite_of(suite), suite
     elif not (resume or (resource and good and bad)):
         raise BadInput("give --resource, --good and --bad together")
-    ending = _run("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
-    if ending.answer:
+    result = _run_experiment("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
+    if result.answer:
         columns = list(BisectRow.model_fields)
-        print_rows(columns, ([row[name] for name in columns] for row in ending.answer.rows), format)
-    _end(ending, "bisect", suite)
-
-
-def _suite_of(change_id: str) -> str:
-    from benchfleet.results.decisions import find_by_id
-    from benchfleet.results.filters import Filter
-    from benchfleet.results.results import Results
-    from benchfleet.settings import Settings
-    from benchfleet.suite.files import read_suite, suite_files
-
-    if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
-        raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
-    [change] = find_by_id(Results().select(Filter()), [change_id])
-    for path in suite_files(Settings.from_env().include):
-        with suppress(BadInput):
-            if read_suite(path).name == change.suite:
-                return str(path)
-    raise BadInput(f"change {change_id} is in the suite {change.suite}, which this project doesn't have")
-
-
-def _run(
-    command: str,
-    suite: str,
-    assignments: list[str] | None,
-    asked: dict[str, Any],
-    host: str | None,
-    **fields: Any,
-) -> "Ending":
-    from benchfleet.airflow.client import AirflowApi
-    from benchfleet.campaign.planning import check_revisions
-    from benchfleet.cli.running import through_airflow
-    from benchfleet.suite.experiment import as_form
-
-    given = {**asked, **fields, "set": assignments, "host": host}
-    fixed = [name for name, value in given.items() if value is not None and name not in _WITH_RESUME]
-    if fields["resume"] and fixed:
-        raise BadInput(f"--resume keeps the experiment's {', '.join(fixed)}; only its budgets can change")
-    settings, path, config, campaign = checked(
-        suite, assignments, hosts=host and [host], **fields, **as_form(**asked)
-    )
-    if campaign.experiment is None or (campaign.experiment.kind == "bisect") != (command == "bisect"):
-        raise BadInput(f"{campaign.id} was not started by `{command}`; resume it with `benchfleet run`")
-    if not (
-        fields["resume"] or AirflowApi.configured()
-    ):  # Another Airflow may reach what this machine can't.
-        check_revisions(settings, campaign)
-    return through_airflow(settings, path, campaign, config)
-
-
-def _end(ending: "Ending", command: str, suite: str) -> None:
-    answer, again = ending.answer, f"{command} {shlex.quote(suite)}"
-    if answer and answer.outcome == "undecided" and ending.problem:
-        ending.problem += (
-            f"\nTo run more trials: benchfleet {again} --resume {answer.campaign_id} --max-trials N"
-        )
-    ending.exit_unless_well(again)
-    # Someone can mark a run as a success in Airflow.
-    if answer is None or answer.outcome == "undecided":
-        raise BenchfleetError(answer.summary if answer else "the run ended without an answer")
-    say(answer.summary)
-    if not answer.is_success:
-        raise typer.Exit(1)
-
-
-# MERGED up:
-# `benchfleet up`.
+        rows = ([row[name] for name in columns] for row in result.answer.rows)
+        print_rows(columns, rows, format, briefs.bisected_commit)
+    _exit_with_answer(result, "bisect", suite)
 
 
 def up(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 8080,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port on loopback. 0 takes a free one.")
+    ] = 8080,
 ) -> None:
     """Start the embedded Airflow with its UI. Scheduled suites run for as long as it does."""
     from benchfleet.airflow.embedded import EmbeddedAirflow
@@ -255,3 +211,63 @@ def up(
     finally:
         with on_interrupt(lambda: say("Stopping.")):
             airflow.stop()
+
+
+def _suite_of(change_id: str) -> str:
+    """Returns the path of the suite that has this change."""
+    from benchfleet.results.decisions import find_by_id
+    from benchfleet.results.filters import Filter
+    from benchfleet.results.results import Results
+    from benchfleet.suite.files import read_suite, suite_files
+
+    if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
+        raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
+    [change] = find_by_id(Results().select(Filter()), [change_id])
+    for path in suite_files(Settings.from_env().include):
+        with suppress(BadInput):
+            if read_suite(path).name == change.suite:
+                return str(path)
+    raise BadInput(f"change {change_id} is in the suite {change.suite}, which this project doesn't have")
+
+
+def _run_experiment(
+    command: str,
+    suite: str,
+    assignments: list[str] | None,
+    asked: dict[str, Any],
+    host: str | None,
+    **fields: Any,
+) -> "RunResult":
+    from benchfleet.airflow.client import AirflowApi
+    from benchfleet.campaign.planning import check_revisions
+    from benchfleet.cli.running import through_airflow
+    from benchfleet.suite.experiment import as_form
+
+    given = {**asked, **fields, "set": assignments, "host": host}
+    fixed = [name for name, value in given.items() if value is not None and name not in _ALLOWED_WITH_RESUME]
+    if fields["resume"] and fixed:
+        raise BadInput(f"--resume keeps the experiment's {', '.join(fixed)}; only its budgets can change")
+    settings, path, config, campaign = checked(
+        suite, assignments, hosts=host and [host], **fields, **as_form(**asked)
+    )
+    if campaign.experiment is None or (campaign.experiment.kind == "bisect") != (command == "bisect"):
+        raise BadInput(f"{campaign.id} was not started by `{command}`; resume it with `benchfleet run`")
+    # Another Airflow may reach a repository that this machine can't.
+    if not (fields["resume"] or AirflowApi.configured()):
+        check_revisions(settings, campaign)
+    return through_airflow(settings, path, campaign, config)
+
+
+def _exit_with_answer(result: "RunResult", command: str, suite: str) -> None:
+    answer, again = result.answer, f"{command} {shlex.quote(suite)}"
+    if answer and answer.outcome == "undecided" and result.problem:
+        result.problem += (
+            f"\nTo run more trials: benchfleet {again} --resume {answer.campaign_id} --max-trials N"
+        )
+    result.exit_on_failure(again)
+    # Someone can mark a run as a success in Airflow.
+    if answer is None or answer.outcome == "undecided":
+        raise BenchfleetError(answer.summary if answer else "the run ended without an answer")
+    say(answer.summary)
+    if not answer.is_success:
+        raise typer.Exit(1)

@@ -41,69 +41,83 @@ from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.base import case_name
 from benchfleet.suite.campaign import Campaign
 
-# MERGED running:
-# Running a campaign through Airflow, and waiting for its end. `run`, `ab` and `bisect` share this.
-
-INTERRUPTED = 130
+_INTERRUPTED_EXIT_CODE = 130
 _POLL_S = 1.5
 _KEPT_RUN_FOLDERS = 10
+_MEDIANS = ("duration_s", "throughput", "accuracy", "gpu_energy_j")
+_COMPARED = ("throughput", "duration_s", "gpu_energy_j")
+_TRIALS = sa.text(
+    "SELECT * FROM results WHERE campaign_id = :id AND COALESCE(set_aside, '') <> 'warmup' "
+    "ORDER BY job, parameters, host, verdict DESC, started_at"
+)
+_FINDINGS = sa.text("SELECT * FROM findings WHERE campaign_id = :id ORDER BY trial_id")
+_SILENT_JOBS = sa.text(
+    "SELECT job, MIN(reason) AS reason FROM unmeasured WHERE campaign_id = :id AND metric = 'throughput' "
+    "AND trial_id IN (SELECT trial_id FROM trusted_results WHERE campaign_id = :id) GROUP BY job ORDER BY job"
+)
 
 
 @dataclass
-class Ending:
+class RunResult:
+    """How a campaign's run ended, as far as the command that waited for it can tell."""
+
     has_warehouse: bool
-    """Whether the one that this command can open is the one that the campaign loads."""
+    """Whether the warehouse that this command can open is the one that the campaign loads."""
     campaign: Campaign | None = None
     answer: Answer | None = None
     problem: str | None = None
     is_interrupted: bool = False
 
-    def exit_unless_well(self, command: str) -> None:
+    def exit_on_failure(self, command: str) -> None:
+        """Exits if the run was interrupted, saying how `command` resumes it. Raises if the run failed."""
         if self.is_interrupted:
             resume = f" To go on: benchfleet {command} --resume {self.campaign.id}" if self.campaign else ""
             say(f"Interrupted.{resume}")
-            raise typer.Exit(INTERRUPTED)
+            raise typer.Exit(_INTERRUPTED_EXIT_CODE)
         if self.problem:
             raise BenchfleetError(self.problem)
 
 
-def through_airflow(settings: Settings, path: Path, campaign: Campaign, config: dict[str, Any]) -> Ending:
-    """`campaign` is as this machine plans it. Airflow plans its own from `config`."""
+def through_airflow(settings: Settings, path: Path, campaign: Campaign, config: dict[str, Any]) -> RunResult:
+    """Runs a campaign on the configured Airflow, or else on an embedded one, and waits for its end.
+
+    `campaign` is as this machine plans it. Airflow plans its own from `config`.
+    """
     config = typed_config(campaign.suite, config)
     read_rules(settings.include)
     api = AirflowApi.configured()
     for reason in () if api else without_missing_frameworks(campaign)[1]:
         say(f"Left out: {reason}.")
-    ending = Ending(has_warehouse=api is None or settings.warehouse_url is not None)
-    if ending.has_warehouse:
+    result = RunResult(has_warehouse=api is None or settings.warehouse_url is not None)
+    if result.has_warehouse:
         open_warehouse(settings)
     if api is None and path.parent == settings.include / "suites":
         api = EmbeddedAirflow.running_in(settings.home / "airflow", settings.include)
         if api:
             reparse_dags(api)
     if api is None:
-        _run_embedded(settings, path, campaign, config, ending)
+        _run_embedded(settings, path, campaign, config, result)
     else:
-        _run_shared(CampaignRun.trigger(api, campaign.suite.name, config), ending)
-    return ending
+        _run_shared(CampaignRun.trigger(api, campaign.suite.name, config), result)
+    return result
 
 
-def _run_shared(campaign_run: CampaignRun, ending: Ending) -> None:
+def _run_shared(campaign_run: CampaignRun, result: RunResult) -> None:
     try:
-        ending.problem = _follow(campaign_run, lambda: None)
+        result.problem = _follow(campaign_run, lambda: None)
     except KeyboardInterrupt:
         say("Cancelling. Airflow loads the finished trials; press Ctrl-C again not to wait for that.")
         campaign_run.cancel()
-        ending.problem, ending.is_interrupted = _follow(campaign_run, lambda: None), True
-    ending.campaign, ending.answer = campaign_run.campaign(), campaign_run.answer()
+        result.problem, result.is_interrupted = _follow(campaign_run, lambda: None), True
+    result.campaign, result.answer = campaign_run.campaign(), campaign_run.answer()
     for follow_up in campaign_run.follow_ups():
         say(f"Airflow goes on to look into the result, in {follow_up.path}")
 
 
 def _run_embedded(
-    settings: Settings, path: Path, campaign: Campaign, config: dict[str, Any], ending: Ending
+    settings: Settings, path: Path, campaign: Campaign, config: dict[str, Any], result: RunResult
 ) -> None:
-    """On an Airflow for this campaign alone, so that nothing of it is left to start again later."""
+    """Runs on an Airflow started for this campaign alone, so that nothing is left to start again later."""
     from benchfleet.airflow.connections import backend_of
     from benchfleet.campaign.pools import abandon
 
@@ -121,33 +135,33 @@ def _run_embedded(
         airflow.wait_for(lambda: has_dags(airflow.api, dag_ids), "the DAGs")
         if sys.stderr.isatty():  # A CI job's log is no place for a password.
             say(f"To log in to it: {airflow.api.username}, {airflow.api.password}")
-        unfinished.append(own := CampaignRun.trigger(airflow.api, campaign.suite.name, config))
-        ending.problem = _follow(own, airflow.services.check)
-        ending.campaign, ending.answer = own.campaign(), own.answer()
+        unfinished.append(first_run := CampaignRun.trigger(airflow.api, campaign.suite.name, config))
+        result.problem = _follow(first_run, airflow.services.check)
+        result.campaign, result.answer = first_run.campaign(), first_run.answer()
         # What a suite's `confirm` starts would end with this Airflow.
-        unfinished = own.follow_ups()
+        unfinished = first_run.follow_ups()
         while unfinished:
             problem, answer = _follow(unfinished[0], airflow.services.check), unfinished[0].answer()
             say(problem or (answer.summary if answer else ""))
             unfinished = [*unfinished[1:], *unfinished[0].follow_ups()]
     except (KeyboardInterrupt, BenchfleetError) as error:
-        ending.problem, ending.is_interrupted = str(error), isinstance(error, KeyboardInterrupt)
+        result.problem, result.is_interrupted = str(error), isinstance(error, KeyboardInterrupt)
         say("Stopping.")
     finally:
         with on_interrupt(lambda: say("Stopping. The finished trials are being saved.")):
-            known = [campaign_run.last_known() for campaign_run in unfinished]
+            last_states = [campaign_run.last_known() for campaign_run in unfinished]
             airflow.stop()
-            for planned, progress in known:
+            for planned, progress in last_states:
                 if planned:
                     abandon(settings, planned, progress, backend_of)
-                    ending.campaign = planned
+                    result.campaign = planned
 
 
 def _follow(campaign_run: CampaignRun, check: Callable[[], None]) -> str | None:
-    """Returns why the campaign failed, if it did."""
+    """Shows a run's progress until it ends. Returns why the campaign failed, if it did."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    shown, state, home, told = None, "queued", Settings.from_env().home, set[str]()
+    shown_count, state, home, told_reasons = None, "queued", Settings.from_env().home, set[str]()
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
@@ -162,20 +176,20 @@ def _follow(campaign_run: CampaignRun, check: Callable[[], None]) -> str | None:
                     campaign_run.campaign(),
                 )
                 if campaign:
-                    if shown is None:
+                    if shown_count is None:
                         say(f"Follow it at {page_url(campaign_run.api.url, 'campaign', id=campaign.id)}")
                     total = campaign.trial_count
                     ended = min(ended, total)  # A trial that was run again has ended twice.
                     reasons = reasons_for_waiting(home, campaign.id)
-                    for reason in reasons - told:
+                    for reason in reasons - told_reasons:
                         say(f"Waiting in the queue: {reason}")
-                    told = reasons
+                    told_reasons = reasons
                     doing = campaign.id if ended < total else "Validating and loading"
                     bar.update(task, description=doing, completed=ended, total=total)
-                    if ended != shown and not console.is_terminal:
+                    if ended != shown_count and not console.is_terminal:
                         most = "at most " if campaign.experiment else ""
                         say(f"{campaign.id}: {ended} of {most}{total} trials have ended")
-                    shown = ended
+                    shown_count = ended
                 bar.refresh()
     if state == "success":
         return None
@@ -183,22 +197,6 @@ def _follow(campaign_run: CampaignRun, check: Callable[[], None]) -> str | None:
         campaign_run.xcom(names.ANALYSE, names.ERROR_KEY)
         or f"the campaign failed; see {campaign_run.path} in Airflow"
     )
-
-
-# MERGED summary:
-# What a campaign found, from the warehouse.
-
-_MEDIANS = ("duration_s", "throughput", "accuracy", "gpu_energy_j")
-_COMPARED = ("throughput", "duration_s", "gpu_energy_j")
-_TRIALS = sa.text(
-    "SELECT * FROM results WHERE campaign_id = :id AND COALESCE(set_aside, '') <> 'warmup' "
-    "ORDER BY job, parameters, host, verdict DESC, started_at"
-)
-_FINDINGS = sa.text("SELECT * FROM findings WHERE campaign_id = :id ORDER BY trial_id")
-_SILENT_JOBS = sa.text(
-    "SELECT job, MIN(reason) AS reason FROM unmeasured WHERE campaign_id = :id AND metric = 'throughput' "
-    "AND trial_id IN (SELECT trial_id FROM trusted_results WHERE campaign_id = :id) GROUP BY job ORDER BY job"
-)
 
 
 def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> None:
@@ -239,6 +237,7 @@ def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> Non
 
 
 def say_comparison(results: Results, campaign_id: str, by: str) -> None:
+    """Says in a line for each case and metric how the values of the suite's `compare_by` compare."""
     try:
         selection = results.select(Filter({"campaign_id": [campaign_id]}))
         rows = selection.compare(by, usual=_COMPARED)

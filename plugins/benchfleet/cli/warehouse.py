@@ -15,8 +15,7 @@ from benchfleet.cli.terminal import Format, FormatOption, print_rows, say
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import Settings
 
-# MERGED warehouse:
-# The commands that query and maintain the warehouse.
+_DECIMAL_MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
 
 
 def sql(
@@ -33,6 +32,71 @@ def sql(
         else query
     )
     print_rows(*run_sql(open_warehouse(Settings.from_env()), text), format)
+
+
+def import_results(
+    format: Annotated[
+        str, typer.Argument(help="measurement, csv, green-ai, lambda, mlperf, cat or report-json.")
+    ],
+    path: Annotated[Path, typer.Argument(help="A file, or a folder to search.")],
+    host: Annotated[str | None, typer.Option(help="The host that ran these trials.")] = None,
+    mode: Annotated[
+        Literal["train", "inference"] | None, typer.Option(help="What the trials did, for green-ai and csv.")
+    ] = None,
+    timezone: Annotated[str, typer.Option(help="The zone of times that name none, in cat and csv.")] = "UTC",
+    date_order: Annotated[
+        Literal["dmy", "mdy"] | None, typer.Option(help="How to read a CSV's 01/02/2024.")
+    ] = None,
+    decimal: Annotated[
+        Literal["point", "comma"] | None, typer.Option(help="The decimal mark, for a CSV's 1,234.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of a CSV that is not UTF-8, such as cp1252.")
+    ] = None,
+    suite: Annotated[str | None, typer.Option(help="The suite that measurements belong to.")] = None,
+    job: Annotated[str | None, typer.Option(help="The job that measurements belong to.")] = None,
+) -> None:
+    """Bring earlier results into the warehouse. Importing them again changes nothing."""
+    from benchfleet.importers.base import ImportOptions
+    from benchfleet.importers.run import import_path
+    from benchfleet.ingest.pipeline import Ingest
+
+    options = ImportOptions(
+        host=host,
+        mode=mode,
+        timezone=_checked_timezone(timezone),
+        date_order=date_order,
+        decimal_mark=_DECIMAL_MARKS[decimal] if decimal else None,
+        encoding=_checked_encoding(encoding),
+        suite=_checked_name("--suite", suite),
+        job=job,
+    )
+    # Trials hold no cycles, and at its usual pace the collector would walk each of them many times.
+    gc.set_threshold(200_000)
+    imported = import_path(format, path, options, Ingest(Settings.from_env()))
+    for notice in imported.messages.notices:
+        say(notice)
+    verdicts = ", ".join(f"{imported.verdicts[name]:,} {name}" for name in ("trusted", "suspect", "rejected"))
+    typer.echo(
+        f"Trials read: {imported.verdicts.total():,} ({verdicts}). New or changed: {imported.changed:,}."
+    )
+    if imported.messages.problems:
+        raise BadInput("\n".join(("these were not imported:", *imported.messages.problems)))
+
+
+def sample(
+    remove: Annotated[bool, typer.Option("--remove", help="Take the sample out again.")] = False,
+) -> None:
+    """Load a few trials from a real GPU and a month of simulated nights, to have something to look at."""
+    from benchfleet.campaign.sample import load_sample, remove_sample
+    from benchfleet.ingest.pipeline import Ingest
+
+    ingest = Ingest(Settings.from_env())
+    if remove:
+        say(f"Removed {remove_sample(ingest.store, ingest.warehouse)} sample trials.")
+    else:
+        trials, new = load_sample(ingest)
+        say(f"The warehouse has the sample's {trials} trials; {new} are new. `benchfleet up` shows them.")
 
 
 def migrate() -> None:
@@ -79,56 +143,7 @@ def rebuild(
         raise BenchfleetError("some raw files could not be read:\n  " + "\n  ".join(problems))
 
 
-# MERGED import_results:
-# `benchfleet import`.
-
-_DECIMAL_MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
-
-
-def import_results(
-    format: Annotated[
-        str, typer.Argument(help="measurement, csv, green-ai, lambda, mlperf, cat or report-json.")
-    ],
-    path: Annotated[Path, typer.Argument(help="A file, or a folder to search.")],
-    host: Annotated[str | None, typer.Option(help="The host that ran these trials.")] = None,
-    mode: Annotated[Literal["train", "inference"] | None, typer.Option(help="For green-ai and csv.")] = None,
-    timezone: Annotated[str, typer.Option(help="Of times that name none, in cat and csv.")] = "UTC",
-    date_order: Annotated[Literal["dmy", "mdy"] | None, typer.Option(help="For a CSV's 01/02/2024.")] = None,
-    decimal: Annotated[Literal["point", "comma"] | None, typer.Option(help="For a CSV's 1,234.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of a CSV that is not UTF-8, such as cp1252.")] = None,
-    suite: Annotated[str | None, typer.Option(help="The suite that measurements belong to.")] = None,
-    job: Annotated[str | None, typer.Option(help="The job that measurements belong to.")] = None,
-) -> None:
-    """Bring earlier results into the warehouse. Importing them again changes nothing."""
-    from benchfleet.importers.base import ImportOptions
-    from benchfleet.importers.run import import_path
-    from benchfleet.ingest.pipeline import Ingest
-    from benchfleet.settings import Settings
-
-    options = ImportOptions(
-        host=host,
-        mode=mode,
-        timezone=_zone(timezone),
-        date_order=date_order,
-        decimal_mark=_DECIMAL_MARKS[decimal] if decimal else None,
-        encoding=_encoding(encoding),
-        suite=_name("--suite", suite),
-        job=job,
-    )
-    # Trials hold no cycles, and at its usual pace the collector would walk each of them many times.
-    gc.set_threshold(200_000)
-    imported = import_path(format, path, options, Ingest(Settings.from_env()))
-    for notice in imported.messages.notices:
-        say(notice)
-    verdicts = ", ".join(f"{imported.verdicts[name]:,} {name}" for name in ("trusted", "suspect", "rejected"))
-    typer.echo(
-        f"Trials read: {imported.verdicts.total():,} ({verdicts}). New or changed: {imported.changed:,}."
-    )
-    if imported.messages.problems:
-        raise BadInput("\n".join(("these were not imported:", *imported.messages.problems)))
-
-
-def _encoding(name: str | None) -> str | None:
+def _checked_encoding(name: str | None) -> str | None:
     try:
         "a".encode(name or "utf-8")
     except (LookupError, ValueError):
@@ -136,7 +151,7 @@ def _encoding(name: str | None) -> str | None:
     return name
 
 
-def _name(flag: str, text: str | None) -> str | None:
+def _checked_name(flag: str, text: str | None) -> str | None:
     from pydantic import TypeAdapter, ValidationError
 
     from benchfleet.suite.base import Name
@@ -147,27 +162,8 @@ def _name(flag: str, text: str | None) -> str | None:
         raise BadInput(f"{flag}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
-def _zone(name: str) -> ZoneInfo:
+def _checked_timezone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         raise BadInput(f"--timezone is {name!r}; use a name such as Europe/Paris") from None
-
-
-# MERGED sample:
-# `benchfleet sample`.
-
-
-def sample(
-    remove: Annotated[bool, typer.Option("--remove", help="Take the sample out again.")] = False,
-) -> None:
-    """Load a few trials from a real GPU and a month of simulated nights, to have something to look at."""
-    from benchfleet.campaign.sample import load_sample, remove_sample
-    from benchfleet.ingest.pipeline import Ingest
-
-    ingest = Ingest(Settings.from_env())
-    if remove:
-        say(f"Removed {remove_sample(ingest.store, ingest.warehouse)} sample trials.")
-    else:
-        trials, new = load_sample(ingest)
-        say(f"The warehouse has the sample's {trials} trials; {new} are new. `benchfleet up` shows them.")

@@ -272,6 +272,8 @@ def _largest(values: Mapping[str, float], count: int) -> list[str]:
 # MERGED explain:
 # The causes of a difference, ranked, and what couldn't be looked at.
 
+TIMED_KINDS = ("data", "step", "operator", COMMUNICATION, "gpu_idle", "host", "kernel", "startup", "phase")
+"""The kinds of row whose `before` and `after` are in seconds."""
 COLUMNS = ("kind", "name", "before", "after", "share_pct")
 Row = tuple[str, str, object, object, float | None]
 

@@ -16,7 +16,7 @@ from tests.campaign.experiments.lab import CRASH
 def benchfleet(lab, repository, monkeypatch):
     def through_the_list(settings, path, campaign, config):
         answer = Answer.model_validate_json(lab.run(config).model_dump_json())
-        return running.Ending(True, lab.campaign, answer, None if answer.is_success else answer.summary)
+        return running.RunResult(True, lab.campaign, answer, None if answer.is_success else answer.summary)
 
     def invoke(*arguments):
         done = CliRunner().invoke(app, arguments)

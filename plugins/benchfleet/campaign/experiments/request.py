@@ -9,19 +9,18 @@ from benchfleet.schema.outcome import ExperimentKind
 from benchfleet.settings import Settings
 from benchfleet.suite.base import next_occurrence
 from benchfleet.suite.campaign import Campaign, CampaignRequest
-from benchfleet.suite.case import Case, names_used
+from benchfleet.suite.case import Case, counterparts, names_used
 from benchfleet.suite.experiment import (
     DEFAULT_MAX_TRIALS,
     FIELD_PREFIX,
     Experiment,
     ExperimentRequest,
     Side,
-    counterparts,
 )
 from benchfleet.suite.files import validate_block
 from benchfleet.suite.placeholders import denotes
 from benchfleet.suite.suite import Repository, Suite
-from benchfleet.trial.resources.base import Site
+from benchfleet.trial.resources.base import ResourceContext
 from benchfleet.trial.resources.provide import fill_resource
 from benchfleet.trial.resources.repository import first_parent_commits
 from benchfleet.trial.secrets import redact
@@ -61,7 +60,7 @@ def plan_experiment(
     )
 
 
-def with_commits(campaign: Campaign, values: dict[str, Any], site: Site) -> Campaign:
+def with_commits(campaign: Campaign, values: dict[str, Any], site: ResourceContext) -> Campaign:
     """`values` are those of the placeholders that depend on the machine."""
     if (experiment := campaign.experiment) is None or experiment.kind != "bisect":
         return campaign
