@@ -7,7 +7,6 @@ from datetime import datetime
 from math import log1p
 from typing import Literal
 
-from benchfleet.schema.measurement import LATER_COLUMNS
 from benchfleet.schema.metrics import OWN_PREFIX
 
 Scope = Literal["host", "fleet"]
@@ -65,7 +64,7 @@ class Identity:
 
 def _is_same_metric(seen: str, now: str) -> bool:
     """A job's own metric gains its prefix when a new version adds a column of that name."""
-    return now == seen or (now == OWN_PREFIX + seen and seen in LATER_COLUMNS)
+    return now in (seen, OWN_PREFIX + seen)
 
 
 def _is_as_large(seen: Mark, now: Mark) -> bool:
