@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 from benchfleet.errors import BadInput
 from benchfleet.schema import corrections
 from benchfleet.schema.metrics import SHARES, SPEED_AND_ENERGY, Metric, judged_metrics, own_names
-from benchfleet.stats.groups import Distinct, Ints, group_numbers
+from benchfleet.stats.groups import Ints, ParsedRows, group_numbers
 from benchfleet.stats.history.corrections import Methods
 from benchfleet.stats.history.fit import FALSE_ALERT_CHANCE
 from benchfleet.stats.history.histories import History, change_pct
@@ -55,9 +55,11 @@ class TrialNames(NamedTuple):
         return self.host, self.nodes
 
 
-class Names(Distinct[TrialNames]):
+class Names(ParsedRows[TrialNames]):
     def __init__(self, trials: pd.DataFrame) -> None:
         super().__init__(trials, TrialNames._fields, lambda values: TrialNames._make(map(as_text, values)))
+
+    of = ParsedRows.__getitem__
 
     def identity(self, step: Step, scope: Scope, of_node: bool = False) -> Identity:
         history = step.history
@@ -79,7 +81,7 @@ class Names(Distinct[TrialNames]):
     @cached_property
     def _case_ids(self) -> dict[str, frozenset[str]]:
         found: dict[str, frozenset[str]] = {}
-        for history_id, case_id in {(row[0], row[1]) for row in self.rows}:
+        for history_id, case_id in {(row[0], row[1]) for row in self.distinct}:
             found[history_id] = found.get(history_id, frozenset()) | {case_id}
         return found
 
@@ -110,7 +112,7 @@ class EnvironmentChange:
 
 class Environments:
     def __init__(self, trials: pd.DataFrame) -> None:
-        self._of = Distinct(trials, WATCHED, lambda values: dict(_recorded(values))).of
+        self._of = ParsedRows(trials, WATCHED, lambda values: dict(_recorded(values))).__getitem__
         self._nodes = group_numbers(trials, ["nodes"])
         self._has_nodes = bool(self._nodes.any())
 

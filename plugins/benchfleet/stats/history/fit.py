@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from benchfleet.stats.groups import Floats, Groups, Ints, blocks
+from benchfleet.stats.groups import Floats, Groups, Ints, by_length
 from benchfleet.stats.history.levels import (
     LASTING_NIGHTS,
     LEAST_NOISE,
@@ -83,7 +83,7 @@ def _proposed(levels: Floats, stretches: Groups, noises: Floats) -> Ints:
     while len(long := np.flatnonzero(counts >= 2 * LASTING_NIGHTS)):
         starts, counts, noises = starts[long], counts[long], noises[long]
         gains, cuts = np.zeros(len(long)), np.zeros((len(long), 2), np.int64)
-        for own, positions in blocks(starts, counts):
+        for own, positions in by_length(starts, counts):
             gains[own], cuts[own] = _best_cuts(levels[positions], noises[own])
         chosen = np.flatnonzero(gains >= (PROPOSAL_SIGMAS * noises) ** 2)
         edges = starts[chosen, None] + np.column_stack((0 * chosen, cuts[chosen], counts[chosen]))
@@ -190,8 +190,8 @@ def _wander(correlation: float, nights: Ints) -> Floats:
 # MERGED offset_model:
 # A night's level as the level between two cuts, plus the offsets of its nodes, plus noise.
 #
-# This is least squares with the offsets as random effects: a node that is seen on both sides of a cut says the
-# most about the step there, and one that is seen once still counts.
+# This is least squares with the offsets as random effects: a node that is seen on both sides of a cut says
+# the most about the step there, and one that is seen once still counts.
 
 # A few nights can't say how far nodes differ, nor how noisy a node is. These stand in, with the weight of a
 # few observations. They also keep a move from one node to another from being taken for a step.

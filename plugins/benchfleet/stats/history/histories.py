@@ -29,7 +29,7 @@ from benchfleet.stats.history.levels import (
     night_shares,
     without_spikes,
 )
-from benchfleet.stats.trials import as_declared, fact_column, scaled
+from benchfleet.stats.trials import as_declared, fact_column
 
 DAY_US = 86_400_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -46,6 +46,14 @@ def from_level(metric: Metric, level: float) -> float:
     if metric.scale:
         return float(level) * metric.scale
     return float(level) * 100 if metric.is_temperature or metric.is_share else math.exp(level)
+
+
+def scaled(metric: Metric, values: Any) -> Metric:
+    """For a history of these values. If any is 0 or less, or is negligible, it has no ratios."""
+    if not metric.can_be_zero or metric.is_share or values.min() > metric.negligible:
+        return metric
+    sizes = np.abs(values[values != 0])
+    return replace(metric, scale=max(float(np.median(sizes)) if len(sizes) else 1.0, metric.negligible))
 
 
 def change_pct(metric: Metric, level: float, later_level: float) -> float:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import median_filter
 from scipy.special import bdtrc
 
-from benchfleet.stats.groups import Floats, Groups, Ints, median
+from benchfleet.stats.groups import Floats, Groups, Ints
 
 # MERGED spikes:
 # The noise of nightly levels, and the nights that stand far outside it.
@@ -30,7 +30,7 @@ def night_noises(levels: Floats, histories: Groups) -> Floats:
 
 def robust_sigma(deviations: Floats) -> float:
     # The median deviation of normal noise is 0.6745 standard deviations.
-    return max(median(np.abs(deviations)) / 0.6745, LEAST_NOISE)
+    return max(float(np.median(np.abs(deviations))) / 0.6745, LEAST_NOISE)
 
 
 def without_spikes(levels: Floats, histories: Groups) -> Floats:
