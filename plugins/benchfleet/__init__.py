@@ -11,7 +11,7 @@ __all__ = ["Results"]
 
 
 def __getattr__(name: str) -> type[Results]:
-    """Hosts import this package too, and have neither pandas nor SQLAlchemy."""
+    """Imports `Results` on first use, since hosts import this package too and have no pandas."""
     if name != "Results":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from benchfleet.results.results import Results

@@ -9,12 +9,14 @@ from uuid import uuid4
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces a file's content in one step, making its folder if need be."""
     with replacing(path) as file:
         file.write(content)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a temporary file that takes the place of `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:

@@ -7,20 +7,25 @@ UTC = timezone.utc
 
 
 class Clock:
+    """The machine's real clocks."""
+
     def monotonic_s(self) -> float:
+        """Returns the seconds on a clock that never goes back, for measuring durations."""
         return time.monotonic()
 
     def unix_s(self) -> float:
-        """For saying when, never for saying how long: it can step."""
+        """Returns the wall-clock time. It can jump, so never use it for a duration."""
         return time.time()
 
     def sleep(self, seconds: float) -> None:
+        """Waits this long, or not at all for a negative time."""
         time.sleep(max(seconds, 0))
 
     def now(self) -> datetime:
+        """Returns the wall-clock time in UTC."""
         return datetime.fromtimestamp(self.unix_s(), UTC)
 
 
 def in_utc(moment: datetime, assumed: tzinfo = UTC) -> datetime:
-    """SQLite, and people, give times without their zone."""
+    """Returns the same moment in UTC. One with no zone, as SQLite and people give, is in `assumed`."""
     return (moment if moment.tzinfo else moment.replace(tzinfo=assumed)).astimezone(UTC)

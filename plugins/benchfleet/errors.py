@@ -22,7 +22,7 @@ class TrialNotRun(BenchfleetError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The fix for a name that is not among the known ones."""
+    """Returns the end of an error about an unknown name: the closest known name, or a list of them."""
     names = sorted(known)
     if close := get_close_matches(name, names, n=1):
         return f"did you mean {close[0]!r}?"

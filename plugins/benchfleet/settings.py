@@ -1,4 +1,4 @@
-"""Where things are, from the environment."""
+"""benchfleet's folders, URLs and limits, from the environment."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 
 @dataclass(frozen=True)
 class Settings:
+    """The values of the `BENCHFLEET_*` environment variables."""
+
     home: Path
     include: Path
     host_root: Path = Path("/")
@@ -29,6 +31,8 @@ class Settings:
 
     @classmethod
     def from_env(cls, include: Path | None = None) -> Self:
+        """Reads the settings. `include` is the project's folder unless BENCHFLEET_INCLUDE names another."""
+
         def path(name: str, default: Path) -> Path:
             return Path(os.environ.get(name) or default).expanduser().absolute()
 

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from typing import Annotated, Any, Union
 from zoneinfo import ZoneInfo
@@ -26,12 +27,9 @@ from benchfleet.clock import UTC
 from benchfleet.errors import suggest
 from benchfleet.suite.placeholders import as_text
 
-# MERGED base:
-# Field types that suites and the fleet share.
-
 
 class Config(BaseModel):
-    """A block of a file that users write."""
+    """A block of a file that users write. It is immutable, and refuses unknown keys."""
 
     # Inputs stay out of errors because a job's environment can hold secrets.
     model_config = ConfigDict(
@@ -46,7 +44,7 @@ class Config(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, block: Any) -> Any:
-        """A key with nothing after it, which YAML reads as null, is the same as no key."""
+        """Refuses unknown keys, and drops those with nothing after them, which YAML reads as null."""
         if not isinstance(block, dict):
             return {} if block is None else block
         for key in block:
@@ -55,14 +53,14 @@ class Config(BaseModel):
         return {k: v for k, v in block.items() if v is not None or cls.model_fields[k].default is None}
 
 
-class Spelled(str):
-    """A number or truth value, such as 1e-3 or True, that is that value unless a field wants text."""
+class SpelledScalar(str):
+    """A number or truth value as it was typed, such as 1e-3. Only a text field keeps the spelling."""
 
     value: bool | int | float
 
 
 def _single(value: Any) -> Any:
-    value = value.value if isinstance(value, Spelled) else value
+    value = value.value if isinstance(value, SpelledScalar) else value
     if isinstance(value, dict):
         raise ValueError('expected one value; put placeholders in quotes, as in "{name}"')
     if not isinstance(value, (bool, int, float, str)):
@@ -75,7 +73,7 @@ def _single(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    return str(value) if isinstance(value, Spelled) else as_text(_single(value))
+    return str(value) if isinstance(value, SpelledScalar) else as_text(_single(value))
 
 
 def _argument_list(value: Any) -> Any:
@@ -135,31 +133,35 @@ TimeOfDay = Annotated[time, BeforeValidator(_time_of_day), WithJsonSchema({"type
 Timezone = Annotated[str, AfterValidator(_timezone)]
 
 
+def text_as(key: str) -> Callable[[Any], Any]:
+    """Returns a validator that reads plain text as short for the block `{key: text}`."""
+    return lambda block: {key: block} if isinstance(block, str) else block
+
+
+def next_occurrence(time_of_day: time, after: datetime, timezone: str) -> datetime:
+    """Returns when the clocks in a time zone next show a time of day."""
+    local = after.astimezone(ZoneInfo(timezone))
+    today = datetime.combine(local.date(), time_of_day, local.tzinfo)
+    return (today if today > local else today + timedelta(days=1)).astimezone(UTC)
+
+
 def digest(value: Any, length: int = 16) -> str:
-    """A stable short hash of JSON-like data."""
+    """Returns a stable short hash of JSON-like data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
 
 
 def canonical_json(value: Any) -> str:
+    """Returns JSON with sorted keys, so that equal values are equal text."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
-def next_occurrence(of: time, after: datetime, timezone: str) -> datetime:
-    """When the clocks in a time zone next show a time of day."""
-    local = after.astimezone(ZoneInfo(timezone))
-    today = datetime.combine(local.date(), of, local.tzinfo)
-    return (today if today > local else today + timedelta(days=1)).astimezone(UTC)
-
-
-# MERGED names:
-# A case's name, as people read it.
-
-
 def case_name(suite: str | None, job: str | None, parameters: str | None, tuning: str | None = None) -> str:
+    """Returns a case's name for people, such as `nightly/train (model=resnet50)`, from its stored columns."""
     values = "; ".join(filter(None, map(settings_in_words, (parameters, tuning))))
     return "/".join(filter(None, (suite, job))) + (f" ({values})" if values else "")
 
 
 def settings_in_words(settings: str | None) -> str:
+    """Returns a stored JSON object as `name=value, name=value`."""
     values = json.loads(settings) if isinstance(settings, str) else {}
     return ", ".join(f"{name}={value}" for name, value in values.items())

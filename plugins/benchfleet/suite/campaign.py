@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel
 from typing_extensions import Self
@@ -27,72 +27,62 @@ from benchfleet.suite.base import (
     digest,
     next_occurrence,
 )
-from benchfleet.suite.case import Case, count_combinations, expand
+from benchfleet.suite.case import Case, count_combinations, counterparts, expand
 from benchfleet.suite.experiment import Experiment, Side
 from benchfleet.suite.fleet import LOCAL, Fleet, Host, lane_names
 from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper
 from benchfleet.suite.placeholders import names_in
 from benchfleet.suite.suite import Resource, Suite, refuse_logins
 
-# MERGED lanes:
-# Lanes: a lane is one queue of a campaign's trials, which run in its order and never overlap.
-#
-# A host has one lane. A pool has up to `max_parallel`, and each holds an allocation of its own.
-
-WARMUP = 0
-"""In place of a repetition's number."""
-
-
-class Round(NamedTuple):
-    """Each of a lane's cases once."""
-
-    repetition: int
-    node: str | None = None
-    """The one node of a pool that it must run on."""
+_MAX_TRIALS = 100_000
+_WARMUP = 0
+"""The repetition number of warm-up trials. The others count from 1."""
 
 
 @dataclass(frozen=True)
 class Lane:
+    """One queue of a campaign's trials, which run in its order and never overlap.
+
+    A host has one lane. A pool has up to `max_parallel`, and each holds an allocation of its own. A lane runs
+    rounds, and a round has each of the lane's cases once.
+    """
+
     name: str
     host: str
     repetitions: range
     cases: range
-    """Places in the campaign's list of cases."""
+    """Indexes into the campaign's cases."""
     nodes: Sequence[str | None]
     warmups: int
 
     def __len__(self) -> int:
         return len(self.nodes) * (self.warmups + len(self.repetitions)) * len(self.cases)
 
-    def round(self, number: int) -> Round:
+    def round(self, number: int) -> tuple[int, str | None]:
+        """Returns the repetition of the lane's nth round, and the node of a pool that it must run on."""
         node, place = divmod(number, self.warmups + len(self.repetitions))
-        return Round(
-            WARMUP if place < self.warmups else self.repetitions[place - self.warmups], self.nodes[node]
-        )
+        return _WARMUP if place < self.warmups else self.repetitions[place - self.warmups], self.nodes[node]
 
 
-def lanes_of(
-    host: str, most: int, cases: int, repetitions: int, warmups: int, nodes: Sequence[str] = ()
+def _split_into_lanes(
+    host: str, max_lanes: int, cases: int, repetitions: int, warmups: int, nodes: Sequence[str] = ()
 ) -> list[Lane]:
-    """Rounds stay whole, so that the sides of a comparison share a node. One repetition compares nothing."""
+    """Returns a host's lanes, which share out its nodes, or else its repetitions, or else its cases.
+
+    Rounds stay whole where there are several, so that the sides of a comparison share a node.
+    """
     every_round, every_case = range(1, repetitions + 1), range(cases)
-    count = min(most, len(nodes) or (repetitions if repetitions > 1 else cases))
+    count = min(max_lanes, len(nodes) or (repetitions if repetitions > 1 else cases))
 
     def lane(index: int, name: str) -> Lane:
-        own = slice(index, None, count)
+        share = slice(index, None, count)
         if nodes:
-            return Lane(name, host, every_round, every_case, nodes[own], warmups)
+            return Lane(name, host, every_round, every_case, nodes[share], warmups)
         if repetitions > 1:
-            return Lane(name, host, every_round[own], every_case, [None], warmups)
-        return Lane(name, host, every_round, every_case[own], [None], warmups)
+            return Lane(name, host, every_round[share], every_case, [None], warmups)
+        return Lane(name, host, every_round, every_case[share], [None], warmups)
 
     return [lane(index, name) for index, name in enumerate(lane_names(host, count))]
-
-
-# MERGED campaign:
-# A campaign: one run of a suite, from which every trial and its place in the order follow.
-
-MAX_TRIALS = 100_000
 
 
 class CampaignRequest(Config):
@@ -107,16 +97,18 @@ class CampaignRequest(Config):
 
 
 class Campaign(BaseModel):
+    """One run of a suite, with all that is needed to work out its trials and their order."""
+
     format_version: int = FORMAT_VERSION
     id: str
     started_at: datetime
     trigger: str
     suite: Suite
-    """With only the chosen jobs, and the repetitions that were asked for."""
+    """The suite with only the chosen jobs, and the repetitions that were asked for."""
     suite_file: Path
     """Relative to `include/` where it lies there, since hosts can have that folder elsewhere."""
     hosts: Annotated[dict[str, Host], AfterValidator(lambda hosts: dict(sorted(hosts.items())))]
-    """By name: tasks find a host by its index, and PostgreSQL reorders a stored campaign's keys."""
+    """Sorted by name, since tasks find a host by its index and PostgreSQL reorders stored keys."""
     variables: dict[str, Any]
     seed: int
     note: str | None = None
@@ -144,7 +136,7 @@ class Campaign(BaseModel):
         now: datetime,
         trigger: str,
     ) -> Self:
-        """`key` tells this campaign from others of the same suite and second."""
+        """Returns a new, checked campaign. `key` tells it from others of the same suite and second."""
         declared = suite.all_variables()
         refuse_logins(request.variables, "")
         for name in request.variables.keys() - declared.keys():
@@ -174,13 +166,22 @@ class Campaign(BaseModel):
 
     @cached_property
     def cases(self) -> list[Case]:
+        """The distinct cases that the campaign runs."""
         if self.experiment:
             return list({case.id: case for sides in self.sides_of_cases for case in sides}.values())
         return self._expanded({})
 
     @cached_property
     def sides_of_cases(self) -> list[list[Case]]:
-        return self.experiment.sides_of_cases(self._expanded) if self.experiment else []
+        """For each case of an experiment, the case that each side runs."""
+        if not (experiment := self.experiment):
+            return []
+        baseline = self._expanded(experiment.sides[0].variables)
+        chosen = [case for case in baseline if case.id in experiment.case_ids]
+        if experiment.kind != "ab":
+            return [[case] * len(experiment.sides) for case in chosen]
+        others = counterparts(baseline, self._expanded(experiment.sides[1].variables), experiment.varied)
+        return [[case, others[case.id]] for case in chosen]
 
     def _expanded(self, variables: Mapping[str, Any]) -> list[Case]:
         cases: list[Case] = []
@@ -191,34 +192,38 @@ class Campaign(BaseModel):
 
     @property
     def max_repetitions(self) -> int:
+        """The most trials of one case on one host, without warm-ups."""
         repetitions = self.suite.repetitions
         return repetitions.max if isinstance(repetitions, UntilPrecise) else repetitions
 
     @cached_property
     def lanes(self) -> dict[str, Lane]:
-        """By name. A host's first lane has the host's."""
+        """The lanes of all hosts, by name. A host's first lane has the host's name."""
         if experiment := self.experiment:
             grid = experiment.width, experiment.max_trials, self.suite.warmup_trials
-            return {lane.name: lane for host in self.hosts for lane in lanes_of(host, 1, *grid)}
+            return {lane.name: lane for host in self.hosts for lane in _split_into_lanes(host, 1, *grid)}
         is_sequential = isinstance(self.suite.repetitions, UntilPrecise)  # Each trial decides on the next.
         sizes = len(self.cases), self.max_repetitions, self.suite.warmup_trials
         return {
             lane.name: lane
             for host, entry in self.hosts.items()
-            for lane in lanes_of(
+            for lane in _split_into_lanes(
                 host, 1 if is_sequential else entry.max_parallel, *sizes, self.nodes.get(host, ())
             )
         }
 
     @property
     def trial_count(self) -> int:
-        """For an experiment, the most that it may run."""
+        """The number of planned trials. A stopping rule or an experiment can run fewer."""
         if self.experiment:
             return self.experiment.max_trials * len(self.experiment.case_ids)
         return sum(map(len, self.lanes.values()))
 
     def trials(self, lane_name: str, start: int = 0, stop: int | None = None) -> Iterator[Trial]:
-        """Each round has every case once, in an order of its own, so that drift favours none."""
+        """Yields a lane's trials from position `start` to before `stop`.
+
+        Each round has every case once, in a random order of its own, so that drift favours none.
+        """
         lane, order = self.lanes[lane_name], list[Case]()
         for position in range(start, len(lane) if stop is None else stop):
             number, place = divmod(position, len(lane.cases))
@@ -232,21 +237,22 @@ class Campaign(BaseModel):
             yield Trial(trial_id, self, lane.name, position, order[place], repetition, node)
 
     def trial(self, lane_name: str, position: int) -> Trial:
+        """Returns the trial at one position of a lane."""
         return next(self.trials(lane_name, position, position + 1))
 
     def changed(self, **fields: Any) -> Self:
-        """Unlike `model_copy`, it forgets the cases and lanes that were worked out."""
+        """Returns a copy with other fields. Unlike `model_copy`, it forgets the cached cases and lanes."""
         return self.model_validate({name: getattr(self, name) for name in type(self).model_fields} | fields)
 
     def on_nodes(self, nodes: Mapping[str, Sequence[str]]) -> Self:
-        """With the nodes that each pool has now, for a suite that runs on each."""
+        """Returns a copy that runs its trials on each of these nodes, which are given by pool."""
         campaign = self.changed(nodes=nodes)
-        if (count := campaign.trial_count) > MAX_TRIALS:
-            raise BadInput(f"each_node: makes {count:,} trials, and the limit is {MAX_TRIALS:,}")
+        if (count := campaign.trial_count) > _MAX_TRIALS:
+            raise BadInput(f"each_node: makes {count:,} trials, and the limit is {_MAX_TRIALS:,}")
         return campaign
 
     def limits(self, host: str, now: datetime) -> list[tuple[datetime, str]]:
-        """The times at which trials on a host must end, each with its reason."""
+        """Returns the times at which trials on a host must end, each with its reason."""
         limits = [(self.deadline, "The campaign's time ran out.")] if self.deadline else []
         if hours := self.hosts[host].hours:
             reason = f"The host's hours are {hours.start:%H:%M} to {hours.end:%H:%M}, {hours.timezone}."
@@ -254,13 +260,13 @@ class Campaign(BaseModel):
         return limits
 
     def why_closed(self, host: str, now: datetime) -> str | None:
-        """Why no trial may start on a host now, if none may."""
+        """Returns why no trial may start on a host now, or None if one may."""
         if drained := self.hosts[host].drained:
             return f"The host is drained: {drained}"
         return next((reason for end, reason in self.limits(host, now) if end <= now), None)
 
     def without_env_values(self) -> Self:
-        """The form that is stored and passed by XCom. Hosts read the values from the suite's file."""
+        """Returns the copy that is stored and passed by XCom. Tasks read `env` from the suite's file."""
         self.suite.refuse_credentials()
         stored = self.model_dump()
         refuse_logins(stored["hosts"], "fleet.yaml: hosts")
@@ -275,10 +281,10 @@ class Campaign(BaseModel):
             with located(f"jobs[{job.name}]"):
                 combinations += count_combinations(self.suite, job, self.variables)
         rounds = self.max_repetitions + self.suite.warmup_trials
-        if (count := combinations * rounds * len(self.hosts)) > MAX_TRIALS:
+        if (count := combinations * rounds * len(self.hosts)) > _MAX_TRIALS:
             raise BadInput(
                 f"matrix × repetitions × hosts makes {count:,} trials before exclusions, and the limit is "
-                f"{MAX_TRIALS:,}; lower one of them, or split the suite"
+                f"{_MAX_TRIALS:,}; lower one of them, or split the suite"
             )
         if not self.cases:
             raise BadInput("`exclude` and `only` leave no case to run; choose other jobs or values")
@@ -311,15 +317,17 @@ class Campaign(BaseModel):
 
 
 def without_values(env: Mapping[str, str]) -> dict[str, str]:
-    """Placeholders stay: they say which variables and resources belong to the case."""
-    return {name: "".join(f"{{{found}}}" for found in names_in(text)) for name, text in env.items()}
+    """Returns `env` with only its placeholders, which say what variables and resources the case uses."""
+    return {name: "".join(f"{{{each}}}" for each in names_in(text)) for name, text in env.items()}
 
 
 def env_digest(job: Job) -> str:
+    """Returns a hash of a job's `env`, without its secrets' values, to tell whether it was edited."""
     return digest({name: None if job.is_secret(name) else text for name, text in job.env.items()}, 8)
 
 
 def deadline_of(suite: Suite, start: datetime) -> datetime | None:
+    """Returns when a campaign that starts at `start` must end, by `stop_at` or `time_budget_s`."""
     ends = [next_occurrence(suite.stop_at, start, suite.timezone)] if suite.stop_at else []
     if suite.time_budget_s:
         ends.append(start + timedelta(seconds=suite.time_budget_s))
@@ -328,6 +336,8 @@ def deadline_of(suite: Suite, start: datetime) -> datetime | None:
 
 @dataclass(frozen=True)
 class Trial:
+    """One planned repetition of one case, at its position in a lane."""
+
     id: str
     campaign: Campaign
     lane: str
@@ -341,37 +351,39 @@ class Trial:
 
     @property
     def host(self) -> str:
+        """The name of its entry in the fleet."""
         return self.campaign.lanes[self.lane].host
 
     @property
     def set_aside(self) -> SetAside | None:
-        if self.repetition == WARMUP:
+        """Why it joins no history, if it is a warm-up or part of an experiment."""
+        if self.repetition == _WARMUP:
             return "warmup"
         experiment = self.campaign.experiment
         return None if experiment is None else "bisect" if experiment.kind == "bisect" else "ab"
 
     @property
     def side(self) -> Side | None:
+        """The side of an experiment that it runs."""
         experiment = self.campaign.experiment
         return experiment.sides[experiment.place(self.position).side] if experiment else None
 
     @property
     def entry(self) -> Host:
+        """Its entry in the fleet. Of a set, that has only the hosts that the job takes."""
         return self.campaign.hosts[self.host].for_job(self.case.settings.nodes)
 
     def unmeasured(self, status: Status, reason: str | None) -> Measurement:
-        """This trial's measurement with nothing measured yet."""
+        """Returns this trial's measurement with no figures."""
         campaign = self.campaign
         names: dict[str, Any] = {"trial_id": self.id, "campaign_id": campaign.id, "host": self.host}
         names |= {"repetition": self.repetition, "set_aside": self.set_aside, "nodes": self.node}
         return self.case.unmeasured(status, reason, **names, seed=campaign.seed, note=campaign.note)
 
 
-# MERGED trial_config:
-# One trial, as a hand-written DAG or `benchfleet measure` describes it.
-
-
 class TrialConfig(Conditions):
+    """One trial, as a hand-written DAG or `benchfleet measure` describes it."""
+
     suite: Name
     """The `suite` of its result."""
     job: Job
@@ -384,7 +396,7 @@ class TrialConfig(Conditions):
     wrappers: dict[Text, Wrapper] = {}
 
     def trial(self, defined_in: Path, fleet: Fleet, key: str, now: datetime, trigger: str) -> Trial:
-        """Trials with the same suite, key and time are of one campaign."""
+        """Returns the planned trial. Those with the same suite, key and time belong to one campaign."""
         shared = {name: value for name, value in self if name in Suite.model_fields and name != "variables"}
         suite = Suite(name=self.suite, hosts=[self.host], jobs=[self.job], repetitions=1, **shared)
         campaign = Campaign.plan(

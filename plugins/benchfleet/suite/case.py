@@ -21,59 +21,21 @@ from benchfleet.suite.placeholders import (
     denotes,
     fill,
     fill_command,
-    fill_known,
+    fill_field,
     names_in,
-    require,
+    require_placeholder,
     sole_name,
 )
 from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, ImageBuild, Suite
-from benchfleet.suite.variables import BatchRule, names_read, pick
-
-# Which of a suite's names a job reads.
-
-
-def names_read_by(suite: Suite, job: Job, implied: Mapping[str, str]) -> set[str]:
-    """A variable that a job doesn't read must not start another history for it.
-
-    `implied` has the name that each of a job's fields reads when it is not set.
-    """
-    read = {*job.needs, *job.variables.keys() - set(names_in(job.matrix))}
-    read.update(name for field, name in implied.items() if getattr(job, field) is None)
-    read.update(*map(names_read, job.derived.values()))
-    own = job.model_dump(exclude={"matrix", "variables", "name", "was", "exclude", "only", "sampling"})
-    wrappers = [wrapper.model_dump() for wrapper in suite.wrappers.values()]
-    read.update(names_in([own, suite.sampling | job.sampling, wrappers]))
-    for _ in suite.resources:
-        for resource in (suite.resources[name] for name in read & suite.resources.keys()):
-            read.update(resource.needs, names_in(resource.model_dump()))
-    return read
-
-
-def names_only_in_timeout(suite: Suite, job: Job, implied: Mapping[str, str]) -> set[str]:
-    """Those that decide how long the job may take, and nothing about what it does."""
-    timeout = _with_their_inputs(job, ["timeout_s"] if job.timeout_s is None else names_in(job.timeout_s))
-    derived = {name: value for name, value in job.derived.items() if name not in timeout}
-    rest = job.model_copy(update={"timeout_s": 1.0, "variables": {}, "derived": derived})
-    others = _with_their_inputs(job, names_read_by(suite, rest, implied))
-    # A command that is given {timeout_s} may train for that long.
-    return set() if "timeout_s" in others else timeout - others - job.matrix.keys()
-
-
-def _with_their_inputs(job: Job, names: Iterable[str]) -> set[str]:
-    found = set(names)
-    for _ in job.derived:
-        found.update(*(names_read(job.derived[name]) for name in found & job.derived.keys()))
-    return found
-
-
-# A case: a job with one value for each of its matrix axes and variables.
+from benchfleet.suite.variables import BatchRule, names_read, resolve_derived
 
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}
-Block = TypeVar("Block", bound=Config)
+_SIZE_FIELDS = ("gpus", "batch_size", "global_batch_size")
+_Block = TypeVar("_Block", bound=Config)
 
 
 class CaseSettings(Config):
-    """The job's fields that are known once a case's values are."""
+    """A job's fields with one case's values filled in."""
 
     model: Text | None = None
     framework: Text | None = None
@@ -91,12 +53,15 @@ class CaseSettings(Config):
 
 
 # Each of these fields of a job defaults to the case's value of this name.
-IMPLIED = {name: name for name in CaseSettings.model_fields if name not in ("sampling", "nodes", "probe")}
-IMPLIED["gpus"] = "gpu_count"
+_DEFAULT_SOURCES = {
+    name: name for name in CaseSettings.model_fields if name not in ("sampling", "nodes", "probe")
+} | {"gpus": "gpu_count"}
 
 
 @dataclass(frozen=True)
 class Case:
+    """A job with one value for each of its matrix axes and variables."""
+
     suite: Suite
     job: Job
     parameters: dict[str, Any]
@@ -104,71 +69,71 @@ class Case:
 
     @cached_property
     def id(self) -> str:
+        """A hash of the suite's name, the job's name and the parameters. It names the case's history."""
         return case_id(self.suite.name, self.job.name, self.parameters)
 
     @cached_property
     def timeout_variables(self) -> list[str]:
-        return sorted(names_only_in_timeout(self.suite, self.job, IMPLIED) & self.parameters.keys())
+        """The parameters that decide only how long the job may take."""
+        return sorted(_names_only_in_timeout(self.suite, self.job) & self.parameters.keys())
 
     @cached_property
     def size_variables(self) -> list[str]:
-        return sorted({IMPLIED["gpus"], *names_in([self.job.gpus, self.job.nodes])} & self.parameters.keys())
+        """The parameters that decide how many GPUs and nodes the job has."""
+        return sorted({"gpu_count", *names_in([self.job.gpus, self.job.nodes])} & self.parameters.keys())
 
     @cached_property
     def derived(self) -> dict[str, Any]:
+        """The job's derived values for this case, by name."""
         derived: dict[str, Any] = {}
         for name in self.job.derived_order:
             with located(f"derived.{name}"):
-                derived[name] = pick(self.job.derived[name], self.parameters | derived)
+                derived[name] = resolve_derived(self.job.derived[name], self.parameters | derived)
         return derived
 
     @cached_property
     def settings(self) -> CaseSettings:
+        """The job's labels, GPUs, timeout, sampling and probe options for this case."""
         values = self.parameters | self.derived
         fields: dict[str, Any] = {}
-        for name, implied in IMPLIED.items():
+        for name, source in _DEFAULT_SOURCES.items():
             field = getattr(self.job, name)
-            own = fill_known(name, f"{{{implied}}}", values) if implied in values else None
-            field = own if field is None else fill_known(name, field, values)
-            if name == "gpus" and isinstance(field, list) and own is not None:
-                field = _first_gpus(field, own)
-            elif name in ("gpus", "batch_size", "global_batch_size") and not (
-                own is None or denotes(field, own)
-            ):
-                raise BadInput(f"{name}: differs from {{{implied}}}, which the command would get; remove one")
+            default = fill_field(name, f"{{{source}}}", values) if source in values else None
+            field = default if field is None else fill_field(name, field, values)
+            if name == "gpus" and isinstance(field, list) and default is not None:
+                field = _first_gpus(field, default)
+            elif name in _SIZE_FIELDS and default is not None and not denotes(field, default):
+                raise BadInput(f"{name}: differs from {{{source}}}, which the command would get; remove one")
             if field not in (None, ""):
                 fields[name] = field
         sampling = self.suite.sampling | self.job.sampling
-        fields["sampling"] = {key: fill_known("sampling", field, values) for key, field in sampling.items()}
+        fields["sampling"] = {key: fill_field("sampling", field, values) for key, field in sampling.items()}
         if self.job.probe is not False:
             options = {} if self.job.probe is True else self.job.probe
-            fields["probe"] = {key: fill_known("probe", field, values) for key, field in options.items()}
-        return validated(CaseSettings, fields | {"nodes": fill_known("nodes", self.job.nodes, values)})
+            fields["probe"] = {key: fill_field("probe", field, values) for key, field in options.items()}
+        return _validate_filled(CaseSettings, fields | {"nodes": fill_field("nodes", self.job.nodes, values)})
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """What placeholders stand for, as far as that is known away from the host."""
-        labels = {name: getattr(self.settings, name) for name in IMPLIED if name != "gpus"}
-        return (
-            {name: label for name, label in labels.items() if label is not None}
-            | self.parameters
-            | self.derived
-        )
+        """The values of the suite's own placeholders: labels, parameters and derived values."""
+        labels = {name: getattr(self.settings, name) for name in _DEFAULT_SOURCES if name != "gpus"}
+        given = {name: label for name, label in labels.items() if label is not None}
+        return given | self.parameters | self.derived
 
     @property
     def preview_values(self) -> dict[str, Any]:
-        """For showing a command: what only the host knows stays a placeholder."""
-        known = {name: value for name, value in self.values.items() if not isinstance(value, BatchRule)}
-        later = (*HOST_PLACEHOLDERS, *NODE_PLACEHOLDERS, *self.suite.resources, *self.values)
-        return {name: f"{{{name}}}" for name in later} | known
+        """The values of all placeholders, where each that only a host knows stands for itself."""
+        values = {name: value for name, value in self.values.items() if not isinstance(value, BatchRule)}
+        on_host = (*HOST_PLACEHOLDERS, *NODE_PLACEHOLDERS, *self.suite.resources, *self.values)
+        return {name: f"{{{name}}}" for name in on_host} | values
 
     @cached_property
     def resources(self) -> list[str]:
-        """The resources that this case needs, each after those that it needs itself."""
-        found: dict[str, None] = {}
+        """The names of the resources that this case needs, each after those that it needs itself."""
+        ordered: dict[str, None] = {}
 
         def visit(name: str, path: tuple[str, ...]) -> None:
-            if name in found:
+            if name in ordered:
                 return
             if name in path:
                 raise BadInput(f"{' needs '.join((*path, name))}; break the circle")
@@ -177,19 +142,19 @@ class Case:
             for needed in needs:
                 visit(needed, (*path, name))
             if resource:
-                found[name] = None
+                ordered[name] = None
 
-        for name in (*self.job.needs, *names_in(self._launch())):
+        for name in (*self.job.needs, *names_in(self._launch_fields())):
             visit(name, ())
-        return list(found)
+        return list(ordered)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Cases of one job and shape name the same things, so `check_names` need see only one."""
+        """A key that a job's cases share if they have the same placeholders, and so need one check."""
         return self.settings.wrapper, str(self.derived), *self.values
 
     def unmeasured(self, status: Status, reason: str | None, **trial: Any) -> Measurement:
-        """A measurement of this case with nothing measured yet. `trial` has the columns that name it."""
+        """Returns a measurement of this case with no figures. `trial` has the columns that name the trial."""
         settings = self.settings
         derived = {name: value for name, value in self.derived.items() if not isinstance(value, BaseModel)}
         return Measurement(
@@ -216,6 +181,7 @@ class Case:
         )
 
     def check_names(self) -> None:
+        """Raises if the case names an unknown wrapper or placeholder, or uses one where it can't work."""
         wrappers = {*BUILT_IN_WRAPPERS, *self.suite.wrappers}
         if (wrapper := self.settings.wrapper) not in wrappers:
             raise BadInput(f"wrapper: unknown wrapper {wrapper!r}; {suggest(wrapper, wrappers)}")
@@ -230,17 +196,17 @@ class Case:
         for name, value in self.derived.items():
             if isinstance(value, BatchRule) and name != "batch_size":
                 raise BadInput(f"derived.{name}: only batch_size can depend on the GPU's memory; rename it")
-        values = self._stand_ins()
+        values = self._dummy_values()
         for name, text in self.job.env.items():
             if self.job.is_secret(name) and set(names_in(text)) - {*HOST_PLACEHOLDERS, *self.suite.resources}:
                 raise BadInput(
                     f"env.{name}: a secret can't take a value that is stored; set it on the worker"
                 )
-        blocks = self._launch() | {f"derived.{name}": value for name, value in self.derived.items()}
+        blocks = self._launch_fields() | {f"derived.{name}": value for name, value in self.derived.items()}
         blocks |= {f"resources.{name}": self.suite.resources[name].model_dump() for name in self.resources}
         for key, block in blocks.items():
             for name in names_in(block):
-                require(key, name, values)
+                require_placeholder(key, name, values)
                 if isinstance(self.parameters.get(name), list):
                     raise BadInput(f"{key}: {{{name}}} is a list variable; use it as a matrix axis")
         for key in ("env", "workdir", "keep", "data"):
@@ -249,17 +215,15 @@ class Case:
                     fill(f"{{{name}}}", values)
 
     def check_values(self) -> None:
-        """Raises what would otherwise go wrong on the host, or be recorded wrongly."""
-        job, settings, values = self.job, self.settings, self._stand_ins()
+        """Raises if the case's values would fail on the host, or be recorded wrongly."""
+        job, settings, values = self.job, self.settings, self._dummy_values()
         gpu_count = len(settings.gpus) if isinstance(settings.gpus, list) else settings.gpus
         if (settings.global_batch_size or 0) % (shares := (gpu_count or 1) * settings.nodes):
             among = f"{shares} {'GPUs' if gpu_count else 'nodes'}"
             raise BadInput(f"global_batch_size: doesn't divide among {among}; give a multiple")
         # What goes before the command can be a shell, whose script the command then is.
-        wrapper, entrypoint = (
-            self.suite.wrappers.get(settings.wrapper),
-            job.container and job.container.entrypoint,
-        )
+        wrapper = self.suite.wrappers.get(settings.wrapper)
+        entrypoint = job.container and job.container.entrypoint
         prefix = wrapper.command if wrapper else entrypoint or []
         commands = {"command": [job.command, [*prefix, *job.command]] if prefix else [job.command]}
         for key, listed in (commands | {"before": job.before, "after": job.after}).items():
@@ -268,12 +232,14 @@ class Case:
                     if not fill_command(command, values):
                         raise BadInput("is empty for this case; add a program")
 
-    def _stand_ins(self) -> dict[str, Any]:
+    def _dummy_values(self) -> dict[str, Any]:
+        """Returns `values`, with a harmless stand-in for each that only a host knows."""
         later = (*HOST_PLACEHOLDERS, *NODE_PLACEHOLDERS, *self.suite.resources)
         values = dict.fromkeys(later, "later") | self.values
         return values | {"batch_size": 1} if isinstance(values.get("batch_size"), BatchRule) else values
 
-    def _launch(self) -> dict[str, Any]:
+    def _launch_fields(self) -> dict[str, Any]:
+        """Returns the fields whose placeholders the host fills in."""
         wrapper, rule = self.suite.wrappers.get(self.settings.wrapper), self.settings.batch_size
         return self.job.model_dump(include=_LAUNCH_KEYS) | {
             "parser.file": self.job.parser.file,
@@ -283,47 +249,26 @@ class Case:
 
 
 def case_id(suite: str | None, job: str, parameters: Mapping[str, Any]) -> str:
+    """Returns the id of a job's case. Stored histories depend on it, so it must never change."""
     return digest([suite, job, dict(parameters)])
 
 
-def validated(block_type: type[Block], fields: dict[str, Any]) -> Block:
-    """For fields whose placeholders have just been filled in."""
-    try:
-        return block_type.model_validate(fields)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key, value = "", fields
-        for part in problem["loc"]:
-            if isinstance(value, dict) and part in value:
-                key, value = f"{key}.{part}", value[str(part)]
-        given = f"{key[1:]}: " if isinstance(value, dict) else f"{key[1:]} is {value!r}: "
-        raise BadInput(f"{given if key else ''}{problem['msg'].removeprefix('Value error, ')}") from None
-
-
-def _first_gpus(indexes: list[Any], gpu_count: Any) -> Any:
-    if indexes and not (type(gpu_count) is int and 0 <= gpu_count <= len(indexes)):
-        raise BadInput(f"gpus: names {len(indexes)}, and gpu_count is {gpu_count}; name at least as many")
-    return indexes[:gpu_count] if indexes else gpu_count
-
-
-# Expanding a job's matrix into cases.
-
-
 def count_combinations(suite: Suite, job: Job, given: Mapping[str, Any]) -> int:
+    """Returns the size of a job's matrix before `exclude` and `only`, with the `given` variables."""
     return math.prod(len(axis) for axis in _axes(job, _variables(suite, job, given)).values())
 
 
 def expand(suite: Suite, job: Job, given: Mapping[str, Any]) -> Iterator[Case]:
+    """Yields a job's cases, with the `given` variables in place of their defaults."""
     variables = _variables(suite, job, given)
     axes = _axes(job, variables)
-    matches = {f"exclude[{number}]": match for number, match in enumerate(job.exclude)} | {
-        "only": job.only or {}
-    }
+    matches = {f"exclude[{number}]": match for number, match in enumerate(job.exclude)}
+    matches["only"] = job.only or {}
     for key, match in matches.items():
         for name in match.keys() - axes.keys() - variables.keys():
             raise BadInput(f"{key}: unknown key {name!r}; {suggest(name, [*axes, *variables])}")
-    identifying = sorted(axes.keys() | (variables.keys() & names_read_by(suite, job, IMPLIED)))
-    suite = _with_own_conditions(suite, job, variables)
+    identifying = sorted(axes.keys() | (variables.keys() & _names_read_by(suite, job)))
+    suite = _with_job_conditions(suite, job, variables)
     for combination in product(*axes.values()):
         values = variables | dict(zip(axes, combination))
         if _matches(job.only or {}, values) and not any(_matches(match, values) for match in job.exclude):
@@ -331,15 +276,31 @@ def expand(suite: Suite, job: Job, given: Mapping[str, Any]) -> Iterator[Case]:
 
 
 def names_used(suite: Suite, job: Job) -> set[str]:
-    """All that can change a job's cases, or which of them run."""
+    """Returns every name whose value can change a job's cases, or which of them run."""
     matched = (name for match in (*job.exclude, job.only or {}) for name in match)
-    return {*names_read_by(suite, job, IMPLIED), *names_in(job.matrix), *matched}
+    return {*_names_read_by(suite, job), *names_in(job.matrix), *matched}
 
 
-def _with_own_conditions(suite: Suite, job: Job, variables: Mapping[str, Any]) -> Suite:
-    own = {key: fill_known("cooldown", field, variables) for key, field in job.cooldown.items()}
+def counterparts(baseline: Sequence[Case], other: Sequence[Case], variable: str) -> dict[str, Case]:
+    """Returns, by the id of each baseline case, the other case that differs from it only by `variable`."""
+
+    def pairing_key(case: Case) -> str:
+        axes: Mapping[str, Any] = case.job.matrix
+        kept = (name for name in case.parameters if variable not in (name, *names_in(axes.get(name))))
+        return repr([case.job.name, *((name, case.parameters[name]) for name in kept)])
+
+    others = {pairing_key(case): case for case in other}
+    if len(others) < len(other) or sorted(others) != sorted(map(pairing_key, baseline)):
+        raise BadInput(
+            f"vary: the values of {variable} give different cases, which can't be paired; choose jobs"
+        )
+    return {case.id: others[pairing_key(case)] for case in baseline}
+
+
+def _with_job_conditions(suite: Suite, job: Job, variables: Mapping[str, Any]) -> Suite:
+    overrides = {key: fill_field("cooldown", field, variables) for key, field in job.cooldown.items()}
     with located("cooldown"):
-        cooldown = validated(Cooldown, dict(suite.cooldown) | own)
+        cooldown = _validate_filled(Cooldown, dict(suite.cooldown) | overrides)
     return suite.model_copy(update={"cooldown": cooldown, "tuning": job.tuning or suite.tuning})
 
 
@@ -357,7 +318,7 @@ def _axes(job: Job, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
     for name, axis in sorted(job.matrix.items()):
         if name in variables and sole_name(axis) != name:
             raise BadInput(f"matrix.{name}: a variable has the same name; rename one")
-        items = fill_known(f"matrix.{name}", axis, variables)
+        items = fill_field(f"matrix.{name}", axis, variables)
         items = items if isinstance(items, list) else [items]
         if not items:
             raise BadInput(f"matrix.{name}: {axis} is empty; choose at least one value")
@@ -374,17 +335,53 @@ def _matches(match: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     )
 
 
-def counterparts(baseline: Sequence[Case], other: Sequence[Case], variable: str) -> dict[str, Case]:
-    """By the id of each of the baseline's cases, the one that differs from it only by the variable."""
+def _names_read_by(suite: Suite, job: Job) -> set[str]:
+    """Returns the names that a job reads. Any other variable must not start another history for it."""
+    read = {*job.needs, *job.variables.keys() - set(names_in(job.matrix))}
+    read.update(name for field, name in _DEFAULT_SOURCES.items() if getattr(job, field) is None)
+    read.update(*map(names_read, job.derived.values()))
+    fields = job.model_dump(exclude={"matrix", "variables", "name", "was", "exclude", "only", "sampling"})
+    wrappers = [wrapper.model_dump() for wrapper in suite.wrappers.values()]
+    read.update(names_in([fields, suite.sampling | job.sampling, wrappers]))
+    for _ in suite.resources:
+        for resource in (suite.resources[name] for name in read & suite.resources.keys()):
+            read.update(resource.needs, names_in(resource.model_dump()))
+    return read
 
-    def rest(case: Case) -> str:
-        axes: Mapping[str, Any] = case.job.matrix
-        kept = (name for name in case.parameters if variable not in (name, *names_in(axes.get(name))))
-        return repr([case.job.name, *((name, case.parameters[name]) for name in kept)])
 
-    others = {rest(case): case for case in other}
-    if len(others) < len(other) or sorted(others) != sorted(map(rest, baseline)):
-        raise BadInput(
-            f"vary: the values of {variable} give different cases, which can't be paired; choose jobs"
-        )
-    return {case.id: others[rest(case)] for case in baseline}
+def _names_only_in_timeout(suite: Suite, job: Job) -> set[str]:
+    """Returns the names that decide how long the job may take, and nothing about what it does."""
+    timeout = _with_their_inputs(job, ["timeout_s"] if job.timeout_s is None else names_in(job.timeout_s))
+    derived = {name: value for name, value in job.derived.items() if name not in timeout}
+    rest = job.model_copy(update={"timeout_s": 1.0, "variables": {}, "derived": derived})
+    others = _with_their_inputs(job, _names_read_by(suite, rest))
+    # A command that is given {timeout_s} may train for that long.
+    return set() if "timeout_s" in others else timeout - others - job.matrix.keys()
+
+
+def _with_their_inputs(job: Job, names: Iterable[str]) -> set[str]:
+    """Returns the names, and all that the derived values among them read."""
+    closure = set(names)
+    for _ in job.derived:
+        closure.update(*(names_read(job.derived[name]) for name in closure & job.derived.keys()))
+    return closure
+
+
+def _validate_filled(block_type: type[_Block], fields: dict[str, Any]) -> _Block:
+    """Returns a block from fields whose placeholders were just filled in. An error quotes the value."""
+    try:
+        return block_type.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, value = "", fields
+        for part in problem["loc"]:
+            if isinstance(value, dict) and part in value:
+                key, value = f"{key}.{part}", value[str(part)]
+        given = f"{key[1:]}: " if isinstance(value, dict) else f"{key[1:]} is {value!r}: "
+        raise BadInput(f"{given if key else ''}{problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def _first_gpus(indexes: list[Any], gpu_count: Any) -> Any:
+    if indexes and not (type(gpu_count) is int and 0 <= gpu_count <= len(indexes)):
+        raise BadInput(f"gpus: names {len(indexes)}, and gpu_count is {gpu_count}; name at least as many")
+    return indexes[:gpu_count] if indexes else gpu_count

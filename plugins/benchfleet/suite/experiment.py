@@ -1,45 +1,39 @@
 """An experiment: a campaign on one lane whose next trials are chosen from the results so far.
 
-Its plan is a grid with a place for every round, case and side. Few of the places are ever run, but each
-follows from its position alone, so a trial's run still can't ask for anything that the suite doesn't define.
+Its plan is a grid with a cell for every round, case and side. Few of the cells are ever run, but each follows
+from its position alone, so a trial's run still can't ask for anything that the suite doesn't define.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Union
+from typing import Annotated, Any, NamedTuple, Union
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat
 
-from benchfleet.errors import BadInput
 from benchfleet.schema.outcome import ExperimentKind
 from benchfleet.suite.base import Config, PositiveCount, Text
-from benchfleet.suite.placeholders import names_in
-
-if TYPE_CHECKING:
-    from benchfleet.suite.case import Case
 
 FIELD_PREFIX = "experiment-"
-"""Of the trigger form's fields. A variable's name has no hyphen, so none can be taken for one of these."""
+"""Starts the trigger form's fields for experiments. No variable's name has a hyphen, so none can clash."""
 DEFAULT_METRICS = ("throughput", "step_time_p50_s", "duration_s")
-"""Unless one is asked for, the first that the baseline has."""
+"""Unless a metric is asked for, an experiment uses the first of these that its baseline has."""
 DEFAULT_THRESHOLD_PCT = 2.0
 DEFAULT_CONFIDENCE_PCT = 97.0
 DEFAULT_MAX_TRIALS = {"ab": 60, "confirm": 60, "bisect": 150}
-TrialBudget = Annotated[int, Field(ge=10, le=1000)]
+_TrialBudget = Annotated[int, Field(ge=10, le=1000)]
 
 
 class Confirm(Config):
-    """After a night that looks worse, run the last good environment against the new one."""
+    """When to rerun the last good environment against the new one, after a night that looks worse."""
 
     above_pct: PositiveFloat = DEFAULT_THRESHOLD_PCT
     """A night that is worse by less than this is not looked into."""
     metrics: Annotated[list[Text], Field(min_length=1)] = list(DEFAULT_METRICS)
     """A case is rerun for the first of these that looks worse."""
     max_cases: PositiveCount = 3
-    """The most to rerun after one night, the worst first."""
-    max_trials: TrialBudget | None = None
-    """For each rerun, and for each bisection."""
+    """The most cases to rerun after one night, the worst first."""
+    max_trials: _TrialBudget | None = None
+    """The most trials for each rerun, and for each bisection."""
     bisect: bool = False
     """Go on to find the commit that brought a confirmed change."""
 
@@ -54,7 +48,7 @@ ConfirmOption = Annotated[
 
 
 class ExperimentRequest(Config):
-    """What the trigger form or the command line asks. The fields are those of `ab` and `bisect`."""
+    """The options of `ab` and `bisect`, from the trigger form or the command line."""
 
     vary: Text | None = None
     fail_above_pct: Annotated[float, Field(ge=0, lt=100)] | None = None
@@ -65,33 +59,39 @@ class ExperimentRequest(Config):
     confidence_pct: Annotated[float, Field(gt=50, lt=100)] | None = None
     metric: Text | None = None
     where: list[Text] = []
-    max_trials: TrialBudget | None = None
+    max_trials: _TrialBudget | None = None
     time_budget_s: Annotated[PositiveFloat, Field(le=1e9)] | None = None
     between: tuple[Text, Text] | None = None
-    """How a nightly asks: the ids of a stored trial of the last good night, and of one that is worse."""
+    """For `confirm`: the ids of a stored trial of the last good night, and of one that is worse."""
 
 
 def form_field(name: str) -> str:
+    """Returns the name of the trigger form's field for a field of ExperimentRequest."""
     return FIELD_PREFIX + name.replace("_", "-")
 
 
 def as_form(**fields: Any) -> dict[str, Any]:
+    """Returns those of an ExperimentRequest's fields that are set, as a run's config."""
     return {form_field(name): value for name, value in fields.items() if value is not None}
 
 
 class Side(BaseModel):
+    """One of the variants that an experiment compares."""
+
     name: str
     """A variable's value, a commit, or a night."""
     title: str = ""
     """A commit's subject."""
     variables: dict[str, Any] = {}
     pins: dict[str, Any] = {}
-    """By resource, in place of the campaign's."""
+    """What resources stand for on this side, by name, in place of the campaign's pins."""
     environment: dict[str, str | None] = {}
     """For a night that is rebuilt: columns of `results` that its trials must share with that night's."""
 
 
 class GridCell(NamedTuple):
+    """The indexes of a trial's round, case and side."""
+
     round: int
     """Warm-up rounds count."""
     case: int
@@ -99,6 +99,8 @@ class GridCell(NamedTuple):
 
 
 class Experiment(BaseModel):
+    """The plan of an A/B test, a confirmation or a bisection, as its campaign stores it."""
+
     kind: ExperimentKind
     varied: str
     """The name of a variable or of a repository, or `environment`."""
@@ -107,48 +109,26 @@ class Experiment(BaseModel):
     case_ids: list[str] = []
     """The baseline's cases that take part."""
     pins: dict[str, Any] = {}
-    """By resource, for every side."""
+    """What resources stand for on every side, by name."""
     metric: str | None = None
     threshold_pct: float = DEFAULT_THRESHOLD_PCT
     confidence_pct: float = DEFAULT_CONFIDENCE_PCT
     max_trials: int
-    """For each case, on all sides together."""
+    """The most trials of each case, on all sides together."""
     between: tuple[str, str] | None = None
     follows: str | None = None
     """The nightly campaign that asked for it. People are then told its answer."""
 
     @property
     def width(self) -> int:
+        """The number of cells in one round."""
         return len(self.case_ids) * len(self.sides)
 
-    def sides_of_cases(self, expand: Callable[[Mapping[str, Any]], list[Case]]) -> list[list[Case]]:
-        """`expand` gives the suite's cases with a side's variables."""
-        baseline = expand(self.sides[0].variables)
-        chosen = [case for case in baseline if case.id in self.case_ids]
-        if self.kind != "ab":
-            return [[case] * len(self.sides) for case in chosen]
-        others = counterparts(baseline, expand(self.sides[1].variables), self.varied)
-        return [[case, others[case.id]] for case in chosen]
-
     def place(self, position: int) -> GridCell:
+        """Returns the cell of the trial at this position in the lane."""
         rest, side = divmod(position, len(self.sides))
         return GridCell(*divmod(rest, len(self.case_ids)), side)
 
     def position(self, place: GridCell) -> int:
+        """Returns a cell's position in the lane."""
         return (place.round * len(self.case_ids) + place.case) * len(self.sides) + place.side
-
-
-def counterparts(baseline: Sequence[Case], other: Sequence[Case], variable: str) -> dict[str, Case]:
-    """By the id of each of the baseline's cases, the one that differs from it only by the variable."""
-
-    def rest(case: Case) -> str:
-        axes: Mapping[str, Any] = case.job.matrix
-        kept = (name for name in case.parameters if variable not in (name, *names_in(axes.get(name))))
-        return repr([case.job.name, *((name, case.parameters[name]) for name in kept)])
-
-    others = {rest(case): case for case in other}
-    if len(others) < len(other) or sorted(others) != sorted(map(rest, baseline)):
-        raise BadInput(
-            f"vary: the values of {variable} give different cases, which can't be paired; choose jobs"
-        )
-    return {case.id: others[rest(case)] for case in baseline}

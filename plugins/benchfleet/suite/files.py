@@ -13,23 +13,56 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 from ruamel.yaml.parser import Parser
 
 from benchfleet.errors import BadInput, located, suggest
-from benchfleet.suite.base import Spelled
+from benchfleet.suite.base import SpelledScalar
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import as_text
 from benchfleet.suite.suite import Suite, refuse_logins
 
-# MERGED yaml_file:
-# A YAML file as a typed block, or an error with the file, the key and the fix.
-
 MAX_FILE_BYTES = 1_000_000
-MAX_VALUES = 200_000
-MAX_DEPTH = 40
+_MAX_VALUES = 200_000
+_MAX_DEPTH = 40
 _QUOTED_TEXT = re.compile(r""" (['"])(?!<[a-z ]+>|.['"]|\\.['"]).*""")
-Block = TypeVar("Block", bound=BaseModel)
+_Block = TypeVar("_Block", bound=BaseModel)
+
+
+def suite_files(include: Path) -> list[Path]:
+    """Returns the YAML files in a project's `include/suites/`."""
+    # Editors leave hidden lock and backup files beside the one being edited.
+    files = (include / "suites").glob("[!.]*")
+    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
+
+
+def find_suite(name_or_path: str, include: Path) -> Path:
+    """Returns the file at this path, or else the project's suite file of this name."""
+    if Path(name_or_path).is_file():
+        return Path(name_or_path).absolute()
+    files = suite_files(include)
+    for path in files:
+        if name_or_path in (path.stem, path.name):
+            return path
+    names = suggest(name_or_path, (path.stem for path in files))
+    raise BadInput(f"{name_or_path}: no such file, and no such suite in {include / 'suites'}; {names}")
+
+
+def read_suite(path: Path) -> Suite:
+    """Returns the suite in a file. It refuses one with credentials that a campaign would store."""
+    suite = read_block(path, Suite, as_written=True)
+    with located(path):
+        suite.refuse_credentials()
+    return suite
+
+
+def read_fleet(include: Path) -> Fleet:
+    """Returns the fleet in a project's `fleet.yaml`. Without that file, there is only `local`."""
+    path = include / "fleet.yaml"
+    fleet = read_block(path, Fleet, as_written=True) if path.exists() else Fleet()
+    with located(path):
+        refuse_logins(fleet.model_dump(), "")  # A campaign stores its hosts' entries.
+    return fleet
 
 
 class _AsWritten(SafeConstructor):
-    """Version 2.10, id 007, 1e-3, True and a date must reach a command as they were typed."""
+    """A YAML constructor that keeps how 2.10, 007, 1e-3, True and dates were typed, for commands."""
 
     def construct_spelled(self, node: Any) -> Any:
         if re.fullmatch(r"\d+\.\d+0|0\d+", node.value):
@@ -37,7 +70,7 @@ class _AsWritten(SafeConstructor):
         value = SafeConstructor.yaml_constructors[node.tag](self, node)
         if as_text(value) == node.value:
             return value
-        spelled = Spelled(node.value)
+        spelled = SpelledScalar(node.value)
         spelled.value = value
         return spelled
 
@@ -48,7 +81,7 @@ _AsWritten.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.constr
 
 
 class _WithinLimits(Parser):
-    """Sizes the file as it would be with its aliases written out: a few lines can make billions of values."""
+    """A YAML parser that limits a file's size with its aliases written out, which can be billions."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -74,19 +107,21 @@ class _WithinLimits(Parser):
                 raise BadInput(f"{where}: an alias is inside its own anchor; remove it")
             size, depth = anchors.get(event.anchor, (1, 0))
             self._count, depths[-1] = self._count + size, max(depths[-1], depth)
-        if self._count > MAX_VALUES:
-            raise BadInput(f"{where}: over {MAX_VALUES:,} values, counting what aliases repeat; use fewer")
-        if len(opened) + depths[-1] > MAX_DEPTH:
-            raise BadInput(f"{where}: nested more than {MAX_DEPTH} levels deep; flatten it")
+        if self._count > _MAX_VALUES:
+            raise BadInput(f"{where}: over {_MAX_VALUES:,} values, counting what aliases repeat; use fewer")
+        if len(opened) + depths[-1] > _MAX_DEPTH:
+            raise BadInput(f"{where}: nested more than {_MAX_DEPTH} levels deep; flatten it")
         return event
 
 
-def read_block(path: Path, block_type: type[Block], as_written: bool = False) -> Block:
+def read_block(path: Path, block_type: type[_Block], as_written: bool = False) -> _Block:
+    """Returns a YAML file as a validated model. Errors name the file."""
     with located(path):
         return validate_block(read_yaml(path, as_written), block_type)
 
 
 def read_yaml(path: Path, as_written: bool = False) -> Any:
+    """Returns a YAML file's data. With `as_written`, numbers and dates keep their spelling."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Parser = _WithinLimits
     yaml.Constructor = _AsWritten if as_written else SafeConstructor
@@ -115,13 +150,14 @@ def read_yaml(path: Path, as_written: bool = False) -> Any:
     return {} if document is None else document
 
 
-def validate_block(document: Any, block_type: type[Block]) -> Block:
+def validate_block(document: Any, block_type: type[_Block]) -> _Block:
+    """Returns data as a validated model, or raises BadInput with the wrong keys and their fixes."""
     try:
         return block_type.model_validate(document)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for problem in sorted(error.errors(), key=_is_wrong_branch):
-            problems.setdefault(_key(problem, document), _fix(problem))
+            problems.setdefault(_key_of(problem, document), _fix_for(problem))
         # Each branch of a union complains; the one that got furthest is the one that the user meant.
         deepest = [
             f"{key}: {fix}" if key else fix
@@ -135,7 +171,7 @@ def _is_wrong_branch(problem: ErrorDetails) -> bool:
     return problem["type"].endswith(("_type", "_parsing")) or "expected" in problem["msg"]
 
 
-def _key(problem: ErrorDetails, document: Any) -> str:
+def _key_of(problem: ErrorDetails, document: Any) -> str:
     key = ""
     for part in problem["loc"]:
         if isinstance(document, list) and isinstance(part, int):
@@ -147,45 +183,9 @@ def _key(problem: ErrorDetails, document: Any) -> str:
     return key.removeprefix(".")
 
 
-def _fix(problem: ErrorDetails) -> str:
+def _fix_for(problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return "is required; add it"
     if problem["type"] == "model_type":
         return "expected keys with values, as in `name: value`"
     return problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-
-
-# MERGED project:
-# The suites and the fleet in a project's `include/` folder.
-
-
-def suite_files(include: Path) -> list[Path]:
-    # Editors leave hidden lock and backup files beside the one being edited.
-    files = (include / "suites").glob("[!.]*")
-    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
-
-
-def find_suite(name_or_path: str, include: Path) -> Path:
-    if Path(name_or_path).is_file():
-        return Path(name_or_path).absolute()
-    files = suite_files(include)
-    for path in files:
-        if name_or_path in (path.stem, path.name):
-            return path
-    names = suggest(name_or_path, (path.stem for path in files))
-    raise BadInput(f"{name_or_path}: no such file, and no such suite in {include / 'suites'}; {names}")
-
-
-def read_suite(path: Path) -> Suite:
-    suite = read_block(path, Suite, as_written=True)
-    with located(path):
-        suite.refuse_credentials()
-    return suite
-
-
-def read_fleet(include: Path) -> Fleet:
-    path = include / "fleet.yaml"
-    fleet = read_block(path, Fleet, as_written=True) if path.exists() else Fleet()
-    with located(path):
-        refuse_logins(fleet.model_dump(), "")  # A campaign stores its hosts' entries.
-    return fleet

@@ -28,131 +28,9 @@ from benchfleet.suite.base import (
     PositiveCount,
     Scalar,
     Text,
+    text_as,
 )
-from benchfleet.suite.variables import BatchRule, DeclaredVariable, Derived, in_order_of_need
-
-# MERGED conditions:
-# The conditions that a suite asks its trials to run under.
-
-
-class GpuClocks(Config):
-    memory: PositiveCount
-    graphics: PositiveCount
-
-
-class Tuning(Config):
-    """Set for each trial where the host's fleet entry allows it, and put back afterwards."""
-
-    cpu_governor: str | None = Field(None, pattern=r"^[a-z_-]+$")
-    turbo: bool | None = None
-    gpu_persistence: bool | None = None
-    gpu_clocks_mhz: GpuClocks | None = None
-    gpu_power_limit_w: PositiveFloat | None = None
-
-
-class Cooldown(Config):
-    """Rests count from the previous job's exit."""
-
-    min_s: NonNegativeFloat = 0
-    max_s: NonNegativeFloat = 300
-    fixed_s: NonNegativeFloat | None = None
-    """Rest exactly this long, whatever the sensors say."""
-    temp_margin_c: NonNegativeFloat = 3
-    power_margin_pct: NonNegativeFloat = 15
-
-    @model_validator(mode="after")
-    def _min_is_not_above_max(self) -> Self:
-        if self.min_s > self.max_s:
-            raise ValueError(f"min_s is above max_s ({self.max_s:g}); raise max_s")
-        return self
-
-
-class Sampling(Config):
-    power_interval_s: float = Field(0.1, ge=0.01, le=10)
-    health_interval_s: float = Field(1.0, ge=0.05, le=600)
-    """Temperature, utilisation, memory, clocks, throttling and processes."""
-    counter_interval_s: float = Field(10.0, ge=0.1, le=600)
-    """The GPU's energy counter, which is also read at the edges of the job and its phases."""
-    host_interval_s: float = Field(1.0, ge=0.05, le=30)
-    """CPU, memory, swap, disk, network and RAPL, whose counter can wrap within minutes."""
-    margin_before_s: NonNegativeFloat = 0
-    margin_after_s: NonNegativeFloat = 0
-
-
-class Probe(Config):
-    """When to stop a job whose steps are timed, and what the probe couldn't make out for itself."""
-
-    stop_after_steps: int | None = Field(None, ge=3)
-    stop_within_pct: PositiveFloat | None = None
-    samples_per_step: PositiveFloat | None = None
-    tokens_per_step: PositiveFloat | None = None
-    flops_per_step: PositiveFloat | None = None
-    """All three are for the whole job."""
-    peak_flops_per_s: PositiveFloat | None = None
-    """Of one GPU."""
-
-
-class Requirements(Config):
-    free_disk_gb: NonNegativeFloat = 0
-    gpu_count: Count = 0
-    min_driver: Text | None = Field(None, pattern=r"^\d+(\.\d+)*$")
-
-
-class DeclaredMetric(Config):
-    """One that a job prints, or a column of `results`. Either is then watched every night."""
-
-    better: Better | None = None
-    """Without it, a move is neither better nor worse, and a gate allows none past its threshold."""
-    unit: Annotated[Text, Field(min_length=1, max_length=32)] | None = None
-    """Values in another unit have another history."""
-
-
-def _declarable(metrics: dict[str, DeclaredMetric]) -> dict[str, DeclaredMetric]:
-    if len(metrics) > MOST_OWN_METRICS:
-        raise ValueError(f"{len(metrics):,} are declared, and the limit is {MOST_OWN_METRICS}")
-    for name, declared in metrics.items():
-        if not is_own_name(name):
-            raise ValueError(f"{name[:80]!r} can't be used: {NAME_RULE}")
-        if not (declared.unit or "").isprintable():
-            raise ValueError(f"the unit of {name} has a character that can't be printed")
-        column = METRICS.get(name)
-        if column and column.better and declared.better not in (None, column.better):
-            raise ValueError(f"{name} is a column of results, where {column.better} is better; rename yours")
-    return metrics
-
-
-class UntilPrecise(Config):
-    """Repeat a case until its mean is known well enough."""
-
-    min: int = Field(3, ge=2)
-    max: PositiveCount
-    precision_pct: PositiveFloat
-    """The half-width of the 95% interval, as a share of the mean."""
-    metric: Annotated[str, WithJsonSchema({"anyOf": [{"enum": list(METRICS)}, {"type": "string"}]})] = (
-        "duration_s"
-    )
-    """A column of `results`, or one of the suite's `metrics`."""
-
-    @model_validator(mode="after")
-    def _min_is_not_above_max(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max; raise max")
-        return self
-
-
-class Conditions(Config):
-    """Keys of a suite, and of a trial in a hand-written DAG."""
-
-    tuning: Tuning = Tuning()
-    cooldown: Cooldown = Cooldown()
-    requires: Requirements = Requirements()
-    wait_for_gpus_s: NonNegativeFloat = 600
-    """How long a trial waits for someone else to leave its GPUs before it is skipped."""
-    metrics: Annotated[dict[str, DeclaredMetric], AfterValidator(_declarable)] = {}
-
-
-# MERGED job:
-# A job, as a suite's author writes it. Text fields take placeholders.
+from benchfleet.suite.variables import BatchRule, DeclaredVariable, Derived, dependency_order
 
 GpuRequest = Union[Count, list[Count], None]
 ParserName = Literal[
@@ -179,11 +57,163 @@ VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VIS
 Match = Annotated[dict[Identifier, Union[Scalar, list[Scalar]]], Field(min_length=1)]
 
 
+class GpuClocks(Config):
+    """The clock speeds at which to hold each GPU."""
+
+    memory: PositiveCount
+    """The memory clock, in MHz."""
+    graphics: PositiveCount
+    """The graphics clock, in MHz."""
+
+
+class Tuning(Config):
+    """Settings of the host that are made for each trial, where its fleet entry allows, and put back after."""
+
+    cpu_governor: str | None = Field(None, pattern=r"^[a-z_-]+$")
+    """The CPUs' frequency governor, such as `performance`."""
+    turbo: bool | None = None
+    """Turns the CPU's turbo on or off."""
+    gpu_persistence: bool | None = None
+    """NVIDIA's persistence mode."""
+    gpu_clocks_mhz: GpuClocks | None = None
+    """Application clocks, or locked clocks where the driver has none."""
+    gpu_power_limit_w: PositiveFloat | None = None
+    """The power limit of each GPU."""
+
+
+class Cooldown(Config):
+    """The rest before a trial, which counts from the previous job's exit."""
+
+    min_s: NonNegativeFloat = 0
+    """The shortest rest."""
+    max_s: NonNegativeFloat = 300
+    """The longest rest."""
+    fixed_s: NonNegativeFloat | None = None
+    """Rest exactly this long, whatever the sensors say."""
+    temp_margin_c: NonNegativeFloat = 3
+    """The rest can end once the GPUs are this near to their idle temperature."""
+    power_margin_pct: NonNegativeFloat = 15
+    """The rest can end once the GPUs are this near to their idle power."""
+
+    @model_validator(mode="after")
+    def _min_is_not_above_max(self) -> Self:
+        if self.min_s > self.max_s:
+            raise ValueError(f"min_s is above max_s ({self.max_s:g}); raise max_s")
+        return self
+
+
+class Sampling(Config):
+    """How often the sensors are read, and for how long around the job."""
+
+    power_interval_s: float = Field(0.1, ge=0.01, le=10)
+    """Between readings of GPU power."""
+    health_interval_s: float = Field(1.0, ge=0.05, le=600)
+    """Between readings of GPU temperature, utilisation, memory, clocks, throttling and processes."""
+    counter_interval_s: float = Field(10.0, ge=0.1, le=600)
+    """Between readings of the GPU's energy counter. It is also read as each phase starts and ends."""
+    host_interval_s: float = Field(1.0, ge=0.05, le=30)
+    """Between readings of CPU, memory, swap, disk, network and RAPL, whose counter can wrap in minutes."""
+    margin_before_s: NonNegativeFloat = 0
+    """How long to sample before the job."""
+    margin_after_s: NonNegativeFloat = 0
+    """How long to sample after the job."""
+
+
+class Probe(Config):
+    """The probe's options: when to stop the job, and figures that the probe can't work out itself."""
+
+    stop_after_steps: int | None = Field(None, ge=3)
+    """End the job after this many steps, at least 3."""
+    stop_within_pct: PositiveFloat | None = None
+    """End the job once its mean step time is known this well, at 95% confidence."""
+    samples_per_step: PositiveFloat | None = None
+    """The samples in a step of the whole job."""
+    tokens_per_step: PositiveFloat | None = None
+    """The tokens in a step of the whole job."""
+    flops_per_step: PositiveFloat | None = None
+    """The floating-point operations in a step of the whole job."""
+    peak_flops_per_s: PositiveFloat | None = None
+    """One GPU's peak, for a card that benchfleet doesn't know."""
+
+
+class Requirements(Config):
+    """What a host must have to run a trial."""
+
+    free_disk_gb: NonNegativeFloat = 0
+    """The least free disk space."""
+    gpu_count: Count = 0
+    """The fewest GPUs."""
+    min_driver: Text | None = Field(None, pattern=r"^\d+(\.\d+)*$")
+    """The oldest version of the GPU driver."""
+
+
+class DeclaredMetric(Config):
+    """A metric that a job prints, or a column of `results`, to be watched every night."""
+
+    better: Better | None = None
+    """Which way is better. With none, a move either way past its threshold fails a gate."""
+    unit: Annotated[Text, Field(min_length=1, max_length=32)] | None = None
+    """Shown beside its values. Another unit starts another history."""
+
+
+def _check_declared_metrics(metrics: dict[str, DeclaredMetric]) -> dict[str, DeclaredMetric]:
+    if len(metrics) > MOST_OWN_METRICS:
+        raise ValueError(f"{len(metrics):,} are declared, and the limit is {MOST_OWN_METRICS}")
+    for name, declared in metrics.items():
+        if not is_own_name(name):
+            raise ValueError(f"{name[:80]!r} can't be used: {NAME_RULE}")
+        if not (declared.unit or "").isprintable():
+            raise ValueError(f"the unit of {name} has a character that can't be printed")
+        built_in = METRICS.get(name)
+        if built_in and built_in.better and declared.better not in (None, built_in.better):
+            raise ValueError(
+                f"{name} is a column of results, where {built_in.better} is better; rename yours"
+            )
+    return metrics
+
+
+class UntilPrecise(Config):
+    """A rule that repeats a case until its mean is known well enough."""
+
+    min: int = Field(3, ge=2)
+    """The fewest trials."""
+    max: PositiveCount
+    """The most trials."""
+    precision_pct: PositiveFloat
+    """The half-width of the 95% interval, as a share of the mean."""
+    metric: Annotated[str, WithJsonSchema({"anyOf": [{"enum": list(METRICS)}, {"type": "string"}]})] = (
+        "duration_s"
+    )
+    """A column of `results`, or one of the suite's `metrics`."""
+
+    @model_validator(mode="after")
+    def _min_is_not_above_max(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max; raise max")
+        return self
+
+
+class Conditions(Config):
+    """The keys that a suite shares with a trial in a hand-written DAG."""
+
+    tuning: Tuning = Tuning()
+    """Settings of the host for each trial. Where the host doesn't allow one, the trial is `suspect`."""
+    cooldown: Cooldown = Cooldown()
+    """The rest before each trial."""
+    requires: Requirements = Requirements()
+    """What a host must have. A trial fails on a host with less."""
+    wait_for_gpus_s: NonNegativeFloat = 600
+    """How long a trial waits for someone else to leave its GPUs before it is skipped."""
+    metrics: Annotated[dict[str, DeclaredMetric], AfterValidator(_check_declared_metrics)] = {}
+    """The jobs' own metrics, and columns of `results`, to compare and alert on."""
+
+
 def looks_secret(name: str) -> bool:
+    """Returns whether a variable's name suggests a token, a password or a key."""
     return _SECRET_NAME.search(name) is not None
 
 
-def _env_names(env: Any) -> Any:
+def _check_env_names(env: Any) -> Any:
     for name in env if isinstance(env, dict) else ():
         if not str(name).isidentifier():  # Not quoted: `{TOKEN=abc}` is one name to YAML.
             raise ValueError("a name has more than letters, digits and '_'; write each as `NAME: value`")
@@ -192,7 +222,7 @@ def _env_names(env: Any) -> Any:
     return env
 
 
-def _not_a_word(gpus: Any) -> Any:
+def _refuse_gpu_words(gpus: Any) -> Any:
     if gpus in ("none", "all"):
         raise ValueError(
             f"only `measure --gpus` takes {gpus!r}; "
@@ -202,7 +232,10 @@ def _not_a_word(gpus: Any) -> Any:
 
 
 class ParserChoice(Config):
+    """The parser that reads a job's output, and its options."""
+
     name: ParserName = "jsonl"
+    """The format of the output."""
     file: Text | None = None
     """Read this file once the job has ended, in place of its output."""
     pattern: str | None = None
@@ -222,22 +255,36 @@ class ParserChoice(Config):
 
 
 class Container(Config):
+    """The image that a job runs in, and how."""
+
     image: Text
     """The placeholder of an image resource, or the name of an image to pull. Apptainer also takes a file."""
     engine: Literal["docker", "apptainer"] = "docker"
+    """What runs the image. On Kubernetes the pod does."""
     mounts: Arguments = []
     """`HOST:CONTAINER` or `HOST:CONTAINER:ro`. The trial's folder is mounted at its own path."""
     workdir: Text | None = None
+    """As `docker run --workdir`."""
     entrypoint: Arguments | None = None
+    """In place of the image's own. The job's command follows it."""
     user: Text | None = None
+    """As `docker run --user`. That user must be able to write to the trial's folder."""
     shm_size: Text | None = None
+    """As `docker run --shm-size`."""
     memory: Text | None = None
+    """A limit with no swap. A job that is killed for it is `out_of_memory`."""
     ipc: Text | None = None
+    """As `docker run --ipc`."""
     network: Text | None = None
+    """As `docker run --network`."""
     ulimits: dict[str, int] = {}
+    """Each number is both the soft and the hard limit, and -1 is unlimited."""
     init: bool = False
+    """As `docker run --init`."""
     runtime: Text | None = None
+    """As `docker run --runtime`."""
     tty: bool = False
+    """Gives the job a terminal, for programs that would buffer their output. It merges the two streams."""
 
     @model_validator(mode="after")
     def _keys_fit_the_engine(self) -> Self:
@@ -258,79 +305,99 @@ class Wrapper(Config):
     command: Arguments = []
     """Put before the job's command."""
     root: bool = False
+    """Run it as root. The host's `allow` must have `root_wrappers`."""
     paths: Arguments = []
     """For `strace`: summarise only the files under these folders."""
 
 
 class Job(Config):
+    """A command to measure, with the matrix of values to run it for. Its text fields take placeholders."""
+
     name: Annotated[Text, Field(min_length=1)]
+    """Any text. Another name starts another history, unless `was` has the old one."""
     command: Command
+    """A list of arguments. No shell reads it."""
     was: list[Text] = []
     """Its former names, whose histories it continues."""
     if_installed: bool = False
     """For a built-in workload: leave the job out where its framework is missing, and run the rest."""
 
-    # Each of these labels defaults to the case's value of the same name.
     model: Text | None = None
+    """A label, stored in `results`. By default the case's value of this name."""
     framework: Text | None = None
+    """A label, stored in `results`. By default the case's value of this name."""
     mode: Text | None = None
-    """`train` or `inference`."""
+    """`train` or `inference`, which tells the probe what a step is. By default the case's value of this name.
+    """
     precision: Text | None = None
+    """A label, stored in `results`. By default the case's value of this name."""
     batch_size: PositiveCount | Placeholder | BatchRule | None = None
-    """Per GPU."""
+    """Per GPU: a number, or a rule that the host works out. By default the case's value of this name."""
     global_batch_size: PositiveCount | Placeholder | None = None
+    """On all GPUs together, and stored per GPU. By default the case's value of this name."""
     wrapper: Text | None = None
+    """`none`, `strace`, `bpftrace` or one of the suite's. By default the case's value of this name."""
     target_accuracy: float | Placeholder | None = None
+    """The time and energy to reach it are recorded. By default the case's value of this name."""
 
     matrix: dict[Identifier, Annotated[list[Scalar], Field(min_length=1)] | Placeholder] = {}
+    """Axes, each a list of values or the placeholder of a list variable. Each combination is a case."""
     exclude: list[Match] = []
     """Cases to leave out: those whose matrix values and variables match every key of an entry."""
     only: Match | None = None
     """Leaves out the cases that don't match every key."""
     variables: dict[Identifier, DeclaredVariable] = {}
+    """The job's own variables, or its own defaults for the suite's."""
     derived: dict[Identifier, Derived] = {}
+    """Values and lists of arguments that follow from the case's other values."""
 
-    gpus: Annotated[Union[GpuRequest, Placeholder], BeforeValidator(_not_a_word)] = None
+    gpus: Annotated[Union[GpuRequest, Placeholder], BeforeValidator(_refuse_gpu_words)] = None
     """A count, where 0 is no GPU, or a list of indexes. By default `gpu_count`, or else all the host's."""
     nodes: PositiveCount | Placeholder = 1
     """The command is started once on each of this many machines. `gpus` is for each."""
-    env: Annotated[dict[Identifier, Text], BeforeValidator(_env_names)] = {}
+    env: Annotated[dict[Identifier, Text], BeforeValidator(_check_env_names)] = {}
+    """Added to the job's environment. These values are never stored."""
     secrets: list[str] = []
     """Names in the environment whose values are masked, besides those that look like secrets. A container
     gets these from the worker's environment."""
     workdir: Text = "."
-    """Relative to the suite's file."""
+    """The folder that the job starts in, relative to the suite's file."""
     timeout_s: PositiveFloat | Placeholder | None = None
+    """The job is stopped after this long, as `timed_out`. By default the case's value of this name."""
     sampling: dict[str, float | Placeholder] = {}
-    """Keys that differ from the suite's."""
+    """The keys of `sampling` that differ from the suite's."""
     probe: bool | dict[str, float | Placeholder] = False
     """Times the steps of a PyTorch, JAX or Keras script. Keys such as `stop_after_steps` also stop it."""
     cooldown: dict[str, float | Placeholder] = {}
-    """Keys that differ from the suite's. Only variables can be placeholders here."""
+    """The keys of `cooldown` that differ from the suite's. Only variables can be placeholders here."""
     tuning: Tuning | None = None
-    """In place of the suite's."""
+    """In place of the suite's `tuning`."""
     before: list[Command] = []
+    """Commands that the host runs before the job, outside the measured time."""
     after: list[Command] = []
+    """Commands that the host runs after the job, outside the measured time."""
     keep: Arguments = []
     """Patterns of the job's own files to keep, relative to `{trial_dir}`."""
     keep_limit_mb: PositiveFloat = 100
+    """The most that the kept files may take together."""
     output_limit_mb: PositiveFloat = 64
+    """`output.log` keeps this much of the start of the output, and its last MiB."""
     data: Arguments = []
     """Files and folders to evict from the page cache where the whole cache may not be dropped."""
     needs: list[Identifier] = []
     """Resources to make first, besides those that the job names in placeholders."""
     container: Container | None = None
+    """Runs the job in an image."""
     parser: Annotated[
-        ParserChoice,
-        BeforeValidator(
-            lambda block: {"name": block} if isinstance(block, str) else block,
-            json_schema_input_type=Union[ParserChoice, ParserName],
-        ),
+        ParserChoice, BeforeValidator(text_as("name"), json_schema_input_type=Union[ParserChoice, ParserName])
     ] = ParserChoice()
+    """How to read the job's output: a parser's name, or a block."""
 
     @cached_property
     def derived_order(self) -> list[str]:
-        return in_order_of_need(self.derived)
+        """The names of the derived values, each after those that it reads."""
+        return dependency_order(self.derived)
 
     def is_secret(self, env_name: str) -> bool:
+        """Returns whether this environment variable's value must be masked."""
         return env_name in self.secrets or looks_secret(env_name)

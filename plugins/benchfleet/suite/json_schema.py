@@ -6,6 +6,7 @@ from benchfleet.suite.suite import Suite
 
 
 def suite_schema() -> str:
+    """Returns the JSON Schema of a suite's file."""
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Suite.model_json_schema()
     return json.dumps(schema, indent=1)
 

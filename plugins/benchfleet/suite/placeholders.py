@@ -27,11 +27,12 @@ class Template(str):
 
 
 def as_text(value: object) -> str:
+    """Returns a value as a command gets it. Truth values are `true` and `false`."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def denotes(written: object, value: object) -> bool:
-    """Whether what a suite's author wrote stands for a value. For a number, 1 and 1.0 are the same."""
+    """Returns whether what a suite's author wrote stands for a value. As numbers, 1 and 1.0 are the same."""
     if isinstance(value, bool):
         return as_text(written).lower() == as_text(value)
     if isinstance(value, (int, float)):
@@ -41,12 +42,12 @@ def denotes(written: object, value: object) -> bool:
 
 
 def escape(text: str) -> str:
-    """The template that fills in as this very text."""
+    """Returns the template that `fill` turns back into this very text."""
     return _PLACEHOLDER.sub(lambda match: f"{{{match[0]}}}", text)
 
 
 def names_in(block: Any) -> Iterator[str]:
-    """The placeholders anywhere in text, lists and mappings' values."""
+    """Yields the names of the placeholders in a text, or at any depth of lists and mappings' values."""
     if isinstance(block, str):
         yield from (match[2] for match in _PLACEHOLDER.finditer(block) if match[2])
     elif isinstance(block, (Mapping, list)):
@@ -55,7 +56,7 @@ def names_in(block: Any) -> Iterator[str]:
 
 
 def sole_name(text: object) -> str | None:
-    """The placeholder's name, where the text is nothing else."""
+    """Returns the placeholder's name if the text is one placeholder and nothing else."""
     return _sole_name(text) if isinstance(text, str) else None
 
 
@@ -65,7 +66,8 @@ def _sole_name(text: str) -> str | None:
     return match[2] if match else None
 
 
-def require(key: str, name: str, values: Mapping[str, Any]) -> None:
+def require_placeholder(key: str, name: str, values: Mapping[str, Any]) -> None:
+    """Raises an error that names the suite's `key` if the placeholder `name` has no value."""
     if name not in values:
         raise BadInput(
             f"{key}: unknown placeholder {{{name}}}; {suggest(name, values)} "
@@ -74,6 +76,8 @@ def require(key: str, name: str, values: Mapping[str, Any]) -> None:
 
 
 def fill(text: str, values: Mapping[str, Any]) -> str:
+    """Returns the text with its placeholders filled in. An unknown one raises KeyError."""
+
     def replacement(match: re.Match[str]) -> str:
         if match[1]:
             return match[1]
@@ -86,24 +90,27 @@ def fill(text: str, values: Mapping[str, Any]) -> str:
 
 
 def fill_value(field: Any, values: Mapping[str, Any]) -> Any:
-    """Like `fill`, but a field that is only a placeholder keeps its value's type."""
+    """Returns a field with its placeholders filled in. A lone placeholder keeps its value's type."""
     if name := sole_name(field):
         value = values[name]
         return fill_value(str(value), values) if isinstance(value, Template) else value
     return fill(field, values) if isinstance(field, str) else field
 
 
-def fill_known(key: str, field: Any, values: Mapping[str, Any]) -> Any:
-    """`fill_value`, with an error that names the key."""
+def fill_field(key: str, field: Any, values: Mapping[str, Any]) -> Any:
+    """Returns `fill_value` of a field. An unknown placeholder raises an error that names the `key`."""
     try:
         return fill_value(field, values)
-    except KeyError as unknown:
-        require(key, unknown.args[0], values)
+    except KeyError as error:
+        require_placeholder(key, error.args[0], values)
         raise
 
 
 def fill_command(command: Sequence[str], values: Mapping[str, Any], check_shell: bool = True) -> list[str]:
-    """Each item gives one argument, but for a placeholder that picks one of the author's lists."""
+    """Returns a command's arguments: one for each item, or several for a derived list.
+
+    It refuses a value that would become part of a shell's script, unless `check_shell` is off.
+    """
     templates = list(_splice(command, values))
     arguments = [fill(template, values) for template in templates]
     for position in _shell_scripts(arguments) if check_shell else ():
@@ -127,13 +134,13 @@ def _splice(command: Sequence[str], values: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _given_values(template: str, values: Mapping[str, Any]) -> Iterator[str]:
-    """The placeholders that stand for anything but the author's own text."""
+    """Yields the placeholders that stand for anything but the author's own text."""
     for name in names_in(template):
         yield from _given_values(values[name], values) if isinstance(values[name], Template) else [name]
 
 
 def _shell_scripts(arguments: Sequence[str]) -> Iterator[int]:
-    """A shell's script is the first argument after its `-c` that is not an option."""
+    """Yields the positions of shells' scripts: after `-c`, up to the first argument that is no option."""
     after_shell = after_c = False
     for position, argument in enumerate(arguments):
         if after_c:

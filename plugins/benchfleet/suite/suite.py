@@ -33,16 +33,26 @@ from benchfleet.suite.base import (
     Text,
     TimeOfDay,
     Timezone,
+    text_as,
 )
 from benchfleet.suite.experiment import ConfirmOption
 from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper, looks_secret
 from benchfleet.suite.variables import DeclaredVariable, Variable
 
-# MERGED resources:
-# What a suite declares that its jobs need. A resource's name is a placeholder for where it ends up.
+FORM_FIELDS = ("jobs", "hosts", "repetitions", "note", "seed", "resume")
+HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")
+NODE_PLACEHOLDERS = ("node_rank", "node_count", "master_addr", "master_port")
+"""These came after the first release, so a suite's own value of the same name wins."""
+BUILT_IN_WRAPPERS = ("none", "strace", "bpftrace")
+_CRON_PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
+_RESOURCE_KEYS = ("image", "build", "venv", "repository", "url", "steps", "disk")
+# A password, or a name so long that it is a token. `$NAME` is for a shell to fill in on the host.
+_LOGIN = re.compile(r"://(?:[^/\s:@]*:(?!\$)[^/\s]+|[\w-]{20,})@")
 
 
 class _Resource(Config):
+    """Something that hosts make before a trial. Its name is a placeholder for where it ends up."""
+
     needs: list[Identifier] = []
     """Resources to make first, besides those that this one names in placeholders."""
     fresh: bool = False
@@ -53,44 +63,56 @@ class Image(_Resource):
     """A container image to pull. Its placeholder is the image's id."""
 
     image: Text
+    """The image to pull."""
     registry_connection: str | None = None
-    """The Airflow Connection with a private registry's login."""
+    """An Airflow Docker Connection with a private registry's login."""
 
 
 class ImageBuild(_Resource):
     """A container image to build from a folder. Its placeholder is the image's id."""
 
     build: Text
+    """The folder to build."""
     dockerfile: Text = "Dockerfile"
+    """The Dockerfile, relative to that folder."""
     build_args: dict[str, Text] = {}
+    """As `docker build --build-arg`."""
     registry_connection: str | None = None
+    """An Airflow Docker Connection with the login for private base images."""
 
 
 class Venv(_Resource):
     """A virtual environment with these pip arguments installed. Its placeholder is its folder."""
 
     venv: Arguments
+    """Arguments for `pip install`."""
     python: Text = "{python}"
+    """The Python that makes the environment."""
 
 
 class Repository(_Resource):
     """A git checkout, with its submodules. Its placeholder is its folder."""
 
     repository: Text
+    """A URL or path for git."""
     revision: Text = "HEAD"
+    """A branch, tag or commit."""
 
 
 class Download(_Resource):
     """A file. Its placeholder is its path."""
 
     url: Text
+    """The file to download."""
     sha256: str = Field(pattern=r"^[0-9a-fA-F]{64}$")
+    """The file's checksum."""
 
 
 class BuildSteps(_Resource):
     """Commands run in a new folder, which is its placeholder."""
 
     steps: list[Command]
+    """The commands, in order."""
     copy_from: Text | None = None
     """A folder, such as a checkout, whose copy the steps start in."""
 
@@ -99,14 +121,12 @@ class Disk(_Resource):
     """A block device mounted read-only, where the fleet allows it. Its placeholder is the mount point."""
 
     disk: Text
+    """The device to mount. The host's `allow` must have `mount`."""
 
 
-_KINDS = ("image", "build", "venv", "repository", "url", "steps", "disk")
-
-
-def _kind(block: Any) -> str | None:
+def _resource_key(block: Any) -> str | None:
     keys = block if isinstance(block, dict) else getattr(type(block), "model_fields", ())
-    return next((kind for kind in _KINDS if kind in keys), None)
+    return next((kind for kind in _RESOURCE_KEYS if kind in keys), None)
 
 
 Resource = Annotated[
@@ -120,22 +140,20 @@ Resource = Annotated[
         Annotated[Disk, Tag("<disk>")],
     ],
     Discriminator(
-        lambda block: f"<{_kind(block)}>",
+        lambda block: f"<{_resource_key(block)}>",
         custom_error_type="unknown_resource",
-        custom_error_message=f"a resource needs one of these keys: {', '.join(_KINDS)}",
+        custom_error_message=f"a resource needs one of these keys: {', '.join(_RESOURCE_KEYS)}",
     ),
 ]
 
 
-# MERGED notify:
-# Where a suite's alerts go.
-
-
 class Target(Config):
+    """One place to send a suite's alerts to."""
+
     url: Text | None = Field(None, repr=False)
-    """Any that Apprise knows, or that of a webhook which takes JSON."""
+    """Any URL that Apprise knows, or that of a webhook which takes JSON."""
     env: Identifier | None = None
-    """A variable of the worker's that holds such a URL."""
+    """An environment variable of the worker that holds such a URL."""
     connection: Text | None = None
     """An Airflow Connection whose password is such a URL."""
 
@@ -148,28 +166,14 @@ class Target(Config):
         return self
 
 
-def _as_blocks(given: Any) -> Any:
-    entries = given if isinstance(given, list) else [given]
-    return [{"url": entry} if isinstance(entry, str) else entry for entry in entries]
+def _as_targets(given: Any) -> Any:
+    return list(map(text_as("url"), given if isinstance(given, list) else [given]))
 
 
 Targets = Annotated[
     list[Target],
-    BeforeValidator(_as_blocks, json_schema_input_type=Union[str, Target, list[Union[str, Target]]]),
+    BeforeValidator(_as_targets, json_schema_input_type=Union[str, Target, list[Union[str, Target]]]),
 ]
-
-
-# MERGED suite:
-# A suite: the jobs that a campaign repeats.
-
-FORM_FIELDS = ("jobs", "hosts", "repetitions", "note", "seed", "resume")
-HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")
-NODE_PLACEHOLDERS = ("node_rank", "node_count", "master_addr", "master_port")
-"""These came after the first release, so a suite's own value of the same name wins."""
-BUILT_IN_WRAPPERS = ("none", "strace", "bpftrace")
-# A password, or a name so long that it is a token. `$NAME` is for a shell to fill in on the host.
-_LOGIN = re.compile(r"://(?:[^/\s:@]*:(?!\$)[^/\s]+|[\w-]{20,})@")
-_CRON_PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
 
 
 def _cron(schedule: str) -> str:
@@ -190,24 +194,33 @@ Schedule = Annotated[str, AfterValidator(_cron)]
 
 
 class Suite(Conditions):
+    """The contents of a suite's file: its jobs, and where, when and how often to run them."""
+
     name: Name
+    """Letters, digits, `_`, `-` and `.`, up to 64. It names the DAG."""
     description: Text = ""
+    """Shown in Airflow."""
     schedule: Schedule | None = None
+    """Five cron fields, or `@hourly`, `@daily`, `@weekly`, `@monthly` or `@yearly`. Missed runs are not made
+    up."""
     timezone: Timezone = "UTC"
+    """The zone of `schedule` and `stop_at`."""
     hosts: Annotated[list[Text], Field(min_length=1)] = ["local"]
-    """Names or labels from the fleet."""
+    """Names or labels from the fleet. Each host runs every trial."""
     repetitions: PositiveCount | UntilPrecise = 3
+    """Trials of each case on each host: a count, or a rule that repeats until the mean is precise."""
     warmup_trials: Annotated[Count, Field(le=100)] = 0
-    """Trials of each case that run first on each host, and join no statistic."""
+    """Trials of each case that run first on each host. They are stored, and join no statistic."""
     each_node: bool = False
     """On a pool, run every trial on every node, not on whichever is free."""
     seed: Annotated[Count, Field(lt=2**31)] | None = None
-    """Of the order of trials. By default each campaign has its own."""
+    """Seeds the shuffling of the cases in each round. By default each campaign has its own."""
     min_usable_pct: float = Field(80, ge=0, le=100)
     """A campaign fails when fewer of its trials are `trusted` or `suspect`."""
     time_budget_s: Annotated[PositiveFloat, Field(le=1e9)] | None = None
+    """A campaign ends after this long, finished or not."""
     stop_at: TimeOfDay | None = None
-    """The time of day at which a campaign ends, finished or not."""
+    """The time of day, such as `"06:30"`, at which a campaign ends, finished or not."""
     load_every_s: PositiveFloat = 300
     """How often a running campaign's finished trials reach the warehouse."""
     confirm: ConfirmOption = None
@@ -217,18 +230,23 @@ class Suite(Conditions):
     compare_by: Identifier | None = None
     """A field by which `benchfleet run` compares the campaign's trials at its end."""
     variables: dict[Identifier, DeclaredVariable] = {}
+    """Values that `--set` and the trigger form can change, by name."""
     sampling: dict[str, float | Placeholder] = {}
+    """How often the sensors are read. The values can be placeholders."""
     resources: dict[Identifier, Resource] = {}
+    """Images, checkouts, virtual environments and files that hosts make before a trial, by name."""
     wrappers: dict[Text, Wrapper] = {}
+    """Programs to run jobs under, such as tracers, by name."""
     jobs: Annotated[list[Job], Field(min_length=1)]
+    """The jobs, with distinct names."""
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         for name, count in Counter(job.name for job in self.jobs).items():
             if count > 1:
                 raise ValueError(f"jobs: {count} jobs are named {name!r}; rename one")
-        former = [name for job in self.jobs for name in {job.name, *job.was}]
-        for name in (name for name, count in Counter(former).items() if count > 1):
+        history_names = [name for job in self.jobs for name in {job.name, *job.was}]
+        for name in (name for name, count in Counter(history_names).items() if count > 1):
             raise ValueError(f"jobs: two jobs would share the history of {name!r}; remove it from `was`")
         for name in self.all_variables().keys() & set(FORM_FIELDS):
             raise ValueError(f"variables.{name}: the trigger form has a field of that name; rename it")
@@ -264,22 +282,23 @@ class Suite(Conditions):
         return self
 
     def refuse_credentials(self) -> None:
-        """A campaign stores its suite, all but the values in `env`."""
+        """Raises if a login or a secret is outside `env`, since a campaign stores all the rest."""
         refuse_logins(self.model_dump(exclude={"jobs": {"__all__": {"env"}}}), "")
         for name, resource in self.resources.items():
-            for argument in filter(
-                looks_secret, resource.build_args if isinstance(resource, ImageBuild) else ()
-            ):
+            build_args = resource.build_args if isinstance(resource, ImageBuild) else {}
+            for argument in filter(looks_secret, build_args):
                 raise BadInput(
                     f"resources.{name}.build_args.{argument}: looks like a secret, and would be stored; "
                     "fetch what needs it as a resource, or build the image yourself and push it"
                 )
 
     def all_variables(self) -> dict[str, Variable]:
+        """Returns the variables of the suite and of its jobs, by name. The suite's own definition wins."""
         return {name: v for job in self.jobs for name, v in job.variables.items()} | self.variables
 
 
 def refuse_logins(block: Any, key: str) -> None:
+    """Raises if a URL anywhere in the block has a password or token. `key` locates the block."""
     if isinstance(block, dict):
         for name, item in block.items():
             refuse_logins(item, f"{key}.{name}")

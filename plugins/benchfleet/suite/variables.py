@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from benchfleet.errors import BadInput, suggest
 from benchfleet.suite.base import Arguments, Config, Identifier, PositiveCount, Scalar, Text
-from benchfleet.suite.placeholders import Template, as_text, denotes, fill_known, names_in
+from benchfleet.suite.placeholders import Template, as_text, denotes, fill_field, names_in
 
 Value = Union[Scalar, list[Scalar]]
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -22,10 +22,14 @@ _adapter = cache(TypeAdapter)
 
 
 class Variable(Config):
+    """A value that `--set` and the trigger form can change."""
+
     default: Value
     """Its type is the variable's type. A list makes a variable that can be a matrix axis or name GPUs."""
     choices: list[Scalar] | None = None
+    """The only values allowed. They can be given in any letter case."""
     description: Text = ""
+    """Shown on the trigger form."""
 
     @model_validator(mode="after")
     def _default_is_allowed(self) -> Self:
@@ -34,12 +38,13 @@ class Variable(Config):
 
     @property
     def item_type(self) -> type:
+        """The type of its value, or of a list's items. Mixed types count as text."""
         examples = self.choices or (self.default if isinstance(self.default, list) else [self.default])
         types = {type(example) for example in examples}
         return types.pop() if len(types) == 1 else float if types == {int, float} else str
 
     def parse(self, given: Any) -> Value:
-        """The typed value, from a form's JSON or a command line's text."""
+        """Returns the typed value of a form's JSON or a command line's text."""
         if not isinstance(self.default, list):
             return self._parse_item(given)
         if not isinstance(given, list):
@@ -47,12 +52,12 @@ class Variable(Config):
         return [self._parse_item(item) for line in given for item in self._items_of(line)]
 
     def _items_of(self, line: Any) -> list[Any]:
-        """A line of a form's list is split at its commas, unless it is a value as it stands."""
+        """Splits a line of a form's list at its commas, unless it is a value as it stands."""
         is_value = line in self.choices if self.choices else self.item_type is str
         return [line] if is_value else _split(line)
 
     def for_form(self, given: Any) -> Any:
-        """The value as the trigger form holds it: lists, and choices of mixed types, are text there."""
+        """Returns the value as the trigger form holds it, where lists and mixed choices are text."""
         value = self.parse(given)
         if isinstance(value, list):
             return [as_text(item) for item in value]
@@ -92,9 +97,14 @@ DeclaredVariable = Annotated[
 
 
 class BatchSearch(Config):
+    """The batch sizes among which a host searches for the largest that fits."""
+
     min: PositiveCount = 1
+    """The smallest size to try."""
     max: PositiveCount = 4096
+    """The largest size to try."""
     multiple_of: PositiveCount = 1
+    """Only multiples of this are tried."""
     arguments: Arguments = []
     """Added to the command while searching, to make each attempt short."""
 
@@ -109,8 +119,9 @@ class BatchRule(Config):
     """A batch size that only the host can work out."""
 
     by_gpu_memory_gib: Annotated[dict[PositiveFloat, PositiveCount], Field(min_length=1)] | None = None
-    """The entry for the most memory that the job's smallest GPU has."""
+    """Sizes by GiB. The entry for the most memory that the job's smallest GPU has, within 7%, is used."""
     largest_that_fits: BatchSearch | None = None
+    """Searches, once a campaign, for the largest size that doesn't run out of memory."""
 
     @model_validator(mode="after")
     def _has_one_rule(self) -> Self:
@@ -123,8 +134,11 @@ class Lookup(Config):
     """A value, or a list of arguments, picked by another value."""
 
     by: Identifier
+    """The name of the value that chooses."""
     values: dict[Text, Derived]
+    """The result for each value."""
     default: Derived | None = None
+    """The result for any other value."""
 
 
 def _kind(block: Any) -> str:
@@ -145,20 +159,21 @@ Derived = Annotated[
 ]
 
 
-def pick(derived: Derived, known: Mapping[str, Any]) -> Any:
+def resolve_derived(derived: Derived, values: Mapping[str, Any]) -> Any:
+    """Returns a derived value for one case, by following its lookups. Text comes back as a Template."""
     if not isinstance(derived, Lookup):
         return Template(derived) if isinstance(derived, str) else derived
-    if derived.by not in known:
-        raise BadInput(f"by: unknown value {derived.by!r}; {suggest(derived.by, known)}")
-    value = fill_known("by", f"{{{derived.by}}}", known)
+    if derived.by not in values:
+        raise BadInput(f"by: unknown value {derived.by!r}; {suggest(derived.by, values)}")
+    value = fill_field("by", f"{{{derived.by}}}", values)
     picked = next((entry for key, entry in derived.values.items() if denotes(key, value)), derived.default)
     if picked is None:
         raise BadInput(f"values: nothing for {derived.by} = {as_text(value)}; add it, or a default")
-    return pick(picked, known)
+    return resolve_derived(picked, values)
 
 
 def names_read(derived: Derived | None) -> Iterator[str]:
-    """In any of its branches."""
+    """Yields the names that a derived value reads, in any of its branches."""
     if isinstance(derived, Lookup):
         yield derived.by
         for entry in (*derived.values.values(), derived.default):
@@ -167,7 +182,8 @@ def names_read(derived: Derived | None) -> Iterator[str]:
         yield from names_in(derived.model_dump() if isinstance(derived, BatchRule) else derived)
 
 
-def in_order_of_need(derived: Mapping[str, Derived]) -> list[str]:
+def dependency_order(derived: Mapping[str, Derived]) -> list[str]:
+    """Returns the derived values' names, each after those that it reads."""
     needs = {name: [n for n in names_read(entry) if n in derived] for name, entry in derived.items()}
     try:
         order = list(TopologicalSorter(needs).static_order())
