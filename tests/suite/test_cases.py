@@ -117,7 +117,6 @@ def test_gpu_count_takes_the_first_of_the_named_gpus(cards, gpus):
         ({"matrix": {"gpu_count": [2]}, "gpus": [3]}, "name at least as many"),
         ({"gpus": 3, "global_batch_size": 32}, "doesn't divide among 3"),
         ({"matrix": {"a": [1]}, "derived": {"a": 2}}, "two meanings"),
-        ({"matrix": {"repetition": [1]}}, "two meanings"),
     ],
 )
 def test_a_label_that_would_not_be_what_ran_is_refused(job, message):

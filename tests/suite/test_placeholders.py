@@ -3,7 +3,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from benchfleet.errors import BadInput
-from benchfleet.suite.placeholders import escape, fill, names_in
+from benchfleet.suite.placeholders import BUILT_IN_PLACEHOLDERS, escape, fill, names_in
+from benchfleet.trial.resources.provide import pin_key
 from tests.suite.planning import commands, plan
 
 texts = st.lists(st.sampled_from([*"{{}}$a_1 ;'\"\n*", "{x}", "{trial_dir}", "$(id)"]), max_size=12).map(
@@ -63,3 +64,26 @@ def test_any_value_can_be_an_argument_of_a_script():
 def test_a_list_variable_is_never_a_list_of_arguments():
     with pytest.raises(BadInput, match="use it as a matrix axis"):
         plan({"command": ["run", "{flags}"]}, variables={"flags": ["-a"]})
+
+
+@pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
+@pytest.mark.parametrize(("kind", "value"), [("variables", 2), ("matrix", [2]), ("derived", 2)])
+def test_a_suites_own_value_wins_over_every_built_in(name, kind, value):
+    job = {"command": ["run", f"{{{name}}}"]}
+    assert commands(plan(job)) == [["run", f"{{{name}}}"]]
+    assert commands(plan(job | {kind: {name: value}})) == [["run", "2"]]
+
+
+@pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
+def test_each_own_value_of_a_built_ins_name_has_a_pin_of_its_own(name):
+    job = {"matrix": {name: [1, 2]}, "needs": ["box"]}
+    cases = plan(job, resources={"box": {"image": f"model:{{{name}}}"}}).cases
+    assert len({pin_key(case.suite.resources["box"], case) for case in cases}) == 2
+
+
+@pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
+def test_a_secret_can_take_a_built_in_but_not_a_stored_value_of_its_name(name):
+    job = {"env": {"TOKEN": f"{{{name}}}"}}
+    assert plan(job).cases
+    with pytest.raises(BadInput, match="a secret can't take a value that is stored"):
+        plan(job | {"variables": {name: 2}})

@@ -17,6 +17,7 @@ from benchfleet.schema.metrics import METRICS
 from benchfleet.suite.base import Config, PositiveCount, Text, canonical_json, digest
 from benchfleet.suite.job import Cooldown, GpuRequest, Job, Probe, Sampling
 from benchfleet.suite.placeholders import (
+    BUILT_IN_PLACEHOLDERS,
     as_text,
     denotes,
     fill,
@@ -26,7 +27,7 @@ from benchfleet.suite.placeholders import (
     require_placeholder,
     sole_name,
 )
-from benchfleet.suite.suite import BUILT_IN_WRAPPERS, HOST_PLACEHOLDERS, NODE_PLACEHOLDERS, ImageBuild, Suite
+from benchfleet.suite.suite import BUILT_IN_WRAPPERS, ImageBuild, Suite
 from benchfleet.suite.variables import BatchRule, names_read, resolve_derived
 
 _LAUNCH_KEYS = {"command", "before", "after", "env", "workdir", "keep", "data", "container"}
@@ -124,7 +125,7 @@ class Case:
     def preview_values(self) -> dict[str, Any]:
         """The values of all placeholders, where each that only a host knows stands for itself."""
         values = {name: value for name, value in self.values.items() if not isinstance(value, BatchRule)}
-        on_host = (*HOST_PLACEHOLDERS, *NODE_PLACEHOLDERS, *self.suite.resources, *self.values)
+        on_host = (*BUILT_IN_PLACEHOLDERS, *self.suite.resources, *self.values)
         return {name: f"{{{name}}}" for name in on_host} | values
 
     @cached_property
@@ -198,7 +199,7 @@ class Case:
                 raise BadInput(f"derived.{name}: only batch_size can depend on the GPU's memory; rename it")
         values = self._dummy_values()
         for name, text in self.job.env.items():
-            if self.job.is_secret(name) and set(names_in(text)) - {*HOST_PLACEHOLDERS, *self.suite.resources}:
+            if self.job.is_secret(name) and self.values.keys() & names_in(text):
                 raise BadInput(
                     f"env.{name}: a secret can't take a value that is stored; set it on the worker"
                 )
@@ -234,8 +235,7 @@ class Case:
 
     def _dummy_values(self) -> dict[str, Any]:
         """Returns `values`, with a harmless stand-in for each that only a host knows."""
-        later = (*HOST_PLACEHOLDERS, *NODE_PLACEHOLDERS, *self.suite.resources)
-        values = dict.fromkeys(later, "later") | self.values
+        values = dict.fromkeys((*BUILT_IN_PLACEHOLDERS, *self.suite.resources), "later") | self.values
         return values | {"batch_size": 1} if isinstance(values.get("batch_size"), BatchRule) else values
 
     def _launch_fields(self) -> dict[str, Any]:

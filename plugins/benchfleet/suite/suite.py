@@ -40,9 +40,6 @@ from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper, looks_s
 from benchfleet.suite.variables import DeclaredVariable, Variable
 
 FORM_FIELDS = ("jobs", "hosts", "repetitions", "note", "seed", "resume")
-HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")
-NODE_PLACEHOLDERS = ("node_rank", "node_count", "master_addr", "master_port")
-"""These came after the first release, so a suite's own value of the same name wins."""
 BUILT_IN_WRAPPERS = ("none", "strace", "bpftrace")
 _CRON_PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
 _RESOURCE_KEYS = ("image", "build", "venv", "repository", "url", "steps", "disk")
@@ -252,11 +249,11 @@ class Suite(Conditions):
             raise ValueError(f"variables.{name}: the trigger form has a field of that name; rename it")
         for job in self.jobs:
             inputs = {*self.variables, *job.variables, *job.matrix}
-            names = Counter([*inputs, *job.derived, *self.resources, *{*HOST_PLACEHOLDERS} - {"gpu_count"}])
+            names = Counter([*inputs, *job.derived, *self.resources])
             for name in (name for name, count in names.items() if count > 1):
                 raise ValueError(
                     f"jobs[{job.name}]: {{{name}}} has two meanings among the variables, matrix axes, "
-                    "derived values, resources and built-in placeholders; rename one"
+                    "derived values and resources; rename one"
                 )
         return self
 
