@@ -1,4 +1,4 @@
-"""Feeding one lane its trials. Only a few are queued ahead, so that the rest of the night stays open."""
+"""Queueing one lane's trials. Only a few are queued ahead, so that the rest of the plan can still change."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,18 +20,19 @@ QUEUED_AT_ONCE = 2
 
 
 class TrialQueue(Protocol):
-    """A lane's trial DAG."""
+    """Where a lane's trials wait and run. In Airflow, that is its trial DAG."""
 
     def add(self, trial: Trial) -> None:
-        """Adding a trial twice adds it once."""
+        """Queues a trial, unless it is already there."""
 
-    def has_ended(self, trial: Trial) -> bool: ...
+    def has_ended(self, trial: Trial) -> bool:
+        """Returns whether a queued trial has ended, well or badly."""
 
     def summary(self, trial: Trial) -> dict[str, Any] | None:
-        """Of its measurement, if it has one: from an earlier run of the campaign too."""
+        """Returns the summary of a trial's measurement, if it has one, even from an earlier run."""
 
     def validated(self, trials: Sequence[Trial]) -> list[Measurement]:
-        """Of trials that have ended, with the expectations' findings. It takes seconds."""
+        """Returns ended trials' measurements with the expectations' findings. It takes seconds."""
 
 
 def advance(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue, now: datetime) -> None:
@@ -46,19 +47,19 @@ def advance(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
                 queue.add(replace(trial, rerun=trial.rerun + 1))
                 progress.waiting_for.append(trial.position)
                 continue
-            _count(trial, progress, queue)
+            _record_result(trial, progress, queue)
             # The lane's other trials would each wait for the host, and fail the same way.
             if trial.node is None:
                 progress.ended_early = progress.ended_early or evidence.get(HOST_UNAVAILABLE)
         if progress.next_position < len(campaign.lanes[lane]):
             progress.ended_early = progress.ended_early or campaign.why_closed(host, now)
-        top_up = _choose if campaign.experiment else _top_up
-        if progress.ended_early or not top_up(campaign, lane, progress, queue):
+        queue_next = _queue_experiments_next if campaign.experiment else _queue_next_in_order
+        if progress.ended_early or not queue_next(campaign, lane, progress, queue):
             return
 
 
 def awaited_trial(campaign: Campaign, lane: str, progress: HostProgress) -> Trial | None:
-    """The queued trial that ends next."""
+    """Returns the queued trial that ends next, or None if none is queued."""
     if not progress.waiting_for:
         return None
     position = progress.waiting_for[0]
@@ -68,7 +69,7 @@ def awaited_trial(campaign: Campaign, lane: str, progress: HostProgress) -> Tria
 def needed_trials(
     campaign: Campaign, lane: str, progress: HostProgress, start: int = 0, stop: int | None = None
 ) -> Iterator[Trial]:
-    """Without the repetitions that a precise case no longer needs. Of an experiment, those it chose."""
+    """Yields a lane's trials but those that a stopping rule spared, or those that an experiment chose."""
     chosen = (at for at in progress.chosen if start <= at and (stop is None or at < stop))
     trials = (campaign.trial(lane, at) for at in chosen)
     for trial in trials if campaign.experiment else campaign.trials(lane, start, stop):
@@ -76,23 +77,27 @@ def needed_trials(
             yield replace(trial, rerun=progress.reruns.get(trial.position, 0))
 
 
-def _top_up(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue) -> bool:
+def _queue_next_in_order(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue) -> bool:
+    """Fills the queue with the next planned trials, and returns whether it added any."""
     added = False
     for trial in needed_trials(campaign, lane, progress, progress.next_position):
         if len(progress.waiting_for) >= QUEUED_AT_ONCE:
             return added
-        added |= _take(trial, progress, queue)
+        added |= _queue_unless_measured(trial, progress, queue)
     progress.next_position = len(campaign.lanes[lane])
     return added
 
 
-def _choose(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue) -> bool:
-    """An experiment's next trials depend on all before them. Resuming it replays its choices."""
+def _queue_experiments_next(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQueue) -> bool:
+    """Queues the trials that an experiment chooses from all before, and returns whether it added any.
+
+    Resuming an experiment replays its choices.
+    """
     added = False
     while not progress.waiting_for:
         if positions := next_positions(campaign, progress.readings):
             for position in positions:
-                added |= _take(campaign.trial(lane, position), progress, queue)
+                added |= _queue_unless_measured(campaign.trial(lane, position), progress, queue)
         elif progress.validated < len(progress.readings):
             # It may only seem to have an answer: the expectations can still take trials away.
             judged = queue.validated(list(needed_trials(campaign, lane, progress)))
@@ -106,12 +111,12 @@ def _choose(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
     return added
 
 
-def _take(trial: Trial, progress: HostProgress, queue: TrialQueue) -> bool:
-    """Queues it, unless an earlier run of the campaign has measured it."""
+def _queue_unless_measured(trial: Trial, progress: HostProgress, queue: TrialQueue) -> bool:
+    """Queues a trial and returns True, unless an earlier run of the campaign has measured it."""
     progress.next_position = max(progress.next_position, trial.position + 1)
     earlier = queue.summary(trial) if trial.campaign.resumption else None
     if earlier and earlier["status"] != "cancelled":
-        _count(trial, progress, queue)
+        _record_result(trial, progress, queue)
         return False
     queue.add(trial)
     progress.waiting_for.append(trial.position)
@@ -120,25 +125,24 @@ def _take(trial: Trial, progress: HostProgress, queue: TrialQueue) -> bool:
 
 def _evidence_by_code(trial: Trial, queue: TrialQueue) -> dict[str, str]:
     findings = (queue.summary(trial) or {}).get("findings", []) if trial.entry.is_remote else []
-    return {found["code"]: found["evidence"] for found in findings}
+    return {finding["code"]: finding["evidence"] for finding in findings}
 
 
-def _count(trial: Trial, progress: HostProgress, queue: TrialQueue) -> None:
+def _record_result(trial: Trial, progress: HostProgress, queue: TrialQueue) -> None:
+    """Notes an ended trial's figures for its experiment or stopping rule, and applies that rule."""
     if experiment := trial.campaign.experiment:
         progress.readings.append(reading_of(experiment, trial.position, queue.summary(trial)))
     rule, case_id = trial.campaign.suite.repetitions, trial.case.id
     if not isinstance(rule, UntilPrecise) or case_id in progress.stops or trial.set_aside:
         return
     summary = queue.summary(trial) or {}
-    # Only the host's findings are known yet. `settle` says so if the expectations then disagree.
-    verdict = verdict_of(Finding(**found) for found in summary.get("findings", []))
+    # Only the host's findings are known yet. The outcome says so if the expectations then disagree.
+    verdict = verdict_of(Finding(**finding) for finding in summary.get("findings", []))
     is_clean = is_usable(summary.get("status", "cancelled"), verdict)
     values = progress.values.setdefault(case_id, [])
-    metric = (
-        PER_STEP_METRICS.get(rule.metric, rule.metric)
-        if summary.get("stopped_when_measured")
-        else rule.metric
-    )
+    metric = rule.metric
+    if summary.get("stopped_when_measured"):
+        metric = PER_STEP_METRICS.get(metric, metric)
     values.append(value_in_summary(summary, metric) if is_clean else None)
     usable = [value for value in values if value is not None]
     decision = decide(usable, rule.min, rule.max, rule.precision_pct, attempts=len(values))

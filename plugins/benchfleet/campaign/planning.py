@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet.backends.bundle import folder_manifest
-from benchfleet.campaign.experiments import request as asking
+from benchfleet.campaign.experiments import request as experiments
 from benchfleet.campaign.specs import Logins, placeholder_folders
 from benchfleet.campaign.storage import find_campaign, write_campaign
 from benchfleet.errors import BadInput, located, suggest
@@ -28,22 +28,30 @@ from benchfleet.suite.suite import FORM_FIELDS, Suite
 from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.launch.docker import RegistryLogin, docker_client
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.resources.provide import Site, pin_resources
+from benchfleet.trial.resources.base import ResourceContext
+from benchfleet.trial.resources.provide import pin_resources
 from benchfleet.trial.secrets import Secrets
 
-# MERGED planning:
-# Starting a campaign, or taking one up again.
-
 log = logging.getLogger(__name__)
+_MODULES_OF_EXTRAS = {
+    "pytorch": ("torch",),
+    "jax": ("jax", "keras"),
+    "tensorflow": ("tensorflow", "keras"),
+    "huggingface": ("torch", "transformers", "accelerate"),
+}
+_EXTRAS_OF_SCRIPTS = {"{workloads}/check_node.py": "pytorch", "{workloads}/huggingface_llm.py": "huggingface"}
 
 
 def plan(
     settings: Settings, suite_file: Path, form: Mapping[str, Any], key: str, now: datetime, trigger: str
 ) -> Campaign:
-    """`form` is a run's config: the fields of the trigger form and the suite's variables, side by side."""
+    """Returns the new or resumed campaign that a run's config asks for. Nothing is stored yet.
+
+    `form` has the fields of the trigger form and the suite's variables, side by side.
+    """
     suite, fleet = read_suite(suite_file), read_fleet(settings.include)
     given = {name: value for name, value in form.items() if value is not None}
-    asked = asking.request_in(given)
+    experiment = experiments.request_in(given)
     given = {name: value for name, value in given.items() if not name.startswith(FIELD_PREFIX)}
     if campaign_id := given.pop("resume", None):
         campaign = find_campaign(Store.of(settings), suite.name, str(campaign_id).strip())
@@ -51,8 +59,8 @@ def plan(
             raise BadInput(
                 f"resume: {campaign_id} is a campaign of {campaign.suite.name}, not of {suite.name}"
             )
-        if asked and campaign.experiment:
-            campaign = asking.with_budget(campaign, asked)
+        if experiment and campaign.experiment:
+            campaign = experiments.with_budget(campaign, experiment)
         hosts = {name: fleet.all_hosts().get(name, entry) for name, entry in campaign.hosts.items()}
         update = {"hosts": hosts, "deadline": deadline_of(campaign.suite, now), "resumption": digest(key, 4)}
         return campaign.model_copy(update=update | {"runs": [*campaign.runs, key]})
@@ -60,9 +68,9 @@ def plan(
         for job in suite.jobs:
             with located(f"jobs[{job.name}]: parser"):
                 make_parser(job.parser, suite.metrics)
-        known = [*FORM_FIELDS, *suite.all_variables()]
-        for name in given.keys() - known:
-            raise BadInput(f"unknown variable {name!r}; {suggest(name, known)}")
+        field_names = [*FORM_FIELDS, *suite.all_variables()]
+        for name in given.keys() - field_names:
+            raise BadInput(f"unknown variable {name!r}; {suggest(name, field_names)}")
         fields = {name: given.pop(name) for name in FORM_FIELDS if name in given}
         request = validate_block(fields | {"variables": given}, CampaignRequest)
         inside = suite_file.is_relative_to(settings.include)
@@ -71,23 +79,22 @@ def plan(
         def planned(suite: Suite, request: CampaignRequest) -> Campaign:
             return Campaign.plan(suite, path, fleet, request, key, now, trigger)
 
-        campaign = (
-            asking.plan_experiment(settings, suite, request, asked, planned)
-            if asked
-            else planned(suite, request)
-        )
+        if experiment:
+            campaign = experiments.plan_experiment(settings, suite, request, experiment, planned)
+        else:
+            campaign = planned(suite, request)
         if any(entry.is_remote for entry in campaign.hosts.values()):
             folder_manifest(suite_file.parent, settings)  # Refuses a folder that is too big to copy.
         return campaign
 
 
 def begin(settings: Settings, campaign: Campaign, login_of: Logins) -> Campaign:
-    """The campaign as its hosts get it: its moving references pinned, and no secret in it."""
+    """Stores and returns the campaign as its hosts get it: with moving references pinned, and no secret."""
     if campaign.resumption is None:
-        values, site = _here(settings, campaign, login_of)
-        campaign = asking.with_commits(campaign, values, site)
+        values, context = _this_machine(settings, campaign, login_of)
+        campaign = experiments.with_commits(campaign, values, context)
         campaign = campaign.without_env_values().model_copy(
-            update={"pins": pin_resources(campaign, values, site)}
+            update={"pins": pin_resources(campaign, values, context)}
         )
     try:
         write_campaign(Store.of(settings), campaign)
@@ -97,14 +104,16 @@ def begin(settings: Settings, campaign: Campaign, login_of: Logins) -> Campaign:
 
 
 def check_revisions(settings: Settings, campaign: Campaign) -> None:
-    """Raises what `begin` would of a bisection's ends."""
-    asking.with_commits(campaign, *_here(settings, campaign, lambda _: RegistryLogin()))
+    """Raises if a bisection's good or bad revision can't be found, as `begin` would later."""
+    experiments.with_commits(campaign, *_this_machine(settings, campaign, lambda _: RegistryLogin()))
 
 
-def _here(settings: Settings, campaign: Campaign, login_of: Logins) -> tuple[dict[str, Any], Site]:
-    """The placeholders that depend on the machine, and the machine as a place to resolve resources."""
+def _this_machine(
+    settings: Settings, campaign: Campaign, login_of: Logins
+) -> tuple[dict[str, Any], ResourceContext]:
+    """Returns this machine's values of the built-in placeholders, and its means to resolve resources."""
     values: dict[str, Any] = {**placeholder_folders(campaign, settings), "python": sys.executable}
-    return values, Site(
+    return values, ResourceContext(
         home=settings.home,
         entry=Host(),
         campaign_id=campaign.id,
@@ -117,22 +126,11 @@ def _here(settings: Settings, campaign: Campaign, login_of: Logins) -> tuple[dic
     )
 
 
-# MERGED frameworks:
-# Whether this machine has the frameworks that a campaign's built-in workloads need.
-
-_MODULES_OF_EXTRAS = {
-    "pytorch": ("torch",),
-    "jax": ("jax", "keras"),
-    "tensorflow": ("tensorflow", "keras"),
-    "huggingface": ("torch", "transformers", "accelerate"),
-}
-_EXTRAS_OF_SCRIPTS = {"{workloads}/check_node.py": "pytorch", "{workloads}/huggingface_llm.py": "huggingface"}
-
-
 def without_missing_frameworks(campaign: Campaign) -> tuple[Campaign, list[str]]:
-    """Without the jobs that are to run only `if_installed`, and why. Raises if another lacks its framework.
+    """Returns the campaign without the `if_installed` jobs that lack their framework, and the reasons.
 
-    Only `local` is known to have this Python. On other hosts, the workload names the extra as it starts.
+    It raises if another job lacks its own. Only `local` is known to have this Python: on other hosts, the
+    workload names the extra as it starts.
     """
     lacking: dict[str, set[str]] = {}
     for case in campaign.cases if LOCAL in campaign.hosts and not campaign.resumption else ():
@@ -154,6 +152,7 @@ def without_missing_frameworks(campaign: Campaign) -> tuple[Campaign, list[str]]
 
 
 def _extra_of(case: Case) -> str:
+    """Returns the extra of benchfleet that a case's built-in workload needs, if it has one."""
     words = fill_command(case.job.command, case.preview_values, check_shell=False)
     if words[0] != "{python}" or case.job.container or "PYTHONPATH" in case.job.env:
         return ""

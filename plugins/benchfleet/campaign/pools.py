@@ -21,19 +21,17 @@ from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.suite.fleet import Host
 
-# MERGED pools:
-# What a campaign does for its pools, besides running trials on them.
-
 log = logging.getLogger(__name__)
-Backends = Callable[[str, Host], Backend]
+_HOSTS_AT_ONCE = 32
+_Backends = Callable[[str, Host], Backend]
 
 
-def with_nodes(campaign: Campaign, backends: Backends) -> Campaign:
-    """For `each_node`. A resumed campaign keeps the nodes that it began with."""
+def with_nodes(campaign: Campaign, backends: _Backends) -> Campaign:
+    """Returns an `each_node` campaign with its pools' nodes. A resumed one keeps those it began with."""
     if not campaign.suite.each_node or campaign.resumption:
         return campaign
     nodes = {}
-    for name in _lent(campaign, campaign.hosts):
+    for name in _pools_in_use(campaign, campaign.hosts):
         if isinstance(pool := backends(name, campaign.hosts[name]), Pool):
             nodes[name] = pool.scheduler.nodes()
             if not nodes[name]:
@@ -41,8 +39,9 @@ def with_nodes(campaign: Campaign, backends: Backends) -> Campaign:
     return campaign.on_nodes(nodes)
 
 
-def give_back(campaign: Campaign, hosts: Iterable[str], backends: Backends, lane: str | None = None) -> None:
-    for name in _lent(campaign, hosts):
+def give_back(campaign: Campaign, hosts: Iterable[str], backends: _Backends, lane: str | None = None) -> None:
+    """Frees the allocations that the campaign, or only one `lane` of it, holds on these hosts."""
+    for name in _pools_in_use(campaign, hosts):
         try:
             if isinstance(pool := backends(name, campaign.hosts[name]), Pool):
                 pool.allocations.give_back(campaign.id, lane)
@@ -51,7 +50,7 @@ def give_back(campaign: Campaign, hosts: Iterable[str], backends: Backends, lane
 
 
 def refuse_after_unavailable(trial: Trial, store: Store) -> None:
-    """This trial was queued before the last one gave up, and would wait as long in the same queue."""
+    """Raises if the lane's previous trial gave up on its pool, since this one would wait as long."""
     if (
         trial.position == 0
         or trial.campaign.experiment  # Its positions are not in the order in which they run.
@@ -66,23 +65,11 @@ def refuse_after_unavailable(trial: Trial, store: Store) -> None:
 
 
 def earlier_interruptions(earlier: Measurement) -> Iterator[Finding]:
-    """For the trial that takes its place."""
+    """Yields a finding for each interruption of an earlier run, for the trial that takes its place."""
     for finding in earlier.findings:
         if finding.code in INTERRUPTIONS:
             evidence = f"An earlier run of this trial ended as {finding.code}. {finding.evidence}"
             yield Finding(code="run_again", verdict="trusted", evidence=evidence, remedy="None is needed.")
-
-
-def _lent(campaign: Campaign, hosts: Iterable[str]) -> Iterator[str]:
-    for name in hosts:
-        if ((entry := campaign.hosts[name]).slurm or entry.kubernetes) and not entry.drained:
-            yield name
-
-
-# MERGED abandon:
-# Ending a campaign whose Airflow has stopped: its hosts are put back, and the finished trials are loaded.
-
-_HOSTS_AT_ONCE = 32
 
 
 def abandon(
@@ -91,17 +78,18 @@ def abandon(
     progress: Mapping[str, HostProgress],
     backend_of: Callable[[Settings, str, Host], Backend],
 ) -> None:
+    """Ends a campaign whose Airflow has stopped: puts its hosts back, and loads its finished trials."""
     store, prefix = Store.of(settings), f"{campaign.id}-"
 
     def stop(host: str) -> None:
         try:
             backend = backend_of(settings, host, campaign.hosts[host])
-            ending = backend.restore(cancelling=prefix)
-            collect_all(backend, store, (name for name in ending.uncollected if name.startswith(prefix)))
+            result = backend.restore(cancelling=prefix)
+            collect_all(backend, store, (name for name in result.uncollected if name.startswith(prefix)))
         except HostUnavailable as error:
             log.error("%s", error)
         else:
-            for problem in ending.problems:
+            for problem in result.problems:
                 log.error("%s: %s", host, problem)
 
     with ThreadPoolExecutor(_HOSTS_AT_ONCE) as threads:
@@ -114,3 +102,7 @@ def abandon(
             return finish.closing_outcome(store, campaign, progress, validated, datetime.now(UTC))
 
         Ingest(settings).run([Batch.of_campaign(campaign.id, measurements, close)], campaign.suite.name)
+
+
+def _pools_in_use(campaign: Campaign, hosts: Iterable[str]) -> Iterator[str]:
+    return (name for name in hosts if campaign.hosts[name].is_pool and not campaign.hosts[name].drained)

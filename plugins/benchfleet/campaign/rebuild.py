@@ -17,11 +17,12 @@ from benchfleet.store.warehouse.load import not_yet_loaded
 
 
 def stored_campaigns(store: Store, warehouse: Warehouse, problems: list[str]) -> Iterator[Batch]:
-    """Files that can't be read are added to `problems`."""
+    """Yields `stored_campaign` of each campaign in the store."""
     return (stored_campaign(name, store, warehouse, problems) for name in store.children("campaigns"))
 
 
 def stored_campaign(campaign_id: str, store: Store, warehouse: Warehouse, problems: list[str]) -> Batch:
+    """Returns a campaign's stored trials as a batch. Files that can't be read are added to `problems`."""
     campaign = outcome = None
     try:
         with suppress(BadInput):  # A hand-written DAG has no campaign file.

@@ -25,7 +25,10 @@ from benchfleet.trial.sensors.selection import select_gpus
 
 
 class SingleRun:
-    """The trial is written under benchfleet's home first, so that a full `out` can't lose it."""
+    """One command that `benchfleet measure` runs.
+
+    The trial is written under benchfleet's home first, so that a full `out` can't lose it.
+    """
 
     def __init__(
         self,
@@ -40,19 +43,18 @@ class SingleRun:
     ) -> None:
         self.node, self._out = Node(settings), out
         self.node.outbox = Outbox(settings.home / "measured")  # Not where campaigns collect from.
-        job: dict[str, Any] = {
-            "name": Path(command[0]).name,
-            "command": [escape(argument) for argument in command],
-        }
+        job: dict[str, Any] = {"name": Path(command[0]).name, "command": list(map(escape, command))}
         job |= {"parser": dict(parser), "gpus": self._indexes(gpus), "timeout_s": timeout_s}
         job |= {"probe": probe, "mode": mode}
         self._config = validate_block({"suite": "measure", "job": job}, TrialConfig)
         make_parser(self._config.job.parser)
 
     def interrupt(self) -> None:
+        """Asks the running job to stop. It is safe in a signal handler."""
         self.node.stop_reason = "Interrupted."
 
     def run(self, key: str) -> Measurement:
+        """Runs the command, and returns its measurement. `key` makes the trial's id unique."""
         node, now = self.node, self.node.clock.now()
         trial = self._config.trial(Path.cwd() / "command-line", Fleet(), key, now, "manual")
         self._out.mkdir(parents=True, exist_ok=True)
@@ -63,6 +65,7 @@ class SingleRun:
         return seal_folder(folder) if (folder / MEASUREMENT_FILE).exists() else measurement
 
     def save(self, measurement: Measurement) -> None:
+        """Moves the trial's files to `out`. If that fails, they stay under benchfleet's home."""
         folder = self.node.outbox.folder / measurement.trial_id
         measurement.raw_uri = self._out.as_uri()
         try:

@@ -26,11 +26,11 @@ _FOR_THE_CAMPAIGN_ONLY = {
 
 
 def placeholder_folders(campaign: Campaign, settings: Settings) -> dict[str, Path]:
-    """The folders that `{suite_dir}` and `{workloads}` stand for on this machine."""
-    own = settings.include / "workloads"
+    """Returns the folders that `{suite_dir}` and `{workloads}` stand for on this machine."""
+    workloads = settings.include / "workloads"
     return {
         "suite_dir": (settings.include / campaign.suite_file).parent,
-        "workloads": own if (own / "train.py").exists() else SHIPPED / "include/workloads",
+        "workloads": workloads if (workloads / "train.py").exists() else SHIPPED / "include/workloads",
     }
 
 
@@ -41,6 +41,7 @@ def spec_of(
     login_of: Logins = lambda _: RegistryLogin(),
     **in_airflow: Any,
 ) -> TrialSpec:
+    """Returns all that a host needs to run a trial. `in_airflow` has the fields that only a task knows."""
     campaign, case = trial.campaign, trial.case
     env, unreadable = {}, None
     try:
@@ -58,7 +59,7 @@ def spec_of(
         seed=campaign.seed,
         note=campaign.note,
         set_aside=trial.set_aside,
-        request=_request(trial) if trial.entry.is_pool else NodeRequest(),
+        request=_node_request(trial) if trial.entry.is_pool else NodeRequest(),
         suite=case.suite.model_copy(update={"jobs": [job], **_FOR_THE_CAMPAIGN_ONLY}),
         parameters=case.parameters,
         pins=_pins(trial),
@@ -84,11 +85,11 @@ def _pins(trial: Trial) -> dict[str, Any]:
     return pins
 
 
-def _request(trial: Trial) -> NodeRequest:
-    """Enough for the trials that come after it too, so that the queue is waited for once."""
+def _node_request(trial: Trial) -> NodeRequest:
+    """Returns what to ask of a pool: enough for the later trials too, so that they wait only once."""
     cases = trial.campaign.cases
-    asked = (case.settings.gpus for case in cases)
-    counts = [max(gpus, default=-1) + 1 if isinstance(gpus, list) else gpus for gpus in asked]
+    requests = (case.settings.gpus for case in cases)
+    counts = [max(gpus, default=-1) + 1 if isinstance(gpus, list) else gpus for gpus in requests]
     if pods := trial.entry.kubernetes:
         counts = [pods.gpus_per_node if count is None else count for count in counts]
     return NodeRequest(
@@ -99,7 +100,7 @@ def _request(trial: Trial) -> NodeRequest:
 
 
 def _written_env(trial: Trial, settings: Settings) -> dict[str, str]:
-    """A stored campaign has no `env` values, so they are read from the suite's file."""
+    """Returns a job's `env` from the suite's file, since a stored campaign has no values for it."""
     campaign, job = trial.campaign, trial.case.job
     if not job.env or job.name not in campaign.env_digests:
         return job.env

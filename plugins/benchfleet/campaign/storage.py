@@ -26,14 +26,15 @@ from benchfleet.schema.raw_format import (
 from benchfleet.store.raw import Store, trial_key
 from benchfleet.suite.campaign import Campaign, Trial
 
-# MERGED records:
-# A campaign's own raw files.
-
-_ID = re.compile(r"(.+)-(\d{8}T\d{6})-[0-9a-f]{4}")
+log = logging.getLogger(__name__)
+BULKY_BYTES = 100_000
+_PRUNED_FILE = "pruned"
+_REBUILD = "Then run `benchfleet rebuild`."
+_CAMPAIGN_ID = re.compile(r"(.+)-(\d{8}T\d{6})-[0-9a-f]{4}")
 
 
 class Validated(BaseModel):
-    """What validation hands to loading by XCom."""
+    """Where a batch of validated measurements is in the store. Validation hands it to loading by XCom."""
 
     key: str
     sha256: str
@@ -41,10 +42,12 @@ class Validated(BaseModel):
 
 
 def write_campaign(store: Store, campaign: Campaign) -> None:
+    """Stores a campaign's `campaign.json`."""
     store.write(f"campaigns/{campaign.id}/campaign.json", campaign.model_dump_json(indent=1).encode())
 
 
 def read_campaign(store: Store, campaign_id: str) -> Campaign:
+    """Returns a stored campaign, or raises BadInput if there is none."""
     try:
         return Campaign.model_validate(_read_json(store, f"campaigns/{campaign_id}/campaign.json"))
     except FileNotFoundError:
@@ -52,17 +55,17 @@ def read_campaign(store: Store, campaign_id: str) -> Campaign:
 
 
 def campaign_starts(store: Store) -> dict[str, tuple[str, datetime]]:
-    """Each campaign's suite and start, as its id tells them, the newest first. Running ones are there too."""
-    matches = filter(None, map(_ID.fullmatch, store.children("campaigns")))
-    found = {it[0]: (it[1], datetime.fromisoformat(f"{it[2]}Z")) for it in matches}
-    return dict(sorted(found.items(), key=lambda item: item[1][1], reverse=True))
+    """Returns each stored campaign's suite and start, as its id tells them, the newest first."""
+    matches = filter(None, map(_CAMPAIGN_ID.fullmatch, store.children("campaigns")))
+    starts = {match[0]: (match[1], datetime.fromisoformat(f"{match[2]}Z")) for match in matches}
+    return dict(sorted(starts.items(), key=lambda item: item[1][1], reverse=True))
 
 
 def find_campaign(store: Store, suite: str, name: str) -> Campaign:
-    """To resume. `name` is its id, the id of one of its runs in Airflow, or `latest`."""
+    """Returns the campaign to resume. `name` is its id, the id of one of its Airflow runs, or `latest`."""
     if store.children(f"campaigns/{name}"):
         return read_campaign(store, name)
-    for campaign_id in (key for key, (of, _) in campaign_starts(store).items() if of == suite):
+    for campaign_id in (key for key, (its_suite, _) in campaign_starts(store).items() if its_suite == suite):
         with suppress(BadInput, DamagedFile):
             campaign = read_campaign(store, campaign_id)
             if name == "latest" or name in (run.partition("/")[2] for run in campaign.runs):
@@ -73,15 +76,18 @@ def find_campaign(store: Store, suite: str, name: str) -> Campaign:
 
 
 def write_outcome(store: Store, outcome: Outcome) -> None:
+    """Stores a campaign's `outcome.json`."""
     content = {"format_version": FORMAT_VERSION} | outcome.model_dump(mode="json")
     store.write(f"campaigns/{outcome.campaign_id}/outcome.json", json.dumps(content, indent=1).encode())
 
 
 def read_outcome(store: Store, campaign_id: str) -> Outcome:
+    """Returns a campaign's stored outcome. Raises FileNotFoundError if it hasn't ended."""
     return Outcome.model_validate(_read_json(store, f"campaigns/{campaign_id}/outcome.json"))
 
 
 def write_validated(store: Store, measurements: Sequence[Measurement], outcomes: list[Outcome]) -> Validated:
+    """Stores validated measurements in one file, and returns its key and checksum."""
     content = gzip.compress("\n".join(m.model_dump_json() for m in measurements).encode(), mtime=0)
     sha256 = hashlib.sha256(content).hexdigest()
     store.write(key := f"campaigns/{outcomes[0].campaign_id}/validated-{sha256[:8]}.jsonl.gz", content)
@@ -89,6 +95,7 @@ def write_validated(store: Store, measurements: Sequence[Measurement], outcomes:
 
 
 def read_validated(store: Store, validated: Validated) -> list[Measurement]:
+    """Returns the measurements that `write_validated` stored, after checking their checksum."""
     content = store.read(validated.key)
     if hashlib.sha256(content).hexdigest() != validated.sha256:
         raise DamagedFile(f"{store.uri(validated.key)} is damaged; clear the validate task")
@@ -104,15 +111,13 @@ def _read_json(store: Store, key: str) -> Any:
     return content
 
 
-# MERGED gather:
-# One measurement for every planned trial, whatever became of it.
-
-_REBUILD = "Then run `benchfleet rebuild`."
-
-
 def gather_measurement(
     store: Store, trial: Trial, ref: MeasurementRef | None, why_not_run: str
 ) -> Measurement:
+    """Returns a planned trial's measurement, whatever became of it.
+
+    One that never ran gets a cancelled measurement, with `why_not_run` as its reason.
+    """
     try:
         return _read_measurement(store, trial, ref) or _never_ran(store, trial, why_not_run)
     except (DamagedFile, NewerFormat) as error:
@@ -120,7 +125,7 @@ def gather_measurement(
 
 
 def unreadable_measurement(trial: Trial, error: DamagedFile | NewerFormat, store: Store) -> Measurement:
-    """The file stays as it is, and none of its numbers is believed."""
+    """Returns a rejected measurement with no figures, for a trial whose file can't be read."""
     measurement = trial.unmeasured("failed", None)
     measurement.status, measurement.raw_uri = None, store.uri(trial_key(trial.campaign.id, trial.id))
     measurement.findings.append(_raw_file_finding(error, "rejected"))
@@ -129,7 +134,7 @@ def unreadable_measurement(trial: Trial, error: DamagedFile | NewerFormat, store
 
 
 def _read_measurement(store: Store, trial: Trial, ref: MeasurementRef | None) -> Measurement | None:
-    """Where the store lacks the file that the host wrote, the summary in XCom stands in for it."""
+    """Returns the stored measurement. If that isn't what the host wrote, XCom's summary stands in."""
     try:
         content = store.read(key := f"{trial_key(trial.campaign.id, trial.id)}/{MEASUREMENT_FILE}")
         stored = decode(content, store.uri(key))
@@ -146,12 +151,12 @@ def _read_measurement(store: Store, trial: Trial, ref: MeasurementRef | None) ->
     except DamagedFile as error:
         if ref is None:
             raise
-        return _with(from_summary(ref), _raw_file_finding(error, "suspect"))
+        return _with_finding(from_summary(ref), _raw_file_finding(error, "suspect"))
     assert ref is not None
     evidence = "The store doesn't have the trial's raw files, so its phases and epochs are missing."
     remedy = f"The host sends them with its next trial, or on `benchfleet restore`. {_REBUILD}"
     pending = Finding(code="raw_files_pending", verdict="trusted", evidence=evidence, remedy=remedy)
-    return _with(from_summary(ref), pending)
+    return _with_finding(from_summary(ref), pending)
 
 
 def _never_ran(store: Store, trial: Trial, why: str) -> Measurement:
@@ -170,20 +175,16 @@ def _raw_file_finding(error: DamagedFile | NewerFormat, verdict: Verdict) -> Fin
     return Finding(code="raw_file_damaged", verdict=verdict, evidence=str(error), remedy=remedy)
 
 
-def _with(measurement: Measurement, finding: Finding) -> Measurement:
+def _with_finding(measurement: Measurement, finding: Finding) -> Measurement:
     measurement.findings.append(finding)
     return measurement
 
 
-# MERGED retention:
-# Deleting old bulky files. Measurements are never deleted, so a rebuild still has the host's figures.
-
-log = logging.getLogger(__name__)
-BULKY_BYTES = 100_000
-_PRUNED_FILE = "pruned"
-
-
 def prune(store: Store, keep_days: float, now: datetime) -> None:
+    """Deletes the bulky files of campaigns that ended over `keep_days` ago.
+
+    Measurements are never deleted, so a rebuild still has the host's figures.
+    """
     for campaign_id in store.children("campaigns"):
         if _PRUNED_FILE in store.children(f"campaigns/{campaign_id}"):
             continue
