@@ -19,14 +19,12 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.fleet import LOCAL
 from benchfleet.suite.suite import Suite
 
-# MERGED rest:
-# A running Airflow, through its REST API. This doesn't import Airflow.
-
+_PARSE_PATIENCE_S = 120
 _ATTEMPTS = 3
 
 
 class AirflowUnreachable(BenchfleetError):
-    """No answer, or a server's error."""
+    """Airflow gave no answer, or answered with a server's error."""
 
 
 class AlreadyExists(BadInput):
@@ -35,6 +33,8 @@ class AlreadyExists(BadInput):
 
 @dataclass
 class AirflowApi:
+    """A client of Airflow's REST API, which logs in when it needs a token."""
+
     url: str
     username: str = ""
     password: str = field(default="", repr=False)
@@ -47,6 +47,7 @@ class AirflowApi:
 
     @classmethod
     def configured(cls) -> Self | None:
+        """Returns a client of the Airflow at BENCHFLEET_AIRFLOW_URL, if that is set."""
         if not (url := os.environ.get("BENCHFLEET_AIRFLOW_URL")):
             return None
         if not url.startswith(("http://", "https://")):
@@ -55,10 +56,11 @@ class AirflowApi:
         return cls(url, *login)
 
     def get(self, path: str, **query: Any) -> Any:
-        """None for what doesn't exist."""
+        """Returns the JSON at a path under `api/v2/`, or None if nothing is there."""
         return self.request("GET", path, params=query)
 
     def get_all(self, path: str, collection: str, **query: Any) -> list[Any]:
+        """Returns the items of a `collection` from all of its pages."""
         items: list[Any] = []
         while page := self.get(path, offset=len(items), limit=100, **query):
             items += page[collection]
@@ -67,6 +69,7 @@ class AirflowApi:
         return items
 
     def request(self, method: str, path: str, **arguments: Any) -> Any:
+        """Returns the JSON answer to a request, or None for a 404. Other refusals raise BadInput."""
         response = self._authorised(method, f"api/v2/{path}", **arguments)
         if response.status_code == 404:
             return None
@@ -108,17 +111,12 @@ class AirflowApi:
 
 
 def run_path(dag_id: str, run_id: str) -> str:
+    """Returns a DAG run's path in the REST API."""
     return f"dags/{dag_id}/dagRuns/{quote(run_id, safe='')}"
 
 
-# MERGED following:
-# Starting a campaign in a running Airflow, following it and cancelling it, through the REST API.
-
-_PARSE_PATIENCE_S = 120
-
-
 def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Airflow checks a run's config against the form, so text from a command line has to be typed first."""
+    """Returns a run's config with a command line's text typed, since Airflow checks it against the form."""
     variables = suite.all_variables()
     return {
         name: variables[name].for_form(value) if name in variables else value
@@ -127,7 +125,7 @@ def typed_config(suite: Suite, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def reparse_dags(api: AirflowApi) -> None:
-    """Waits until the DAGs are those of the suites as they are now."""
+    """Asks Airflow to parse the DAG file again, and waits up to two minutes until it has."""
     path = f"dags/{names.trial_dag_id(LOCAL)}"
     asked_at, deadline_s, was_asked = datetime.now(UTC), time.monotonic() + _PARSE_PATIENCE_S, False
     while time.monotonic() < deadline_s:
@@ -143,6 +141,8 @@ def reparse_dags(api: AirflowApi) -> None:
 
 @dataclass
 class CampaignRun:
+    """A run of a suite's DAG, followed from outside Airflow."""
+
     api: AirflowApi
     dag_id: str
     run_id: str
@@ -150,6 +150,7 @@ class CampaignRun:
 
     @classmethod
     def trigger(cls, api: AirflowApi, suite: str, config: Mapping[str, Any]) -> Self:
+        """Starts a run of the suite with this config, and returns it."""
         dag_id = names.campaign_dag_id(suite)
         dag = api.get(f"dags/{dag_id}")
         if dag is None or dag["is_stale"]:
@@ -169,28 +170,31 @@ class CampaignRun:
 
     @property
     def path(self) -> str:
+        """The run's path in the REST API."""
         return run_path(self.dag_id, self.run_id)
 
     def state(self) -> str:
+        """Returns the run's state in Airflow, such as `running`."""
         return str(self.api.get(self.path)["state"])
 
     def campaign(self) -> Campaign | None:
-        """None until it has been planned."""
+        """Returns its campaign, or None until that has been planned."""
         if self._campaign is None and (stored := self.xcom(names.PLAN, names.CAMPAIGN_KEY)):
             self._campaign = Campaign.model_validate(stored)
         return self._campaign
 
     def answer(self) -> Answer | None:
-        """Of an experiment that has ended. It needs no warehouse, which a CI job may not reach."""
+        """Returns an ended experiment's answer. It needs no warehouse, which a CI job may not reach."""
         stored = self.xcom(names.ANALYSE, names.ANSWER_KEY)
         return Answer.model_validate(stored) if stored else None
 
     def follow_ups(self) -> list[Self]:
-        """The runs that this one started, as its suite's `confirm` asks."""
+        """Returns the runs that this one started, as its suite's `confirm` asks."""
         run_ids = self.xcom(names.ANALYSE, names.FOLLOW_UPS_KEY) or ()
         return [type(self)(self.api, self.dag_id, run_id) for run_id in run_ids]
 
     def ended_trials(self) -> int:
+        """Returns how many of its trials' runs have ended."""
         if (campaign := self.campaign()) is None:
             return 0
         pattern = f"{campaign.id}-%.{campaign.resumption}" if campaign.resumption else f"{campaign.id}-"
@@ -198,20 +202,19 @@ class CampaignRun:
         return int(runs["total_entries"])
 
     def xcom(self, task_id: str, key: str, map_index: int = -1) -> Any:
+        """Returns one of its tasks' XCom values, or None."""
         path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
         entry = self.api.get(path, map_index=map_index, stringify=False)
         return entry and entry["value"]
 
     def last_known(self) -> tuple[Campaign | None, dict[str, HostProgress]]:
-        """As much as an Airflow that may be failing still tells."""
-        progress = {}
+        """Returns the campaign and its lanes' progress, as far as a failing Airflow still tells them."""
+        progress: dict[str, HostProgress] = {}
         with suppress(BenchfleetError):
-            for index, lane in enumerate(campaign.lanes if (campaign := self.campaign()) else ()):
-                progress[lane] = HostProgress.model_validate(
-                    self.xcom(names.DISPATCH, names.PROGRESS_KEY, index) or {}
-                )
+            if campaign := self.campaign():
+                progress.update(names.progress_by_lane(campaign, self.xcom))
         return self._campaign, progress
 
     def cancel(self) -> None:
-        """Running jobs stop, and the campaign goes on to load what it has."""
+        """Marks the run failed. Its jobs then stop, and it goes on to load what it has."""
         self.api.request("PATCH", self.path, json={"state": "failed"})

@@ -14,12 +14,13 @@ from benchfleet.trial.launch.docker import RegistryLogin
 
 
 def backend_of(settings: Settings, name: str, entry: Host) -> Backend:
+    """Returns a host's backend, which looks up any Connection that the host's entry names."""
     os.environ.setdefault("AIRFLOW_HOME", str(settings.home / "airflow"))  # Importing Airflow writes there.
-    return backend_for(settings, name, entry, ssh_address, kubernetes_cluster)
+    return backend_for(settings, name, entry, _ssh_address, _kubernetes_cluster)
 
 
 def registry_login(connection_id: str) -> RegistryLogin:
-    """Empty if there is no such Connection. Whoever needs the login then says so."""
+    """Returns a Connection's registry and login, or an empty login if there is no such Connection."""
     if (connection := _connection(connection_id)) is None:
         return RegistryLogin()
     registry = f"{connection.host}:{connection.port}" if connection.port else connection.host
@@ -28,8 +29,8 @@ def registry_login(connection_id: str) -> RegistryLogin:
     )
 
 
-def ssh_address(connection_id: str) -> Address:
-    """With the extras `key_file`, `private_key` and `host_key`, as Airflow's SSH provider names them."""
+def _ssh_address(connection_id: str) -> Address:
+    """Returns a Connection's host, with the extras that Airflow's SSH provider names."""
     connection = _connection(connection_id)
     if connection is None or not connection.host:
         raise HostUnavailable(
@@ -51,8 +52,8 @@ def ssh_address(connection_id: str) -> Address:
     return Address(connection.host, options, key_files)
 
 
-def kubernetes_cluster(connection_id: str) -> Cluster:
-    """With the extras that Airflow's Kubernetes provider names."""
+def _kubernetes_cluster(connection_id: str) -> Cluster:
+    """Returns a Connection's cluster, from the extras that Airflow's Kubernetes provider names."""
     if (connection := _connection(connection_id)) is None:
         raise HostUnavailable(f"Airflow has no Connection {connection_id!r}; add one.")
     extra = {name: value or None for name, value in connection.extra_dejson.items()}

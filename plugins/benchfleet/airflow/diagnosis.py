@@ -1,4 +1,4 @@
-"""What would stall a fleet on the user's Airflow. It only reads."""
+"""`benchfleet doctor`'s checks of the user's Airflow for what would stall a fleet. They only read."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,12 @@ from benchfleet.suite.fleet import LOCAL, Fleet
 from benchfleet.trial.host.diagnosis import Check
 
 _SLOTS_BESIDE_THE_HOSTS = 2
-"""A dispatch, and a validation that waits for its turn."""
+"""One for a dispatch, and one for a validation that waits for its turn."""
 _WORKER_PATIENCE_S = 5
 
 
 def diagnose_api(api: AirflowApi, fleet: Fleet) -> Iterator[Check]:
+    """Yields checks of Airflow's services, benchfleet's DAGs and the default pool."""
     health = api.get("monitor/health")
     for part in ("scheduler", "triggerer", "dag_processor"):
         name, is_up = part.replace("_", "-"), (health.get(part) or {}).get("status") == "healthy"
@@ -32,12 +33,13 @@ def diagnose_api(api: AirflowApi, fleet: Fleet) -> Iterator[Check]:
 
 
 def is_configured_here() -> bool:
+    """Returns whether this machine has Airflow settings for `diagnose_executor` to read."""
     home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser()
     return "AIRFLOW__CORE__EXECUTOR" in os.environ or (home / "airflow.cfg").exists()
 
 
 def diagnose_executor(fleet: Fleet) -> Iterator[Check]:
-    """From this machine's Airflow settings, which the REST API doesn't show."""
+    """Yields checks of the executor and its queues, from settings that the REST API doesn't show."""
     from airflow.configuration import conf
 
     yield _slots("parallelism", conf.getint("core", "parallelism"), fleet, "AIRFLOW__CORE__PARALLELISM={}")

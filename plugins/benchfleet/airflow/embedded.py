@@ -25,80 +25,14 @@ from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.trial.launch.process import is_alive
 
-# MERGED services:
-# The processes of an embedded Airflow.
-
 _STOP_TIMEOUT_S = 12
 _prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _MARK = "_BENCHFLEET_EMBEDDED"
-_AIRFLOW = "benchfleet.airflow.embedded_service"
-
-
-class Services:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._started: dict[str, psutil.Popen] = {}
-
-    def start(self, name: str, flags: list[str], env: Mapping[str, str], module: str = _AIRFLOW) -> None:
-        self._started[name] = self.spawn(name, [name, *flags], env, module)
-
-    def check(self) -> None:
-        for name, process in self._started.items():
-            # Not polled: until a service is reaped, no stranger's session can take its id.
-            if not is_alive(process):
-                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
-
-    def spawn(
-        self, name: str, arguments: list[str], env: Mapping[str, str], module: str = _AIRFLOW
-    ) -> psutil.Popen:
-        with (self.folder / f"{name}.log").open("wb") as log:
-            # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
-            return psutil.Popen(
-                [sys.executable, "-P", "-m", module, *arguments],
-                # Without SPT_NOENV, Airflow's process titles overwrite the environment that holds the mark.
-                env={**env, "SPT_NOENV": "1", _MARK: str(self.folder)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=_end_with_parent,
-            )
-
-    def end(self) -> None:
-        processes = self.processes()
-        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-            deadline_s = time.monotonic() + patience_s
-            while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
-                time.sleep(0.05)
-            processes |= self.processes()
-        for service in self._started.values():
-            service.poll()
-
-    def processes(self) -> set[psutil.Process]:
-        """A trial's keeper is not among them: it has a session of its own, and no mark."""
-        # Airflow's workers hide their environment from all but root, so they are known by their session.
-        session_ids = {service.pid for service in self._started.values() if service.returncode is None}
-        found = set()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) in session_ids or process.environ().get(_MARK) == str(self.folder):
-                    found |= {process, *process.children(recursive=True)}
-        return {process for process in found if is_alive(process)}
-
-
-def _end_with_parent() -> None:
-    """So that not even `kill -9` of benchfleet leaves a scheduler running."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-# MERGED embedded:
-# An Airflow of benchfleet's own, on SQLite and loopback. This doesn't import Airflow.
-
+_AIRFLOW_COMMAND = "benchfleet.airflow.embedded_service"
 _START_TIMEOUT_S = 600
 _ADDRESS_FILE = "address.json"
+_FACTORY_FILE_NAME = "benchfleet_suites.py"
+_FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
 _SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -106,7 +40,7 @@ _SERVICES = {
     "scheduler": ["--skip-serve-logs"],
     "triggerer": ["--skip-serve-logs"],
 }
-_OWN_ENV = {
+_SERVICE_ENV = {
     "api-server": {"AIRFLOW__LOGGING__LOGGING_CONFIG_CLASS": "benchfleet.airflow.embedded_logs.CONFIG"}
 }
 _CONFIG = {
@@ -125,8 +59,79 @@ _CONFIG = {
 }
 
 
+class Services:
+    """The processes of an embedded Airflow, each with a log in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._started: dict[str, psutil.Popen] = {}
+
+    def start(
+        self, name: str, flags: list[str], env: Mapping[str, str], module: str = _AIRFLOW_COMMAND
+    ) -> None:
+        """Starts `airflow NAME`, and watches it from then on."""
+        self._started[name] = self.spawn(name, [name, *flags], env, module)
+
+    def check(self) -> None:
+        """Raises if a service has stopped."""
+        for name, process in self._started.items():
+            # Not polled: until a service is reaped, no stranger's session can take its id.
+            if not is_alive(process):
+                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+
+    def spawn(
+        self, name: str, arguments: list[str], env: Mapping[str, str], module: str = _AIRFLOW_COMMAND
+    ) -> psutil.Popen:
+        """Starts an Airflow command that logs to `NAME.log`, and returns its process."""
+        with (self.folder / f"{name}.log").open("wb") as log:
+            # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
+            return psutil.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                # Without SPT_NOENV, Airflow's process titles overwrite the environment that holds the mark.
+                env={**env, "SPT_NOENV": "1", _MARK: str(self.folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    def end(self) -> None:
+        """Ends all their processes with SIGTERM, and then SIGKILL."""
+        processes = self.processes()
+        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            deadline_s = time.monotonic() + patience_s
+            while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
+                time.sleep(0.05)
+            processes |= self.processes()
+        for service in self._started.values():
+            service.poll()
+
+    def processes(self) -> set[psutil.Process]:
+        """Returns their live processes, also those of an earlier start in this folder.
+
+        A trial's supervisor is not among them: it has a session of its own, and no mark.
+        """
+        # Airflow's workers hide their environment from all but root, so they are known by their session.
+        session_ids = {service.pid for service in self._started.values() if service.returncode is None}
+        processes = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in session_ids or process.environ().get(_MARK) == str(self.folder):
+                    processes |= {process, *process.children(recursive=True)}
+        return {process for process in processes if is_alive(process)}
+
+
+def _end_with_parent() -> None:
+    """Has the kernel end this process with its parent, even after `kill -9` of benchfleet."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 class EmbeddedAirflow:
-    """All its state is in one folder."""
+    """An Airflow that benchfleet starts and stops, with all its state in one folder."""
 
     def __init__(
         self,
@@ -143,7 +148,7 @@ class EmbeddedAirflow:
 
     @staticmethod
     def running_in(folder: Path, include: Path | None = None) -> AirflowApi | None:
-        """The one that runs from this folder now, if it serves this project."""
+        """Returns a client of the Airflow that runs from this folder now, if it serves this project."""
         try:
             address = json.loads((folder / _ADDRESS_FILE).read_text())
             with FileLock(folder / "running.lock", timeout=0):
@@ -156,26 +161,11 @@ class EmbeddedAirflow:
 
     @property
     def url(self) -> str:
+        """The address of its UI and API."""
         return f"http://127.0.0.1:{self._port}"
 
-    def stop(self) -> None:
-        """Ends every process that it started. Safe after a start that failed."""
-        if self._lock.is_locked:
-            (self.folder / _ADDRESS_FILE).unlink(missing_ok=True)
-            self.services.end()
-            self._lock.release()
-
-    def wait_for(self, is_ready: Callable[[], object], what: str) -> None:
-        deadline_s = time.monotonic() + _START_TIMEOUT_S
-        while time.monotonic() < deadline_s:
-            self.services.check()
-            with suppress(AirflowUnreachable):
-                if is_ready():
-                    return
-            time.sleep(0.5)
-        raise BenchfleetError(f"gave up waiting for {what}; see the logs in {self.folder}")
-
     def start(self) -> None:
+        """Makes or migrates its database, starts its services, and waits until the API answers."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
             self._lock.acquire(timeout=0)
@@ -187,11 +177,29 @@ class EmbeddedAirflow:
         if self.services.spawn("migrate", ["db", "migrate"], env).wait():
             raise BenchfleetError(f"Airflow's database could not be made; see {self.folder}/migrate.log")
         for name, flags in _SERVICES.items():
-            self.services.start(name, flags, env | _OWN_ENV.get(name, {}))
+            self.services.start(name, flags, env | _SERVICE_ENV.get(name, {}))
         self.api = AirflowApi(self.url, "admin", _secrets(self.folder)["admin"])
         self.wait_for(lambda: self.api.get("version"), "Airflow's API server")
         address = {"url": self.url, "include": str(self._settings.include)}
         write_atomically(self.folder / _ADDRESS_FILE, json.dumps(address).encode())
+
+    def stop(self) -> None:
+        """Ends every process that it started. Safe after a start that failed."""
+        if self._lock.is_locked:
+            (self.folder / _ADDRESS_FILE).unlink(missing_ok=True)
+            self.services.end()
+            self._lock.release()
+
+    def wait_for(self, is_ready: Callable[[], object], what: str) -> None:
+        """Waits until `is_ready()` is true. Raises if a service stops, or after ten minutes."""
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while time.monotonic() < deadline_s:
+            self.services.check()
+            with suppress(AirflowUnreachable):
+                if is_ready():
+                    return
+            time.sleep(0.5)
+        raise BenchfleetError(f"gave up waiting for {what}; see the logs in {self.folder}")
 
     def _environment(self, url: str) -> dict[str, str]:
         keys = _secrets(self.folder)
@@ -222,8 +230,8 @@ class EmbeddedAirflow:
 
 
 def _project_dags(settings: Settings) -> Path:
-    own = settings.include.parent / "dags"
-    return own if own.is_dir() else SHIPPED / "dags"
+    beside_include = settings.include.parent / "dags"
+    return beside_include if beside_include.is_dir() else SHIPPED / "dags"
 
 
 def _secrets(folder: Path) -> dict[str, str]:
@@ -235,25 +243,22 @@ def _secrets(folder: Path) -> dict[str, str]:
     return dict(json.loads(path.read_text()))
 
 
-def _free_port(wanted: int) -> int:
+def _free_port(port: int) -> int:
+    """Returns the port if it is free, or any free one for 0."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", wanted))
+            probe.bind(("127.0.0.1", port))
         except OSError as error:
-            raise BadInput(f"port {wanted}: {error.strerror}; choose another with --port") from None
+            raise BadInput(f"port {port}: {error.strerror}; choose another with --port") from None
         return int(probe.getsockname()[1])
 
 
-# MERGED one_campaign:
-# The Airflow that `benchfleet run` starts for one campaign. This doesn't import Airflow.
-
-_USUAL_NAME = "benchfleet_suites.py"
-_FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
-
-
 def airflow_for_one_campaign(suite_file: Path, folder: Path, settings: Settings) -> EmbeddedAirflow:
-    """It reads one DAG file, once: parsing the rest of a project's would disturb the first trials."""
+    """Returns the Airflow for `benchfleet run`, not yet started.
+
+    It reads one DAG file, once, since parsing the rest of a project's would disturb the first trials.
+    """
     dags = settings.include.parent
     dags = dags if dags.name == "dags" else dags / "dags"
     env = {
@@ -268,17 +273,17 @@ def airflow_for_one_campaign(suite_file: Path, folder: Path, settings: Settings)
 
 
 def factory_file(dags: Path) -> Path:
-    """The project's file that calls `make_dags`, since that has its notifiers. Or else the shipped one."""
+    """Returns the project's file that calls `make_dags`, which has its notifiers, or else the shipped one."""
     # The name that `init` gives it comes first, before any copy.
-    for path in sorted(dags.rglob("[!.]*.py"), key=lambda path: (path != dags / _USUAL_NAME, path)):
+    for path in sorted(dags.rglob("[!.]*.py"), key=lambda path: (path != dags / _FACTORY_FILE_NAME, path)):
         with suppress(OSError):
             if _FACTORY_CALL.search(path.read_bytes()):
                 return path
-    return SHIPPED / "dags" / _USUAL_NAME
+    return SHIPPED / "dags" / _FACTORY_FILE_NAME
 
 
 def has_dags(api: AirflowApi, dag_ids: Iterable[str]) -> bool:
-    """Raises if they will never come."""
+    """Returns whether Airflow has parsed these DAGs. Raises if their file can't be imported."""
     for error in api.get("importErrors")["import_errors"]:
         raise BadInput(f"the project's DAG file can't be imported:\n{error['stack_trace']}")
     return all(api.get(f"dags/{dag_id}") for dag_id in dag_ids)

@@ -8,6 +8,8 @@ from airflow.utils.log.file_task_handler import FileTaskHandler
 
 
 class LocalTaskHandler(FileTaskHandler):
+    """Reads a task's log from the disk alone."""
+
     def _read_from_logs_server(self, *_: Any, **__: Any) -> tuple[list[str], list[Any]]:
         """Airflow asks for a running task's log even when it has the file, and no setting stops that."""
         return [], []

@@ -36,25 +36,28 @@ from benchfleet.suite.suite import Suite, Target
 
 
 def make_dags(dag_file: str | Path, notifiers: Sequence[BaseNotifier] = ()) -> list[DAG]:
-    """Call it with `__file__` from a file in `dags/`. It never raises for a broken suite or fleet."""
+    """Returns a DAG for each of a project's suites, and one for each lane of its hosts.
+
+    Call it with `__file__` from a file in `dags/`. It never raises for a broken suite or fleet.
+    """
     settings = settings_beside(dag_file)
     # Each task parses this file again, and needs only its own DAG.
-    wanted = get_parsing_context().dag_id or ""
-    if wanted.startswith(names.TRIAL_DAG_PREFIX):
-        return [trial_dag(wanted.removeprefix(names.TRIAL_DAG_PREFIX), None)]
-    if wanted:
-        is_ours = wanted.startswith(names.CAMPAIGN_DAG_PREFIX)
-        return [_dag_for_a_task(wanted, settings, notifiers)] if is_ours else []
-    earlier = LastGoodParse.recall(settings)
+    task_dag_id = get_parsing_context().dag_id or ""
+    if task_dag_id.startswith(names.TRIAL_DAG_PREFIX):
+        return [_trial_dag(task_dag_id.removeprefix(names.TRIAL_DAG_PREFIX), None)]
+    if task_dag_id:
+        is_ours = task_dag_id.startswith(names.CAMPAIGN_DAG_PREFIX)
+        return [_dag_for_a_task(task_dag_id, settings, notifiers)] if is_ours else []
+    earlier = LastGoodParse.load(settings)
     fleet = cache(partial(read_fleet, settings.include))  # A thousand hosts take a second to read.
-    now = LastGoodParse(queues=earlier.queues_now(settings.include, fleet))
-    dags = list(_campaign_dags(settings.include, fleet, notifiers, earlier, now))
-    if now != earlier and not _only_suite():
-        now.remember(settings)
-    return [*dags, *(trial_dag(lane, queue) for lane, queue in now.queues.items())]
+    current = LastGoodParse(queues=earlier.queues_now(settings.include, fleet))
+    dags = list(_campaign_dags(settings.include, fleet, notifiers, earlier, current))
+    if current != earlier and not _only_suite():
+        current.save(settings)
+    return [*dags, *(_trial_dag(lane, queue) for lane, queue in current.queues.items())]
 
 
-def trial_dag(lane: str, queue: str | None) -> DAG:
+def _trial_dag(lane: str, queue: str | None) -> DAG:
     with DAG(
         names.trial_dag_id(lane),
         description=f"The trials that campaigns queue for {lane}, one at a time.",
@@ -84,7 +87,7 @@ def _only_suite() -> str | None:
 
 
 def _read_suites(include: Path) -> tuple[dict[str, tuple[Path, Suite]], dict[Path, str]]:
-    """Those that can be read, by their DAG's id, and the errors of the others."""
+    """Returns the suites that can be read, by their DAG's id, and the errors of the other files."""
     suites: dict[str, tuple[Path, Suite]] = {}
     errors = {}
     for path in [Path(only)] if (only := _only_suite()) else suite_files(include):
@@ -107,14 +110,14 @@ def _campaign_dags(
     fleet: Callable[[], Fleet],
     notifiers: Sequence[BaseNotifier],
     earlier: LastGoodParse,
-    now: LastGoodParse,
+    current: LastGoodParse,
 ) -> Iterator[DAG]:
-    """Notes each suite's outline in `now`."""
+    """Yields a DAG for each suite's file, broken or not, and notes the suite's outline in `current`."""
     suites, errors = _read_suites(include)
     for dag_id, (path, suite) in suites.items():
         outline = SuiteOutline(name=suite.name, schedule=suite.schedule, timezone=suite.timezone)
         outline.notify = [target for target in suite.notify if not target.url]
-        now.suites[path.name] = outline
+        current.suites[path.name] = outline
         try:
             params = form(suite, fleet())
             if not _only_suite():
@@ -128,7 +131,7 @@ def _campaign_dags(
     for path, message in errors.items():
         outline = earlier.of_broken_suite(path)
         if path.name in earlier.suites:
-            now.suites[path.name] = earlier.suites[path.name]
+            current.suites[path.name] = earlier.suites[path.name]
         dag_id = names.campaign_dag_id(outline.name)
         while dag_id in taken:
             dag_id += f".{name_from_file(path)}"
@@ -137,7 +140,7 @@ def _campaign_dags(
 
 
 def _dag_for_a_task(dag_id: str, settings: Settings, notifiers: Sequence[BaseNotifier]) -> DAG:
-    """It exists whatever has become of the files since the campaign began: only planning reads them."""
+    """Returns a running campaign's DAG, whatever has become of its files, which only planning needs."""
     suites, errors = _read_suites(settings.include)
     if dag_id in suites:
         path, suite = suites[dag_id]
@@ -145,15 +148,15 @@ def _dag_for_a_task(dag_id: str, settings: Settings, notifiers: Sequence[BaseNot
         # someone renames a job or a host.
         defaults = {name: field.value for name, field in form(suite, Fleet()).items()}
         return _campaign_dag(suite, path, defaults, notifiers)
-    earlier, folder = LastGoodParse.recall(settings), settings.include / "suites"
+    earlier, folder = LastGoodParse.load(settings), settings.include / "suites"
     named = {path: names.campaign_dag_id(earlier.of_broken_suite(path).name) for path in errors}
     likely = [message for path, message in errors.items() if named[path] == dag_id] or errors.values()
     error = "\n".join(likely) or f"{folder} no longer has this suite"
     targets = [target for path in errors if named[path] == dag_id for target in earlier.targets_of(path)]
-    return _broken_dag(dag_id, folder, error, {}, _with_own(notifiers, targets))
+    return _broken_dag(dag_id, folder, error, {}, _with_targets(notifiers, targets))
 
 
-def _with_own(notifiers: Sequence[BaseNotifier], targets: Sequence[Target]) -> list[BaseNotifier]:
+def _with_targets(notifiers: Sequence[BaseNotifier], targets: Sequence[Target]) -> list[BaseNotifier]:
     return [*notifiers, *(SuiteNotifier(target, number) for number, target in enumerate(targets))]
 
 
@@ -165,7 +168,7 @@ def _campaign_dag(suite: Suite, path: Path, params: dict[str, Any], notifiers: S
         tags={"benchfleet"},
         **_scheduling(suite),
     ) as dag:
-        _add_tasks(path, _with_own(notifiers, suite.notify))
+        _add_tasks(path, _with_targets(notifiers, suite.notify))
     return dag
 
 
@@ -180,22 +183,21 @@ def _add_tasks(path: Path, notifiers: Sequence[BaseNotifier], error: str | None 
         retry_delay=timedelta(seconds=10),
     ).expand(lane=plan.output)
     # Teardowns, so that a campaign that is marked failed still loads the trials that it finished.
-    (
-        dispatch
-        >> ValidateOperator(task_id=names.VALIDATE).as_teardown(on_failure_fail_dagrun=True)
-        >> LoadOperator(task_id=names.LOAD).as_teardown(on_failure_fail_dagrun=True)
-        >> AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers).as_teardown(
-            on_failure_fail_dagrun=True
-        )
+    last_tasks = (
+        ValidateOperator(task_id=names.VALIDATE),
+        LoadOperator(task_id=names.LOAD),
+        AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers),
     )
+    chain(dispatch, *(task.as_teardown(on_failure_fail_dagrun=True) for task in last_tasks))
 
 
 def _broken_dag(
     dag_id: str, path: Path, error: str, scheduling: dict[str, Any], notifiers: Sequence[BaseNotifier]
 ) -> DAG:
-    """It keeps its schedule, so that its night is red and not silent.
+    """Returns a DAG whose plan fails with the suite's error.
 
-    It keeps its tasks too: a campaign that is already running has the suite in XCom, and goes on.
+    It keeps its schedule, so that its night is red and not silent. It keeps its tasks too, since a campaign
+    that is already running has the suite in XCom and goes on.
     """
     doc = f"### This suite can't run\n\n{indent(error, '    ')}"
     tags, params = {"benchfleet", "broken"}, form_of_broken_suite(error)

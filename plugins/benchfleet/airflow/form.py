@@ -1,6 +1,5 @@
 """The form that Airflow shows when someone triggers a suite."""
 
-from collections.abc import Callable
 from typing import Any
 
 from airflow.sdk import Param
@@ -16,11 +15,9 @@ from benchfleet.suite.placeholders import as_text
 from benchfleet.suite.suite import Repository, Suite
 from benchfleet.suite.variables import Variable
 
-# MERGED experiment_form:
-# The trigger form's fields for `ab` and `bisect`. Left empty, they leave the run an ordinary campaign.
-
 _AB, _BISECT, _BOTH = "A/B", "Bisect", "Options of A/B and Bisect"
-_FIELDS: dict[str, tuple[str, str, type, str]] = {
+# Each has its section, title, type and description.
+_EXPERIMENT_FIELDS: dict[str, tuple[str, str, type, str]] = {
     "vary": (_AB, "Vary", str, "NAME=A,B runs two values of a variable in pairs. A is the baseline."),
     "fail_above_pct": (_AB, "Fail above, %", float, f"{DEFAULT_THRESHOLD_PCT:g} by default."),
     "resource": (_BISECT, "Repository", str, "The resource whose commits are searched."),
@@ -34,28 +31,11 @@ _FIELDS: dict[str, tuple[str, str, type, str]] = {
         _BOTH,
         "Most trials",
         int,
-        f"By default {DEFAULT_MAX_TRIALS['ab']} for each case, or {DEFAULT_MAX_TRIALS['bisect']} for a bisection.",
+        "By default {ab} for each case, or {bisect} for a bisection.".format_map(DEFAULT_MAX_TRIALS),
     ),
     "time_budget_s": (_BOTH, "Time budget, s", float, "In place of the suite's."),
 }
 
-
-def experiment_fields(suite: Suite, schema_of: Callable[[type], dict[str, Any]]) -> dict[str, Param]:
-    """Only those that this suite can use."""
-    is_wanted = {
-        _AB: bool(suite.all_variables()),
-        _BISECT: any(isinstance(resource, Repository) for resource in suite.resources.values()),
-    }
-    is_wanted[_BOTH] = any(is_wanted.values())
-    return {
-        form_field(name): Param(None, description, title=title, section=section, **schema_of(kind))
-        for name, (section, title, kind, description) in _FIELDS.items()
-        if is_wanted[section]
-    }
-
-
-# MERGED form:
-# The form that Airflow shows when someone triggers a suite.
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _NUMBERS = {
@@ -65,6 +45,7 @@ _NUMBERS = {
 
 
 def form(suite: Suite, fleet: Fleet) -> dict[str, Param]:
+    """Returns the fields of a suite's trigger form."""
     jobs = [job.name for job in suite.jobs]
     hosts = fleet.all_hosts()
     choices = [*hosts, *sorted({label for host in hosts.values() for label in host.labels} - hosts.keys())]
@@ -91,9 +72,9 @@ def form(suite: Suite, fleet: Fleet) -> dict[str, Param]:
     }
     for name, variable in suite.all_variables().items():
         # Where jobs have defaults of their own, an empty field keeps each.
-        own = [job.variables[name] for job in suite.jobs if name in job.variables]
-        fields[name] = _field(variable, has_one_default=all(other == variable for other in own))
-    fields |= experiment_fields(suite, _optional)
+        has_one_default = all(job.variables.get(name, variable) == variable for job in suite.jobs)
+        fields[name] = _variable_field(variable, has_one_default)
+    fields |= _experiment_fields(suite)
     rare: dict[str, Any] = {"section": "Repeat or resume"}
     return fields | {
         "seed": Param(
@@ -114,7 +95,7 @@ def form(suite: Suite, fleet: Fleet) -> dict[str, Param]:
 
 
 def form_of_broken_suite(error: str) -> dict[str, Param]:
-    """Whoever presses Trigger sees the error in place of the fields."""
+    """Returns a form that shows the suite's error in place of its fields."""
     return {
         "error": Param(
             error[:2000],
@@ -126,7 +107,21 @@ def form_of_broken_suite(error: str) -> dict[str, Param]:
     }
 
 
-def _field(variable: Variable, has_one_default: bool) -> Param:
+def _experiment_fields(suite: Suite) -> dict[str, Param]:
+    """Returns those fields of `ab` and `bisect` that the suite can use. Left empty, they do nothing."""
+    is_usable = {
+        _AB: bool(suite.all_variables()),
+        _BISECT: any(isinstance(resource, Repository) for resource in suite.resources.values()),
+    }
+    is_usable[_BOTH] = any(is_usable.values())
+    return {
+        form_field(name): Param(None, description, title=title, section=section, **_optional(kind))
+        for name, (section, title, kind, description) in _EXPERIMENT_FIELDS.items()
+        if is_usable[section]
+    }
+
+
+def _variable_field(variable: Variable, has_one_default: bool) -> Param:
     kind = _JSON_TYPES[variable.item_type]
     default = variable.for_form(variable.default) if has_one_default else None
     choices = variable.choices if has_one_default else None
@@ -166,7 +161,7 @@ def _number(json_types: list[str], pattern: str, expected: str, **rules: Any) ->
 
 
 def _expecting(words: str, **rules: Any) -> dict[str, Any]:
-    """Airflow shows the validator's message. For a failed `const`, that is "WORDS was expected"."""
+    """Returns a schema that fails with "WORDS was expected", since Airflow shows the validator's message."""
     return {"if": rules, "else": {"const": words}}
 
 

@@ -24,32 +24,41 @@ _TOP_LEVEL_LINE = re.compile(r"""^(name|schedule|timezone)[ \t]*:[ \t"']*([^"'#\
 
 
 class SuiteOutline(BaseModel):
+    """What a suite's DAG needs to keep its id, its schedule and its alerts."""
+
     name: str
     schedule: str | None = None
     timezone: str = "UTC"
     notify: list[Target] = []
-    """Without those that hold a URL, which can be a secret."""
+    """The targets that don't hold a URL, which can be a secret."""
 
 
 class LastGoodParse(BaseModel):
+    """The suites' outlines and the lanes' queues, as a project's files last gave them."""
+
     suites: dict[str, SuiteOutline] = {}
     """By the file's name."""
     queues: dict[str, str | None] = {}
     """By lane."""
 
     @classmethod
-    def recall(cls, settings: Settings) -> Self:
+    def load(cls, settings: Settings) -> Self:
+        """Returns the project's saved record, or an empty one."""
         with suppress(OSError, ValueError):
             return cls.model_validate_json(_file(settings).read_bytes())
         return cls()
 
-    def remember(self, settings: Settings) -> None:
+    def save(self, settings: Settings) -> None:
+        """Saves the record under benchfleet's home, if that can be written."""
         with suppress(OSError):  # With a read-only home, only what a broken file still says is kept.
             write_atomically(_file(settings), self.model_dump_json().encode())
 
     def of_broken_suite(self, path: Path) -> SuiteOutline:
-        """Its earlier name comes first, since a running campaign needs the DAG of that name."""
-        document, earlier = _what_is_legible(path), self.suites.get(path.name)
+        """Returns a broken suite's outline, from what its file still says and from this record.
+
+        Its earlier name comes first, since a running campaign needs the DAG of that name.
+        """
+        document, earlier = _legible_keys(path), self.suites.get(path.name)
 
         def valid(key: str, kind: Any) -> Any:
             with suppress(ValueError, KeyError, TypeError):
@@ -63,11 +72,13 @@ class LastGoodParse(BaseModel):
         )
 
     def targets_of(self, broken_suite: Path) -> list[Target]:
+        """Returns whom to tell of a broken suite: its file's `notify` if legible, else the recorded one."""
         with suppress(ValueError, KeyError, TypeError):
-            return TypeAdapter(Targets).validate_python(_what_is_legible(broken_suite)["notify"])
+            return TypeAdapter(Targets).validate_python(_legible_keys(broken_suite)["notify"])
         return self.suites[broken_suite.name].notify if broken_suite.name in self.suites else []
 
     def queues_now(self, include: Path, fleet: Callable[[], Fleet]) -> dict[str, str | None]:
+        """Returns each lane's queue. For a broken fleet, these are the recorded and the legible ones."""
         with suppress(BadInput):  # Each suite's DAG shows the error.
             return _queues(fleet())
         legible = Fleet()
@@ -78,16 +89,17 @@ class LastGoodParse(BaseModel):
 
 
 def _with_its_queue(entry: dict[str, Any]) -> Host:
-    """Only what decides the queue: a remote host's tasks run on the default one."""
+    """Returns an entry with only what decides its queue. A remote host's tasks run on the default one."""
     is_remote = not entry.keys().isdisjoint(("ssh", "slurm", "kubernetes", "nodes"))
     return Host(queue=entry.get("queue"), ssh=Ssh(target="unread") if is_remote else None)
 
 
 def name_from_file(path: Path) -> str:
+    """Returns a name for a suite whose own can't be read."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", path.stem)
 
 
-def _what_is_legible(suite_file: Path) -> Any:
+def _legible_keys(suite_file: Path) -> Any:
     with suppress(BadInput):
         return read_yaml(suite_file, as_written=True)
     with suppress(OSError), suite_file.open(encoding="utf-8-sig", errors="replace") as file:

@@ -14,9 +14,6 @@ from airflow.sdk.log import mask_secret
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.suite import Target
 
-# MERGED notifying:
-# Telling people through Airflow's notifiers, any of which may fail.
-
 log = logging.getLogger(__name__)
 
 
@@ -25,7 +22,7 @@ class AlertNotSent(BenchfleetError):
 
 
 def notify(notifiers: Sequence[BaseNotifier], context: Context, message: str) -> None:
-    """Tries every notifier before it raises."""
+    """Sends the message through every notifier, and then raises AlertNotSent if any failed."""
     failures = []
     for notifier in notifiers:
         try:
@@ -44,32 +41,30 @@ def notify(notifiers: Sequence[BaseNotifier], context: Context, message: str) ->
 
 
 @contextmanager
-def noting_failure(failures: set[str]) -> Iterator[None]:
-    """For work that must go on when an alert can't be sent."""
+def collecting_alert_failures(failures: set[str]) -> Iterator[None]:
+    """Adds an AlertNotSent's message to `failures` in place of raising it."""
     try:
         yield
     except AlertNotSent as error:
         failures.add(str(error))
 
 
-# MERGED suite_notifier:
-# A suite's `notify`, as Airflow notifiers that send through Apprise.
-
-
 class SuiteNotifier(BaseNotifier):
+    """A notifier for the `number`th entry of a suite's `notify`."""
+
     def __init__(self, target: Target, number: int) -> None:
         super().__init__()
         self._target, self._name = target, f"notify[{number}]"
 
     def notify(self, context: Context) -> None:
+        """Sends the context's `benchfleet_message` through Apprise."""
         import apprise  # Slow to import, and most nights have no news.
 
         url = self._url()
         mask_secret(url)
         # Apprise knows the webhooks of Slack and others by their addresses. Any other gets JSON.
-        service = apprise.Apprise.instantiate(url) or apprise.Apprise.instantiate(
-            re.sub("^http", "json", url)
-        )
+        service_of = apprise.Apprise.instantiate
+        service = service_of(url) or service_of(re.sub("^http", "json", url))
         if service is None:
             raise AlertNotSent(f"{self._name} is not a URL that Apprise knows")
         title, body = context["dag"].dag_id, str(dict(context)["benchfleet_message"])
@@ -79,10 +74,8 @@ class SuiteNotifier(BaseNotifier):
     def _url(self) -> str:
         target = self._target
         if target.connection:
-            url, source = (
-                BaseHook.get_connection(target.connection).password,
-                f"the password of {target.connection}",
-            )
+            url = BaseHook.get_connection(target.connection).password
+            source = f"the password of {target.connection}"
         else:
             url, source = target.url or os.environ.get(str(target.env)), f"the variable {target.env}"
         if not url:

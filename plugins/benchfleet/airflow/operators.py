@@ -11,9 +11,9 @@ from airflow.sdk import Asset, BaseNotifier, BaseOperator, BaseSensorOperator, C
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferralTimeout
 
 from benchfleet.airflow import names
-from benchfleet.airflow.campaign_operators import AirflowTrialQueue, AutoConfirm, how_to_resume
+from benchfleet.airflow.campaign_operators import AirflowTrialQueue, how_to_resume
 from benchfleet.airflow.connections import backend_of
-from benchfleet.airflow.notify import notify, noting_failure
+from benchfleet.airflow.notify import collecting_alert_failures, notify
 from benchfleet.airflow.task_context import (
     airflow_url,
     configured_trial,
@@ -25,6 +25,7 @@ from benchfleet.airflow.task_context import (
     with_warehouse,
 )
 from benchfleet.airflow.trial_step import TrialStep
+from benchfleet.airflow.triggers import start_run
 from benchfleet.campaign import finish, pools
 from benchfleet.campaign.dispatch import awaited_trial
 from benchfleet.campaign.storage import Validated, gather_measurement, prune, read_validated, write_validated
@@ -33,31 +34,51 @@ from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.results.links import page_url
 from benchfleet.schema.measurement import Measurement
-from benchfleet.schema.outcome import HostProgress
+from benchfleet.schema.outcome import Answer, HostProgress
 from benchfleet.store.raw import Store
+from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign, Trial, TrialConfig
 from benchfleet.suite.job import Job
 from benchfleet.trial.mailbox import Step
 
-# MERGED trial_operators:
-# The steps of a trial, as operators. Each starts its step on the trial's host, and waits for its end.
+__all__ = [
+    "RESULTS",
+    "AnalyseOperator",
+    "CooldownSensor",
+    "DropCachesOperator",
+    "Job",
+    "LoadOperator",
+    "MeasuredTrainOperator",
+    "ProvisionHostOperator",
+    "RestoreHostOperator",
+    "TrialConfig",
+    "ValidateOperator",
+]
 
+RESULTS = Asset(names.RESULTS_ASSET)
+"""Updated by each load, for DAGs that run on new results."""
+
+_LAST_TRIAL_PATIENCE_S = 60
+# About an hour in all, for a warehouse or a store that is down.
+_OUTAGE_RETRIES = {"retries": 9, "retry_delay": timedelta(seconds=8), "retry_exponential_backoff": 2}
 # A step outlives its task. A retry attaches to it, and never runs a job again. These span about 15 minutes.
-_REATTACHING = {
+_STEP_RETRIES = {
     "retries": 10,
     "retry_delay": timedelta(seconds=3),
     "retry_exponential_backoff": 2,
     "max_retry_delay": timedelta(minutes=2),
 }
+_Gathered = tuple[Campaign, dict[str, HostProgress], list[Measurement]]
 
 
 class _StepOperator(BaseOperator):
+    """Starts one step on the trial's host, and waits. Without `trial`, it is one that a campaign queued."""
+
     ui_color = "#d9ecf2"
     step_name: ClassVar[Step]
 
     def __init__(self, *, trial: TrialConfig | None = None, **kwargs: Any) -> None:
-        """Without `trial`, it runs the trial that a campaign queued."""
-        super().__init__(**{**_REATTACHING, **kwargs})
+        super().__init__(**{**_STEP_RETRIES, **kwargs})
         self.step = TrialStep(self.step_name, trial)
 
     def execute(self, context: Context, event: Any = None) -> None:
@@ -89,22 +110,24 @@ class CooldownSensor(BaseSensorOperator):
     """Waits until the job's GPUs are back at rest. Running out of time is a finding, not a failure."""
 
     def __init__(self, *, trial: TrialConfig | None = None, **kwargs: Any) -> None:
-        super().__init__(**{**_REATTACHING, **kwargs})
+        super().__init__(**{**_STEP_RETRIES, **kwargs})
         if self.reschedule:
             raise BadInput("CooldownSensor keeps the host while it waits; leave mode at 'poke'")
         self.step = TrialStep("cooldown", trial, self.timeout)
         self._event: Any = None
 
     def execute(self, context: Context, event: Any = None) -> None:
+        """Runs the sensor. `event` is the trigger's, after a deferral."""
         self._event = event
         super().execute(context)
 
     def poke(self, context: Context) -> bool:
-        """Once: the host reads its cards ten times a second, and says when they are at rest."""
+        """Waits for the whole cooldown, since the host itself reads its cards ten times a second."""
         self.step.execute(context, self._event)
         return True
 
     def on_kill(self) -> None:
+        """Stops waiting."""
         self.step.kill()
 
 
@@ -121,25 +144,14 @@ class RestoreHostOperator(_StepOperator):
     step_name = "restore"
 
 
-# MERGED result_operators:
-# Validating, loading and analysing. They run away from the hosts, or between trials.
-
-RESULTS = Asset(names.RESULTS_ASSET)
-"""Updated by each load, for DAGs that run on new results."""
-
-_LAST_TRIAL_PATIENCE_S = 60
-# About an hour in all, for a warehouse or a store that is down.
-_PATIENT = {"retries": 9, "retry_delay": timedelta(seconds=8), "retry_exponential_backoff": 2}
-Gathered = tuple[Campaign, dict[str, HostProgress], list[Measurement]]
-
-
 class ValidateOperator(BaseOperator):
     """Gives every trial upstream of it a verdict, those that failed or never ran too."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{"trigger_rule": "all_done", **_PATIENT, **kwargs})
+        super().__init__(**{"trigger_rule": "all_done", **_OUTAGE_RETRIES, **kwargs})
 
     def execute(self, context: Context) -> dict[str, Any]:
+        """Writes the validated trials to the store, and returns where they are."""
         settings = settings_of(context)
         store = Store.of(settings)
         gathered = list(self._from_operators(context, store)) or [self._from_campaign(context, store)]
@@ -152,7 +164,8 @@ class ValidateOperator(BaseOperator):
             outcomes = [finish.closing_outcome(store, *each, datetime.now(UTC)) for each in gathered]
             return write_validated(store, measurements, outcomes).model_dump(mode="json")
 
-    def _from_operators(self, context: Context, store: Store) -> Iterable[Gathered]:
+    def _from_operators(self, context: Context, store: Store) -> Iterable[_Gathered]:
+        """Yields the trials of a hand-written DAG, by campaign."""
         steps: dict[str, tuple[Trial, list[str]]] = {}
         for task in self.get_flat_relatives(upstream=True):
             if isinstance(step := getattr(task, "step", None), TrialStep) and step.config:
@@ -166,25 +179,23 @@ class ValidateOperator(BaseOperator):
             ]
             yield trials[0][0].campaign, {}, measurements
 
-    def _from_campaign(self, context: Context, store: Store) -> Gathered:
+    def _from_campaign(self, context: Context, store: Store) -> _Gathered:
+        """Returns the trials of the campaign that this run planned."""
         if (campaign := pull_campaign(context)) is None:
             # Failed, not skipped, so that clearing the failed tasks runs it again together with the plan.
             if names.DISPATCH in self.upstream_task_ids:
                 raise AirflowFailException("The campaign was not planned.")
             raise AirflowSkipException("No trial is upstream of this task.")
         queue = AirflowTrialQueue(context, store)
-        progress = {
-            lane: HostProgress.model_validate(pull(context, names.DISPATCH, names.PROGRESS_KEY, index) or {})
-            for index, lane in enumerate(campaign.lanes)
-        }
+        progress = dict(names.progress_by_lane(campaign, partial(pull, context)))
         # After a cancellation, a job takes a few seconds to stop and save what it measured.
-        last = [
+        awaited = [
             trial
-            for lane, known in progress.items()
-            if not known.ended_early and (trial := awaited_trial(campaign, lane, known))
+            for lane, lane_progress in progress.items()
+            if not lane_progress.ended_early and (trial := awaited_trial(campaign, lane, lane_progress))
         ]
         deadline_s = time.monotonic() + _LAST_TRIAL_PATIENCE_S
-        while any(map(queue.is_running, last)) and time.monotonic() < deadline_s:
+        while any(map(queue.is_running, awaited)) and time.monotonic() < deadline_s:
             time.sleep(1)
         pools.give_back(campaign, campaign.hosts, partial(backend_of, settings_of(context)))
 
@@ -199,10 +210,11 @@ class LoadOperator(BaseOperator):
     """Loads what the ValidateOperator upstream of it validated, and updates the results Asset."""
 
     def __init__(self, *, warehouse_conn_id: str = names.WAREHOUSE_CONNECTION, **kwargs: Any) -> None:
-        super().__init__(**{"outlets": [RESULTS], **_PATIENT, **kwargs})
+        super().__init__(**{"outlets": [RESULTS], **_OUTAGE_RETRIES, **kwargs})
         self.warehouse_conn_id = warehouse_conn_id
 
     def execute(self, context: Context) -> int:
+        """Returns how many trials were new or changed."""
         if not (batches := _validated(self, context)):
             # After a failure it fails too, so that clearing the failed tasks runs it again.
             has_failed = "failed" in task_states(context, list(self.upstream_task_ids))
@@ -237,6 +249,7 @@ class AnalyseOperator(BaseOperator):
         self.notifiers, self.warehouse_conn_id = notifiers, warehouse_conn_id
 
     def execute(self, context: Context) -> None:
+        """Tells of a failed campaign, analyses, and follows up. A failed alert stops none of these."""
         outcomes = [outcome for batch in _validated(self, context) for outcome in batch.outcomes]
         loaders = [task for task in self.get_flat_relatives(upstream=True) if isinstance(task, LoadOperator)]
         is_loaded = bool(outcomes) and all(pull(context, task.task_id) is not None for task in loaders)
@@ -256,30 +269,32 @@ class AnalyseOperator(BaseOperator):
             for o in outcomes
             if o.unfinished and not o.problem
         ]
-        failures_to_tell: set[str] = set()
+        alert_failures: set[str] = set()
         # Whoever started an experiment is waiting for it, and a pull request's is cancelled at each push.
         is_watched = any(outcome.answer and not outcome.answer.follows for outcome in outcomes)
         if (problems or unfinished) and not is_watched:
-            with noting_failure(failures_to_tell):
+            with collecting_alert_failures(alert_failures):
                 self._tell(context, "\n".join(problems + unfinished))
         nights = {outcome.suite for outcome in outcomes if not outcome.experiment}
         for suite in sorted(nights) if is_loaded else ():
-            with noting_failure(failures_to_tell):
+            with collecting_alert_failures(alert_failures):
                 self._analyse(context, suite)
         if outcomes and (campaign := pull_campaign(context)):
-            with noting_failure(failures_to_tell):
-                following = AutoConfirm(context, campaign, lambda message: self._tell(context, message))
+            with collecting_alert_failures(alert_failures):
                 if answer := outcomes[0].answer:
-                    problems += following.of_experiment(answer, may_go_on=not problems)
-                elif is_loaded and not self._was_cut_short(context):
-                    following.of_night(self.warehouse_conn_id)
-        problems += sorted(failures_to_tell)
+                    problems += self._report_answer(context, campaign, answer, may_go_on=not problems)
+                elif is_loaded and campaign.suite.confirm and not self._was_cut_short(context):
+                    self._confirm(context, campaign)
+        problems += sorted(alert_failures)
         if problems:
             context["ti"].xcom_push(names.ERROR_KEY, "\n".join(problems))
             raise AirflowFailException("\n".join(problems))
 
     def _was_cut_short(self, context: Context) -> bool:
-        """Marking a run failed doesn't keep it so: Airflow gives it the state of this task, its last."""
+        """Returns whether a dispatch didn't succeed, as when the run was marked failed.
+
+        The run's own state doesn't tell: Airflow gives it the state of this task, its last.
+        """
         is_campaign = pull_campaign(context) is not None
         return is_campaign and any(state != "success" for state in task_states(context, [names.DISPATCH]))
 
@@ -287,9 +302,37 @@ class AnalyseOperator(BaseOperator):
         settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
         store = Store.of(settings)
         with finish.between_trials(settings):
-            Ingest(settings).analyse(lambda message: self._tell(context, message), suite, airflow_url())
+            Ingest(settings).analyse(partial(self._tell, context), suite, airflow_url())
             if settings.keep_bulky_days:
                 prune(store, settings.keep_bulky_days, datetime.now(UTC))
+
+    def _confirm(self, context: Context, campaign: Campaign) -> None:
+        """Starts the reruns that the suite's `confirm` asks for after a night that looks worse."""
+        from benchfleet.campaign.experiments.confirm import after_night
+        from benchfleet.results.results import Results
+
+        settings = with_warehouse(settings_of(context), self.warehouse_conn_id)
+        with finish.between_trials(settings):
+            ingest = Ingest(settings)
+            results = Results.of(ingest.warehouse, ingest.store)
+            after_night(
+                results, campaign, partial(_start_follow_up, context, []), partial(self._tell, context)
+            )
+
+    def _report_answer(
+        self, context: Context, campaign: Campaign, answer: Answer, may_go_on: bool
+    ) -> list[str]:
+        """Returns why an experiment's run must fail. Only one that a person started can."""
+        from benchfleet.campaign.experiments.confirm import after_experiment
+
+        context["ti"].xcom_push(names.ANSWER_KEY, answer.model_dump(mode="json"))
+        if may_go_on:
+            after_experiment(campaign, answer, partial(_start_follow_up, context, []))
+        if answer.follows:
+            self._tell(context, f"{answer.summary} [{answer.campaign_id}]")
+            return []
+        self.log.info("%s", answer.summary)
+        return [] if answer.is_success else [answer.summary]
 
     def _tell(self, context: Context, message: str) -> None:
         self.log.warning("%s", message)
@@ -305,19 +348,8 @@ def _validated(task: BaseOperator, context: Context) -> list[Validated]:
     return [Validated.model_validate(batch) for batch in pulled if batch]
 
 
-# MERGED operators:
-# The public operators, and the types that configure them.
-
-__all__ = [
-    "RESULTS",
-    "AnalyseOperator",
-    "CooldownSensor",
-    "DropCachesOperator",
-    "Job",
-    "LoadOperator",
-    "MeasuredTrainOperator",
-    "ProvisionHostOperator",
-    "RestoreHostOperator",
-    "TrialConfig",
-    "ValidateOperator",
-]
+def _start_follow_up(context: Context, started: list[str], config: dict[str, Any]) -> None:
+    """Starts another run of this DAG, and lists it in XCom with those `started` before."""
+    started.append(run_id := f"follow_up__{digest(config)}")
+    start_run(context["ti"].dag_id, run_id, config)
+    context["ti"].xcom_push(names.FOLLOW_UPS_KEY, started)

@@ -1,7 +1,10 @@
-"""The results pages in Airflow's API server, behind its login and with its users' rights."""
+"""The results pages in Airflow's API server, behind its login and with its users' rights.
+
+Airflow has no public way for a plugin to read runs, XComs and logs, so this uses its database's models.
+"""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from html import escape
 from pathlib import Path
 from statistics import fmean
@@ -38,11 +41,8 @@ from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web.app import create_app
 from benchfleet.web.source import Right, Run, Visitor
 
-# MERGED visitor:
-# A user of Airflow's API server: their rights, and campaigns' runs as Airflow's database has them.
-
 # What Airflow's own API asks for, to show a DAG, read a task's log, mark a run and trigger one.
-_NEEDS: dict[Right, tuple[Any, DagAccessEntity | None]] = {
+_PERMISSIONS: dict[Right, tuple[Any, DagAccessEntity | None]] = {
     "results": ("GET", None),
     "output": ("GET", DagAccessEntity.TASK_LOGS),
     "cancel": ("PUT", DagAccessEntity.RUN),
@@ -51,12 +51,14 @@ _NEEDS: dict[Right, tuple[Any, DagAccessEntity | None]] = {
 _LOG_LINES = 60
 
 
-class AirflowVisitor(Visitor):
+class _AirflowVisitor(Visitor):
+    """A logged-in user of Airflow, who sees runs as Airflow's database has them."""
+
     def __init__(self, user: Any) -> None:
         self._user = user
 
     def may(self, right: Right, suite: str) -> bool:
-        dag_id, (method, entity) = names.campaign_dag_id(suite), _NEEDS[right]
+        dag_id, (method, entity) = names.campaign_dag_id(suite), _PERMISSIONS[right]
         details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id))
         return get_auth_manager().is_authorized_dag(
             method=method, access_entity=entity, details=details, user=self._user
@@ -73,67 +75,72 @@ class AirflowVisitor(Visitor):
                 run = _dag_run(session, *(str((run.conf or {}).get(key)) for key in ("dag_id", "run_id")))
             if run is None or not run.dag_id.startswith(names.CAMPAIGN_DAG_PREFIX):
                 return None
-            xcoms = _xcoms(session, run)
-            error = xcoms.get((names.PLAN, names.ERROR_KEY, -1)) or xcoms.get(
-                (names.ANALYSE, names.ERROR_KEY, -1)
-            )
+            xcom = _xcom_reader(session, run)
+            error = xcom(names.PLAN, names.ERROR_KEY) or xcom(names.ANALYSE, names.ERROR_KEY)
             suite = run.dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX)
-            known = suite, run.dag_id, run.run_id, run.state not in names.ENDED, error
-            if (stored := xcoms.get((names.PLAN, names.CAMPAIGN_KEY, -1))) is None:
-                return Run(*known)
+            basics = suite, run.dag_id, run.run_id, run.state not in names.ENDED, error
+            if (stored := xcom(names.PLAN, names.CAMPAIGN_KEY)) is None:
+                return Run(*basics)
             campaign = Campaign.model_validate(stored)
-            progress = {
-                lane: HostProgress.model_validate(xcoms.get((names.DISPATCH, names.PROGRESS_KEY, index), {}))
-                for index, lane in enumerate(campaign.lanes)
-            }
+            progress = dict(names.progress_by_lane(campaign, xcom))
             return Run(
-                *known, campaign, progress, _steps(session, campaign, progress), _trial_s(session, campaign)
+                *basics,
+                campaign,
+                progress,
+                _running_steps(session, campaign, progress),
+                _mean_trial_s(session, campaign),
             )
 
     def log(self, trial: Trial, step: str) -> list[str]:
-        own = {"dag_id": names.trial_dag_id(trial.lane), "run_id": names.trial_run_id(trial), "task_id": step}
+        task_keys = {
+            "dag_id": names.trial_dag_id(trial.lane),
+            "run_id": names.trial_run_id(trial),
+            "task_id": step,
+        }
         # Not the thread's session, which Airflow closes while it reads the log.
         with create_session(scoped=False) as session:
-            task, reader = session.scalar(sa.select(TaskInstance).filter_by(**own)), TaskLogReader()
+            task, reader = session.scalar(sa.select(TaskInstance).filter_by(**task_keys)), TaskLogReader()
             if task is None or not reader.supports_read:
                 return []
             messages, _ = reader.read_log_chunks(task, task.try_number, {})  # type: ignore[typeddict-item]
             # The rest is Airflow's account of the task.
-            said = (
-                it
-                for it in messages
-                if str(getattr(it, "logger", "")).startswith(("task.stdout", "benchfleet"))
+            from_the_step = (
+                message
+                for message in messages
+                if str(getattr(message, "logger", "")).startswith(("task.stdout", "benchfleet"))
             )
-            return list(deque((message.event for message in said), _LOG_LINES))
+            return list(deque((message.event for message in from_the_step), _LOG_LINES))
 
 
 def _dag_run(session: Session, dag_id: str, run_id: str) -> DagRun | None:
     return session.scalar(sa.select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
 
 
-def _xcoms(session: Session, run: DagRun) -> dict[tuple[str, str, int], Any]:
+def _xcom_reader(session: Session, run: DagRun) -> Callable[..., Any]:
+    """Returns a function from a task's id, a key and a map index to the run's XCom value."""
     keys = names.CAMPAIGN_KEY, names.PROGRESS_KEY, names.ERROR_KEY
-    query = (
-        sa.select(XComModel).filter_by(dag_id=run.dag_id, run_id=run.run_id).where(XComModel.key.in_(keys))
-    )
-    return {
-        (row.task_id, row.key, row.map_index): XComModel.deserialize_value(row)
-        for row in session.scalars(query)
-    }
+    query = sa.select(XComModel).filter_by(dag_id=run.dag_id, run_id=run.run_id)
+    rows = session.scalars(query.where(XComModel.key.in_(keys)))
+    values = {(row.task_id, row.key, row.map_index): XComModel.deserialize_value(row) for row in rows}
+    return lambda task_id, key, map_index=-1: values.get((task_id, key, map_index))
 
 
-def _steps(session: Session, campaign: Campaign, progress: Mapping[str, HostProgress]) -> dict[str, str]:
-    trials = filter(None, (awaited_trial(campaign, lane, known) for lane, known in progress.items()))
+def _running_steps(
+    session: Session, campaign: Campaign, progress: Mapping[str, HostProgress]
+) -> dict[str, str]:
+    """Returns, by lane, the step that its current trial is in."""
+    trials = filter(None, (awaited_trial(campaign, lane, each) for lane, each in progress.items()))
     lanes = {names.trial_run_id(trial): trial.lane for trial in trials}
     query = sa.select(TaskInstance.run_id, TaskInstance.task_id).where(
         TaskInstance.dag_id.in_([names.trial_dag_id(lane) for lane in lanes.values()]),
         TaskInstance.run_id.in_(lanes),
-        TaskInstance.state.in_(["running", "deferred", "up_for_retry"]),
+        TaskInstance.state.in_(names.BUSY),
     )
     return {lanes[run_id]: task_id for run_id, task_id in session.execute(query)}
 
 
-def _trial_s(session: Session, campaign: Campaign) -> dict[str, float]:
+def _mean_trial_s(session: Session, campaign: Campaign) -> dict[str, float]:
+    """Returns, by lane, the mean time that the campaign's successful trials took."""
     lanes = {names.trial_dag_id(lane): lane for lane in campaign.lanes}
     query = sa.select(DagRun.dag_id, DagRun.start_date, DagRun.end_date).where(
         DagRun.dag_id.in_(lanes),
@@ -144,14 +151,12 @@ def _trial_s(session: Session, campaign: Campaign) -> dict[str, float]:
     for dag_id, start, end in session.execute(query):
         if start and end:
             times_s.setdefault(lanes[dag_id], []).append((end - start).total_seconds())
-    return {lane: fmean(own_s) for lane, own_s in times_s.items()}
-
-
-# MERGED pages:
-# The results pages in Airflow's API server, behind its login.
+    return {lane: fmean(lane_times_s) for lane, lane_times_s in times_s.items()}
 
 
 def pages_app(airflow_app: FastAPI) -> FastAPI:
+    """Returns the pages as an app that asks for Airflow's login."""
+
     async def token(
         request: Request, login: Annotated[HTTPBasicCredentials | None, Depends(HTTPBasic(auto_error=False))]
     ) -> HTTPAuthorizationCredentials | None:
@@ -175,23 +180,23 @@ def pages_app(airflow_app: FastAPI) -> FastAPI:
 
 def _visitor(
     user: GetUserDep, _: Annotated[None, Depends(requires_access_view(AccessView.WEBSITE))]
-) -> AirflowVisitor:
-    """Airflow mounts a plugin's app with no authentication."""
-    return AirflowVisitor(user)
+) -> _AirflowVisitor:
+    """Returns the logged-in user. Airflow itself mounts a plugin's app with no authentication."""
+    return _AirflowVisitor(user)
 
 
 def _settings() -> Settings:
-    """Read for each request, so that an edited Connection needs no restart."""
+    """Returns the settings afresh for each request, so that an edited Connection needs no restart."""
     return with_warehouse(settings_beside(Path(conf.get("core", "dags_folder")) / "dag.py"))
 
 
 def _base_path(request: Request) -> str:
-    """Airflow's own, under which the pages are mounted."""
+    """Returns Airflow's own base path, under which the pages are mounted."""
     return str(request.scope["root_path"]).rpartition("/")[0]
 
 
 def _ask_to_log_in(request: Request, error: Exception) -> Response:
-    """Still a refusal, but a browser goes on to the login and comes back."""
+    """Returns a refusal that sends a browser to the login, and then back."""
     assert isinstance(error, HTTPException)
     page = request.url.path + (f"?{request.url.query}" if request.url.query else "")
     login = f"{_base_path(request)}/api/v2/auth/login?{urlencode({'next': page})}"

@@ -6,7 +6,7 @@ from typing import Any
 from airflow.plugins_manager import AirflowPlugin
 
 
-class LazyPages:
+class _LazyPages:
     """An ASGI app that imports the pages, and pandas with them, at their first request."""
 
     _app: Any = None
@@ -24,8 +24,10 @@ class LazyPages:
 
 
 class BenchfleetPlugin(AirflowPlugin):
+    """Mounts the results pages at `/benchfleet`, and links to them from Airflow's UI."""
+
     name = "benchfleet"
-    fastapi_apps = [{"name": "benchfleet", "app": LazyPages(), "url_prefix": "/benchfleet"}]
+    fastapi_apps = [{"name": "benchfleet", "app": _LazyPages(), "url_prefix": "/benchfleet"}]
     external_views = [
         {
             "name": "Benchfleet",

@@ -4,6 +4,7 @@ from typing import Any
 
 
 def provider_info() -> dict[str, Any]:
+    """Returns benchfleet's description as an Airflow provider."""
     return {
         "package-name": "benchfleet",
         "name": "benchfleet",

@@ -10,23 +10,28 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from benchfleet.airflow import names
 from benchfleet.results.links import page_url
 from benchfleet.schema.measurement import MeasurementRef
+from benchfleet.schema.raw_format import check_version
 from benchfleet.settings import Settings
 from benchfleet.suite.campaign import Campaign, Trial, TrialConfig
 from benchfleet.suite.files import read_fleet
 
 
 def settings_beside(dag_file: str | Path) -> Settings:
-    """A project's `include/` lies beside its `dags/`, or inside it."""
+    """Returns the settings of a DAG file's project, whose `include/` is beside its `dags/` or inside it."""
     nearby = (folder / "include" for folder in Path(dag_file).absolute().parents[:3])
     return Settings.from_env(next((folder for folder in nearby if folder.is_dir()), None))
 
 
 def settings_of(context: Context) -> Settings:
+    """Returns the settings of the running task's project."""
     return settings_beside(context["dag"].fileloc)
 
 
 def with_warehouse(settings: Settings, connection_id: str = names.WAREHOUSE_CONNECTION) -> Settings:
-    """The default Connection is optional, and BENCHFLEET_WAREHOUSE comes before it."""
+    """Returns the settings with the warehouse of an Airflow Connection.
+
+    The default Connection is optional, and BENCHFLEET_WAREHOUSE comes before it.
+    """
     from sqlalchemy import URL
 
     is_default = connection_id == names.WAREHOUSE_CONNECTION
@@ -47,8 +52,7 @@ def with_warehouse(settings: Settings, connection_id: str = names.WAREHOUSE_CONN
 
 
 def pull_campaign(context: Context, dag_id: str | None = None, run_id: str | None = None) -> Campaign | None:
-    from benchfleet.schema.raw_format import check_version
-
+    """Returns the campaign that a run planned, if it has. By default that is this task's run."""
     stored = pull(context, names.PLAN, names.CAMPAIGN_KEY, dag_id=dag_id, run_id=run_id)
     if stored is None:
         return None
@@ -59,7 +63,7 @@ def pull_campaign(context: Context, dag_id: str | None = None, run_id: str | Non
 def pull_ref(
     context: Context, task_ids: list[str], dag_id: str | None = None, run_id: str | None = None
 ) -> MeasurementRef | None:
-    """From the first of these tasks that has one."""
+    """Returns the reference to a measurement from the first of these tasks that has one."""
     pulled = (
         pull(context, task_id, names.MEASUREMENT_KEY, dag_id=dag_id, run_id=run_id) for task_id in task_ids
     )
@@ -67,36 +71,40 @@ def pull_ref(
 
 
 def pull(context: Context, task_id: str, key: str = "return_value", map_index: int = -1, **run: Any) -> Any:
+    """Returns one XCom value, or None."""
     return context["ti"].xcom_pull(task_ids=task_id, key=key, map_indexes=map_index, **run)
 
 
 def task_states(context: Context, task_ids: list[str]) -> list[str | None]:
-    """In this run, with one for each instance of a mapped task. None is a task that waits for its turn."""
+    """Returns the states of these tasks' instances in this run. None is one that waits for its turn."""
     ti = context["ti"]
     by_run = ti.get_task_states(dag_id=ti.dag_id, task_ids=task_ids, run_ids=[ti.run_id])
     return list(by_run.get(ti.run_id, {}).values())
 
 
 def configured_trial(config: TrialConfig, context: Context) -> Trial:
+    """Returns the trial that a hand-written DAG describes, in the campaign of this run."""
     run, dag_file = context["dag_run"], Path(context["dag"].fileloc)
     fleet = read_fleet(settings_of(context).include)
     return config.trial(dag_file, fleet, f"{run.dag_id}/{run.run_id}", run.run_after, run_type(context))
 
 
 def airflow_url() -> str:
-    """Empty where Airflow hasn't been told its own address."""
+    """Returns Airflow's own address, or "" if it hasn't been told it."""
     return str(conf.get("api", "base_url", fallback=""))
 
 
 def campaign_url(campaign_id: str, **query: str) -> str:
+    """Returns the address of a campaign's page."""
     return page_url(airflow_url(), "campaign", id=campaign_id, **query)
 
 
 def lane_in_this_airflow(name: str) -> str:
-    """Another Airflow may use the same hosts, with DAGs of the same names."""
+    """Returns a lane's name as hosts know it. Another Airflow may use them with DAGs of the same names."""
     return f"{airflow_url()}/{name}"
 
 
 def run_type(context: Context) -> str:
+    """Returns how this run was started, such as `manual` or `scheduled`."""
     kind = context["dag_run"].run_type
     return str(getattr(kind, "value", kind))

@@ -1,4 +1,4 @@
-"""What the steps' operators share: which trial, starting its step, waiting, and how the task ends."""
+"""Running one step of a trial from an Airflow task: finding the trial, starting the step, and waiting."""
 
 import logging
 import sys
@@ -32,9 +32,9 @@ from benchfleet.airflow.task_context import (
     settings_of,
 )
 from benchfleet.airflow.triggers import (
+    CAMPAIGN_WAS_CANCELLED,
     CANCEL_POLL_S,
-    CANCELLED,
-    MARKED,
+    TASK_WAS_MARKED,
     StepEndTrigger,
     error_of,
     is_cancelled,
@@ -63,17 +63,22 @@ _FIRST_CONTACT_PATIENCE_S = 10
 
 
 class TrialStep:
+    """What an operator does for its step. Without `config`, the trial is the one that its run points at.
+
+    `timeout_s` is a sensor's timeout.
+    """
+
     def __init__(self, name: Step, config: TrialConfig | None, timeout_s: float | None = None) -> None:
-        """`timeout_s` is a sensor's."""
         self.name, self.config, self._timeout_s = name, config, timeout_s
         self._is_killed = False
 
     def kill(self) -> None:
+        """Asks `execute` to stop waiting."""
         # Airflow calls on_kill from a signal handler and then lets the task go on, so the task ends itself.
         self._is_killed = True
 
     def execute(self, context: Context, event: dict[str, Any] | None) -> None:
-        """`event` is the trigger's, for a task that was deferred."""
+        """Starts the step or attaches to it, and waits. `event` is the trigger's, after a deferral."""
         trial, settings, ti = self._trial(context), settings_of(context), context["ti"]
         spec = spec_of(
             trial,
@@ -105,20 +110,20 @@ class TrialStep:
         measurement = driver.stored()
         if measurement is None or measurement.status == "cancelled":
             if event is None:
-                if is_cancelled(self._order(context)):
-                    raise AirflowSkipException(CANCELLED)
+                if is_cancelled(self._cancellable_config(context)):
+                    raise AirflowSkipException(CAMPAIGN_WAS_CANCELLED)
                 if self.name == "provision" and trial.entry.is_pool and not self.config:
                     refuse_after_unavailable(trial, driver.store)
                 if measurement and trial.entry.is_pool:
                     driver.spec.placement = Placement(findings=list(earlier_interruptions(measurement)))
                 is_first = (trial.position, self.name) == (0, "provision")
                 driver.start(self.name, _FIRST_CONTACT_PATIENCE_S if is_first else None)
-            ending = self._wait(context, driver, event)
-            if not ending.ends_trial:
+            result = self._wait(context, driver, event)
+            if not result.ends_trial:
                 if self.name == "provision":  # The host is this trial's, and nothing is measured yet.
-                    driver.collect_earlier(ending)
+                    driver.collect_earlier(result)
                 return
-            if (measurement := driver.measurement(ending)) is None:
+            if (measurement := driver.measurement(result)) is None:
                 raise HostUnavailable(
                     f"{driver.spec.host} could not save the measurement. Check that its disk has room."
                 )
@@ -127,15 +132,15 @@ class TrialStep:
             self._end(measurement)
 
     def _end(self, measurement: Measurement) -> NoReturn:
-        reason = (
-            f"{measurement.status}: {measurement.status_reason or 'The trial has already been measured.'}"
-        )
+        """Ends the task of a trial that has ended early: as skipped if it was cancelled, else as failed."""
+        detail = measurement.status_reason or "The trial has already been measured."
+        reason = f"{measurement.status}: {detail}"
         if measurement.status in ("cancelled", "succeeded"):
             raise AirflowSkipException(reason) from None
         raise self._failure(measurement, reason) from None
 
     def _failure(self, trial: Measurement, reason: str) -> AirflowFailException:
-        """One that is not retried: a trial that is repeated until it passes hides its failures."""
+        """Returns an error that is not retried, since repeating a trial until it passes hides failures."""
         url = campaign_url(trial.campaign_id, trial=trial.trial_id)
         if self.config:  # A hand-written DAG's campaign has no page.
             url = page_url(airflow_url(), "trial", id=trial.trial_id)
@@ -149,16 +154,17 @@ class TrialStep:
         was_unavailable = stored and any(finding.code == HOST_UNAVAILABLE for finding in stored.findings)
         if event is None:
             driver.start("restore", _FIRST_CONTACT_PATIENCE_S if was_unavailable else None)
-        ending = self._wait(context, driver, event)
-        if measurement := driver.measurement(ending):
+        result = self._wait(context, driver, event)
+        if measurement := driver.measurement(result):
             _publish(context, measurement)
         # A campaign that is still going on gives its nodes back itself.
         if isinstance(driver.backend, Pool) and (self.config or is_cancelled(context["dag_run"].conf)):
             driver.backend.allocations.give_back(driver.spec.campaign_id, driver.spec.lane)
-        if ending.problems:
-            raise AirflowFailException(" ".join(ending.problems))
+        if result.problems:
+            raise AirflowFailException(" ".join(result.problems))
 
     def _wait(self, context: Context, driver: TrialDriver, event: dict[str, Any] | None) -> StepResult:
+        """Returns the step's result. A long wait for a remote host is deferred to the triggerer."""
         spec, step_log = driver.spec, StepLog(_echo, (event or {}).get("log_offset", 0))
         if event and "unavailable" in event:
             raise error_of(event)
@@ -168,17 +174,17 @@ class TrialStep:
         in_task_s = 0 if self.name == "measure" and not event else _DEFER_AFTER_S
         defer_at_s = time.monotonic() + (in_task_s if spec.entry.is_remote else float("inf"))
         timeout_at_s = time.monotonic() + (self._timeout_s or float("inf"))
-        until_s, ending = min(defer_at_s, timeout_at_s), None
+        until_s, result = min(defer_at_s, timeout_at_s), None
         if time.monotonic() < until_s:
             with self._watching_for_cancellation(context, driver):
-                ending = driver.wait(
+                result = driver.wait(
                     self.name, step_log, lambda: self._is_killed or time.monotonic() > until_s
                 )
-        if ending:
-            return ending
+        if result:
+            return result
         if self._is_killed:
             if was_marked(context["ti"]):
-                driver.cancel(MARKED)
+                driver.cancel(TASK_WAS_MARKED)
             raise AirflowException(
                 "The task was stopped. Unless it was marked, its step goes on for the next try."
             )
@@ -188,19 +194,21 @@ class TrialStep:
             raise AirflowSensorTimeout(reason)
         timeout = timedelta(seconds=left_s) if self._timeout_s else None
         entry = spec.entry.model_dump(mode="json", exclude={"hours", "reserve", "release"})
-        trigger = StepEndTrigger(spec.host, entry, spec.id, self.name, step_log.offset, self._order(context))
+        trigger = StepEndTrigger(
+            spec.host, entry, spec.id, self.name, step_log.offset, self._cancellable_config(context)
+        )
         raise TaskDeferred(trigger=trigger, method_name="execute", timeout=timeout)
 
     @contextmanager
     def _watching_for_cancellation(self, context: Context, driver: TrialDriver) -> Iterator[None]:
-        """In a thread, so that an API server that is slow to answer doesn't hold up the job's log."""
-        done, order = threading.Event(), self._order(context)
+        """Cancels the trial if its campaign is cancelled. A thread asks, as the API server can be slow."""
+        done, run_config = threading.Event(), self._cancellable_config(context)
 
         def watch() -> None:
-            while order and not done.wait(CANCEL_POLL_S):
+            while run_config and not done.wait(CANCEL_POLL_S):
                 with suppress(Exception):  # A job doesn't need Airflow to finish.
-                    if is_cancelled(order):
-                        driver.cancel(CANCELLED)
+                    if is_cancelled(run_config):
+                        driver.cancel(CAMPAIGN_WAS_CANCELLED)
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -212,10 +220,13 @@ class TrialStep:
 
     def _earlier_steps(self, context: Context) -> list[Step]:
         upstream = (getattr(task, "step", None) for task in context["task"].get_flat_relatives(upstream=True))
-        own = {step.name for step in upstream if isinstance(step, TrialStep) and step.config == self.config}
-        return [name for name in STEPS[:3] if name in own]
+        same_trial = {
+            step.name for step in upstream if isinstance(step, TrialStep) and step.config == self.config
+        }
+        return [name for name in STEPS[:3] if name in same_trial]
 
-    def _order(self, context: Context) -> dict[str, Any] | None:
+    def _cancellable_config(self, context: Context) -> dict[str, Any] | None:
+        """Returns the config of the trial's run, or None if cancelling a campaign doesn't end this step."""
         return None if self.config or self.name == "restore" else dict(context["dag_run"].conf or {})
 
     def _trial(self, context: Context) -> Trial:
@@ -223,9 +234,11 @@ class TrialStep:
             if self.config:
                 return configured_trial(self.config, context)
             # A run's config only points at a planned trial, so that triggering this DAG can't run a command.
-            order = context["dag_run"].conf or {}
+            run_config = context["dag_run"].conf or {}
             campaign = (
-                pull_campaign(context, order["dag_id"], order["run_id"]) if "position" in order else None
+                pull_campaign(context, run_config["dag_id"], run_config["run_id"])
+                if "position" in run_config
+                else None
             )
         except BenchfleetError as error:
             raise AirflowFailException(str(error)) from None
@@ -233,8 +246,10 @@ class TrialStep:
             raise AirflowFailException(
                 "this DAG runs the trials that campaigns queue; trigger a suite's DAG, or pass `trial=`"
             )
-        trial = campaign.trial(context["ti"].dag_id.removeprefix(names.TRIAL_DAG_PREFIX), order["position"])
-        return replace(trial, rerun=int(order.get("rerun", 0)))
+        trial = campaign.trial(
+            context["ti"].dag_id.removeprefix(names.TRIAL_DAG_PREFIX), run_config["position"]
+        )
+        return replace(trial, rerun=int(run_config["rerun"]))
 
 
 def _publish(context: Context, measurement: Measurement) -> None:

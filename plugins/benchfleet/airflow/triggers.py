@@ -1,13 +1,20 @@
-"""Waiting in the triggerer for a step on a remote host."""
+"""Waiting in the triggerer, and asking Airflow about other runs.
+
+This has every use of the Task SDK's private `execution_time` package.
+"""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import asdict, dataclass
 from threading import Event
 from typing import Any
 
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import TriggerDagRun
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
@@ -18,59 +25,101 @@ from benchfleet.backends.base import INTERRUPTIONS, Backend, HostUnavailable, In
 from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.settings import Settings
-from benchfleet.suite.fleet import Host
+from benchfleet.suite.fleet import LOCAL, Host
 from benchfleet.trial.mailbox import Step
 
 CANCEL_POLL_S = 3
-CANCELLED = "The campaign was cancelled."
-MARKED = "The trial's task was marked as failed or successful."
-_ENDED_TASK = ["success", "failed", "skipped"]
+CAMPAIGN_WAS_CANCELLED = "The campaign was cancelled."
+TASK_WAS_MARKED = "The trial's task was marked as failed or successful."
+_ENDED_TASK_STATES = ["success", "failed", "skipped"]
 
 
-def is_cancelled(order: Mapping[str, Any] | None) -> bool:
-    """Whether the dispatch that queued a trial has ended. `order` is the config of the trial's run."""
-    return bool(order and _has_ended(order["dag_id"], order["run_id"], names.DISPATCH, order["map_index"]))
+def start_run(dag_id: str, run_id: str, config: dict[str, Any], note: str | None = None) -> None:
+    """Starts a run of a DAG from inside a task, unless a run with this id exists."""
+    # TriggerDagRunOperator sends the same message, but only once and as its task's last act.
+    task_runner.SUPERVISOR_COMMS.send(TriggerDagRun(dag_id=dag_id, run_id=run_id, conf=config, note=note))
+
+
+def is_cancelled(run_config: Mapping[str, Any] | None) -> bool:
+    """Returns whether the dispatch that queued a trial has ended. The config of the trial's run names it."""
+    if not run_config:
+        return False
+    return _has_ended(run_config["dag_id"], run_config["run_id"], names.DISPATCH, run_config["map_index"])
 
 
 def was_marked(ti: Any) -> bool:
-    """A task is also killed when it is cleared, or has lost Airflow. It then comes back for its step."""
+    """Returns whether someone marked a killed task as failed or successful.
+
+    A task is also killed when it is cleared or has lost Airflow. It then comes back for its step.
+    """
     return _has_ended(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
 
 
 def _has_ended(dag_id: str, run_id: str, task_id: str, map_index: int) -> bool:
     task = {"dag_id": dag_id, "run_ids": [run_id], "task_ids": [task_id], "map_index": map_index}
-    return RuntimeTaskInstance.get_ti_count(**task, states=_ENDED_TASK) > 0  # type: ignore[arg-type]
+    return RuntimeTaskInstance.get_ti_count(**task, states=_ENDED_TASK_STATES) > 0  # type: ignore[arg-type]
 
 
-def error_of(event: Mapping[str, Any]) -> BenchfleetError:
-    """What ended the trigger's wait, if it was not the step's end."""
-    code, message = event.get("code", HostUnavailable.code), event["unavailable"]
-    if code in INTERRUPTIONS:
-        return Interrupted(code, message)
-    return HostUnavailable(message) if code else TrialNotRun(message)
+@dataclass(eq=False, repr=False)
+class _Trigger(BaseTrigger):
+    """A trigger that Airflow stores as its class's path and its fields."""
 
-
-class StepEndTrigger(BaseTrigger):
-    """Passes the step's log on, and fires with its ending. Stopping the trigger doesn't stop the step."""
-
-    def __init__(
-        self,
-        host: str,
-        entry: dict[str, Any],
-        trial_id: str,
-        step: Step,
-        log_offset: int,
-        order: dict[str, Any] | None,
-    ) -> None:
+    def __post_init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.host, self.entry, self.trial_id = host, entry, trial_id
-        self.step, self.log_offset, self.order = step, log_offset, order
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        kept = ("host", "entry", "trial_id", "step", "log_offset", "order")
-        return f"{type(self).__module__}.{type(self).__name__}", {name: getattr(self, name) for name in kept}
+        return f"{type(self).__module__}.{type(self).__name__}", asdict(self)
+
+
+class WarmUpTrigger(_Trigger):
+    """Fires after one query. A triggerer's first takes seconds of CPU, which must not fall within a trial."""
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        """Yields the event of a TrialEndTrigger whose host is up."""
+        await sync_to_async(RuntimeTaskInstance.get_dr_count)(dag_id=names.trial_dag_id(LOCAL))
+        yield TriggerEvent({"host_is_down": False})
+
+
+@dataclass(eq=False, repr=False)
+class TrialEndTrigger(_Trigger):
+    """Fires when a trial's run has ended, or when its host has run nothing for too long."""
+
+    dag_id: str
+    run_id: str
+    down_after_s: float
+    poll_s: float
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        """Yields one event, which says whether the host is down."""
+        yield TriggerEvent({"host_is_down": not await self._run_ends()})
+
+    async def _run_ends(self) -> bool:
+        count_runs = sync_to_async(RuntimeTaskInstance.get_dr_count)
+        count_tasks = sync_to_async(RuntimeTaskInstance.get_ti_count)
+        alive_s = time.monotonic()
+        while not await count_runs(dag_id=self.dag_id, run_ids=[self.run_id], states=list(names.ENDED)):
+            quiet_s = time.monotonic() - alive_s
+            if quiet_s > self.down_after_s / 4 and await count_tasks(self.dag_id, states=list(names.BUSY)):
+                alive_s = time.monotonic()
+            elif quiet_s > self.down_after_s:
+                return False
+            await asyncio.sleep(self.poll_s)
+        return True
+
+
+@dataclass(eq=False, repr=False)
+class StepEndTrigger(_Trigger):
+    """Copies a remote step's log to its task, and fires when the step ends. The step outlives it."""
+
+    host: str
+    entry: dict[str, Any]
+    trial_id: str
+    step: Step
+    log_offset: int
+    run_config: dict[str, Any] | None
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        """Yields one event, with the step's result or the reason why it can't be followed."""
         try:
             event = await self._follow(await self._backend())
         except (HostUnavailable, TrialNotRun) as error:
@@ -78,16 +127,16 @@ class StepEndTrigger(BaseTrigger):
         yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
-        """From Airflow 3.3. Before that, the trial's restore ends the step."""
+        """Cancels the trial if its task was marked. Before Airflow 3.3, only the restore does that."""
         if await sync_to_async(was_marked)(self.task_instance):
-            await asyncio.to_thread((await self._backend()).cancel, self.trial_id, MARKED)
+            await asyncio.to_thread((await self._backend()).cancel, self.trial_id, TASK_WAS_MARKED)
 
     async def _backend(self) -> Backend:
         return await sync_to_async(backend_of)(Settings.from_env(), self.host, Host(**self.entry))
 
     async def _follow(self, backend: Backend) -> dict[str, Any]:
-        loop, stop, is_told = asyncio.get_running_loop(), Event(), False
-        in_task = copy_context()  # What routes a trigger's log to its task.
+        loop, stop, is_host_told = asyncio.get_running_loop(), Event(), False
+        in_task = copy_context()  # Its variables route a trigger's log to its task.
 
         def echo(text: str) -> None:
             loop.call_soon_threadsafe(self._log_lines, text, context=in_task)
@@ -104,10 +153,10 @@ class StepEndTrigger(BaseTrigger):
         )
         try:
             while not following.done():
-                if not is_told and await sync_to_async(is_cancelled)(self.order):
+                if not is_host_told and await sync_to_async(is_cancelled)(self.run_config):
                     with suppress(HostUnavailable):  # It is told at the next turn.
-                        await asyncio.to_thread(backend.cancel, self.trial_id, CANCELLED)
-                        is_told = True
+                        await asyncio.to_thread(backend.cancel, self.trial_id, CAMPAIGN_WAS_CANCELLED)
+                        is_host_told = True
                 await asyncio.wait([following], timeout=CANCEL_POLL_S)
             return {"ending": following.result()._asdict(), "log_offset": step_log.offset}
         finally:
@@ -117,3 +166,11 @@ class StepEndTrigger(BaseTrigger):
     def _log_lines(self, text: str) -> None:
         for line in text.splitlines():
             self.log.info("%s", line)
+
+
+def error_of(event: Mapping[str, Any]) -> BenchfleetError:
+    """Returns the error in a StepEndTrigger's event, where the wait ended before the step did."""
+    code, message = event["code"], event["unavailable"]
+    if code in INTERRUPTIONS:
+        return Interrupted(code, message)
+    return HostUnavailable(message) if code else TrialNotRun(message)
