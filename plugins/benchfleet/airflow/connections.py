@@ -20,8 +20,12 @@ def backend_of(settings: Settings, name: str, entry: Host) -> Backend:
 
 
 def registry_login(connection_id: str) -> RegistryLogin:
-    """Returns a Connection's registry and login, or an empty login if there is no such Connection."""
-    if (connection := _connection(connection_id)) is None:
+    """Returns a Docker Connection's registry and login, which are empty if there is no such Connection."""
+    from airflow.providers.docker.hooks.docker import DockerHook
+
+    # Only the hook's Connection is taken. Its client would need an engine on this worker and log in there,
+    # while it is the trial's host that must log in.
+    if (connection := _connection(connection_id, DockerHook)) is None:
         return RegistryLogin()
     registry = f"{connection.host}:{connection.port}" if connection.port else connection.host
     return RegistryLogin(
@@ -67,11 +71,11 @@ def _kubernetes_cluster(connection_id: str) -> Cluster:
     )
 
 
-def _connection(connection_id: str) -> Any:
+def _connection(connection_id: str, hook: Any = None) -> Any:
     from airflow.sdk import BaseHook
     from airflow.sdk.exceptions import AirflowNotFoundException
 
     try:
-        return BaseHook.get_connection(connection_id)
+        return (hook or BaseHook).get_connection(connection_id)
     except AirflowNotFoundException:
         return None
