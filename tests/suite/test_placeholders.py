@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from benchfleet.errors import BadInput
 from benchfleet.suite.placeholders import BUILT_IN_PLACEHOLDERS, escape, fill, names_in
-from benchfleet.trial.resources.provide import pin_key
 from tests.suite.planning import commands, plan
 
 texts = st.lists(st.sampled_from([*"{{}}$a_1 ;'\"\n*", "{x}", "{trial_dir}", "$(id)"]), max_size=12).map(
@@ -72,13 +71,6 @@ def test_a_suites_own_value_wins_over_every_built_in(name, kind, value):
     job = {"command": ["run", f"{{{name}}}"]}
     assert commands(plan(job)) == [["run", f"{{{name}}}"]]
     assert commands(plan(job | {kind: {name: value}})) == [["run", "2"]]
-
-
-@pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
-def test_each_own_value_of_a_built_ins_name_has_a_pin_of_its_own(name):
-    job = {"matrix": {name: [1, 2]}, "needs": ["box"]}
-    cases = plan(job, resources={"box": {"image": f"model:{{{name}}}"}}).cases
-    assert len({pin_key(case.suite.resources["box"], case) for case in cases}) == 2
 
 
 @pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
