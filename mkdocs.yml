@@ -4,7 +4,7 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 hooks: [docs/generate.py]
-exclude_docs: "*.py"
+exclude_docs: "*.py*"
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -12,16 +12,21 @@ validation:
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
 nav:
   - index.md
-  - Guides:
-      - Try it: try-it.md
-      - Benchmark my script: your-script.md
-      - Put it on my cluster: cluster.md
-      - Gate a pull request: ab.md
-      - Find a regression's cause: why.md
-      - Vet a node: vet.md
-      - Run it for a year: year.md
-  - Jobs:
+  - Start:
+      - try-it.md
+      - your-script.md
       - first-suite.md
+      - cluster.md
+  - Tasks:
+      - year.md
+      - gates.md
+      - ab.md
+      - why.md
+      - bisect.md
+      - vet.md
+      - operations.md
+  - Jobs:
+      - suites.md
       - probe.md
       - your-own-model.md
       - metrics.md
@@ -39,19 +44,22 @@ nav:
       - fleet.md
   - Results:
       - pages.md
-      - bisect.md
+      - warehouse.md
       - findings.md
       - importing.md
       - measuring.md
       - methods.md
+      - figures.md
   - Reference:
-      - suites.md
       - cli.md
       - every-option.md
       - every-key.md
-      - warehouse.md
+      - every-metric.md
+      - every-column.md
+      - every-suite.md
       - gauges.md
       - peaks.md
+      - changelog.md
   - Development:
       - architecture.md
       - extending.md

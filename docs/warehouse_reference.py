@@ -1,4 +1,4 @@
-"""Prints the end of docs/warehouse.md: python -m tests.store.warehouse.reference"""
+"""The reference page of the warehouse's views and tables."""
 
 import tempfile
 from pathlib import Path
@@ -9,10 +9,10 @@ from benchfleet.settings import Settings
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.migrate import open_warehouse
 
-HEADING = "## Views and tables"
+HEADING = "# Every view and column"
 PUBLIC = {
     "results": "One row per trial. A metric that was not measured is NULL, and `unmeasured` says why.",
-    "trusted_results": "The rows of `results` with the verdict `trusted`.",
+    "trusted_results": "The rows of `results` that are `trusted` and not set aside.",
     "case_summary": "One row per case, host and [night](methods.md#nights-and-usable-trials).",
     "findings": "One row per finding of a trial.",
     "unmeasured": "One row per trial and metric that is NULL.",
@@ -75,7 +75,7 @@ COMPUTED_IN_VIEWS = {
 }
 
 
-def reference():
+def reference() -> str:
     with tempfile.TemporaryDirectory() as folder:
         inspector = sa.inspect(open_warehouse(Settings(Path(folder), Path(folder))).engine)
         names = {*inspector.get_view_names(), *schema.metadata.tables} - {
@@ -90,8 +90,8 @@ def reference():
     return "\n\n".join([HEADING, *(_section(name, columns[name]) for name in PUBLIC)]) + "\n"
 
 
-def _section(name, columns):
-    title = f"### `{name}`\n\n{PUBLIC[name]}"
+def _section(name: str, columns: list[str]) -> str:
+    title = f"## `{name}`\n\n{PUBLIC[name]}"
     if name == "trusted_results":
         return title
     table = schema.metadata.tables.get(BEHIND_VIEWS.get(name, name))
@@ -101,7 +101,3 @@ def _section(name, columns):
     rows = [f"| {', '.join(f'`{column}`' for column in shared)} | As in `results`. |"] if shared else []
     rows += [f"| `{column}` | {own[column]} |" for column in columns if column not in shared]
     return "\n".join([title, "", "| Column | Meaning |", "|---|---|", *rows])
-
-
-if __name__ == "__main__":
-    print(reference(), end="")
