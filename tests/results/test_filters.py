@@ -1,7 +1,14 @@
-from benchfleet.results.filters import Filter
+import pytest
+
+from benchfleet.results.analysis import analyse
+from benchfleet.results.decisions import exclude
+from benchfleet.results.filters import AllExcluded, Filter
 from benchfleet.results.reading import read_results
+from benchfleet.results.results import Results
+from benchfleet.settings import SHIPPED
+from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
-from tests.store.warehouse.trials import FIRST_NIGHT, trial
+from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 
 AWKWARD = "it's 100% :name; --\" \\ é=1"
 
@@ -49,3 +56,39 @@ def test_results_have_the_same_types_on_both_databases(warehouse):
     assert results["started_at"].iloc[0] == FIRST_NIGHT
     assert results[["started_at", "duration_s"]].isna().to_numpy().tolist() == [[False, False], [True, True]]
     assert results.dtypes.equals(read_results(warehouse, Filter({"job": ["other"]})).dtypes)
+
+
+def test_the_sample_counts_only_when_it_is_alone_or_named(warehouse, settings):
+    results, slowed = Results.of(warehouse, Store.of(settings)), [100] * 8 + [120] * 4
+    query = (SHIPPED / "include/sql/open_regressions.sql").read_text()
+
+    def suites(**filters):
+        return set(results.changes(**filters)["suite"])
+
+    def shipped_querys_suites():
+        analyse(warehouse, results.store, None)
+        return set(results.sql(query)["suite"])
+
+    load(warehouse, history(slowed, "sample-1", first_night=5, suite="sample", source="sample"))
+    assert suites() == shipped_querys_suites() == {"sample"}
+
+    load(warehouse, history(slowed))
+    assert suites() == suites(job="resnet") == shipped_querys_suites() == {"nightly"}
+    assert results.checked(Filter.of(campaign="latest")).values == {"campaign_id": ["nightly-11"]}
+    assert suites(suite="sample") == suites(host="sample-1") == {"sample"}
+    assert suites(suite=["sample", "nightly"]) == set(results.trials()["suite"]) == {"sample", "nightly"}
+
+    load(warehouse, history(slowed, suite="sample", job="mine", first_night=40))
+    assert sorted(results.changes()["job"]) == ["mine", "resnet"]
+    assert shipped_querys_suites() == {"sample", "nightly"}
+
+
+def test_a_question_about_excluded_trials_says_why_they_were(warehouse, settings):
+    results = Results.of(warehouse, Store.of(settings))
+    load(warehouse, history([100, 100]))
+    exclude(warehouse, results.store, "campaign_id", ["nightly-1"], "a power cut")
+
+    with pytest.raises(AllExcluded, match=r"Campaign nightly-1 was excluded on [-0-9]+: a power cut"):
+        results.compare("host", campaign="nightly-1")
+    assert set(results.trials(campaign="nightly-1")["set_aside"]) == {"excluded"}
+    assert results.changes().empty

@@ -44,11 +44,12 @@ class Results:
         return results
 
     def trials(self, **filters: Any) -> pd.DataFrame:
-        """The rows of `results`, whatever their verdict, oldest first."""
-        found = read_results(
-            self.warehouse, self._checked(filters), list(Result.model_fields), set_aside_too=True
+        """Returns the rows of `results`, oldest first: suspect, excluded and sample trials too."""
+        wanted = self.checked(Filter.of(**filters), may_be_empty=True)
+        trials = read_results(
+            self.warehouse, replace(wanted, without_sample=False), list(Result.model_fields), True
         )
-        return found.sort_values(["started_at", "trial_id"], ignore_index=True)
+        return trials.sort_values(["started_at", "trial_id"], ignore_index=True)
 
     def compare(
         self, by: str, *, baseline: object = None, metric: Names = None, ignore: Names = None, **filters: Any
@@ -90,12 +91,10 @@ class Results:
         """For benchfleet's own callers, which need more than rows: gates, alerts and accepting."""
         return Selection(self.warehouse, self.store, wanted, columns)
 
-    def checked(self, wanted: Filter) -> Filter:
-        """With `latest` replaced by that campaign's id. Raises for a value that no trial has."""
+    def checked(self, wanted: Filter, may_be_empty: bool = False) -> Filter:
+        """Returns `Filter.checked` for this warehouse."""
         with self.warehouse.reading() as connection:
-            wanted = wanted.with_latest_named(connection)
-            wanted.refuse_unknown_values(connection)
-        return wanted
+            return wanted.checked(connection, may_be_empty)
 
     def _checked(self, filters: dict[str, Any]) -> Filter:
         return self.checked(Filter.of(**filters))
