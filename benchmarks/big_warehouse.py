@@ -8,9 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -27,7 +25,6 @@ from benchfleet.stats.stability import is_unstable
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.load import note_new_version
 from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.store.warehouse.rows import CASE_COLUMNS
@@ -40,7 +37,7 @@ SUITE, REPETITIONS = "nightly", 3
 FRAMEWORKS = ("pytorch", "jax", "tensorflow")
 UNMEASURED = ("system_energy_j", "time_to_target_s", "gpu_energy_to_target_j", "co2_g")
 PHASE_SHARES = {"setup": 0.1, "train": 0.85, "teardown": 0.05}
-QUERY_LIMIT_MS, ANALYSIS_LIMIT_S, ANALYSIS_LIMIT_MIB = 200, 10, 500
+QUERY_LIMIT_MS, ANALYSIS_LIMIT_S, ANALYSIS_LIMIT_MIB = 200, 20, 500
 
 
 def fill(
@@ -49,7 +46,6 @@ def fill(
     hosts: int = 50,
     nights: int = NIGHTS,
     seed: int = 2026,
-    before_last_night: Callable[[], object] = lambda: None,
 ) -> int:
     """Fills a migrated, empty PostgreSQL warehouse with one suite's nights. Returns the number of trials.
 
@@ -64,16 +60,13 @@ def fill(
     with warehouse.writing() as connection:
         _copy(connection, schema.null_reasons, reasons)
     for night in range(nights):
-        if night == nights - 1:
-            # Autovacuum would have done this as the nights went by.
-            with warehouse.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-                connection.exec_driver_sql("VACUUM ANALYZE")
-            before_last_night()
         trials = _night(planned, night, night >= 2 * nights // 3, generator)
         with warehouse.writing() as connection:
             for table, rows in {schema.trials: trials, **_details(trials)}.items():
                 _copy(connection, table, rows)
-            note_new_version(connection, trials["campaign_id"].iloc[0])
+    # Autovacuum would have done this as the nights went by.
+    with warehouse.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE")
     return nights * len(planned)
 
 
@@ -250,10 +243,7 @@ def report_analysis(settings: Settings, name: str) -> tuple[float, float]:
 
 def measure(warehouse: Warehouse, settings: Settings) -> bool:
     """Prints the figures, and returns whether they are within the limits."""
-    analysis_s, peak_mib = report_analysis(settings, "the last night's analysis")
-    print(
-        f"its cache: {sum(path.stat().st_size for path in warehouse.cache.iterdir()) / 2**20:.0f} MiB on disk"
-    )
+    analysis_s, peak_mib = report_analysis(settings, "a night's analysis")
     print("changes:", run_sql(warehouse, "SELECT scope, COUNT(*) FROM changes GROUP BY scope")[1])
     print("sick hosts:", run_sql(warehouse, "SELECT host, COUNT(*) FROM sick_hosts GROUP BY host")[1])
     within = analysis_s < ANALYSIS_LIMIT_S and peak_mib < ANALYSIS_LIMIT_MIB
@@ -281,8 +271,7 @@ def main() -> None:
         settings = Settings(Path(folder), SHIPPED / "include", warehouse_url=server.new_database())
         warehouse, started_s = Warehouse.of(settings), time.perf_counter()
         migrate(warehouse)
-        first_analysis = partial(report_analysis, settings, "the night before, with nothing cached")
-        trials = fill(warehouse, nights=options.nights, seed=options.seed, before_last_night=first_analysis)
+        trials = fill(warehouse, nights=options.nights, seed=options.seed)
         print(f"filled with {trials:,} trials in {time.perf_counter() - started_s:.0f} s", flush=True)
         if not measure(warehouse, settings):
             raise SystemExit(

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pytest import approx
 
 from benchfleet.results import reading
 from benchfleet.results.analysis import analyse
+from benchfleet.results.filters import Filter
 from benchfleet.schema.raw_format import DamagedFile, NewerFormat
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
@@ -169,11 +169,6 @@ def test_a_large_warehouse_gives_the_same_answers_in_parts(warehouse, store, mon
         return messages, *(run_sql(warehouse, query)[1] for query in tables)
 
     at_once = answers()
-    monkeypatch.setattr(reading, "MOST_TRIALS", 1)
-    jobs = [
-        sorted({one.job for one in part})
-        for part in reading.parts(warehouse, reading.versions_of(warehouse, None))
-    ]
-    assert sorted(jobs) == [["a-new", "old"], ["b"], ["c"]]
-    shutil.rmtree(warehouse.cache)
+    monkeypatch.setattr(reading, "MOST_TRIALS_IN_A_PART", 1)
+    assert reading.jobs_in_parts(warehouse, Filter()) == [["a-new", "old"], ["b"], ["c"]]
     assert answers() == at_once and all(at_once)

@@ -6,16 +6,14 @@ from uuid import uuid4
 
 import pandas as pd
 
-from benchfleet.results.cached_trials import CachedTrials
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
-from benchfleet.results.reading import parts, read_ahead, versions_of
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import ALWAYS_ANALYSED, PER_STEP_METRICS, SPEED_AND_ENERGY
 from benchfleet.stats.groups import distinct_rows
 from benchfleet.stats.history.changes import Change, not_yet_alerted
 from benchfleet.stats.history.marks import Mark, Marks
-from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
+from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost
 from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE
 from benchfleet.store.decisions import Kind, MarkedChanges, decide, read_marks, synchronise
 from benchfleet.store.raw import Store
@@ -44,17 +42,13 @@ def analyse(
     """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
     with warehouse.analysing():
         synchronise(warehouse, store)
-        selection = Selection(warehouse, store, Filter(), _COLUMNS)
-        versions = versions_of(warehouse, suite)
-        cached = CachedTrials(warehouse.cache, versions, selection.stored_trials)
+        selection = Selection(warehouse, store, Filter({} if suite is None else {"suite": [suite]}), _COLUMNS)
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
-        for trials in read_ahead(
-            parts(warehouse, versions), lambda part: selection.as_histories(cached.of(part))
-        ):
-            if not trials.empty:
-                changes += selection.changes_in(trials)
-                sick += find_sick_hosts(trials, selection.accepted)
-                names |= _case_names(trials)
+        for part in selection.parts():
+            # To a filter, a suite that is called `none` also stands for the trials that have no suite.
+            changes += (row for row in part.changes() if suite in (None, row.suite))
+            sick += (row for row in part.sick_hosts() if suite in (None, row.suite))
+            names |= _case_names(part.histories)
         _replace_answers(warehouse, suite, changes, sick)
 
         news = _news(warehouse, changes, sick, names, airflow_url)

@@ -1,4 +1,7 @@
-"""Changes, signs of sickness and failures, grouped by what probably caused them."""
+"""Changes, signs of sickness and failures, grouped by what probably caused them.
+
+The functions take the analysis's answers or their rows in the warehouse, which have the same fields.
+"""
 
 import math
 import re
@@ -8,11 +11,6 @@ from datetime import timedelta
 from typing import Any
 
 from benchfleet.schema.metrics import SHARES
-
-# MERGED causes:
-# Changes and signs of sickness, gathered by what probably caused them.
-#
-# Everything here takes the analysis's answers, or their rows in the warehouse.
 
 # One step can be placed on different nights in different histories.
 _SAME_NIGHT = timedelta(days=3, hours=12)
@@ -30,29 +28,34 @@ class Cause:
 
     @property
     def rows(self) -> list[Any]:
+        """Its signs of sickness and its changes."""
         return [*self.signs, *self.changes]
 
     @property
     def lead(self) -> Any:
-        """What stands for it: the largest sign, or the change of middle size in its leading metric."""
+        """The row that stands for it: its largest sign, or the median change in its leading metric."""
         if self.signs:
             return max(self.signs, key=size_of)
         return middle_sized(next(iter(self.by_metric().values())))
 
     @property
     def cases(self) -> int:
+        """How many histories it shows in."""
         return len({row.history_id for row in self.rows})
 
     def by_metric(self) -> dict[str, list[Any]]:
-        """Those that got worse come first, and speed before the rest."""
-        found: dict[str, list[Any]] = {}
+        """Returns its changes by metric: those that got worse first, and speed before the rest."""
+        by_metric: dict[str, list[Any]] = {}
         for row in sorted(self.changes, key=_rank):
-            found.setdefault(row.metric, []).append(row)
-        return found
+            by_metric.setdefault(row.metric, []).append(row)
+        return by_metric
 
 
 def causes(changes: Iterable[Any], signs: Sequence[Any] = ()) -> list[Cause]:
-    """The sick machines, then the steps for the worse, then the others, each with the largest first."""
+    """Returns changes and signs of sickness grouped by cause.
+
+    The sick machines come first, then the steps for the worse, then the others, each with the largest first.
+    """
     sick: dict[tuple[str, str | None], Cause] = {}
     for sign in sorted(signs, key=size_of, reverse=True):
         sick.setdefault((sign.host, sign.node), Cause([])).signs.append(sign)
@@ -66,8 +69,23 @@ def causes(changes: Iterable[Any], signs: Sequence[Any] = ()) -> list[Cause]:
             kind = "speed" if lead.metric in _LEADING else lead.metric
             key = (lead.suite, _place(lead), kind, way_in_words(lead), lead.accepted)
             alike.setdefault((*key, lead.metric in SHARES and lead.job), []).append(of_case)
-    steps = [cause for own in alike.values() for night in _by_night(own) for cause in _by_size(night)]
+    steps = [cause for rows in alike.values() for night in _by_night(rows) for cause in _by_size(night)]
     return [*sick.values(), *sorted(steps, key=lambda cause: (not cause.lead.worse, -size_of(cause.lead)))]
+
+
+def one_per_event(changes: Iterable[Any]) -> list[Any]:
+    """Returns one change for each event, the newest first.
+
+    A change of the fleet has a row for each host, and its row of middle size stands for them all.
+    """
+    alike: dict[tuple[Any, ...], list[Cause]] = {}
+    for row in changes:
+        place = "fleet" if row.scope == "fleet" else row.change_id
+        key = row.history_id, row.metric, place, way_in_words(row), row.accepted
+        alike.setdefault(key, []).append(Cause([row]))
+    nights = (night for rows in alike.values() for night in _by_night(rows))
+    events = (middle_sized([cause.lead for cause in night]) for night in nights)
+    return sorted(events, key=lambda row: (row.first_at, row.change_id), reverse=True)
 
 
 def still_standing(changes: Sequence[Any]) -> list[Any]:
@@ -98,34 +116,36 @@ def level_since(change: Any, history: Sequence[Any]) -> float:
 
 
 def middle_sized(rows: Sequence[Any]) -> Any:
+    """Returns the row whose change is the median in size."""
     return sorted(rows, key=lambda row: (size_of(row), row.change_id))[len(rows) // 2]
 
 
 def size_of(row: Any) -> float:
-    """To sort by. A change with no percentage can't be ranked, and comes first."""
+    """Returns a change's absolute percentage. One without a percentage counts as the largest."""
     return math.inf if row.change_pct is None else float(abs(row.change_pct))
 
 
 def way_in_words(change: Any) -> str:
+    """Returns `worse` or `better`, or for a metric with no direction `higher` or `lower`."""
     if change.worse is None:
         return "higher" if change.after > change.before else "lower"
     return "worse" if change.worse else "better"
 
 
 def _explains(sign: Any, change: Any) -> bool:
-    """A hot or slow host is no reason for a job's failures."""
+    """Whether a host's sickness explains a change. A hot or slow host is no reason for a job's failures."""
     is_akin = change.metric not in SHARES or change.metric == sign.metric
     return bool(is_akin and abs(change.first_at - sign.first_at) <= _SAME_SICKNESS)
 
 
 def _of_each_case(changes: Iterable[Any]) -> Iterator[Cause]:
-    """A case's metrics that moved together. Its failures are another matter than its speed."""
+    """Yields a cause for each set of a case's metrics that moved together. Failures are kept apart."""
     by_case: dict[tuple[Any, ...], list[Cause]] = {}
     for row in changes:
         key = row.history_id, _place(row), row.accepted, row.metric in SHARES
         by_case.setdefault(key, []).append(Cause([row]))
-    for own in by_case.values():
-        for night in _by_night(own):
+    for of_case in by_case.values():
+        for night in _by_night(of_case):
             # A step and its undoing can lie within days of each other.
             ways: dict[str, str] = {}
             parts: dict[bool, list[Any]] = {}
@@ -135,25 +155,23 @@ def _of_each_case(changes: Iterable[Any]) -> Iterator[Cause]:
             yield from map(Cause, parts.values())
 
 
-def _by_night(found: Sequence[Cause]) -> list[list[Cause]]:
+def _by_night(alike: Sequence[Cause]) -> list[list[Cause]]:
+    """Returns the causes in groups that began on about the same night, the oldest first."""
     nights: list[list[Cause]] = []
-    for cause in sorted(found, key=lambda cause: cause.lead.first_at):
-        if not nights or cause.lead.first_at - _middle_start(nights[-1]) > _SAME_NIGHT:
+    for cause in sorted(alike, key=lambda cause: cause.lead.first_at):
+        middle = nights[-1][len(nights[-1]) // 2] if nights else None
+        if middle is None or cause.lead.first_at - middle.lead.first_at > _SAME_NIGHT:
             nights.append([])
         nights[-1].append(cause)
     return nights
 
 
-def _middle_start(found: Sequence[Cause]) -> Any:
-    return found[len(found) // 2].lead.first_at
-
-
-def _by_size(found: list[Cause]) -> Iterator[Cause]:
-    """A case that moved far more than the others must not hide behind their middle size."""
-    while found:
-        limit = _SAME_SIZE_RATIO * size_of(middle_sized([cause.lead for cause in found]))
-        yield Cause([row for cause in found if size_of(cause.lead) <= limit for row in cause.changes])
-        found = [cause for cause in found if size_of(cause.lead) > limit]
+def _by_size(remaining: list[Cause]) -> Iterator[Cause]:
+    """Yields the causes merged by size, so that a case that moved far more can't hide behind the median."""
+    while remaining:
+        limit = _SAME_SIZE_RATIO * size_of(middle_sized([cause.lead for cause in remaining]))
+        yield Cause([row for cause in remaining if size_of(cause.lead) <= limit for row in cause.changes])
+        remaining = [cause for cause in remaining if size_of(cause.lead) > limit]
 
 
 def _rank(row: Any) -> tuple[bool, int, float]:
@@ -168,15 +186,15 @@ def _history(row: Any) -> tuple[Any, ...]:
     return row.history_id, row.host, row.metric
 
 
-# MERGED failures:
-# Telling one failure that happened many times from different ones.
-
 # Readings, sizes, addresses and process ids. A short whole number, as an exit code is, counts.
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
 
 
 def group_findings(findings: Iterable[Any]) -> list[list[Any]]:
-    """Findings with their `trial_id` and `host`, in groups, the largest first."""
+    """Returns findings grouped so that each group is one problem, the commonest first.
+
+    Each needs its `trial_id` and `host`, which are taken out of its evidence before they are compared.
+    """
     groups: dict[tuple[str, str, str], list[Any]] = {}
     for row in findings:
         words = ""

@@ -1,18 +1,29 @@
-"""Accepting a change as the new baseline, excluding trials, and annotating histories."""
+"""What people decide: accepting a change as the new baseline, excluding trials, and annotating histories.
 
-from collections.abc import Sequence
+Each decision is followed by an analysis, so that the tables, the pages and Prometheus show it at once.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
+from benchfleet.results.analysis import analyse
 from benchfleet.results.causes import causes
 from benchfleet.results.selection import Selection
+from benchfleet.schema.remarks import Annotation, Exclusion
 from benchfleet.stats.history.changes import NIGHTS_AROUND, Change
 from benchfleet.stats.history.marks import Marks
 from benchfleet.stats.history.sick_hosts import SickHost
 from benchfleet.store.decisions import MarkedChanges, decide, read_decisions, read_marks
+from benchfleet.store.raw import Store
+from benchfleet.store.warehouse import schema
+from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.suite.base import digest
 
-# MERGED accepting:
-# Accepting a change as the new baseline, and taking that back.
+MOST_CHARACTERS = 2000
 
 Answer = Change | SickHost
 
@@ -24,91 +35,59 @@ def accept(
     least_pct: float = 1.0,
     all_cases: bool = False,
 ) -> list[Answer]:
-    """All or none of them, each with the metrics that moved with it. `nightly.analyse` must follow."""
+    """Accepts all or none of these changes, each with the metrics that moved with it, and returns them all.
+
+    With `all_cases`, the other cases that have the same cause are accepted too.
+    """
     # Nobody was shown the metrics that aren't watched, so those are accepted only by their own ids.
-    watched: list[Answer] = [*selection.every_change((), least_pct), *selection.sick_hosts(accepted_too=True)]
+    watched = _current_answers(selection if all_cases else _of_their_jobs(selection, change_ids), least_pct)
     accepted, records = [], {}
-    for answer in find_by_id(selection, change_ids, least_pct):
+    for answer in _find_among(selection, change_ids, watched, least_pct):
         together = _with_its_cause(answer, watched, all_cases)
         records[answer.change_id] = MarkedChanges.now((row.mark for row in together), note)
         accepted += together
     decide(selection.warehouse, selection.store, "accepted", records)
+    _analyse_suites(selection.warehouse, selection.store, (row.suite for row in accepted))
     return accepted
 
 
 def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
-    """Each with all that was accepted together with it."""
-    current, records = (
-        _current(selection, least_pct),
-        read_decisions(selection.warehouse, "accepted", MarkedChanges),
-    )
-    names = set()
-    for change_id, answer in zip(change_ids, _matching(selection, change_ids, current), strict=True):
-        own = {name for name, record in records.items() if any(map(answer.identity.matches, record.marks))}
-        if not own:
+    """Takes back these acceptances, each with all that was accepted with it, and returns them all."""
+    watched = _current_answers(selection, least_pct)
+    answers = _find_among(selection, change_ids, watched, least_pct)
+    records, names = read_decisions(selection.warehouse, "accepted", MarkedChanges), set[str]()
+    for change_id, answer in zip(change_ids, answers, strict=True):
+        matching = {
+            name for name, record in records.items() if any(map(answer.identity.matches, record.marks))
+        }
+        if not matching:
             raise BadInput(f"change {change_id} has not been accepted")
-        names |= own
+        names |= matching
     decide(selection.warehouse, selection.store, "accepted", dict.fromkeys(names))
-    taken_back = Marks(mark for name in names for mark in records[name].marks)
-    return [answer for answer in current if answer.identity in taken_back]
+    marks = Marks(mark for name in names for mark in records[name].marks)
+    taken_back = {row.change_id: row for row in (*watched, *answers) if row.identity in marks}
+    _analyse_suites(selection.warehouse, selection.store, (row.suite for row in taken_back.values()))
+    return list(taken_back.values())
 
 
 def find_by_id(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
-    """An id from an earlier alert still works after more nights have moved the change."""
-    return _matching(selection, change_ids, _current(selection, least_pct))
-
-
-def _with_its_cause(answer: Answer, current: Sequence[Answer], all_cases: bool) -> list[Answer]:
-    own = [row for row in current if all_cases or row.history_id == answer.history_id]
-    changes = [
-        replace(row, accepted=False) for row in own if isinstance(row, Change) and not row.is_correction
-    ]
-    found = causes(changes, [row for row in own if isinstance(row, SickHost)])
-    together = (cause.rows for cause in found if any(row.change_id == answer.change_id for row in cause.rows))
-    return list(
-        {row.change_id: row for row in [answer, *(row for rows in together for row in rows)]}.values()
-    )
-
-
-def _current(selection: Selection, least_pct: float) -> list[Answer]:
-    return [
-        *selection.every_change(selection.every_metric, least_pct),
-        *selection.sick_hosts(accepted_too=True),
-    ]
-
-
-def _matching(selection: Selection, change_ids: Sequence[str], current: Sequence[Answer]) -> list[Answer]:
-    earlier = (
-        *read_marks(selection.warehouse, "told_changes"),
-        *read_marks(selection.warehouse, "told_sick_hosts"),
-        *selection.accepted,
-    )
-    marks = {mark.change_id: mark for mark in (*earlier, *(answer.mark for answer in current))}
-    answers = []
-    for change_id in change_ids:
-        mark = marks.get(change_id)
-        matches = [answer for answer in current if mark and answer.identity.matches(mark)]
-        if not (mark and matches):
-            raise BadInput(
-                f"no change has the id {change_id!r}; `benchfleet changes` lists them, "
-                "and options given to it must be given here too"
-            )
-        answers.append(min(matches, key=lambda answer: answer.host != mark.host))
-    return answers
-
-
-# MERGED around:
-# The trials on either side of a change.
+    """Returns the change or sick host for each id. An id from an earlier alert works too."""
+    watched = _current_answers(_of_their_jobs(selection, change_ids), least_pct)
+    return _find_among(selection, change_ids, watched, least_pct)
 
 
 def trials_around(selection: Selection, change_id: str) -> tuple[Change, tuple[str, str]]:
-    """The ids of a trial from before it and of one from after, even if it was placed a few nights out."""
+    """Returns a change, and the ids of a trial from before it and of one from after.
+
+    They are a few nights away from it, in case it was placed a few nights out.
+    """
     [change] = find_by_id(selection, [change_id])
     if not isinstance(change, Change) or change.definition.is_share or change.host is None:
         raise BadInput(f"{change_id} is about a sick host or a share of trials, and not a step in a metric")
-    trials = selection.histories
-    is_own = (trials["history_id"] == change.history_id) & (trials["host"] == change.host)
-    nights = trials[is_own & trials["usable"]].drop_duplicates("night", keep="last")
+    of_job = replace(selection.wanted, without_sample=False).narrowed(job=[change.job])
+    trials = replace(selection, wanted=of_job).histories
+    in_history = (trials["history_id"] == change.history_id) & (trials["host"] == change.host)
+    nights = trials[in_history & trials["usable"]].drop_duplicates("night", keep="last")
     is_after = nights["night_at"] >= change.first_at
     reach = max(NIGHTS_AROUND) + 1
     before = nights["trial_id"][~is_after].tail(min(reach, change.nights_before))
@@ -116,3 +95,123 @@ def trials_around(selection: Selection, change_id: str) -> tuple[Change, tuple[s
     if before.empty or after.empty:
         raise BadInput(f"change {change_id} has no usable trial on one of its sides")
     return change, (before.iloc[0], after.iloc[-1])
+
+
+def exclude(warehouse: Warehouse, store: Store, field: str, ids: Sequence[str], note: str | None) -> int:
+    """Keeps campaigns or trials out of every answer, and returns how many trials that concerns.
+
+    `field` is `campaign_id` or `trial_id`. A `note` of None lets them count again.
+    """
+    trials = schema.trials.c
+    query = sa.select(trials.trial_id, trials.campaign_id, trials.suite).where(trials[field].in_(ids))
+    with warehouse.reading() as connection:
+        rows = connection.execute(query).all()
+    decided: dict[str, Exclusion | None] = {}
+    standing = read_decisions(warehouse, "excluded", Exclusion)
+    for excluded_id, campaign_id in {getattr(row, field): row.campaign_id for row in rows}.items():
+        name = digest([field, excluded_id])
+        if note is not None:
+            keys = {"campaign_id": campaign_id, field: excluded_id}
+            decided[name] = Exclusion(**keys, note=_checked_text(note), recorded_at=datetime.now(UTC))
+        elif name in standing:
+            decided[name] = None
+        else:
+            raise BadInput(
+                f"{excluded_id} was not excluded by that id; the table `exclusions` lists what was"
+            )
+    decide(warehouse, store, "excluded", decided)
+    _analyse_suites(warehouse, store, (row.suite for row in rows))
+    return len(rows)
+
+
+def annotate(warehouse: Warehouse, store: Store, text: str, host: str | None, at: datetime) -> Annotation:
+    """Records and returns an event, which becomes a lead for the changes near it."""
+    record = Annotation(
+        annotation_id=digest([text, host, at], 12), text=_checked_text(text), host=host, at=at
+    )
+    decide(warehouse, store, "annotations", {record.annotation_id: record})
+    analyse(warehouse, store, None)
+    return record
+
+
+def unannotate(warehouse: Warehouse, store: Store, annotation_id: str) -> Annotation:
+    """Removes an annotation, and returns it."""
+    if (record := read_decisions(warehouse, "annotations", Annotation).get(annotation_id)) is None:
+        raise BadInput(f"no annotation has the id {annotation_id!r}; the table `annotations` lists them")
+    decide(warehouse, store, "annotations", {annotation_id: None})
+    analyse(warehouse, store, None)
+    return record
+
+
+def _of_their_jobs(selection: Selection, change_ids: Sequence[str]) -> Selection:
+    """Returns the selection narrowed to these ids' jobs, if the latest analysis stored them all."""
+    tables = schema.changes.c, schema.sick_hosts.c
+    query = sa.union(*(sa.select(c.change_id, c.job).where(c.change_id.in_(change_ids)) for c in tables))
+    with selection.warehouse.reading() as connection:
+        jobs = {row.change_id: row.job for row in connection.execute(query)}
+    if jobs.keys() != set(change_ids) or "job" in selection.wanted.values:
+        return selection
+    return replace(selection, wanted=selection.wanted.narrowed(job=sorted({*jobs.values()})))
+
+
+def _current_answers(selection: Selection, least_pct: float, metrics: Sequence[str] = ()) -> list[Answer]:
+    """Returns the changes in these metrics or the watched ones, and the sick hosts, accepted or not."""
+    # An id is a way of asking for the sample by name.
+    with_sample = replace(selection, wanted=replace(selection.wanted, without_sample=False))
+    return [
+        answer
+        for part in with_sample.parts(metrics)
+        for answer in (*part.every_change(metrics, least_pct), *part.sick_hosts(accepted_too=True))
+    ]
+
+
+def _find_among(
+    selection: Selection, change_ids: Sequence[str], watched: list[Answer], least_pct: float
+) -> list[Answer]:
+    """Returns each id's answer. Looking through every metric is slow, so the watched ones are tried first."""
+    told = (read_marks(selection.warehouse, kind) for kind in ("told_changes", "told_sick_hosts"))
+    earlier = {mark.change_id: mark for marks in (*told, selection.accepted) for mark in marks}
+
+    def answer_for(change_id: str, current: list[Answer]) -> Answer | None:
+        if not (mark := next((a.mark for a in current if a.change_id == change_id), earlier.get(change_id))):
+            return None
+        matches = (answer for answer in current if answer.identity.matches(mark))
+        return min(matches, key=lambda answer: answer.host != mark.host, default=None)
+
+    answers = {change_id: answer_for(change_id, watched) for change_id in change_ids}
+    if missing := [change_id for change_id, answer in answers.items() if answer is None]:
+        in_any_metric = _current_answers(selection, least_pct, selection.every_metric)
+        answers |= {change_id: answer_for(change_id, in_any_metric) for change_id in missing}
+    for change_id, answer in answers.items():
+        if answer is None:
+            raise BadInput(
+                f"no change has the id {change_id!r}; `benchfleet changes` lists them, "
+                "and options given to it must be given here too"
+            )
+    return [answer for change_id in change_ids if (answer := answers[change_id])]
+
+
+def _with_its_cause(answer: Answer, current: Sequence[Answer], all_cases: bool) -> list[Answer]:
+    """Returns the answer, and those that the pages show under the same cause."""
+    candidates = [row for row in current if all_cases or row.history_id == answer.history_id]
+    changes = [
+        replace(row, accepted=False)
+        for row in candidates
+        if isinstance(row, Change) and not row.is_correction
+    ]
+    together = {answer.change_id: answer}
+    for cause in causes(changes, [row for row in candidates if isinstance(row, SickHost)]):
+        if any(row.change_id == answer.change_id for row in cause.rows):
+            together |= {row.change_id: row for row in cause.rows}
+    return list(together.values())
+
+
+def _analyse_suites(warehouse: Warehouse, store: Store, suites: Iterable[str | None]) -> None:
+    for suite in set(suites):
+        analyse(warehouse, store, None, suite)
+
+
+def _checked_text(text: str) -> str:
+    if not 0 < len(text.strip()) <= MOST_CHARACTERS:
+        raise BadInput(f"the text has {len(text.strip()):,} characters; give from 1 to {MOST_CHARACTERS:,}")
+    return text

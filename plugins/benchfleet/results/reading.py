@@ -1,8 +1,8 @@
 """Reading trials from the warehouse into DataFrames, with the metrics that jobs report themselves."""
 
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.pool import ThreadPool
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 import sqlalchemy as sa
@@ -12,187 +12,135 @@ from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, metric_named,
 from benchfleet.stats.groups import group_numbers
 from benchfleet.stats.nights import MEASURED_SOURCE
 from benchfleet.stats.trials import COLUMNS, fact_column
+from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.query import StoredNames, rows_of_metric
-from benchfleet.store.warehouse.schema import as_judged, job_versions, renamed_jobs, trials
+from benchfleet.store.warehouse.query import StoredNames, read_frame
 
-# MERGED reading:
-# Reading rows of `results` for an analysis or a page.
-
-# As Python objects, a million rows would take several gigabytes.
-_ROWS_AT_ONCE = 4_000
-_DTYPES = {str: "str", int: "float64", float: "float64", bool: "boolean"}
+# An analysis holds about 2 KiB for each trial.
+MOST_TRIALS_IN_A_PART = 50_000
+# SQLite refuses a condition of a thousand terms.
+_MOST_JOBS_IN_A_PART = 200
 
 
 def read_results(
     warehouse: Warehouse, wanted: Filter, columns: Sequence[str] = COLUMNS, set_aside_too: bool = False
 ) -> pd.DataFrame:
-    """In no order. Times are in UTC, numbers are floats, and NULL is NaN.
+    """Returns these columns of the trials that the filter matches, in no order.
 
-    With `set_aside_too`, it has every row and figure as stored. Otherwise it has only what may be judged.
+    Warm-ups, experiments' trials and excluded ones are left out, unless `set_aside_too`.
     """
-    selected = [trials.c[name] if set_aside_too else as_judged(name) for name in columns]
-    dtypes = {name: _DTYPES.get(trials.c[name].type.python_type, "datetime64[us, UTC]") for name in columns}
+    trials = schema.trials
+    selected = [trials.c[name] if set_aside_too else schema.as_judged(name) for name in columns]
     with warehouse.reading() as connection:
         query = sa.select(*selected).where(*wanted.conditions(connection))
-        query = query if set_aside_too else query.where(trials.c.set_aside.is_(None))
-        batches = connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions()
-        frames = [frame_of(rows, dtypes) for rows in batches]
-    return pd.concat(frames, ignore_index=True) if frames else frame_of([], dtypes)
-
-
-def frame_of(rows: Sequence[Sequence[object]], dtypes: dict[str, str]) -> pd.DataFrame:
-    columns = zip(*rows, strict=True) if rows else [()] * len(dtypes)
-    return pd.DataFrame(
-        {name: pd.Series(values, dtype=dtypes[name]) for name, values in zip(dtypes, columns, strict=True)}
-    )
-
-
-# MERGED more_metrics:
-# Adding to a frame of trials the metrics that are read only on demand, and what suites declared of them.
-
-_STORED = {"value": "float64", "unit": "str", "better": "str", "is_declared": "boolean"}
+        return read_frame(connection, query if set_aside_too else query.where(trials.c.set_aside.is_(None)))
 
 
 def meanings(name: str, stored: StoredNames) -> list[Metric]:
-    """A column, a job's own metric, or both."""
-    own = [own_metric(bare)] if (bare := name.removeprefix(OWN_PREFIX)) in stored.own else []
-    return [METRICS[name], *own] if name in METRICS else own
+    """Returns what a metric's name can stand for: a column of `results`, a job's own metric, or both."""
+    jobs_own = [own_metric(bare)] if (bare := name.removeprefix(OWN_PREFIX)) in stored.own else []
+    return [METRICS[name], *jobs_own] if name in METRICS else jobs_own
 
 
-def with_stored(
+def with_metrics(
     trials: pd.DataFrame, warehouse: Warehouse, wanted: Filter, metrics: Sequence[Metric], stored: StoredNames
 ) -> pd.DataFrame:
-    """With what each trial itself says of these metrics. `wanted` selects these trials, or more."""
+    """Returns the trials with a column for each of these metrics, and for what their jobs declared of it.
+
+    `wanted` must match all of the trials.
+    """
     if columns := [metric.name for metric in metrics if not metric.is_own and metric.name not in trials]:
         more = read_results(warehouse, wanted, ["trial_id", *columns])
         trials = trials.join(more.set_index("trial_id"), on="trial_id")
-    if not (metrics := _with_rows(metrics, stored)):
+    # `trial_metrics` has rows for the jobs' own metrics, and for the columns that a suite declared.
+    names = {
+        metric: metric.label if metric.is_own else metric.name
+        for metric in metrics
+        if metric.is_own or metric.name in stored.declared
+    }
+    if not names:
         return trials
     with warehouse.reading() as connection:
-        conditions = wanted.conditions(connection)
-        for metric in metrics:
-            name = metric.label if metric.is_own else metric.name
-            rows = rows_of_metric(connection, name, ["trial_id", *_STORED], conditions)
-            found = frame_of(rows, {"trial_id": "str", **_STORED}).set_index("trial_id")
-            trials = trials.join(found.add_prefix(_prefix(metric)), on="trial_id")
-    return trials
+        query = schema.trial_metrics.select().join(
+            schema.trials, schema.trials.c.trial_id == schema.trial_metrics.c.trial_id
+        )
+        is_named = schema.trial_metrics.c.name.in_(names.values())
+        rows = read_frame(connection, query.where(is_named, *wanted.conditions(connection)))
+    return pd.concat([trials, _metric_columns(trials, rows, names)], axis=1)
 
 
-def with_declarations(trials: pd.DataFrame, metrics: Sequence[Metric], stored: StoredNames) -> pd.DataFrame:
-    """In place of what `with_stored` added: the values, and what holds for each whole job."""
-    if not (metrics := _with_rows(metrics, stored)):
-        return trials
-    jobs, trials = _Jobs(trials), trials.copy(deep=False)
-    added: dict[str, Any] = {}
-    for metric in metrics:
-        found = pd.DataFrame({name: trials.pop(_prefix(metric) + name) for name in _STORED})
-        added |= jobs.columns(metric, found.astype({"unit": object, "better": object}))
-    return pd.concat([trials, pd.DataFrame(added, index=trials.index)], axis=1)
+def _metric_columns(trials: pd.DataFrame, rows: pd.DataFrame, names: dict[Metric, str]) -> pd.DataFrame:
+    """Returns each trial's values of these metrics, and their units, directions and whether they are watched.
+
+    A job's latest declaration holds for its past too, so a direction can be added or corrected.
+    """
+    oldest_first = trials.sort_values("started_at", na_position="first")
+    jobs = group_numbers(oldest_first, ["suite", "job"])
+    rows = rows.astype({"unit": object, "better": object, "is_declared": float}).set_index(
+        ["trial_id", "name"]
+    )
+
+    def by_trial_and_name(field: str) -> pd.DataFrame:
+        table = rows[field].unstack().reindex(index=oldest_first["trial_id"], columns=[*{*names.values()}])
+        return table.astype(rows[field].dtype).set_axis(oldest_first.index)
+
+    # Imports declare nothing, which must not end the watch.
+    can_declare = oldest_first["source"] == MEASURED_SOURCE
+    is_declared = by_trial_and_name("is_declared").fillna(0).where(can_declare, axis=0)
+    is_watched = is_declared.groupby(jobs).transform("last") == 1
+    better = by_trial_and_name("better").fillna("").where(is_declared == 1).groupby(jobs).transform("last")
+    # Naming a unit for the first time doesn't change it.
+    units = by_trial_and_name("unit").groupby(jobs).bfill().groupby(jobs).ffill()
+    values, columns = by_trial_and_name("value"), dict[str, Any]()
+    for metric, name in names.items():
+        columns[fact_column(metric, "watched")] = is_watched[name]
+        columns[fact_column(metric, "better")] = better[name].astype("category")
+        if metric.is_own:
+            columns[fact_column(metric, "unit")] = units[name].astype("category")
+            columns[metric.column] = values[name]
+    return pd.DataFrame(columns).reindex(trials.index)
 
 
-def _with_rows(metrics: Sequence[Metric], stored: StoredNames) -> list[Metric]:
-    return [metric for metric in metrics if metric.is_own or metric.name in stored.declared]
+def with_watched_metrics(trials: pd.DataFrame, usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
+    """Returns the trials, and the usual metrics' names followed by the declared ones.
 
-
-def _prefix(metric: Metric) -> str:
-    return f"{metric.column}:stored:"
-
-
-def watched(trials: pd.DataFrame, besides: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-    """These metrics and the declared ones, whose values are kept only in the jobs that declare them."""
-    names, kept = list(besides), {}
+    A declared metric's values are kept only in the jobs that declare it.
+    """
+    names, watched_values = list(usual), {}
     for column in (name.removesuffix(":watched") for name in trials.columns if name.endswith(":watched")):
         metric = metric_named(column)
         values = trials[column].where(trials[fact_column(metric, "watched")])
         if metric.name not in names and values.notna().any():
             names.append(metric.name)
-            kept[column] = values
-    return trials.assign(**kept) if kept else trials, names
+            watched_values[column] = values
+    return trials.assign(**watched_values) if watched_values else trials, names
 
 
-class _Jobs:
-    """A job's latest declaration holds for its past too, so a direction can be added or corrected."""
+def jobs_in_parts(warehouse: Warehouse, wanted: Filter) -> list[list[str]]:
+    """Returns the names of the jobs that the filter may match, in groups that fit in memory.
 
-    def __init__(self, trials: pd.DataFrame) -> None:
-        ordered = trials[["suite", "job", "source", "started_at"]].sort_values(
-            "started_at", na_position="first"
-        )
-        self._order, self._numbers = ordered.index, group_numbers(ordered, ["suite", "job"])
-        # Imports declare nothing, which must not end the watch.
-        self._can_declare = ordered["source"] == MEASURED_SOURCE
-
-    def columns(self, metric: Metric, found: pd.DataFrame) -> dict[str, Any]:
-        found = found.reindex(self._order)
-        found["is_declared"] = found["is_declared"].fillna(False).astype("float64").where(self._can_declare)
-        found["better"] = found["better"].fillna("").where(found["is_declared"] == 1)
-        jobs = found.groupby(self._numbers)
-        columns: dict[str, Any] = {
-            fact_column(metric, "watched"): jobs["is_declared"].transform("last") == 1,
-            fact_column(metric, "better"): jobs["better"].transform("last").astype("category"),
-        }
-        if metric.is_own:
-            # Naming a unit for the first time doesn't change it.
-            units = jobs["unit"].bfill().fillna(jobs["unit"].ffill())
-            columns[fact_column(metric, "unit")] = units.astype("category")
-            columns[metric.column] = found["value"].astype("float64")
-        return columns
-
-
-# MERGED parts:
-# Splitting a large warehouse into parts that can be analysed one after another.
-
-# An analysis holds about 2 KiB for each trial.
-MOST_TRIALS = 50_000
-# SQLite refuses a condition of a thousand terms.
-MOST_TERMS = 200
-
-
-class JobVersion(NamedTuple):
-    """Of one job's trials in one campaign."""
-
-    campaign_id: str
-    suite: str | None
-    job: str
-    trials: int
-    version: str
-
-
-def versions_of(warehouse: Warehouse, suite: str | None) -> list[JobVersion]:
-    """Of one suite, or of everything, by campaign. A suite's campaign ids are in time order."""
-    query = job_versions.select().order_by(job_versions.c.campaign_id)
+    No answer looks beyond one job, so parts can be analysed one by one. A job's former names stay with it.
+    """
+    nights, renamed = schema.case_statistics.c, schema.renamed_jobs.c
+    query = sa.select(nights.job, sa.func.sum(nights.trials)).group_by(nights.job).order_by(nights.job)
     with warehouse.reading() as connection:
-        rows = connection.execute(query if suite is None else query.where(job_versions.c.suite == suite))
-        return [JobVersion(*row) for row in rows]
-
-
-def parts(warehouse: Warehouse, versions: list[JobVersion]) -> list[list[JobVersion]]:
-    """No answer looks beyond one job, under all its names, so a job is never split."""
-    with warehouse.reading() as connection:
-        first_names = {(suite, job): first for suite, job, first in connection.execute(renamed_jobs.select())}
-    jobs: dict[tuple[str | None, str], list[JobVersion]] = {}
-    for one in versions:
-        jobs.setdefault((one.suite, first_names.get((one.suite, one.job), one.job)), []).append(one)
-    found: list[list[JobVersion]] = []
-    room_for_trials = room_for_jobs = 0
-    for own in jobs.values():
-        trials, names = sum(one.trials for one in own), len({one.job for one in own})
-        if trials > room_for_trials or names > room_for_jobs:
-            found.append([])
-            room_for_trials, room_for_jobs = MOST_TRIALS, MOST_TERMS
-        found[-1] += own
-        room_for_trials, room_for_jobs = room_for_trials - trials, room_for_jobs - names
-    return found
-
-
-def read_ahead(
-    parts: list[list[JobVersion]], read: Callable[[list[JobVersion]], pd.DataFrame]
-) -> Iterator[pd.DataFrame]:
-    """Each part is read while the one before is analysed."""
-    # Unlike an executor, this pool doesn't keep Ctrl-C waiting for a read.
-    with ThreadPool(1) as reader:
-        coming = (reader.apply_async(read, (part,)) for part in parts)
-        following = next(coming, None)
-        while following:
-            trials, following = following.get(), next(coming, None)
-            yield trials
+        values = wanted.with_other_job_names(connection).values
+        if "job" in values:
+            query = query.where(nights.job.in_(values["job"]))
+        if "suite" in values:
+            query = query.where(nights.suite.in_(values["suite"]) | nights.suite.is_(None))
+        trial_counts = Counter({job: int(count) for job, count in connection.execute(query)})
+        all_names = {job: frozenset([job]) for job in trial_counts}
+        for names in connection.execute(sa.select(renamed.job, renamed.first_name)):
+            joined = frozenset(other for name in names for other in all_names.get(name, [name]))
+            all_names |= dict.fromkeys(joined, joined)
+    parts: list[list[str]] = [[]]
+    for job_names in dict.fromkeys(all_names[job] for job in trial_counts):
+        grown = [*parts[-1], *job_names]
+        if (
+            len(grown) > _MOST_JOBS_IN_A_PART
+            or sum(trial_counts[job] for job in grown) > MOST_TRIALS_IN_A_PART
+        ):
+            parts.append([])
+        parts[-1] += sorted(job_names)
+    return list(filter(None, parts))

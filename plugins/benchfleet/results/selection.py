@@ -1,23 +1,28 @@
 """The answers about the trials that a filter selects. Each set of trials is read once, when first needed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Self
 
 import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
 from benchfleet.results.gates import Gate, sick_host_gate
-from benchfleet.results.reading import meanings, read_results, watched, with_declarations, with_stored
-from benchfleet.results.remarks import read_annotations, with_leads
+from benchfleet.results.reading import (
+    jobs_in_parts,
+    meanings,
+    read_results,
+    with_metrics,
+    with_watched_metrics,
+)
 from benchfleet.schema.metrics import (
     METRICS,
     PER_STEP_METRICS,
     SPEED_AND_ENERGY,
-    Metric,
     judged_metrics,
     own_metric,
 )
@@ -29,65 +34,84 @@ from benchfleet.stats.history.gate import Coverage, Threshold, coverage
 from benchfleet.stats.history.marks import Mark
 from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
 from benchfleet.stats.trials import as_text, prepare_trials
-from benchfleet.store.decisions import read_marks
+from benchfleet.store.decisions import read_annotations, read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.query import StoredNames, stored_names
+from benchfleet.store.warehouse.query import StoredNames, read_frame, stored_names
 from benchfleet.store.warehouse.schema import campaigns
+
+# A change can be placed two nights out, and shows first in the night after its cause.
+_LEAD_BEFORE, _LEAD_AFTER = timedelta(days=3), timedelta(days=2)
 
 
 @dataclass
 class Selection:
+    """The trials that a filter selects, with their comparisons, changes, sick hosts and gates."""
+
     warehouse: Warehouse
     store: Store
     wanted: Filter
     columns: Sequence[str]
-    _in_histories: list[str] = field(default_factory=list)
-    """The metrics that were asked for, and are not among `columns`."""
+    _asked_metrics: tuple[str, ...] = ()
+    """Those that `histories` has beyond `columns` and the declared ones."""
 
     @cached_property
     def stored_names(self) -> StoredNames:
+        """The names of the jobs' own metrics and of the declared ones, in the whole warehouse."""
         return stored_names(self.warehouse)
 
     @property
     def every_metric(self) -> list[str]:
+        """Every name that `--metric` takes."""
         return [*METRICS, *(own_metric(name).name for name in self.stored_names.own)]
 
     @cached_property
+    def accepted(self) -> list[Mark]:
+        """The changes that people have accepted."""
+        return read_marks(self.warehouse, "accepted")
+
+    @cached_property
     def trials(self) -> pd.DataFrame:
+        """The selected trials, without those that are set aside."""
         return read_results(self.warehouse, self.wanted, self.columns)
 
     @cached_property
     def histories(self) -> pd.DataFrame:
-        """The other hosts and earlier nights too. Hosts and `since` only choose among the answers."""
+        """The selected trials with their other hosts and earlier nights, prepared for the statistics.
+
+        A change is judged against those. The filter's hosts and `since` only choose among the answers.
+        """
         with self.warehouse.reading() as connection:
             wanted = self.wanted.with_peers_and_past(connection)
-        return self.as_histories(self.stored_trials(wanted))
-
-    def stored_trials(self, wanted: Filter) -> pd.DataFrame:
-        """Nothing in a row depends on another trial."""
         trials = read_results(self.warehouse, wanted, self.columns)
-        return with_stored(trials, self.warehouse, wanted, self._meant(self._in_histories), self.stored_names)
-
-    def as_histories(self, stored_trials: pd.DataFrame) -> pd.DataFrame:
-        trials = with_declarations(stored_trials, self._meant(self._in_histories), self.stored_names)
+        trials = self._with_metrics(trials, wanted, self._asked_metrics)
         if trials["started_at"].hasnans:  # Only a night in which nothing ran is dated by its campaign.
-            trials["campaign_started_at"] = self._campaign_starts.reindex(trials["campaign_id"]).array
+            with self.warehouse.reading() as connection:
+                starts = read_frame(connection, sa.select(campaigns.c.campaign_id, campaigns.c.started_at))
+            by_campaign = starts.set_index("campaign_id")["started_at"]
+            trials["campaign_started_at"] = by_campaign.reindex(trials["campaign_id"]).array
         return prepare_trials(trials, self.warehouse.unstable_pct)
 
-    @cached_property
-    def _campaign_starts(self) -> "pd.Series[Any]":
-        with self.warehouse.reading() as connection:
-            rows = connection.execute(sa.select(campaigns.c.campaign_id, campaigns.c.started_at))
-            return pd.to_datetime(pd.Series({row.campaign_id: row.started_at for row in rows}), utc=True)
+    def parts(self, metrics: Sequence[str] = ()) -> Iterator[Self]:
+        """Yields the selection a few jobs at a time, so that memory is bounded however large it is.
 
-    @cached_property
-    def _annotations(self) -> list[Annotation]:
-        return read_annotations(self.warehouse)
+        Each part's `histories` are read, with these metrics, while the caller works on the part before.
+        """
+        shared = {"stored_names": self.stored_names, "accepted": self.accepted}
 
-    @cached_property
-    def accepted(self) -> list[Mark]:
-        return read_marks(self.warehouse, "accepted")
+        def read(jobs: list[str]) -> Self:
+            part = replace(self, wanted=self.wanted.narrowed(job=jobs))
+            vars(part).update(shared)
+            part._histories_having(metrics)
+            return part
+
+        # Unlike an executor, this pool doesn't keep Ctrl-C waiting for a read.
+        with ThreadPool(1) as reader:
+            reads = (reader.apply_async(read, [jobs]) for jobs in jobs_in_parts(self.warehouse, self.wanted))
+            next_read = next(reads, None)
+            while next_read:
+                part, next_read = next_read.get(), next(reads, None)
+                yield part
 
     def compare(
         self,
@@ -104,9 +128,7 @@ class Selection:
     def trials_with(self, metrics: Sequence[str], usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
         """With the metrics asked for, or else the usual and the declared ones. Also those metrics' names."""
         judged_metrics(metrics, self.stored_names.own)
-        meant, stored = self._meant(metrics or usual), self.stored_names
-        trials = with_stored(self.trials, self.warehouse, self.wanted, meant, stored)
-        return self._chosen(with_declarations(trials, meant, stored), metrics, usual)
+        return self._chosen(self._with_metrics(self.trials, self.wanted, metrics or usual), metrics, usual)
 
     def histories_with(
         self, metrics: Sequence[str], usual: Sequence[str] = SPEED_AND_ENERGY
@@ -116,9 +138,9 @@ class Selection:
 
     def _histories_having(self, metrics: Sequence[str]) -> pd.DataFrame:
         judged_metrics(metrics, self.stored_names.own)
-        has_them = {*self._in_histories, *(METRICS.keys() & self.columns)}
-        if more := [name for name in metrics if name not in has_them]:
-            self._in_histories += more
+        already_read = {*self._asked_metrics, *(METRICS.keys() & self.columns)}
+        if more := tuple(name for name in metrics if name not in already_read):
+            self._asked_metrics += more
             vars(self).pop("histories", None)
         return self.histories
 
@@ -126,13 +148,9 @@ class Selection:
         return self.shown(self.every_change(metrics, least_pct))
 
     def every_change(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
-        return self.changes_in(self._histories_having(metrics), metrics, least_pct)
-
-    def changes_in(
-        self, histories: pd.DataFrame, metrics: Sequence[str] = (), least_pct: float = 1.0
-    ) -> list[Change]:
-        found = find_changes(*self._chosen(histories, metrics, SPEED_AND_ENERGY), self.accepted, least_pct)
-        return with_leads(found, self._annotations) if self._annotations else found
+        changes = find_changes(*self.histories_with(metrics), self.accepted, least_pct)
+        annotations = read_annotations(self.warehouse)
+        return [_with_annotations(change, annotations) for change in changes] if annotations else changes
 
     def shown(self, changes: Sequence[Change]) -> list[Change]:
         return [row for row in changes if self.shows(row.host, row.first_at)]
@@ -161,12 +179,11 @@ class Selection:
             hosts.isin([host for host in hosts.unique() if self.wanted.has_host(as_text(host))])
         ]
 
-    def _meant(self, names: Sequence[str]) -> list[Metric]:
-        """These and the declared ones."""
+    def _with_metrics(self, trials: pd.DataFrame, wanted: Filter, names: Sequence[str]) -> pd.DataFrame:
+        """Adds these metrics and the declared ones."""
         stored = self.stored_names
-        return list(
-            dict.fromkeys(one for name in (*names, *stored.declared) for one in meanings(name, stored))
-        )
+        metrics = dict.fromkeys(one for name in (*names, *stored.declared) for one in meanings(name, stored))
+        return with_metrics(trials, self.warehouse, wanted, list(metrics), stored)
 
     def _chosen(
         self, trials: pd.DataFrame, asked: Sequence[str], usual: Sequence[str]
@@ -176,7 +193,7 @@ class Selection:
             stand_ins = [new for name, new in PER_STEP_METRICS.items() if name in (*SPEED_AND_ENERGY, *usual)]
             by_step = trials.reindex(columns=["duration_s", *stand_ins])
             by_step = by_step[by_step["duration_s"].isna()]
-            return watched(trials, [*usual, *by_step.dropna(axis="columns", how="all").columns])
+            return with_watched_metrics(trials, [*usual, *by_step.dropna(axis="columns", how="all").columns])
         names = []
         for options in (meanings(name, self.stored_names) for name in asked):
             measured = (one for one in options if one.column in trials and trials[one.column].notna().any())
@@ -186,3 +203,13 @@ class Selection:
     def shows(self, host: str | None, at: datetime | None) -> bool:
         since = self.wanted.since
         return self.wanted.has_host(host) and (since is None or at is None or at >= since)
+
+
+def _with_annotations(change: Change, annotations: Sequence[Annotation]) -> Change:
+    """Returns the change with the annotations near it among its leads."""
+    leads = (
+        f"noted on {note.at:%Y-%m-%d}: {note.text}"
+        for note in annotations
+        if note.host in (None, change.host) and -_LEAD_AFTER <= change.first_at - note.at <= _LEAD_BEFORE
+    )
+    return replace(change, environment_changes=(*leads, *change.environment_changes))

@@ -84,6 +84,11 @@ def read_marks(warehouse: Warehouse, kind: Kind) -> list[Mark]:
     ]
 
 
+def read_annotations(warehouse: Warehouse) -> list[Annotation]:
+    """Returns the annotations that have not been undone, the oldest first."""
+    return sorted(read_decisions(warehouse, "annotations", Annotation).values(), key=lambda note: note.at)
+
+
 def synchronise(warehouse: Warehouse, store: Store, kinds: Iterable[Kind] = _MODELS) -> None:
     """Gives the warehouse and the store each the later versions that the other has."""
     try:

@@ -28,8 +28,6 @@ class WarehouseUnavailable(BenchfleetError):
 class Warehouse:
     engine: sa.Engine
     unstable_pct: float
-    cache: Path
-    """A folder on this machine for copies of its rows."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -47,7 +45,7 @@ class Warehouse:
             else:
                 raise ValueError
             engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args=options)
-            return cls(engine, settings.unstable_pct, settings.home / "cache/trials")
+            return cls(engine, settings.unstable_pct)
         except (sa.exc.ArgumentError, ValueError):
             raise BadInput(
                 "BENCHFLEET_WAREHOUSE: give sqlite:///FILE or postgresql://USER@HOST/NAME"

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC
 from itertools import islice
 from typing import Any, TypeVar
-from uuid import uuid4
 
 import sqlalchemy as sa
 
-from benchfleet.schema.measurement import Measurement, Result
+from benchfleet.schema.measurement import Declaration, Measurement, Result
 from benchfleet.schema.outcome import Outcome
 from benchfleet.stats.nights import MEASURED_SOURCE, node_set
 from benchfleet.store.warehouse import schema
@@ -22,12 +21,12 @@ from benchfleet.store.warehouse.histories import (
     note_renames,
     place_in_histories,
 )
-from benchfleet.store.warehouse.query import metric_rows
 from benchfleet.store.warehouse.rows import CASE_COLUMNS, SUMMARISED_COLUMNS, summaries
 from benchfleet.suite.base import digest
 
 Item = TypeVar("Item")
 _BATCH_TRIALS = 2000
+_UNDECLARED = Declaration()
 _SUMMARY_INPUTS = (*CASE_COLUMNS, *SUMMARISED_COLUMNS)
 # Its fields are read ten times faster than those of SQLAlchemy's rows.
 _Summarised = namedtuple("_Summarised", _SUMMARY_INPUTS)  # type: ignore[misc]
@@ -171,7 +170,7 @@ def _store_batch(
         for measurement, reasons_id in zip(changed, reasons_ids, strict=True)
     ]
     insert(connection, trials, rows)
-    insert(connection, schema.trial_metrics, [row for trial in changed for row in metric_rows(trial)])
+    insert(connection, schema.trial_metrics, [row for trial in changed for row in _metric_rows(trial)])
     for field, table in schema.DETAILS.items():
         details = [
             {"trial_id": measurement.trial_id, "position": position, **vars(detail)}
@@ -195,6 +194,15 @@ def _result_row(measurement: Measurement) -> dict[str, Any]:
         "history_id": key,
         "node_count": node_count,
     }
+
+
+def _metric_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
+    """Yields a trial's rows of `trial_metrics`: its job's own metrics, and what its suite declared."""
+    values, declared = measurement.metrics, measurement.declared_metrics
+    for name in {**values, **declared}:
+        flags = {"is_own": name in values, "is_declared": name in declared}
+        row = {"trial_id": measurement.trial_id, "name": name, "value": values.get(name)}
+        yield row | vars(declared.get(name, _UNDECLARED)) | flags
 
 
 def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -> list[str]:
@@ -253,15 +261,3 @@ def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float)
     ]
     connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
     insert(connection, table, rows)
-    note_new_version(connection, campaign_id)
-
-
-def note_new_version(connection: sa.Connection, campaign_id: str) -> None:
-    """It is random, so that no other warehouse, and no backup that is restored and goes on, can repeat it."""
-    summary, versions = schema.case_statistics.c, schema.job_versions
-    keys = summary.campaign_id, summary.suite, summary.job
-    jobs = sa.select(*keys, sa.func.sum(summary.trials), sa.literal(uuid4().hex)).group_by(*keys)
-    connection.execute(versions.delete().where(versions.c.campaign_id == campaign_id))
-    connection.execute(
-        versions.insert().from_select(list(versions.c), jobs.where(summary.campaign_id == campaign_id))
-    )

@@ -1,19 +1,20 @@
-"""Reading the warehouse: a user's own SQL, and small look-ups that need no DataFrame."""
+"""Reading the warehouse: a query as a DataFrame, a user's own SQL, and small look-ups."""
 
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.measurement import Declaration, Measurement
 from benchfleet.store.warehouse.connection import Warehouse, raise_if_interrupted
 from benchfleet.store.warehouse.schema import DETAILS, campaigns, trial_metrics, trials
 
-# MERGED query:
-# Reading the warehouse.
+if TYPE_CHECKING:  # `benchfleet sql` needs no pandas, which is slow to import.
+    import pandas as pd
 
+# As Python objects, a million rows would take several gigabytes.
+_ROWS_AT_ONCE = 4_000
 _ONLY_READS = "a query can only read; give one SELECT"
 # Any other pragma takes its argument as a value to set.
 _PRAGMAS_THAT_LOOK_UP = {
@@ -23,8 +24,27 @@ _PRAGMAS_THAT_LOOK_UP = {
 _PRAGMAS_THAT_ACT = {"incremental_vacuum", "optimize", "wal_checkpoint"}
 
 
+def read_frame(connection: sa.Connection, query: sa.Select[Any]) -> "pd.DataFrame":
+    """Returns a query's rows with the same types from either database: times in UTC, numbers as floats."""
+    import pandas as pd
+    import pyarrow as pa
+
+    types = {str: pa.string(), int: pa.float64(), float: pa.float64(), bool: pa.bool_()}
+    fields = pa.schema(
+        (name, types.get(column.type.python_type, pa.timestamp("us", "UTC")))
+        for name, column in query.selected_columns.items()
+    )
+    batches = [
+        pa.record_batch(list(zip(*rows, strict=True)), fields)
+        for rows in connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions()
+    ]
+    table = pa.Table.from_batches(batches) if batches else fields.empty_table()
+    frame: pd.DataFrame = table.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get, use_threads=False)
+    return frame
+
+
 def run_sql(warehouse: Warehouse, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
-    """A user's own query, which can only read: its column names and rows."""
+    """Returns the column names and rows of a user's own query, which can only read."""
     if "\0" in query or query != query.encode(errors="replace").decode():
         raise BadInput("the query is not UTF-8 text")
     with warehouse.reading() as connection:
@@ -65,28 +85,21 @@ def _require_rows(driver: Any, query: str) -> None:
         raise BadInput(_ONLY_READS)
 
 
-# MERGED suites:
-# Which suites the warehouse has anything of.
-
-
 def stored_suites(warehouse: Warehouse) -> set[str]:
-    """The empty name stands for trials with no suite, whether or not there are any."""
+    """Returns the suites that have trials or campaigns, and always the empty name, which stands for none."""
     first = sa.select(sa.func.min(trials.c.suite))
     with warehouse.reading() as connection:
-        found = {"", *connection.scalars(sa.select(campaigns.c.suite).distinct())}
+        suites = {"", *connection.scalars(sa.select(campaigns.c.suite).distinct())}
         # From one name to the next in the index: DISTINCT would read every trial.
         name = connection.scalar(first)
         while name is not None:
-            found.add(name)
+            suites.add(name)
             name = connection.scalar(first.where(trials.c.suite > name))
-    return found
-
-
-# MERGED gpu_faults:
-# The rows of `trial_gpus` in which a card said that something is wrong with it.
+    return suites
 
 
 def gpu_faults(warehouse: Warehouse) -> Sequence[Any]:
+    """Returns the rows of `trial_gpus` in which a card said that something is wrong with it."""
     gpus = DETAILS["gpus"].c
     is_bad = sa.or_(
         gpus.corrected_ecc_errors > 0,
@@ -101,26 +114,15 @@ def gpu_faults(warehouse: Warehouse) -> Sequence[Any]:
         return connection.execute(sa.select(*gpus).where(is_bad).order_by(gpus.trial_id, gpus.position)).all()
 
 
-# MERGED metric_rows:
-# Rows of `trial_metrics`: the jobs' own metrics, and what suites declared.
-
-_UNDECLARED = Declaration()
-
-
 class StoredNames(NamedTuple):
+    """The names of the metrics that jobs report themselves, and of those that suites declared."""
+
     own: list[str]
     declared: list[str]
 
 
-def metric_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
-    own, declared = measurement.metrics, measurement.declared_metrics
-    for name in {**own, **declared}:
-        flags = {"is_own": name in own, "is_declared": name in declared}
-        row = {"trial_id": measurement.trial_id, "name": name, "value": own.get(name)}
-        yield row | vars(declared.get(name, _UNDECLARED)) | flags
-
-
 def stored_names(warehouse: Warehouse) -> StoredNames:
+    """Returns the names in `trial_metrics`, sorted."""
     query = sa.select(trial_metrics.c.name, trial_metrics.c.is_own, trial_metrics.c.is_declared).distinct()
     with warehouse.reading() as connection:
         rows = connection.execute(query).all()
@@ -136,12 +138,14 @@ def rows_of_metric(
     columns: Collection[str],
     of_trials: Sequence[sa.ColumnElement[bool]],
 ) -> Sequence[Any]:
+    """Returns one metric's rows of `trial_metrics`, for the trials that meet the conditions."""
     query = sa.select(*(trial_metrics.c[column] for column in columns))
     query = query.join(trials, trials.c.trial_id == trial_metrics.c.trial_id)
     return connection.execute(query.where(trial_metrics.c.name == name, *of_trials)).all()
 
 
 def own_metrics_of(warehouse: Warehouse, trial_id: str) -> Sequence[Any]:
+    """Returns the rows of `trial_metrics` for what one trial's job reported itself, by name."""
     query = trial_metrics.select().where(trial_metrics.c.trial_id == trial_id, trial_metrics.c.is_own)
     with warehouse.reading() as connection:
         return connection.execute(query.order_by(trial_metrics.c.name)).all()
