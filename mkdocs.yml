@@ -57,6 +57,8 @@ nav:
       - every-metric.md
       - every-column.md
       - every-suite.md
+      - train.md
+      - queries.md
       - gauges.md
       - peaks.md
       - changelog.md

@@ -2,7 +2,11 @@
 
 import json
 import re
+import runpy
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +53,8 @@ def generated_pages() -> dict[str, str]:
         "every-metric.md": _metrics(),
         "every-column.md": [reference()],
         "every-suite.md": _shipped_suites(),
+        "train.md": _train_script(),
+        "queries.md": _example_queries(),
         "gauges.md": _gauges(),
         "peaks.md": _peaks(),
     }
@@ -160,6 +166,33 @@ def _shipped_suites() -> Iterator[str]:
         ]
         if rows:
             yield _table(("Variable", "Default", "Choices", "Meaning"), rows)
+
+
+def _train_script() -> Iterator[str]:
+    yield "# The built-in `train.py`"
+    catalogue = runpy.run_path(str(_INCLUDE / "workloads/trainer/catalogue.py"))
+    rows = [
+        [
+            *map(_code, (name, model.batch_size, model.optimizer, model.learning_rate)),
+            catalogue["THROUGHPUT_UNITS"][model.family],
+        ]
+        for name, model in catalogue["MODELS"].items()
+    ]
+    yield _table(("Model", "Default batch", "Optimiser", "Learning rate", "Unit"), rows)
+    usage = subprocess.check_output([sys.executable, _INCLUDE / "workloads/train.py", "--help"], text=True)
+    yield f"```\n{usage}```"
+
+
+def _example_queries() -> Iterator[str]:
+    yield "# Example queries"
+    yield "The files in `include/sql/`. [SQL and Python](warehouse.md) shows how to run them."
+    rows = [(f"`{path.stem}`", _leading_comment(path)) for path in sorted(_INCLUDE.glob("sql/*.sql"))]
+    yield _table(("Query", "Answers"), rows)
+
+
+def _leading_comment(sql_file: Path) -> str:
+    lines = takewhile(lambda line: line.startswith("--"), sql_file.read_text(encoding="utf-8").splitlines())
+    return " ".join(line.removeprefix("--").strip() for line in lines)
 
 
 def _gauges() -> Iterator[str]:
