@@ -19,8 +19,8 @@ def named(levels: list[Floats]) -> set[int]:
     nodes: set[int] = set()
     for figure in levels:
         machines = np.arange(NODES).repeat(figure.shape[1])
-        ordinary = among_other_machines(figure.ravel(), machines)
-        nodes.update(machines[figure.ravel() - ordinary.levels > ordinary.margins].tolist())
+        tolerance = among_other_machines(figure.ravel(), machines)
+        nodes.update(machines[figure.ravel() - tolerance.levels > tolerance.margins].tolist())
     return nodes
 
 

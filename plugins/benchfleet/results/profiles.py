@@ -16,7 +16,10 @@ Span = dict[str, Any]
 
 @dataclass
 class Profile:
-    """Everything is per step. On a GPU, an operator's time is that of the kernels that it launched."""
+    """The time that each operator and kernel takes in one step, and how often each is called.
+
+    On a GPU, an operator's time is that of the kernels that it launched.
+    """
 
     is_on_gpu: bool
     operators_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -27,10 +30,12 @@ class Profile:
 
     @property
     def busy_s(self) -> float:
+        """The time in a step during which any operator, or on a GPU any kernel, ran."""
         return sum(self.operators_s.values())
 
 
 def profile_of(trace: dict[str, Any], steps: int) -> Profile:
+    """Returns the profile of a Chrome trace that PyTorch wrote of so many steps."""
     spans = [event for event in trace["traceEvents"] if event.get("ph") == "X"]
     operators = [span for span in spans if span.get("cat") == "cpu_op"]
     names: dict[Any, Any] = {span["args"].get("External id"): span["name"] for span in operators}
@@ -56,7 +61,10 @@ def _communicates(span: Span) -> bool:
 
 
 def _exposed(kernels: Sequence[Span]) -> Iterator[tuple[Span, float]]:
-    """Streams overlap. Each moment counts once, and for communication only if nothing else ran then."""
+    """Yields kernels with their microseconds, so that each moment counts once although streams overlap.
+
+    A moment counts for communication only if nothing else ran then.
+    """
     edges = sorted((at, n) for n, span in enumerate(kernels) for at in (span["ts"], span["ts"] + span["dur"]))
     running: set[int] = set()
     for (at_us, n), (next_us, _) in pairwise(edges):
@@ -66,7 +74,7 @@ def _exposed(kernels: Sequence[Span]) -> Iterator[tuple[Span, float]]:
 
 
 def _own_times(operators: Sequence[Span]) -> Iterator[tuple[Span, float]]:
-    """Without the time of the operators that each calls."""
+    """Yields operators with microseconds that add up to each one's time without the operators it calls."""
     open_by_thread: dict[Any, list[Span]] = defaultdict(list)
     for span in sorted(operators, key=lambda span: (span["ts"], -span["dur"])):
         callers = open_by_thread[span["tid"]]

@@ -14,13 +14,18 @@ _LOCAL = "file://"
 
 @dataclass(frozen=True)
 class RawFiles:
+    """The folder of one trial in the store."""
+
     store: Store
     key: str
     trial_id: str
 
     @classmethod
     def of(cls, store: Store, trial: Any) -> Self:
-        """`raw_uri` is not followed: the store may have moved, and a row must not lead outside it."""
+        """Returns the folder of a row of `results`.
+
+        `raw_uri` is not followed: the store may have moved, and a row must not lead outside it.
+        """
         imported = f"imports/trials/{trial.trial_id}"
         is_imported = (trial.raw_uri or "").endswith(imported)
         return cls(
@@ -28,14 +33,15 @@ class RawFiles:
         )
 
     def of_node(self, rank: int) -> Self:
+        """Returns the folder of the trial's node of this rank. That of rank 0 is the trial's own."""
         return replace(self, key=f"{self.key}/{node_folder(rank)}".removesuffix("/"))
 
     def names(self) -> list[str]:
-        """Not those in `files/` and `nodes/`, which the measurement lists."""
+        """Returns the names of its files, without `files/` and `nodes/`, which the measurement lists."""
         return [name for name in self.store.children(self.key) if name not in ("files", NODES_FOLDER)]
 
     def why_missing(self, raw_uri: str | None) -> str | None:
-        """What to say of a trial that was stored at `raw_uri`, if this store has none of its files."""
+        """Returns where to find a trial that was stored at `raw_uri`, if this store has none of its files."""
         if not raw_uri or self.store.children(self.key):
             return None
         return (
@@ -44,7 +50,7 @@ class RawFiles:
         )
 
     def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """Raises FileNotFoundError for anything but a file inside the store."""
+        """Opens one of its files. Raises FileNotFoundError for anything but a file inside the store."""
         key = f"{self.key}/{name}"
         if ".." in key.split("/") or "\0" in key:
             raise FileNotFoundError(name)
@@ -56,10 +62,12 @@ class RawFiles:
         return self.store.open(key)
 
     def measurement(self) -> Measurement:
+        """Reads its measurement.json."""
         with self.open(MEASUREMENT_FILE) as file:
             return decode(file.read(), MEASUREMENT_FILE)
 
     def tail(self, name: str, most_bytes: int) -> str:
+        """Returns the end of a text file, from the start of a line where there is one."""
         with self.open(name) as file:
             start = file.seek(max(0, file.seek(0, 2) - most_bytes))
             text = file.read().decode(errors="replace")

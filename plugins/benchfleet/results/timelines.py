@@ -28,19 +28,25 @@ from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.schema import DETAILS
 from benchfleet.trial.probe.reading import step_series
 
-# MERGED timelines:
-# A trial's readings over time, whole, or thinned in bounded memory so that every peak and dip survives.
-
 QUANTITIES = ("power_w", "temp_c", "util_pct", "throughput")
 MOST_BUCKETS = 600
 _ROWS_AT_ONCE = 131_072
 # Over less, a rate shows mostly when its counter happened to tick.
 _SHORTEST_RATE_S = 0.2
+_STEP_QUANTITIES = ("time_s", "loss", "memory_bytes", "gpu_allocated_bytes")
+_MOST_MARKED_REPORTS = 200
+
+_Point = tuple[int, float, str | None]
+"""A step's number, a value, and why rates leave that step out."""
 
 
 @dataclass
 class Line:
-    """Keeps the lowest and highest reading in each bucket of time, or every reading without buckets."""
+    """One quantity of one device over time.
+
+    When it grows long, it keeps only the lowest and the highest reading in each bucket of time, so its memory
+    is bounded. With `most_buckets` of None, it keeps every reading.
+    """
 
     most_buckets: int | None = MOST_BUCKETS
     t_s: Floats = field(default_factory=lambda: np.empty(0))
@@ -48,9 +54,10 @@ class Line:
     is_thinned: bool = False
 
     def add(self, t_s: Any, values: Any) -> None:
-        known = np.isfinite(np.asarray(values, dtype=float))
-        self.t_s = np.append(self.t_s, np.asarray(t_s)[known])
-        self.values = np.append(self.values, np.asarray(values)[known])
+        """Appends the readings that are finite, and thins the line if it has grown too long."""
+        is_finite = np.isfinite(np.asarray(values, dtype=float))
+        self.t_s = np.append(self.t_s, np.asarray(t_s)[is_finite])
+        self.values = np.append(self.values, np.asarray(values)[is_finite])
         if self.most_buckets and len(self.t_s) > 2 * self.most_buckets:
             # With a power of two, each later, wider bucket is made of whole earlier ones.
             width_s = 2.0 ** math.ceil(math.log2(max(np.ptp(self.t_s), 1e-3) / self.most_buckets))
@@ -60,7 +67,7 @@ class Line:
 
 
 Lines = dict[tuple[str, str], Line]
-"""By the quantity, and by whose it is."""
+"""A trial's lines, by their quantity and their device."""
 
 
 def read_lines(
@@ -69,7 +76,10 @@ def read_lines(
     most_buckets: int | None = MOST_BUCKETS,
     damaged: list[str] | None = None,
 ) -> Lines:
-    """A file that can't be read raises, unless there is a list of the `damaged` to name it in."""
+    """Returns the power, temperature, utilisation and throughput in one node's sample files.
+
+    A file that can't be read raises DamagedFile, unless there is a list of the `damaged` to name it in.
+    """
     table, names = DETAILS["phases"], raw.names()
     with warehouse.reading() as connection:
         query = table.select().where(table.c.trial_id == raw.trial_id).order_by(table.c.position)
@@ -94,7 +104,7 @@ def read_lines(
 
 
 def lines_of_all_nodes(warehouse: Warehouse, raw: RawFiles, trial: Any) -> Lines:
-    """Every reading. Where there are several nodes, a device's name starts with its node's."""
+    """Returns every reading of a trial. With several nodes, a device's name starts with its node's."""
     nodes = trial.nodes.split(",")
     return {
         (quantity, f"{node}: {device}" if len(nodes) > 1 else device): line
@@ -104,6 +114,7 @@ def lines_of_all_nodes(warehouse: Warehouse, raw: RawFiles, trial: Any) -> Lines
 
 
 def gpu_lines(file: IO[bytes], most_buckets: int | None = MOST_BUCKETS) -> Lines:
+    """Returns each GPU's power, temperature and utilisation, from its Parquet file of samples."""
     lines: Lines = {}
     quantities = ("power_w", "temp_c", "util_pct")
     for batch in _batches(file, ["t_s", "gpu_index", *quantities]):
@@ -116,6 +127,7 @@ def gpu_lines(file: IO[bytes], most_buckets: int | None = MOST_BUCKETS) -> Lines
 
 
 def host_lines(file: IO[bytes], most_buckets: int | None = MOST_BUCKETS) -> Lines:
+    """Returns the CPUs' power and utilisation, which follow from the counters in the host's samples."""
     power, busy = Line(most_buckets), Line(most_buckets)
     for batch in _batches(file, ["t_s", "cpu_energy_j", "cpu_busy_s", "cpu_total_s"], overlap=True):
         moves = batch.diff()
@@ -127,7 +139,7 @@ def host_lines(file: IO[bytes], most_buckets: int | None = MOST_BUCKETS) -> Line
 
 
 def job_lines(file: IO[bytes], phases: Sequence[Any], most_buckets: int | None = MOST_BUCKETS) -> Lines:
-    """The job's own figures; else its samples between reports of one phase; else each phase's mean."""
+    """Returns the throughput as the job reported it, or else from its counts of samples, or else by phase."""
     reported, counted, by_phase = Line(most_buckets), Line(most_buckets), Line(most_buckets)
     starts_s = np.array([phase.start_s for phase in phases])
     for batch in _batches(file, ["t_s", "throughput", "samples"], overlap=True):
@@ -146,23 +158,16 @@ def job_lines(file: IO[bytes], phases: Sequence[Any], most_buckets: int | None =
 
 
 def _batches(file: IO[bytes], columns: list[str], overlap: bool = False) -> Iterator[pd.DataFrame]:
-    """With `overlap`, each starts with the last row of the one before, so that no difference is lost."""
+    """Yields a Parquet file's rows in frames of bounded size.
+
+    With `overlap`, each starts with the last row of the one before, so that no difference is lost.
+    """
     rows = None
     with pq.ParquetFile(file, pre_buffer=False) as parquet:
         for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
             new = batch.to_pandas(use_threads=False)
             rows = pd.concat([rows[-1:], new], ignore_index=True) if overlap and rows is not None else new
             yield rows
-
-
-# MERGED step_series:
-# A trial's step times, losses and memory over its steps, from the probe's log or else from its reports.
-
-STEP_QUANTITIES = ("time_s", "loss", "memory_bytes", "gpu_allocated_bytes")
-_MOST_MARKED_REPORTS = 200
-
-_Point = tuple[int, float, str | None]
-"""A step's number, a value, and why rates leave that step out."""
 
 
 @dataclass(frozen=True)
@@ -179,56 +184,58 @@ class StepSeries:
 
 @dataclass
 class TrialSteps:
+    """A trial's step times, losses and memory over its steps, and the files that could not be read."""
+
     series: dict[str, StepSeries] = field(default_factory=dict)
-    """By the names in QUANTITIES. One that is known at no step is missing."""
+    """By quantity. One that is known at no step is missing."""
     problems: list[str] = field(default_factory=list)
     """Why a file that the trial wrote gave nothing."""
 
 
 def read_steps(raw: RawFiles) -> TrialSteps:
-    """The job's own reports give only what the probe's log lacks."""
-    found, names = TrialSteps(), raw.names()
+    """Returns a trial's series from the probe's log. The job's own reports give what that log lacks."""
+    steps, names = TrialSteps(), raw.names()
     if RECORD_FILE not in names:
-        return found
+        return steps
     with raw.open(RECORD_FILE) as file:
         record = decode_as(Record, file.read(), RECORD_FILE)
-    files = ((PROBE_FILE, record.probe_sha256, _probed), (EVENTS_FILE, record.events_sha256, _reported))
+    files = (
+        (PROBE_FILE, record.probe_sha256, _series_of_probe),
+        (EVENTS_FILE, record.events_sha256, _series_of_reports),
+    )
     for name, sha256, read in files:
-        if sha256 is None or found.series.keys() >= {"time_s", "loss"}:
+        if sha256 is None or steps.series.keys() >= {"time_s", "loss"}:
             continue
         if name not in names:
-            found.problems.append(f"{name} is no longer in the store")
+            steps.problems.append(f"{name} is no longer in the store")
             continue
         try:
-            found.series = read(_checked_lines(raw, name, sha256)) | found.series
+            steps.series = read(_checked_lines(raw, name, sha256)) | steps.series
         except (OSError, ValueError, KeyError, TypeError) as error:
-            found.problems.append(f"{name} can't be read: {str(error).splitlines()[0]}")
+            steps.problems.append(f"{name} can't be read: {str(error).splitlines()[0]}")
         if name == EVENTS_FILE and record.heard.events_are_cut:
-            found.problems.append(f"{name} has only the job's first reports")
-    return found
+            steps.problems.append(f"{name} has only the job's first reports")
+    return steps
 
 
 def _checked_lines(raw: RawFiles, name: str, sha256: str) -> Iterator[str]:
-    """A file that was cut between two lines would otherwise look like that of a shorter run."""
-    digest = hashlib.sha256()
+    """Yields a file's lines if its checksum is right. A cut file would look like a shorter run's."""
     with raw.open(name) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-        if digest.hexdigest() != sha256:
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:  # type: ignore[arg-type]
             raise ValueError("it is damaged, as its checksum differs")
         file.seek(0)
         yield from (line.decode() for line in file)
 
 
-def _probed(lines: Iterable[str]) -> dict[str, StepSeries]:
+def _series_of_probe(lines: Iterable[str]) -> dict[str, StepSeries]:
     points = step_series(lines)
     most_steps = max((point.steps for point in points), default=1)
     remark = f"A point stands for up to {most_steps:,} steps." if most_steps > 1 else ""
     return {
-        quantity: _series(known, remark)
-        for quantity in STEP_QUANTITIES
+        quantity: _series(known_points, remark)
+        for quantity in _STEP_QUANTITIES
         if (
-            known := [
+            known_points := [
                 (point.number, value, point.left_out)
                 for point in points
                 if _is_known(quantity, value := getattr(point, quantity))
@@ -237,8 +244,11 @@ def _probed(lines: Iterable[str]) -> dict[str, StepSeries]:
     }
 
 
-def _reported(lines: Iterable[str]) -> dict[str, StepSeries]:
-    """Of the first rank that reports a step. Where its numbers start again, as in each epoch, these go on."""
+def _series_of_reports(lines: Iterable[str]) -> dict[str, StepSeries]:
+    """Returns the step times and losses of the first rank that reports a step.
+
+    Where its step numbers start again, as in each epoch, the series counts on.
+    """
     points: dict[str, list[_Point]] = {"time_s": [], "loss": []}
     phase, rank, last_step, earlier_steps = None, None, None, 0
     for _, _, event in map(json.loads, lines):
@@ -246,17 +256,19 @@ def _reported(lines: Iterable[str]) -> dict[str, StepSeries]:
             continue
         phase, step = event.get("phase") or phase, event.get("step")
         values = {"time_s": event.get("step_time_s"), "loss": event.get("loss")}
-        known = {quantity: value for quantity, value in values.items() if _is_known(quantity, value)}
-        if step is None or not known or phase == "evaluation":
+        reported = {quantity: value for quantity, value in values.items() if _is_known(quantity, value)}
+        if step is None or not reported or phase == "evaluation":
             continue
         if last_step is None:
             rank = event.get("rank")
         elif step < last_step:
             earlier_steps += last_step + (step == 0)
         last_step = step
-        for quantity, value in known.items():
+        for quantity, value in reported.items():
             points[quantity].append((earlier_steps + step, value, "warm-up" if phase == "warmup" else None))
-    return {quantity: _thinned(own) for quantity, own in points.items() if own}
+    return {
+        quantity: _thinned(reported_points) for quantity, reported_points in points.items() if reported_points
+    }
 
 
 def _is_known(quantity: str, value: float | None) -> bool:

@@ -24,13 +24,13 @@ from benchfleet.store.warehouse.query import gpu_faults, rows_of_metric
 from benchfleet.suite.base import Config, Scalar, case_name
 from benchfleet.suite.files import read_block
 
-# MERGED references:
-# The files in `include/references/`: what a sound card of one model achieves. `vet` reads them.
-
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_COLUMNS = [field.name for field in fields(Vetted) if field.name != "night"]
 
 
 class ReferenceCase(Config):
+    """The figures that a sound card achieves in one case."""
+
     job: str
     parameters: dict[str, Scalar] = {}
     """All of `results.parameters`, but `gpu`, `gpu_count` and the timeout variables."""
@@ -51,6 +51,8 @@ class ReferenceCase(Config):
 
 
 class Reference(Config):
+    """A file in `include/references/`: what a sound card of one model achieves in one suite."""
+
     gpu_name: str
     """As in `results`."""
     suite: str = "health"
@@ -60,8 +62,8 @@ class Reference(Config):
 
 
 def read_references(include: Path) -> list[Reference]:
-    """A project's file replaces the shipped one for the same model and suite."""
-    found: dict[tuple[str, str], Reference] = {}
+    """Returns the shipped references and the project's, which replace those for the same model and suite."""
+    references: dict[tuple[str, str], Reference] = {}
     for folder in (SHIPPED / "include/references", include / "references"):
         paths: dict[tuple[str, str], Path] = {}
         for path in sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml")):
@@ -69,12 +71,15 @@ def read_references(include: Path) -> list[Reference]:
             key = reference.gpu_name, reference.suite
             if paths.setdefault(key, path) != path:
                 raise BadInput(f"{path} and {paths[key]} are both for {key[1]} on {key[0]}; remove one")
-            found[key] = reference
-    return list(found.values())
+            references[key] = reference
+    return list(references.values())
 
 
-def standard_in(references: Sequence[Reference], night: Any, metric: Metric) -> Standard | None:
-    """For a row of `card_nights`. A card that was asked to run at another power or clock has none."""
+def _reference_standard(references: Sequence[Reference], night: Any, metric: Metric) -> Standard | None:
+    """Returns the reference for a card's night, if there is one.
+
+    A card that was asked to run at another power or clock has none.
+    """
     if not json_object(night.tuning).keys().isdisjoint(("gpu_power_limit_w", "gpu_clocks_mhz")):
         return None
     for reference in references:
@@ -89,14 +94,10 @@ def standard_in(references: Sequence[Reference], night: Any, metric: Metric) -> 
     return None
 
 
-# MERGED vetting:
-# `vet`: which figures of the stored trials are judged, and what their cards said of themselves.
-
-_COLUMNS = [field.name for field in fields(Vetted) if field.name != "night"]
-
-
 @dataclass(frozen=True)
 class Fault:
+    """A fault that a GPU reported of itself, such as an ECC error or a narrow PCIe link."""
+
     uuid: str
     words: str
     is_of_memory: bool
@@ -105,29 +106,34 @@ class Fault:
 
 @dataclass(frozen=True)
 class Vetting:
-    found: list[tuple[Vetted, list[Fault]]]
+    """The answer of `vet`: each judged figure, with the faults that its GPUs reported that night."""
+
+    judged: list[tuple[Vetted, list[Fault]]]
 
     def rows(self) -> Rows:
+        """Returns the rows that the command prints."""
         values = [
             [
                 *(getattr(row, name) for name in _COLUMNS),
                 "; ".join(_named(row, fault) for fault in faults) or None,
             ]
-            for row, faults in self.found
+            for row, faults in self.judged
         ]
         return Rows([*_COLUMNS, "faults"], values)
 
     def faults_in_words(self, only_of_memory: bool = False) -> list[str]:
+        """Returns a line for each distinct fault."""
         lines = (
             f"{_machine(row)} ({fault.uuid}): {fault.words}"
-            for row, faults in self.found
+            for row, faults in self.judged
             for fault in faults
             if fault.is_of_memory or not only_of_memory
         )
         return list(dict.fromkeys(lines))
 
     def gate(self) -> Gate:
-        rows = [row for row, _ in self.found]
+        """Returns the gate of `vet --fail`, which a slow card or one with bad memory fails."""
+        rows = [row for row, _ in self.judged]
         slow = [
             f"{_place(row)} is {row.ratio:.3f} of {row.expected:.5g}, past {row.ratio_limit:.3f}"
             for row in rows
@@ -138,23 +144,28 @@ class Vetting:
 
 
 def vetting(selection: Selection, references: Sequence[Reference], metrics: Sequence[str] = ()) -> Vetting:
-    """The slow come first, then the unjudged."""
-    found = [
+    """Judges the selected trials' cards. The slow come first, then the unjudged."""
+    rows = [
         row
-        for trials, metric in _figures(selection, metrics)
-        for row in vet(trials, metric, _of_cards(selection, metric), partial(standard_in, references))
+        for trials, metric in _trials_by_metric(selection, metrics)
+        for row in vet(
+            trials, metric, _figures_of_cards(selection, metric), partial(_reference_standard, references)
+        )
         if selection.shows(row.host, row.measured_at)
     ]
     order = ("slow", "unjudged", "normal")
-    found.sort(
+    rows.sort(
         key=lambda r: (order.index(r.outcome), r.host or "", r.node or "", r.job, r.metric, r.gpu or "")
     )
     faults = _faults(selection)
-    return Vetting([(row, [f for f in faults[row.night, row.node] if _is_of(row, f)]) for row in found])
+    return Vetting([(row, [f for f in faults[row.night, row.node] if _is_of(row, f)]) for row in rows])
 
 
-def _figures(selection: Selection, asked: Sequence[str]) -> Iterator[tuple[pd.DataFrame, Metric]]:
-    """Unless others are asked for: throughput and what the suite declares, or else the duration."""
+def _trials_by_metric(selection: Selection, asked: Sequence[str]) -> Iterator[tuple[pd.DataFrame, Metric]]:
+    """Yields each metric to judge, with the trials that are judged on it.
+
+    Unless others are asked for, they are throughput and what the suite declares, or else the time.
+    """
     trials, names = selection.histories_with(asked, usual=["throughput"])
     is_judged = pd.Series(False, trials.index)
     for metric in map(metric_named, names):
@@ -165,17 +176,17 @@ def _figures(selection: Selection, asked: Sequence[str]) -> Iterator[tuple[pd.Da
             .transform("any")
         )
         ways = trials.get(fact_column(metric, "better"), pd.Series(None, trials.index)).astype(object)
-        for way, own in trials[has_it].groupby(ways.fillna("")):
+        for way, directed in trials[has_it].groupby(ways.fillna("")):
             better: Any = metric.better or way or None
             if better or asked:
-                is_judged[own.index] = True
-                yield own, replace(metric, better=better)
+                is_judged[directed.index] = True
+                yield directed, replace(metric, better=better)
     if not asked and not is_judged.all():
         yield selection.histories[~is_judged], metric_named("duration_s")
 
 
-def _of_cards(selection: Selection, metric: Metric) -> pd.DataFrame:
-    """A job that uses several GPUs can give each one's figure as NAME_gpu0, NAME_gpu1 and so on."""
+def _figures_of_cards(selection: Selection, metric: Metric) -> pd.DataFrame:
+    """Returns the figures that jobs with several GPUs gave for each, as NAME_gpu0, NAME_gpu1 and so on."""
     pattern = re.compile(re.escape(metric.label if metric.is_own else metric.name) + r"_gpu(\d{1,4})")
     with selection.warehouse.reading() as connection:
         conditions = selection.wanted.with_peers_and_past(connection).conditions(connection)
@@ -190,18 +201,18 @@ def _of_cards(selection: Selection, metric: Metric) -> pd.DataFrame:
 
 
 def _faults(selection: Selection) -> dict[tuple[int, str | None], list[Fault]]:
-    """By night and node."""
+    """Returns the faults that GPUs reported, by night and node."""
     cards, trials = gpu_faults(selection.warehouse), selection.histories
-    own = trials[trials["trial_id"].isin({card.trial_id for card in cards})]
+    with_faults = trials[trials["trial_id"].isin({card.trial_id for card in cards})]
     places = {
         row[0]: (row[1], as_text(row[2]))
-        for row in own[["trial_id", "night", "nodes"]].to_numpy(dtype=object)
+        for row in with_faults[["trial_id", "night", "nodes"]].to_numpy(dtype=object)
     }
-    found: dict[tuple[int, str | None], list[Fault]] = defaultdict(list)
+    faults: dict[tuple[int, str | None], list[Fault]] = defaultdict(list)
     for card in (card for card in cards if card.trial_id in places):
-        known = found[places[card.trial_id]]
-        known += [fault for fault in _faults_of(card) if fault not in known]
-    return found
+        listed = faults[places[card.trial_id]]
+        listed += [fault for fault in _faults_of(card) if fault not in listed]
+    return faults
 
 
 def _faults_of(card: Any) -> Iterator[Fault]:

@@ -25,31 +25,47 @@ from benchfleet.trial.probe.inside.steady import steady_state
 from benchfleet.trial.probe.inside.steps import Step, mean_per_step, weighted_quantile
 from benchfleet.trial.probe.reading import Rank, parse_ranks
 
-# MERGED side:
-# One of the two trials, with whatever its raw files still have.
-
 _UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error)
+_ENVIRONMENT_COLUMNS = (
+    *("host", "nodes", "gpu_name", "gpu_count", "cpu_name", "driver_version", "cuda_version", "kernel"),
+    *("python_version", "framework_version", "image_digest", "gpu_power_limit_w", "gpu_clocks_mhz"),
+    "batch_size",
+)
+_LEAST_ON_GPU = 0.02
+"""The share of a step that stands out on a GPU, which takes the same time for the same kernels."""
+_LEAST_ON_HOST = 0.15
+"""The share that stands out on a host, where two processes of one script can differ by a tenth."""
+_LEAST_WAIT, _LEAST_CLOCK_CHANGE = 0.05, 0.1
+_TF32_APPLIES_TO = {"tf32_matmul": ("mm", "attention"), "tf32_convolution": ("conv",)}
+TIMED_KINDS = ("data", "step", "operator", COMMUNICATION, "gpu_idle", "host", "kernel", "startup", "phase")
+"""The kinds of row whose `before` and `after` are in seconds."""
+COLUMNS = ("kind", "name", "before", "after", "share_pct")
+Row = tuple[str, str, object, object, float | None]
 
 
 @dataclass
 class TrialEvidence:
+    """One of the two trials that `why` compares, with what its raw files still say of its steps."""
+
     trial: Measurement
     rank: Rank | None = None
-    """The first, which is the one that is profiled."""
+    """The probe's log of the first rank, which is the one that is profiled."""
     steady: Sequence[Step] = field(default_factory=list)
     profile: Profile | None = None
     clock_mhz: float | None = None
-    """Of the slowest GPU in the steady steps. A trial's mean would mostly tell how long it took to start."""
+    """The slowest GPU's mean clock in the steady steps. The whole trial's would mostly reflect start-up."""
     why_no_files: str | None = None
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
+        """Reads the trial that `benchfleet measure` left in a folder."""
         if not (path := folder / MEASUREMENT_FILE).is_file():
             raise BadInput(f"{folder} has no {MEASUREMENT_FILE}; give the --out of `benchfleet measure`")
         return cls._read(decode(path.read_bytes(), str(path)), lambda name: (folder / name).open("rb"))
 
     @classmethod
     def in_warehouse(cls, results: Results, trial_id: str) -> Self:
+        """Reads a stored trial. If the store lacks its files, it has only its row of `results`."""
         with results.warehouse.reading() as connection:
             row = connection.execute(trials.select().where(trials.c.trial_id == trial_id)).first()
         if row is None:
@@ -86,6 +102,7 @@ class TrialEvidence:
 
     @property
     def step_s(self) -> float | None:
+        """The mean time of a steady step, or without the probe's log the stored median."""
         return (
             mean_per_step(self.steady, lambda step: step.time_s)
             if self.steady
@@ -94,11 +111,12 @@ class TrialEvidence:
 
     @property
     def wait_s(self) -> float:
+        """The time that a step waits for data."""
         return (self.trial.data_wait_pct or 0) / 100 * (self.step_s or 0)
 
     @property
     def stalls_s(self) -> float:
-        """What a minority of slow steps adds to the mean, apart from waiting for data."""
+        """The time that a minority of slow steps adds to the mean step, apart from waiting for data."""
         if not self.steady:
             return 0
         usual_s = weighted_quantile(((step.time_s - step.wait_s, step.steps) for step in self.steady), 0.5)
@@ -106,62 +124,46 @@ class TrialEvidence:
 
     @property
     def command(self) -> list[str]:
-        """Without the trial's own id, which is in the paths of its folder."""
+        """The job's command, without the trial's own id, which is in the paths of its folder."""
         return [
             word.replace(self.trial.trial_id, "TRIAL") for word in self.trial.environment.get("command", ())
         ]
 
     @property
-    def doubts(self) -> set[str]:
+    def finding_codes(self) -> set[str]:
+        """The codes of the findings that made the trial suspect or rejected."""
         return {finding.code for finding in self.trial.findings if finding.verdict != "trusted"}
 
     @property
-    def surroundings(self) -> dict[str, object]:
-        """Everything that was recorded of what it ran on, and with."""
-        trial, found = self.trial, {}
-        for name in _SURROUNDINGS:
-            found[name] = getattr(trial, name)
+    def environment(self) -> dict[str, object]:
+        """The recorded hardware, software, parameters and settings, by name."""
+        trial, recorded = self.trial, {}
+        for name in _ENVIRONMENT_COLUMNS:
+            recorded[name] = getattr(trial, name)
         for name in ("parameters", "commits", "tuning"):
-            found |= {
+            recorded |= {
                 f"{name}.{key}": value for key, value in json.loads(getattr(trial, name) or "{}").items()
             }
         for venv, listed in trial.environment.get("packages", {}).items():
-            found |= {f"{venv}.{package}": version for package, version in listed.items()}
+            recorded |= {f"{venv}.{package}": version for package, version in listed.items()}
         if self.rank:
-            found |= self.rank.settings | {"loader_workers": self.rank.loader and self.rank.loader.workers}
-        return found
+            recorded |= self.rank.settings | {"loader_workers": self.rank.loader and self.rank.loader.workers}
+        return recorded
 
 
-_SURROUNDINGS = (
-    "host",
-    "nodes",
-    "gpu_name",
-    "gpu_count",
-    "cpu_name",
-    "driver_version",
-    "cuda_version",
-    "kernel",
-    "python_version",
-    "framework_version",
-    "image_digest",
-    "gpu_power_limit_w",
-    "gpu_clocks_mhz",
-    "batch_size",
-)
+@dataclass(frozen=True)
+class Explanation:
+    """The answer of `why`: a sentence, the ranked rows, and what could not be looked at."""
+
+    summary: str
+    rows: list[Row]
+    """Causes with their shares of the difference, the largest first. Then leads, which have no share."""
+    missing: list[str]
 
 
-# MERGED steps:
-# What explains the difference between two trials' steady steps.
+class _Cause(NamedTuple):
+    """Something that differs between the two trials."""
 
-LEAST_ON_GPU = 0.02
-"""Of a step. A GPU takes the same time for the same kernels, to well within this."""
-LEAST_ON_HOST = 0.15
-"""Two processes of one script can differ by a tenth in what their host does."""
-_LEAST_WAIT, _LEAST_CLOCK_CHANGE = 0.05, 0.1
-_TF32_APPLIES_TO = {"tf32_matmul": ("mm", "attention"), "tf32_convolution": ("conv",)}
-
-
-class Cause(NamedTuple):
     kind: str
     name: str
     before: object
@@ -170,52 +172,105 @@ class Cause(NamedTuple):
     """How much longer it made the second trial. None for a lead whose cost isn't known."""
 
 
-def _timed(kind: str, name: str, before_s: float, after_s: float) -> Cause:
-    return Cause(kind, name, before_s, after_s, after_s - before_s)
+def sides_of_change(results: Results, change_id: str, among: Filter) -> tuple[TrialEvidence, TrialEvidence]:
+    """Returns a trial from before a change, and one from after it."""
+    _, (before, after) = trials_around(results.select(among), change_id)
+    return TrialEvidence.in_warehouse(results, before), TrialEvidence.in_warehouse(results, after)
 
 
-def step_causes(a: TrialEvidence, b: TrialEvidence, step_s: tuple[float, float]) -> Iterator[Cause]:
-    """Those that stand out from the noise. Their costs are per step."""
+def explain(a: TrialEvidence, b: TrialEvidence) -> Explanation:
+    """Returns the causes of the difference in time from trial `a` to trial `b`, ranked by their shares.
+
+    It explains the whole job's duration, or a steady step's if the probe stopped either trial.
+    """
+    step_s = (a.step_s, b.step_s) if a.step_s and b.step_s else None
+    causes = list(_step_causes(a, b, step_s)) if step_s else []
+    if step_s and (a.trial.stopped_when_measured or b.trial.stopped_when_measured or not b.trial.steps):
+        what, (before_s, after_s) = "A steady step", step_s
+    elif a.trial.duration_s and b.trial.duration_s:
+        what, before_s, after_s = "The job", a.trial.duration_s, b.trial.duration_s
+        causes = [cause._replace(cost_s=(cause.cost_s or 0) * (b.trial.steps or 0)) for cause in causes]
+        causes += _run_causes(a, b, min(before_s, after_s))
+    else:
+        raise BadInput("one of the trials has no duration and no step time; choose trials that ran")
+    difference_s = after_s - before_s
+    shares_pct = [100 * (cause.cost_s or 0) / difference_s if difference_s else 0 for cause in causes]
+    ranked = sorted(zip(causes, shares_pct, strict=True), key=lambda pair: -round(pair[1], 6))
+    summary = (
+        f"{what} took {before_s:.4g} s, and then {after_s:.4g} s ({100 * difference_s / before_s:+.1f}%)."
+    )
+    leads = list(_leads(a, b, besides={cause.name for cause in causes}))
+    if abs(difference_s) < _LEAST_ON_GPU * min(before_s, after_s) or max(shares_pct, default=0) <= 0:
+        is_blind = abs(difference_s) >= _LEAST_ON_GPU * min(before_s, after_s) and not step_s
+        summary += " Too little was timed to say why." if is_blind else " Nothing stands out."
+        ranked, leads = [], list(_leads(a, b, besides=set()))
+    elif a.profile and b.profile and step_s:
+        leads += _kernel_leads(a.profile, b.profile, min(step_s))
+    rows: list[Row] = [(*cause[:4], round(share_pct, 1)) for cause, share_pct in ranked]
+    return Explanation(summary, rows + [(*lead[:4], None) for lead in leads], list(_missing_evidence(a, b)))
+
+
+def _run_causes(a: TrialEvidence, b: TrialEvidence, duration_s: float) -> Iterator[_Cause]:
+    """Yields the causes outside the steady steps: start-up, phases, and the number of steps."""
+    before, after = _parts_s(a, b), _parts_s(b, a)
+    for kind, name in dict.fromkeys((*before, *after)):
+        before_s, after_s = before.get((kind, name), 0), after.get((kind, name), 0)
+        if abs(after_s - before_s) >= _LEAST_ON_HOST * duration_s:
+            yield _Cause(kind, name, before_s, after_s, after_s - before_s)
+    if a.step_s and a.trial.steps and b.trial.steps and a.trial.steps != b.trial.steps:
+        yield _Cause(
+            "work", "steps", a.trial.steps, b.trial.steps, (b.trial.steps - a.trial.steps) * a.step_s
+        )
+
+
+def _parts_s(side: TrialEvidence, other: TrialEvidence) -> dict[tuple[str, str], float]:
+    """Returns the times of a run's parts by kind and name, divided in a way that `other` allows too."""
+    trial, parts_s = side.trial, dict[tuple[str, str], float]()
+    if trial.first_step_s and trial.steps and side.step_s and other.trial.first_step_s and other.step_s:
+        rest_s = (trial.duration_s or 0) - trial.first_step_s - (trial.steps - 1) * side.step_s
+        parts_s["startup", "until the first step"] = trial.first_step_s
+        parts_s["phase", "warm-up, evaluation, pauses and exit"] = rest_s
+    elif trial.phases and other.trial.phases:
+        for phase in trial.phases:
+            key = ("startup" if phase.phase in ("setup", "warmup") else "phase", phase.phase)
+            parts_s[key] = parts_s.get(key, 0) + phase.duration_s
+    return parts_s
+
+
+def _step_causes(a: TrialEvidence, b: TrialEvidence, step_s: tuple[float, float]) -> Iterator[_Cause]:
+    """Yields the causes within a steady step that stand out from the noise. Their costs are per step."""
     shorter_s = min(step_s)
     if abs(b.wait_s - a.wait_s) >= _LEAST_WAIT * shorter_s:
         yield _timed("data", "waiting for data", a.wait_s, b.wait_s)
     if abs(b.stalls_s - a.stalls_s) >= _LEAST_WAIT * shorter_s:
         yield _timed("step", "a few slow steps", a.stalls_s, b.stalls_s)
     rest_s = [step_s[0] - a.wait_s - a.stalls_s, step_s[1] - b.wait_s - b.stalls_s]
-    kind, name, least = "step", "the step, without waiting for data", LEAST_ON_HOST
+    kind, name, least = "step", "the step, without waiting for data", _LEAST_ON_HOST
     if a.profile and b.profile and a.profile.is_on_gpu == b.profile.is_on_gpu:
-        found = list(_operators(a.profile, b.profile))
-        least_s = shorter_s * (LEAST_ON_GPU if a.profile.is_on_gpu else LEAST_ON_HOST)
+        causes = list(_operator_causes(a.profile, b.profile))
+        least_s = shorter_s * (_LEAST_ON_GPU if a.profile.is_on_gpu else _LEAST_ON_HOST)
         if a.profile.is_on_gpu:
-            found = [*_settings(a, b, a.profile, b.profile), *found]
+            causes = [*_setting_causes(a, b, a.profile, b.profile), *causes]
             kind, name = "gpu_idle", "the GPU waits for its host"
             if waits := _more_waits(a.profile, b.profile):
-                name, least = f"the GPU idles after {waits}", LEAST_ON_GPU
+                name, least = f"the GPU idles after {waits}", _LEAST_ON_GPU
         else:
             kind, name = "host", "outside PyTorch's operators"
-        yield from (cause for cause in found if abs(cause.cost_s or 0) >= least_s)
+        yield from (cause for cause in causes if abs(cause.cost_s or 0) >= least_s)
         # Profiling slows the host, so its share comes from the steps that were timed.
         rest_s = [max(rest_s[0] - a.profile.busy_s, 0), max(rest_s[1] - b.profile.busy_s, 0)]
     if abs(rest_s[1] - rest_s[0]) >= least * shorter_s:
         yield _timed(kind, name, *rest_s)
 
 
-def kernel_leads(a: Profile, b: Profile, step_s: float) -> list[Cause]:
-    """Their time is already in their operators' rows."""
-    times_s = {n: (a.kernels_s.get(n, 0), b.kernels_s.get(n, 0)) for n in {*a.kernels_s, *b.kernels_s}}
-    moves_s = {name: abs(after_s - before_s) for name, (before_s, after_s) in times_s.items()}
-    moved = [name for name in _largest(moves_s, 5) if moves_s[name] >= LEAST_ON_GPU * step_s]
-    return [Cause("kernel", name[:100], *times_s[name]) for name in moved]
-
-
-def _operators(a: Profile, b: Profile) -> Iterator[Cause]:
+def _operator_causes(a: Profile, b: Profile) -> Iterator[_Cause]:
     names = sorted({*a.operators_s, *b.operators_s})
     # One way of computing in place of another changes many operators, and is one cause.
     gone, new = (
         {name: time_s for name, time_s in one.operators_s.items() if name not in other.operators_s}
         for one, other in ((a, b), (b, a))
     )
-    if sum(gone.values()) >= LEAST_ON_GPU * a.busy_s and sum(new.values()) >= LEAST_ON_GPU * b.busy_s:
+    if sum(gone.values()) >= _LEAST_ON_GPU * a.busy_s and sum(new.values()) >= _LEAST_ON_GPU * b.busy_s:
         swapped = {n for n in names if n in gone or n in new or a.calls.get(n) != b.calls.get(n)} - {
             COMMUNICATION
         }
@@ -230,9 +285,9 @@ def _operators(a: Profile, b: Profile) -> Iterator[Cause]:
         yield _timed(kind, name, a.operators_s.get(name, 0), b.operators_s.get(name, 0))
 
 
-def _settings(a: TrialEvidence, b: TrialEvidence, of_a: Profile, of_b: Profile) -> Iterator[Cause]:
-    """What makes many operators slower at once. Their own rows follow."""
-    before, after = a.surroundings, b.surroundings
+def _setting_causes(a: TrialEvidence, b: TrialEvidence, of_a: Profile, of_b: Profile) -> Iterator[_Cause]:
+    """Yields the settings that make many operators slower at once. The operators keep their own rows."""
+    before, after = a.environment, b.environment
     for setting, signs in _TF32_APPLIES_TO.items():
         if before.get(setting) != after.get(setting):
             before_s, after_s = (
@@ -243,15 +298,16 @@ def _settings(a: TrialEvidence, b: TrialEvidence, of_a: Profile, of_b: Profile) 
                 )
                 for side in (of_a, of_b)
             )
-            yield Cause("environment", setting, before.get(setting), after.get(setting), after_s - before_s)
+            yield _Cause("environment", setting, before.get(setting), after.get(setting), after_s - before_s)
     if a.clock_mhz and b.clock_mhz and abs(ratio := a.clock_mhz / b.clock_mhz - 1) >= _LEAST_CLOCK_CHANGE:
         # At most what the kernels really lost: those that wait for memory don't follow the clock.
         cost_s = min(of_a.busy_s * ratio, of_b.busy_s - of_a.busy_s, key=abs)
         if cost_s * ratio > 0:
-            yield Cause("clocks", "GPU clock (MHz)", a.clock_mhz, b.clock_mhz, cost_s)
+            yield _Cause("clocks", "GPU clock (MHz)", a.clock_mhz, b.clock_mhz, cost_s)
 
 
 def _more_waits(a: Profile, b: Profile) -> str | None:
+    """Returns in words the operator whose count of waits for the GPU moved most, if any moved."""
     counts = {
         n: (a.synchronisations.get(n, 0), b.synchronisations.get(n, 0))
         for n in {*a.synchronisations, *b.synchronisations}
@@ -265,100 +321,40 @@ def _more_waits(a: Profile, b: Profile) -> str | None:
     return None
 
 
-def _largest(values: Mapping[str, float], count: int) -> list[str]:
-    return sorted(values, key=lambda name: (-values[name], name))[:count]
+def _kernel_leads(a: Profile, b: Profile, step_s: float) -> list[_Cause]:
+    """Returns the kernels that moved most. They have no cost, since it is in their operators' rows."""
+    times_s = {n: (a.kernels_s.get(n, 0), b.kernels_s.get(n, 0)) for n in {*a.kernels_s, *b.kernels_s}}
+    moves_s = {name: abs(after_s - before_s) for name, (before_s, after_s) in times_s.items()}
+    moved = [name for name in _largest(moves_s, 5) if moves_s[name] >= _LEAST_ON_GPU * step_s]
+    return [_Cause("kernel", name[:100], *times_s[name]) for name in moved]
 
 
-# MERGED explain:
-# The causes of a difference, ranked, and what couldn't be looked at.
-
-TIMED_KINDS = ("data", "step", "operator", COMMUNICATION, "gpu_idle", "host", "kernel", "startup", "phase")
-"""The kinds of row whose `before` and `after` are in seconds."""
-COLUMNS = ("kind", "name", "before", "after", "share_pct")
-Row = tuple[str, str, object, object, float | None]
-
-
-@dataclass(frozen=True)
-class Explanation:
-    summary: str
-    rows: list[Row]
-    """Causes with their shares of the difference, the largest first. Then leads, which have no share."""
-    missing: list[str]
-
-
-def sides_of_change(results: Results, change_id: str, among: Filter) -> tuple[TrialEvidence, TrialEvidence]:
-    _, (before, after) = trials_around(results.select(among), change_id)
-    return TrialEvidence.in_warehouse(results, before), TrialEvidence.in_warehouse(results, after)
-
-
-def explain(a: TrialEvidence, b: TrialEvidence) -> Explanation:
-    step_s = (a.step_s, b.step_s) if a.step_s and b.step_s else None
-    causes = list(step_causes(a, b, step_s)) if step_s else []
-    if step_s and (a.trial.stopped_when_measured or b.trial.stopped_when_measured or not b.trial.steps):
-        what, (before_s, after_s) = "A steady step", step_s
-    elif a.trial.duration_s and b.trial.duration_s:
-        what, before_s, after_s = "The job", a.trial.duration_s, b.trial.duration_s
-        causes = [cause._replace(cost_s=(cause.cost_s or 0) * (b.trial.steps or 0)) for cause in causes]
-        causes += _parts_of_the_run(a, b, min(before_s, after_s))
-    else:
-        raise BadInput("one of the trials has no duration and no step time; choose trials that ran")
-    difference_s = after_s - before_s
-    shares_pct = [100 * (cause.cost_s or 0) / difference_s if difference_s else 0 for cause in causes]
-    ranked = sorted(zip(causes, shares_pct, strict=True), key=lambda pair: -round(pair[1], 6))
-    summary = (
-        f"{what} took {before_s:.4g} s, and then {after_s:.4g} s ({100 * difference_s / before_s:+.1f}%)."
-    )
-    leads = list(_leads(a, b, besides={cause.name for cause in causes}))
-    if abs(difference_s) < LEAST_ON_GPU * min(before_s, after_s) or max(shares_pct, default=0) <= 0:
-        is_blind = abs(difference_s) >= LEAST_ON_GPU * min(before_s, after_s) and not step_s
-        summary += " Too little was timed to say why." if is_blind else " Nothing stands out."
-        ranked, leads = [], list(_leads(a, b, besides=set()))
-    elif a.profile and b.profile and step_s:
-        leads += kernel_leads(a.profile, b.profile, min(step_s))
-    rows: list[Row] = [(*cause[:4], round(share_pct, 1)) for cause, share_pct in ranked]
-    return Explanation(summary, rows + [(*lead[:4], None) for lead in leads], list(_missing(a, b)))
-
-
-def _parts_of_the_run(a: TrialEvidence, b: TrialEvidence, duration_s: float) -> Iterator[Cause]:
-    before, after = _parts_s(a, b), _parts_s(b, a)
-    for kind, name in dict.fromkeys((*before, *after)):
-        before_s, after_s = before.get((kind, name), 0), after.get((kind, name), 0)
-        if abs(after_s - before_s) >= LEAST_ON_HOST * duration_s:
-            yield Cause(kind, name, before_s, after_s, after_s - before_s)
-    if a.step_s and a.trial.steps and b.trial.steps and a.trial.steps != b.trial.steps:
-        yield Cause("work", "steps", a.trial.steps, b.trial.steps, (b.trial.steps - a.trial.steps) * a.step_s)
-
-
-def _parts_s(side: TrialEvidence, other: TrialEvidence) -> dict[tuple[str, str], float]:
-    trial, parts_s = side.trial, dict[tuple[str, str], float]()
-    if trial.first_step_s and trial.steps and side.step_s and other.trial.first_step_s and other.step_s:
-        rest_s = (trial.duration_s or 0) - trial.first_step_s - (trial.steps - 1) * side.step_s
-        parts_s["startup", "until the first step"] = trial.first_step_s
-        parts_s["phase", "warm-up, evaluation, pauses and exit"] = rest_s
-    elif trial.phases and other.trial.phases:
-        for phase in trial.phases:
-            key = ("startup" if phase.phase in ("setup", "warmup") else "phase", phase.phase)
-            parts_s[key] = parts_s.get(key, 0) + phase.duration_s
-    return parts_s
-
-
-def _leads(a: TrialEvidence, b: TrialEvidence, besides: set[str]) -> Iterator[Cause]:
+def _leads(a: TrialEvidence, b: TrialEvidence, besides: set[str]) -> Iterator[_Cause]:
+    """Yields the differences whose cost is unknown, apart from those named in `besides`."""
     if a.trial.gpu_throttled_s or b.trial.gpu_throttled_s:
-        yield Cause("clocks", "gpu_throttled_s", a.trial.gpu_throttled_s, b.trial.gpu_throttled_s)
+        yield _Cause("clocks", "gpu_throttled_s", a.trial.gpu_throttled_s, b.trial.gpu_throttled_s)
     for name in ("samples_per_step", "tokens_per_step", "flops_per_step"):
         first, second = getattr(a.trial, name), getattr(b.trial, name)
-        if first and second and abs(second / first - 1) >= LEAST_ON_GPU:
-            yield Cause("work", name, first, second)
-    doubts = [", ".join(sorted(side.doubts)) or None for side in (a, b)]
-    if doubts[0] != doubts[1]:
-        yield Cause("environment", "findings", doubts[0], doubts[1])
+        if first and second and abs(second / first - 1) >= _LEAST_ON_GPU:
+            yield _Cause("work", name, first, second)
+    finding_codes = [", ".join(sorted(side.finding_codes)) or None for side in (a, b)]
+    if finding_codes[0] != finding_codes[1]:
+        yield _Cause("environment", "findings", finding_codes[0], finding_codes[1])
     if a.command and b.command and a.command != b.command:
-        yield Cause("environment", "command", _words_beyond(a, b), _words_beyond(b, a))
-    before, after = a.surroundings, b.surroundings
+        yield _Cause("environment", "command", _words_beyond(a, b), _words_beyond(b, a))
+    before, after = a.environment, b.environment
     for name in dict.fromkeys((*before, *after)):
         is_recorded = (a.rank is None) == (b.rank is None) or (name in before and name in after)
         if is_recorded and name not in besides and before.get(name) != after.get(name):
-            yield Cause("environment", name, before.get(name), after.get(name))
+            yield _Cause("environment", name, before.get(name), after.get(name))
+
+
+def _timed(kind: str, name: str, before_s: float, after_s: float) -> _Cause:
+    return _Cause(kind, name, before_s, after_s, after_s - before_s)
+
+
+def _largest(values: Mapping[str, float], count: int) -> list[str]:
+    return sorted(values, key=lambda name: (-values[name], name))[:count]
 
 
 def _words_beyond(side: TrialEvidence, other: TrialEvidence) -> str | None:
@@ -366,7 +362,7 @@ def _words_beyond(side: TrialEvidence, other: TrialEvidence) -> str | None:
     return " ".join(word for how, i, j, _, _ in runs if how != "equal" for word in side.command[i:j]) or None
 
 
-def _missing(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
+def _missing_evidence(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
     for side in (a, b):
         trial = side.trial
         if trial.status not in ("succeeded", None):

@@ -8,15 +8,18 @@ from benchfleet.stats.groups import Floats, Ints
 from benchfleet.stats.history.levels import robust_sigma
 
 FEWEST_PEERS = 3
-SIGMAS = 3.7
-LEAST_MARGIN = 0.05
+_SIGMAS = 3.7
+_LEAST_MARGIN = 0.05
 # A few machines can agree or differ by luck. So this spread counts too, with the weight of a few machines.
 _ASSUMED_SPREAD, _ASSUMED_MACHINES = 0.025, 3
 _FAR_SIGMAS = 2.5
 
 
 class PeerTolerance(NamedTuple):
-    """For each card: its peers' mean level, how far from it a card may lie, and how many they are."""
+    """For each card: its peers' mean level, how far from that it may lie, and how many peers it has.
+
+    Levels and margins are logarithms.
+    """
 
     levels: Floats
     margins: Floats
@@ -24,8 +27,11 @@ class PeerTolerance(NamedTuple):
 
 
 def among_other_machines(levels: Floats, machines: Ints) -> PeerTolerance:
-    """`peers` is 0 where there are too few other machines. Machines are numbered from 0."""
-    kept = _not_far(levels)
+    """Returns each card's tolerance among the cards of the other machines, which are numbered from 0.
+
+    `peers` is 0 where there are too few other machines.
+    """
+    kept = _inliers(levels)
     counts, means, variances = _of_the_others(levels, kept, machines)
     has_kept = np.bincount(machines, kept) > 0
     others = np.maximum(has_kept.sum() - has_kept[machines], 1)
@@ -37,20 +43,23 @@ def among_other_machines(levels: Floats, machines: Ints) -> PeerTolerance:
 
 
 def among_other_cards(levels: Floats) -> PeerTolerance:
-    """For too few machines. It can't see what slows all cards of the only machine."""
-    counts, means, variances = _of_the_others(levels, _not_far(levels), np.arange(len(levels)))
+    """Returns each card's tolerance among all other cards, for a fleet with too few machines.
+
+    It can't see a fault that slows all cards of the only machine.
+    """
+    counts, means, variances = _of_the_others(levels, _inliers(levels), np.arange(len(levels)))
     margins = _margins(np.maximum(variances, _ASSUMED_SPREAD**2))
     return PeerTolerance(means, margins, counts * (len(levels) > FEWEST_PEERS))
 
 
-def _not_far(levels: Floats) -> Floats:
-    """1 or 0. Slow cards must not widen the spread that they are judged by."""
+def _inliers(levels: Floats) -> Floats:
+    """Returns 1 for each level near the median, else 0, so that slow cards don't widen their own margin."""
     deviations = np.abs(levels - np.median(levels))
-    return np.asarray(deviations <= max(_FAR_SIGMAS * robust_sigma(deviations), LEAST_MARGIN), np.float64)
+    return np.asarray(deviations <= max(_FAR_SIGMAS * robust_sigma(deviations), _LEAST_MARGIN), np.float64)
 
 
 def _of_the_others(levels: Floats, kept: Floats, owners: Ints) -> tuple[Ints, Floats, Floats]:
-    """The count, mean and variance of the kept levels that belong to other owners."""
+    """Returns the count, mean and variance of the kept levels that belong to other owners."""
     centred = levels - np.median(levels)
     counts, sums, squares = (
         (part := kept * centred**power).sum() - np.bincount(owners, part)[owners] for power in range(3)
@@ -61,4 +70,4 @@ def _of_the_others(levels: Floats, kept: Floats, owners: Ints) -> tuple[Ints, Fl
 
 
 def _margins(variances: Floats) -> Floats:
-    return np.maximum(SIGMAS * np.sqrt(variances), LEAST_MARGIN)
+    return np.maximum(_SIGMAS * np.sqrt(variances), _LEAST_MARGIN)

@@ -20,22 +20,84 @@ from benchfleet.stats.peer_tolerance import (
 )
 from benchfleet.stats.trials import MACHINE, as_text, fact_column, json_object, succeeded
 
-# MERGED card_nights:
-# One metric's figures, card by card and night by night, as `vet` judges them.
-
-CARD = ["history_id", *MACHINE, "place"]
-ALIKE = [
+_CARD = ["history_id", *MACHINE, "place"]
+_ALIKE = [
     *("suite", "job", "shared_parameters", "tuning", "batch_size", "commits", "image_digest"),
     *("hardware", "cards", "method", "unit"),
 ]
 """What peers share. Another driver or library is a fault to find, but other code is another case."""
 _CARRIED = ("parameters", "gpu_name", "gpu", "campaign_id", "night_of_campaign", "night_at", "is_of_one_card")
+Outcome = Literal["normal", "slow", "unjudged"]
+# Where peers differ by more, being among them proves little.
+_WIDEST_MARGIN = math.log(1.5)
 
 
-def card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -> pd.DataFrame:
-    """A row for each card and night, oldest first. `value` and `best` are NaN without a usable trial.
+class Standard(NamedTuple):
+    """The value that a card is held to, and where it comes from. `limit` is the worst normal ratio to it."""
 
-    A "card" is all the GPUs of a trial, unless `of_cards` has a `value` for each `trial_id` and `place`.
+    against: str
+    value: float
+    limit: float
+    peers: int | None = None
+
+
+@dataclass(frozen=True)
+class Vetted:
+    """One row of `vet`: a card's figure for one case and metric, beside what is expected of it.
+
+    `ratio` is `value` over `expected`, and `ratio_limit` is the worst ratio that is still normal.
+    """
+
+    host: str | None
+    node: str | None
+    gpu: str | None
+    job: str
+    metric: str
+    ratio: float | None
+    outcome: Outcome
+    ratio_limit: float | None
+    value: float | None
+    expected: float | None
+    unit: str | None
+    against: str | None
+    peers: int | None
+    trials: int
+    measured_at: datetime | None
+    gpu_name: str | None
+    suite: str | None
+    parameters: str | None
+    reason: str | None
+    night: int
+    """The number of the judged night in the prepared trials."""
+
+
+def vet(
+    trials: pd.DataFrame,
+    metric: Metric,
+    of_cards: pd.DataFrame,
+    reference: Callable[[Any, Metric], Standard | None],
+) -> list[Vetted]:
+    """Returns a row for each card and case, judged on its latest night. `trials` are prepared.
+
+    A card is held to the other machines, or else to what `reference` returns for its row of `_card_nights`,
+    or else to the other cards. `of_cards` has the figures that jobs gave for single GPUs.
+    """
+    nights = _card_nights(trials, metric, of_cards)
+    nights["card"] = nights.groupby(_CARD, dropna=False).ngroup()
+    nights["machine"] = nights.groupby(list(MACHINE), dropna=False).ngroup()
+    nights["is_latest"] = ~nights.duplicated("card", keep="last")
+    rows = []
+    for _, alike in nights.groupby(_ALIKE, dropna=False):
+        for row, among_machines, among_cards in _with_peers(alike, metric):
+            rows.append(_vetted(row, metric, among_machines or reference(row, metric) or among_cards))
+    return rows
+
+
+def _card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -> pd.DataFrame:
+    """Returns a row for each card and night, oldest first, with its median `value` and its `best`.
+
+    Both are NaN without a usable trial. A "card" is all the GPUs of a trial, unless `of_cards` has a `value`
+    for each `trial_id` and `place`.
     """
     unit_column = fact_column(metric, "unit")
     methods = Methods(trials).numbered(metric)
@@ -44,7 +106,7 @@ def card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) ->
     )
     readings = _readings(trials, metric, of_cards)
     # A check that a kind of machine can't run, such as a copy between GPUs with only one, is no gap.
-    is_expected = readings.groupby(ALIKE[:-2], dropna=False)["value"].transform("count") > 0
+    is_expected = readings.groupby(_ALIKE[:-2], dropna=False)["value"].transform("count") > 0
     readings = readings[is_expected | ~succeeded(readings)]
     readings["is_measured"] = readings["value"] > 0
     readings["value"] = readings["value"].where(
@@ -55,8 +117,8 @@ def card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) ->
         ["did not succeed", "are not trusted", "are unstable"],
         "gave no figure above 0",
     )
-    nights = readings.groupby(["night", *CARD], dropna=False).agg(
-        **{name: (name, "last") for name in (*ALIKE, *_CARRIED, "why_unusable")},
+    nights = readings.groupby(["night", *_CARD], dropna=False).agg(
+        **{name: (name, "last") for name in (*_ALIKE, *_CARRIED, "why_unusable")},
         value=("value", "median"),
         best=("value", "max" if metric.better == "higher" else "min"),
         trials=("value", "count"),
@@ -65,16 +127,17 @@ def card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) ->
     nights = nights.reset_index()
     # A trial that ended early may not know its cards. It counts only until its machine has a figure again.
     measured_nights = nights["night"].where(nights["is_measured"])
-    last_measured = measured_nights.groupby([nights[name] for name in CARD[:-1]], dropna=False).transform(
+    last_measured = measured_nights.groupby([nights[name] for name in _CARD[:-1]], dropna=False).transform(
         "max"
     )
     return nights[nights["is_measured"] | ~(nights["night"] <= last_measured)].reset_index(drop=True)
 
 
 def _readings(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -> pd.DataFrame:
+    """Returns a row for each trial, or for each of its cards if it gave their own figures."""
     cases = trials[["parameters", "timeout_variables", "gpu_uuids"]].fillna("").to_numpy(dtype=object)
-    known = {key: _without_gpu(*key) for key in set(map(tuple, cases))}
-    shared, axis = zip(*(known[tuple(case)] for case in cases), strict=True)
+    split_cases = {key: _without_gpu(*key) for key in set(map(tuple, cases))}
+    shared, axis = zip(*(split_cases[tuple(case)] for case in cases), strict=True)
     on_axis = pd.Series(axis, index=trials.index, dtype=object)
     whole = trials.assign(
         value=trials[metric.column],
@@ -97,7 +160,7 @@ def _readings(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -> p
 
 
 def _without_gpu(parameters: str, timeout_variables: str, uuids: str) -> tuple[str, str | None]:
-    """The parameters that peers share, and the card that a matrix axis `gpu` chose."""
+    """Returns the parameters that peers share, and the card that a matrix axis `gpu` chose."""
     values = json_object(parameters or None)
     axis = str(values.get("gpu"))
     is_card = axis.isdecimal() or axis in uuids.split(",")
@@ -110,79 +173,21 @@ def _uuid_at(uuids: str | None, place: int) -> str:
     return uuids.split(",")[place] if uuids and place <= uuids.count(",") else str(place)
 
 
-# MERGED vet:
-# Whether each host, node and GPU is normal beside its peers. Unlike sickness, this needs no past.
-
-Outcome = Literal["normal", "slow", "unjudged"]
-# Where peers differ by more, being among them proves little.
-_WIDEST_MARGIN = math.log(1.5)
-
-
-class Standard(NamedTuple):
-    """What a card is held to. `limit` is the worst normal ratio to `value`."""
-
-    against: str
-    value: float
-    limit: float
-    peers: int | None = None
-
-
-FindReference = Callable[[Any, Metric], Standard | None]
-"""Takes a row of `card_nights`."""
-
-
-@dataclass(frozen=True)
-class Vetted:
-    """`ratio` is `value` over `expected`, and `ratio_limit` is the worst that is still normal."""
-
-    host: str | None
-    node: str | None
-    gpu: str | None
-    job: str
-    metric: str
-    ratio: float | None
-    outcome: Outcome
-    ratio_limit: float | None
-    value: float | None
-    expected: float | None
-    unit: str | None
-    against: str | None
-    peers: int | None
-    trials: int
-    measured_at: datetime | None
-    gpu_name: str | None
-    suite: str | None
-    parameters: str | None
-    reason: str | None
-    night: int
-    """As numbered in the prepared trials."""
-
-
-def vet(
-    trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame, reference: FindReference
-) -> list[Vetted]:
-    """A row for each card and case, on its latest night. `trials` are prepared."""
-    nights = card_nights(trials, metric, of_cards)
-    nights["card"] = nights.groupby(CARD, dropna=False).ngroup()
-    nights["machine"] = nights.groupby(list(MACHINE), dropna=False).ngroup()
-    nights["is_latest"] = ~nights.duplicated("card", keep="last")
-    found = []
-    for _, alike in nights.groupby(ALIKE, dropna=False):
-        for row, among_machines, among_cards in _with_peers(alike, metric):
-            found.append(_judged(row, metric, among_machines or reference(row, metric) or among_cards))
-    return found
-
-
 def _with_peers(
     alike: pd.DataFrame, metric: Metric
 ) -> Iterator[tuple[Any, Standard | None, Standard | None]]:
-    """A case changes over time, so each peer counts with its night in that campaign, or its nearest."""
+    """Yields each card's latest night, with the standards that other machines and other cards set.
+
+    A case changes over time, so each peer counts with its night in that campaign, or else its nearest.
+    """
     latest, usable = alike[alike["is_latest"]], alike[alike["value"].notna()]
     yield from ((row, None, None) for row in latest[latest["value"].isna()].itertuples())
-    for (campaign_id, number), own in latest[latest["value"].notna()].groupby(
+    for (campaign_id, number), of_night in latest[latest["value"].notna()].groupby(
         ["campaign_id", "night_of_campaign"]
     ):
-        distances = (usable["night_at"] - own["night_at"].min()).abs().dt.total_seconds().fillna(math.inf)
+        distances = (
+            (usable["night_at"] - of_night["night_at"].min()).abs().dt.total_seconds().fillna(math.inf)
+        )
         is_same = (usable["campaign_id"] == campaign_id) & (usable["night_of_campaign"] == number)
         peers = usable.loc[distances.mask(is_same, -1).groupby(usable["card"]).idxmin()]
         levels, machines = (
@@ -190,7 +195,9 @@ def _with_peers(
             np.asarray(pd.factorize(peers["machine"])[0], np.int64),
         )
         others, cards = among_other_machines(levels, machines), among_other_cards(levels)
-        for row, place in zip(own.itertuples(), peers["card"].searchsorted(own["card"]), strict=True):
+        for row, place in zip(
+            of_night.itertuples(), peers["card"].searchsorted(of_night["card"]), strict=True
+        ):
             yield (
                 row,
                 _standard("peers", others, place, metric),
@@ -198,14 +205,14 @@ def _with_peers(
             )
 
 
-def _standard(against: str, ordinary: PeerTolerance, place: int, metric: Metric) -> Standard | None:
-    level, margin, peers = (column[place] for column in ordinary)
+def _standard(against: str, tolerance: PeerTolerance, place: int, metric: Metric) -> Standard | None:
+    level, margin, peers = (column[place] for column in tolerance)
     if not peers or margin > _WIDEST_MARGIN:
         return None
     return Standard(against, math.exp(level), math.exp(metric.worse_sign * margin), int(peers))
 
 
-def _judged(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
+def _vetted(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
     outcome: Outcome = "unjudged"
     reason = None
     if not row.trials:

@@ -1,4 +1,4 @@
-"""Two sides in pairs: which pair to run next, and where each case stands."""
+"""An A/B experiment, which runs two sides in pairs: the pair to run next, and where each case stands."""
 
 import math
 import random
@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from benchfleet.campaign.experiments.readings import commonest, experiment_of, metric_for, paired
+from benchfleet.campaign.experiments.readings import (
+    commonest_reason,
+    experiment_of,
+    metric_for,
+    paired_values,
+)
 from benchfleet.schema.metrics import Metric
 from benchfleet.schema.outcome import Reading
 from benchfleet.stats.sequential.sequential_test import FEWEST_PAIRS, side_of
@@ -19,27 +24,28 @@ _BASELINE_FAILURES = 2
 
 
 @dataclass
-class Contest:
-    """One case's two sides."""
+class CaseTest:
+    """The sequential test of one case's two sides: its pairs of trials so far, and where it stands."""
 
     metric: Metric
     threshold: float
-    """A logarithm, and positive, as a difference for the worse is."""
+    """How much worse side B may be, as a positive logarithm."""
     rounds: int
-    """Warm-up rounds count."""
+    """How many pairs have run, warm-up included."""
     pairs: list[tuple[float, float]] = field(default_factory=list)
-    """The usable ones, with the baseline's value first."""
+    """The values of the usable pairs, with the baseline's value first."""
     left_out: list[str] = field(default_factory=list)
-    """A reason for each of the others."""
+    """A reason for each pair that is not usable."""
     unit: str | None = None
     conversion: str | None = None
-    """In words, where the sides' throughputs had different units."""
+    """How the throughputs were converted, if the sides had different units."""
     standing: Standing = "open"
     why: str | None = None
-    """For `crashes` and `hopeless`."""
+    """The reason for the standing `crashes` or `hopeless`."""
 
     @property
     def has_ratios(self) -> bool:
+        """Whether every value is above 0, so that the pairs can be compared by their ratios."""
         return all(min(pair) > 0 for pair in self.pairs)
 
     @property
@@ -62,52 +68,56 @@ class Contest:
 
 
 def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]:
-    """A pair of the open case that has had the fewest, in random order. Empty once there is an answer."""
-    experiment, found = experiment_of(campaign), contests(campaign, readings)
+    """Returns the next pair in random order, or nothing once there is an answer or no budget.
+
+    The pair is of the open case that has had the fewest.
+    """
+    experiment, tests = experiment_of(campaign), case_tests(campaign, readings)
     waiting = [
-        (contest.rounds, case)
-        for case, contest in enumerate(found)
-        if contest.standing == "open" and 2 * (contest.rounds + 1) <= experiment.max_trials
+        (test.rounds, case)
+        for case, test in enumerate(tests)
+        if test.standing == "open" and 2 * (test.rounds + 1) <= experiment.max_trials
     ]
-    if not waiting or any(contest.standing in ("worse", "crashes") for contest in found):
+    if not waiting or any(test.standing in ("worse", "crashes") for test in tests):
         return []
     number, case = min(waiting)
     sides = random.Random(f"{campaign.seed}/{case}/{number}").sample([0, 1], 2)
     return [experiment.position(GridCell(number, case, side)) for side in sides]
 
 
-def contests(campaign: Campaign, readings: Sequence[Reading]) -> list[Contest]:
+def case_tests(campaign: Campaign, readings: Sequence[Reading]) -> list[CaseTest]:
+    """Returns the test of each of the experiment's cases, given the trials that have ended."""
     experiment = experiment_of(campaign)
     by_case: list[dict[int, dict[int, Reading]]] = [{} for _ in experiment.case_ids]
     for reading in readings:
         place = experiment.place(reading.position)
         by_case[place.case].setdefault(place.round, {})[place.side] = reading
-    return [_contest(campaign, rounds) for rounds in by_case]
+    return [_case_test(campaign, rounds) for rounds in by_case]
 
 
-def _contest(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> Contest:
+def _case_test(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> CaseTest:
     experiment, warmups = experiment_of(campaign), campaign.suite.warmup_trials
     pairs = [(pair[0], pair[1]) for number, pair in rounds.items() if number >= warmups and len(pair) == 2]
     baselines, others = [first for first, _ in pairs], [second for _, second in pairs]
     metric = metric_for(campaign, baselines)
     sign = metric.worse_sign
-    contest = Contest(metric, sign * math.log1p(sign * experiment.threshold_pct / 100), len(rounds))
+    test = CaseTest(metric, sign * math.log1p(sign * experiment.threshold_pct / 100), len(rounds))
     for first, second in pairs:
-        if isinstance(pair := paired(first, second, metric), str):
-            contest.left_out.append(pair)
+        if isinstance(pair := paired_values(first, second, metric), str):
+            test.left_out.append(pair)
         else:
-            contest.pairs.append((pair.values[0], pair.values[1]))
-            contest.unit, contest.conversion = pair.unit, pair.remark
+            test.pairs.append((pair.values[0], pair.values[1]))
+            test.unit, test.conversion = pair.unit, pair.remark
 
     failures, other_failures = ([r.why_unusable for r in side if r.failed] for side in (baselines, others))
     baseline_runs = any(reading.values and not reading.failed for reading in baselines)
     # Where the baseline fails now and then too, a few failures are not the other side's doing.
     if baseline_runs and len(other_failures) > 3 * len(failures):
-        contest.standing, contest.why = "crashes", commonest(other_failures)
-    elif side := side_of(contest.differences, contest.threshold, len(experiment.case_ids)):
-        contest.standing = "worse" if side == "above" else "passed"
+        test.standing, test.why = "crashes", commonest_reason(other_failures)
+    elif side := side_of(test.differences, test.threshold, len(experiment.case_ids)):
+        test.standing = "worse" if side == "above" else "passed"
     elif not baseline_runs and len(failures) >= _BASELINE_FAILURES:
-        contest.standing, contest.why = "hopeless", f"the baseline doesn't run ({commonest(failures)})"
-    elif not contest.pairs and len(pairs) >= FEWEST_PAIRS:
-        contest.standing, contest.why = "hopeless", f"no pair is usable ({commonest(contest.left_out)})"
-    return contest
+        test.standing, test.why = "hopeless", f"the baseline doesn't run ({commonest_reason(failures)})"
+    elif not test.pairs and len(pairs) >= FEWEST_PAIRS:
+        test.standing, test.why = "hopeless", f"no pair is usable ({commonest_reason(test.left_out)})"
+    return test

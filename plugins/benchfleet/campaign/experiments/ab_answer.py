@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from benchfleet.campaign.experiments.ab import Contest, contests
+from benchfleet.campaign.experiments.ab import CaseTest, case_tests
 from benchfleet.campaign.experiments.confirm import ELSEWHERE, moved_repositories
-from benchfleet.campaign.experiments.readings import commonest, experiment_of
+from benchfleet.campaign.experiments.readings import commonest_reason, experiment_of
 from benchfleet.results.messages import listed
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Conclusion, Reading
@@ -29,27 +29,30 @@ _LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count",
 def conclude(
     campaign: Campaign, readings: Sequence[Reading], trials: Sequence[Measurement], why_ended: str
 ) -> tuple[Conclusion, str, list[dict[str, Any]]]:
-    """`trials` go with `readings`. `why_ended` is what to say of a case that is still open."""
-    experiment, found = experiment_of(campaign), contests(campaign, readings)
-    standings = {contest.standing for contest in found}
+    """Returns the experiment's conclusion, its summary in words, and a row for each case.
+
+    `trials` go with `readings`. `why_ended` is what to say of a case that is still open.
+    """
+    experiment, tests = experiment_of(campaign), case_tests(campaign, readings)
+    standings = {test.standing for test in tests}
     failure = next((name for name in ("crashes", "worse") if name in standings), None)
     places = [experiment.place(reading.position) for reading in readings]
     rows = []
-    for index, (contest, cases) in enumerate(zip(found, campaign.sides_of_cases, strict=True)):
-        own = [trial for trial, place in zip(trials, places, strict=True) if place.case == index]
+    for index, (test, cases) in enumerate(zip(tests, campaign.sides_of_cases, strict=True)):
+        case_trials = [trial for trial, place in zip(trials, places, strict=True) if place.case == index]
         rows.append(
-            _row(campaign, contest, cases, own, "another case failed first" if failure else why_ended)
+            _row(campaign, test, cases, case_trials, "another case failed first" if failure else why_ended)
         )
     conclusion: Conclusion = failure or ("passed" if standings == {"passed"} else "undecided")
     if experiment.kind == "confirm":
         baselines = [trial for trial, place in zip(trials, places, strict=True) if place.side == 0]
-        conclusion, summary = _of_a_night(campaign, conclusion, rows[0], baselines)
+        conclusion, summary = _confirm_summary(campaign, conclusion, rows[0], baselines)
     else:
-        summary = _of_a_gate(campaign, conclusion, rows)
+        summary = _ab_summary(campaign, conclusion, rows)
     return conclusion, summary, COMPARISON_ROWS.dump_python(rows, mode="json")
 
 
-def _of_a_gate(campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison]) -> str:
+def _ab_summary(campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison]) -> str:
     experiment = experiment_of(campaign)
     baseline, value = (f"{experiment.varied}={side.name}" for side in experiment.sides)
     than = f"worse than {baseline} by more than {experiment.threshold_pct:g}%"
@@ -64,9 +67,10 @@ def _of_a_gate(campaign: Campaign, conclusion: Conclusion, rows: Sequence[Compar
     return listed(titles[conclusion], lines, "see the rows")
 
 
-def _of_a_night(
+def _confirm_summary(
     campaign: Campaign, conclusion: Conclusion, row: Comparison, baselines: Sequence[Measurement]
 ) -> tuple[Conclusion, str]:
+    """Returns the conclusion and the summary of a night's rerun: whether the code made it worse."""
     good, bad = experiment_of(campaign).sides
     rerun = (
         f"{case_name(row.suite, row.job, row.parameters)} on {row.host} looked worse in {bad.name}. "
@@ -89,9 +93,9 @@ def _of_a_night(
 
 
 def _row(
-    campaign: Campaign, contest: Contest, cases: Sequence[Case], trials: Sequence[Measurement], why_ended: str
+    campaign: Campaign, test: CaseTest, cases: Sequence[Case], trials: Sequence[Measurement], why_ended: str
 ) -> Comparison:
-    experiment, figures = experiment_of(campaign), _figures(contest)
+    experiment, figures = experiment_of(campaign), _figures(test)
     ran = [trial for trial in trials if trial.status == "succeeded"]
     seen = {name: {getattr(trial, name) for trial in ran} for name in _LABELS}
     labels: dict[str, Any] = {
@@ -102,7 +106,7 @@ def _row(
     }
     if (p := figures.get("p_value")) is not None:
         figures["p_adjusted"] = min(1, p * len(experiment.case_ids))
-    outcome, reason = _in_words(contest, figures, experiment.threshold_pct, why_ended)
+    outcome, reason = _in_words(test, figures, experiment.threshold_pct, why_ended)
     return Comparison(
         suite=campaign.suite.name,
         job=cases[0].job.name,
@@ -111,75 +115,75 @@ def _row(
         by=experiment.varied,
         baseline=experiment.sides[0].name,
         value=experiment.sides[1].name,
-        metric=contest.metric.name,
-        unit=contest.unit,
+        metric=test.metric.name,
+        unit=test.unit,
         outcome=outcome,
         reason=reason,
-        trials=len(contest.pairs),
-        baseline_trials=len(contest.pairs),
-        trials_left_out=2 * len(contest.left_out),
+        trials=len(test.pairs),
+        baseline_trials=len(test.pairs),
+        trials_left_out=2 * len(test.left_out),
         trials_unstable=0,
         also_differs=(),
-        definition=contest.metric,
+        definition=test.metric,
         **labels,
         **figures,
     )
 
 
-def _figures(contest: Contest) -> dict[str, Any]:
-    if not contest.pairs:
+def _figures(test: CaseTest) -> dict[str, Any]:
+    if not test.pairs:
         return {}
-    baselines, values = zip(*contest.pairs, strict=True)
-    return _move(contest) | {
+    baselines, values = zip(*test.pairs, strict=True)
+    return _move(test) | {
         "mean": fmean(values),
         "baseline_mean": fmean(baselines),
-        "p_value": p_value(contest.differences, contest.threshold),
+        "p_value": p_value(test.differences, test.threshold),
         "a12": fmean((value > other) + (value == other) / 2 for value in values for other in baselines),
     }
 
 
-def _move(contest: Contest) -> dict[str, Any]:
+def _move(test: CaseTest) -> dict[str, Any]:
     """Returns the pairs' median ratio with its bounds, or their median difference if a value is 0 or less."""
-    if contest.has_ratios:
-        found = estimate([math.log(value / baseline) for baseline, value in contest.pairs])
+    if test.has_ratios:
+        median = estimate([math.log(value / baseline) for baseline, value in test.pairs])
         return {
             name: None if logarithm is None else math.exp(logarithm)
-            for name, logarithm in zip(_RATIOS, astuple(found), strict=True)
+            for name, logarithm in zip(_RATIOS, astuple(median), strict=True)
         }
-    size = max(abs(value) for pair in contest.pairs for value in pair)
-    found = estimate([(value - baseline) / (size or 1) for baseline, value in contest.pairs])
+    size = max(abs(value) for pair in test.pairs for value in pair)
+    median = estimate([(value - baseline) / (size or 1) for baseline, value in test.pairs])
     # Adding 0 turns a negative zero into a plain one.
     return {
         name: None if share is None else share * size + 0
-        for name, share in zip(_DIFFERENCES, astuple(found), strict=True)
+        for name, share in zip(_DIFFERENCES, astuple(median), strict=True)
     }
 
 
 def _in_words(
-    contest: Contest, figures: dict[str, Any], threshold_pct: float, why_ended: str
+    test: CaseTest, figures: dict[str, Any], threshold_pct: float, why_ended: str
 ) -> tuple[Outcome, str]:
-    if contest.standing == "crashes":
-        return "worse", f"it crashes ({contest.why})"
-    if contest.standing == "hopeless" or not contest.pairs:
-        return "not enough data", contest.why or why_ended
-    metric, baseline = contest.metric, figures["baseline_mean"]
-    if contest.has_ratios:
+    if test.standing == "crashes":
+        return "worse", f"it crashes ({test.why})"
+    if test.standing == "hopeless" or not test.pairs:
+        return "not enough data", test.why or why_ended
+    metric, baseline = test.metric, figures["baseline_mean"]
+    if test.has_ratios:
         middle, *bounds = (figures[name] - 1 for name in _RATIOS if figures[name] is not None)
         style, scale, start = "+.1%", baseline, ""
     else:
         middle, *bounds = (figures[name] for name in _DIFFERENCES if figures[name] is not None)
         style, scale, start = "+.4g", 1, f" from {baseline:.4g}"
     interval = " to ".join(f"{bound:{style}}" for bound in bounds)
-    pairs = f"{len(contest.pairs)} pair{'s' * (len(contest.pairs) > 1)}"
+    pairs = f"{len(test.pairs)} pair{'s' * (len(test.pairs) > 1)}"
     evidence = f"{interval}, {pairs}" if bounds else pairs
-    evidence += f"; {contest.conversion}" if contest.conversion else ""
+    evidence += f"; {test.conversion}" if test.conversion else ""
     move = f"{metric.name} is {middle:{style}}{start} ({evidence})"
-    if contest.standing == "worse":
+    if test.standing == "worse":
         return "worse", f"{move}, past the threshold of {threshold_pct:.3g}%"
-    if contest.standing == "passed":
+    if test.standing == "passed":
         if metric.negligible and abs(middle * scale) <= metric.negligible:
             return "no clear difference", f"{move}, negligible at under {metric.negligible:g} {metric.unit}"
         is_better = all(metric.is_worse(-bound) for bound in bounds)
         return "better" if is_better else "no clear difference", f"{move}, not worse than the threshold"
-    left_out = f"; {len(contest.left_out)} more were left out ({commonest(contest.left_out)})"
-    return "not enough data", f"{move}, and {why_ended}{left_out * bool(contest.left_out)}"
+    left_out = f"; {len(test.left_out)} more were left out ({commonest_reason(test.left_out)})"
+    return "not enough data", f"{move}, and {why_ended}{left_out * bool(test.left_out)}"

@@ -1,4 +1,4 @@
-"""A row of commits: which to run next, and what the trials so far say."""
+"""A bisection of a row of commits: the commit to run next, and what the trials so far say."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import (
-    commonest,
+    commonest_reason,
     experiment_of,
     is_fruitless,
     metric_for,
@@ -20,11 +20,13 @@ from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
 
-# A commit that runs, but gives nothing to go by so many times, is skipped like one that fails.
+# A commit that runs, but gives no usable value so many times, is skipped like one that fails.
 _TRIES = 3
 
 
 class Bisection:
+    """The state of a `bisect` campaign, given the trials that have ended."""
+
     def __init__(self, campaign: Campaign, readings: Sequence[Reading]) -> None:
         self._campaign, self._experiment = campaign, experiment_of(campaign)
         placed = [(self._experiment.place(reading.position), reading) for reading in readings]
@@ -46,6 +48,7 @@ class Bisection:
         self._is_fruitless = is_fruitless([reading for _, reading in self._counted], metric)
 
     def next_positions(self) -> list[int]:
+        """Returns the position of the next trial, or nothing once there is an answer or no budget."""
         if self._is_fruitless or self._trials.total() >= self._experiment.max_trials:
             return []
         commit = self._search().next_commit
@@ -54,14 +57,15 @@ class Bisection:
         )
 
     def conclude(self, why_ended: str) -> tuple[Conclusion, str, list[dict[str, Any]]]:
-        found, sides, case = self._search(), self._experiment.sides, self._campaign.cases[0]
-        chances: Sequence[float | None] = found.probabilities or [None] * len(sides)
+        """Returns the conclusion, its summary in words, and a row for each commit, the likeliest first."""
+        state, sides, case = self._search(), self._experiment.sides, self._campaign.cases[0]
+        chances: Sequence[float | None] = state.probabilities or [None] * len(sides)
         rows = [
             BisectRow(commit=side.name, probability=chances[index], trials=self._trials[index])
             for index, side in enumerate(sides)
         ]
         rows.sort(key=lambda row: -(row.probability or 0))
-        conclusion, words = self._in_words(found, why_ended)
+        conclusion, words = self._in_words(state, why_ended)
         name = case_name(case.suite.name, case.job.name, canonical_json(case.parameters))
         ends = f"{self._experiment.varied} from {sides[0].name[:12]} to {sides[-1].name[:12]}"
         summary = f"Bisected {ends} for {name} on {next(iter(self._campaign.hosts))}. {words}"
@@ -77,24 +81,24 @@ class Bisection:
         return search(len(self._experiment.sides), self._values, failures, confidence)
 
     def _is_skipped(self, commit: int) -> bool:
-        own = [reading.failed for side, reading in self._counted if side == commit]
-        return bool(own) and all(own)
+        failed = [reading.failed for side, reading in self._counted if side == commit]
+        return bool(failed) and all(failed)
 
-    def _in_words(self, found: Search, why_ended: str) -> tuple[Conclusion, str]:
-        steps = "; and ".join(self._step_in_words(step) for step in found.steps)
-        if found.ending == "found":
+    def _in_words(self, state: Search, why_ended: str) -> tuple[Conclusion, str]:
+        steps = "; and ".join(self._step_in_words(step) for step in state.steps)
+        if state.ending == "found":
             return "found", f"Found it: {steps}."
-        if found.ending == "two_steps":
+        if state.ending == "two_steps":
             return "two_steps", f"There are two steps: {steps}."
-        if found.ending == "no_step":
+        if state.ending == "no_step":
             return (
                 "no_step",
                 f"There is no step: the ends are within {math.expm1(LEAST_STEP):.0%} of each other.",
             )
         last = len(self._experiment.sides) - 1
-        if found.ending == "end_fails" or self._is_fruitless:
+        if state.ending == "end_fails" or self._is_fruitless:
             end = max((0, last), key=lambda end: (end not in self._values, self._trials[end]))
-            why = commonest(
+            why = commonest_reason(
                 why_no_logarithm(reading, self._metric) for side, reading in self._counted if side == end
             )
             return "undecided", f"Can't tell: the {'bad' if end else 'good'} end has no usable trial ({why})."

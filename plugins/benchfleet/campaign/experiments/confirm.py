@@ -24,17 +24,18 @@ from benchfleet.suite.suite import Repository, Suite
 from benchfleet.trial.resources.provide import pin_key, resources_of
 from benchfleet.trial.resources.repository import is_commit
 
-# MERGED nights:
-# A stored trial's environment, as a side that can be built again.
-
 ELSEWHERE = "Look at the host, the data, and files in the suite's own folder"
-"""What a rerun can't put back."""
+"""The advice for a slowdown that is not in the code. A rerun can't put these back."""
 # Unlike a commit, these come out of a build, so a rebuilt night is checked against them.
 _BUILT = ("image_digest", "packages_sha256")
+Start = Callable[[dict[str, Any]], None]
+"""Starts a run of the suite with this config. The same config twice starts one."""
 
 
 @dataclass(frozen=True)
 class StoredTrial:
+    """A trial of an earlier night, whose commits, images and packages can be put back for a rerun."""
+
     trial: Mapping[str, Any]
     """A row of `results`."""
     campaign: Campaign | None
@@ -42,30 +43,36 @@ class StoredTrial:
 
     @classmethod
     def of(cls, results: Results, suite: str, trial_id: str) -> Self:
-        found = results.trials(trial_id=trial_id, suite=suite)
-        if found.empty:
+        """Reads the trial and its campaign. Raises BadInput if the suite has no such trial."""
+        matching = results.trials(trial_id=trial_id, suite=suite)
+        if matching.empty:
             raise BadInput(f"the warehouse has no trial {trial_id!r} of the suite {suite}")
-        trial, campaign = {str(name): plain_value(value) for name, value in found.iloc[0].items()}, None
+        trial, campaign = {str(name): plain_value(value) for name, value in matching.iloc[0].items()}, None
         with suppress(BadInput):
             campaign = read_campaign(results.store, trial["campaign_id"])
         return cls(trial, campaign)
 
     @property
     def started_at(self) -> datetime | None:
+        """When its campaign started, if that is known."""
         return self.campaign.started_at if self.campaign else None
 
     @property
     def case(self) -> Case | None:
-        """As the suite had it then."""
+        """Its case as the suite had it then, if that is known."""
         cases = self.campaign.cases if self.campaign else ()
         return next((case for case in cases if case.id == self.trial["case_id"]), None)
 
     def variables(self, suite: Suite) -> dict[str, Any]:
+        """Returns the values that it gave to the variables that the suite still has."""
         given = self.campaign.variables if self.campaign else json_object(self.trial["parameters"])
         return {name: value for name, value in given.items() if name in suite.all_variables()}
 
     def side(self, case: Case) -> Side:
-        """For today's case. It pins only that case's resources, and can add nothing to the suite."""
+        """Returns its environment as a side of an experiment on today's case.
+
+        The side pins only that case's resources, and can add nothing to the suite.
+        """
         resources, pins = resources_of(case), {}
         if (earlier := self.case) and self.campaign:
             for name, resource in resources_of(earlier).items():
@@ -84,22 +91,19 @@ class StoredTrial:
 
 
 def moved_repositories(good: Side, bad: Side) -> list[str]:
+    """Returns the names of the repositories that are at another commit on the two sides."""
     return [name for name, pin in bad.pins.items() if "commit" in pin and good.pins.get(name, pin) != pin]
 
 
-# MERGED follow_ups:
-# What a suite with `confirm` starts by itself: a rerun after a worse night, and a bisection after that.
-
-Start = Callable[[dict[str, Any]], None]
-"""Starts a run of the suite with this config. The same config twice starts one."""
-
-
 def after_night(results: Results, campaign: Campaign, start: Start, tell: Callable[[str], None]) -> None:
-    """A step is looked into once, on one host, however many show it and for however many nights."""
+    """Starts a rerun for each case that looks worse tonight, or tells people why there can be none.
+
+    A step is looked into once, on one host, however many show it and for however many nights.
+    """
     if not (confirm := campaign.suite.confirm):
         return
     selection = results.select(Filter({"suite": [campaign.suite.name]}))
-    # One that no trial has reported yet has no history to look at.
+    # A metric that no trial has reported yet has no history to look at.
     trials, metrics = selection.histories_with([m for m in confirm.metrics if m in selection.every_metric])
     cases = {case.id: case for case in campaign.cases}
     seen = set(read_decisions(results.warehouse, "looked_into", MarkedChanges))
@@ -139,6 +143,7 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
 
 
 def after_experiment(campaign: Campaign, answer: Answer, start: Start) -> None:
+    """Starts a bisection of each repository that moved, if a rerun has confirmed a worse night."""
     experiment, confirm = experiment_of(campaign), campaign.suite.confirm
     if answer.outcome == "confirmed" and confirm and confirm.bisect:
         for name in moved_repositories(*experiment.sides):
@@ -151,7 +156,10 @@ def after_experiment(campaign: Campaign, answer: Answer, start: Start) -> None:
 
 
 def _why_no_rerun(case: Case, before: StoredTrial, after: StoredTrial) -> str | None:
-    """A rerun has today's job on both sides, and can only put back commits, images and packages."""
+    """Returns why a rerun would tell nothing, or None if it is worth running.
+
+    A rerun has today's job on both sides, and can only put back commits, images and packages.
+    """
     envs = [night.campaign and night.campaign.env_digests.get(case.job.name) for night in (before, after)]
     if (earlier := before.case) and (_definition(earlier) != _definition(case) or envs[0] != envs[1]):
         return f"the suite's job has changed since {before.trial['campaign_id']}, which can't be rebuilt"
@@ -170,7 +178,7 @@ def _why_no_rerun(case: Case, before: StoredTrial, after: StoredTrial) -> str | 
 
 
 def _definition(case: Case) -> Any:
-    """Without the revisions and the images' names, which pins stand in for."""
+    """Returns what defines a case's job, without the revisions and images that pins stand in for."""
     resources = {
         name: case.suite.resources[name].model_dump(exclude={"revision", "image"}) for name in case.resources
     }

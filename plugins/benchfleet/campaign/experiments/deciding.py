@@ -12,7 +12,10 @@ from benchfleet.suite.campaign import Campaign
 
 
 def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]:
-    """Empty once there is an answer, or the budget is spent. The same readings always give the same."""
+    """Returns the positions of the next trials, or nothing once there is an answer or no budget.
+
+    The same readings always give the same positions, so a resumed campaign repeats its choices.
+    """
     if experiment_of(campaign).kind == "bisect":
         from benchfleet.campaign.experiments.bisect import Bisection
 
@@ -23,7 +26,7 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
 
 
 def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measurement]) -> Answer:
-    """`validated` are the trials that were chosen, in that order."""
+    """Returns what the experiment found. `validated` are the trials that it chose, in that order."""
     from benchfleet.campaign.experiments.ab_answer import conclude
     from benchfleet.campaign.experiments.bisect import Bisection
 

@@ -1,4 +1,4 @@
-"""What an experiment takes from its trials."""
+"""What an experiment takes from each trial: its values, or why it has none to use."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,17 +21,18 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import DEFAULT_METRICS, Experiment
 from benchfleet.suite.suite import Suite
 
-# If so many trials that ended well give nothing to go by, more of them won't.
 _FRUITLESS_TRIALS = 6
 _MOST_CHARACTERS = 300
 
 
 def experiment_of(campaign: Campaign) -> Experiment:
+    """Returns the experiment of a campaign that is known to be one."""
     assert campaign.experiment is not None
     return campaign.experiment
 
 
 def directed_metric(suite: Suite, name: str) -> Metric:
+    """Returns the metric with the suite's unit and direction. Raises BadInput if it has no direction."""
     [metric] = judged_metrics([name], suite.metrics)
     declared = suite.metrics.get(metric.label if metric.is_own else name)
     if declared:
@@ -42,15 +43,20 @@ def directed_metric(suite: Suite, name: str) -> Metric:
 
 
 def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any] | None) -> Reading:
-    """`summary` is of the trial's measurement. Before validation, it has only the host's findings."""
+    """Returns what an experiment needs of one trial, from the summary of its measurement.
+
+    Before validation, the summary has only the host's findings.
+    """
     if summary is None:
         return Reading(position=position, why_unusable="it gave no measurement")
-    status, findings = summary["status"], [Finding(**found) for found in summary["findings"]]
+    status, findings = summary["status"], [Finding(**finding) for finding in summary["findings"]]
     why = None
     if status != "succeeded":
         why = f"{status or 'unreadable'}: {summary['status_reason'] or 'no reason was recorded'}"
     elif not is_usable(status, verdict_of(findings)):
-        why = next(f"{found.code}: {found.evidence}" for found in findings if found.verdict != "trusted")
+        why = next(
+            f"{finding.code}: {finding.evidence}" for finding in findings if finding.verdict != "trusted"
+        )
     values = {metric_named(name).name: value_in_summary(summary, name) for name in _metric_names(experiment)}
     return Reading(
         position=position,
@@ -65,25 +71,27 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
 
 
 def metric_for(campaign: Campaign, baseline: Iterable[Reading]) -> Metric:
+    """Returns the metric that was asked for, or else the first usual one that the baseline measured."""
     names = _metric_names(experiment_of(campaign))
     given = {name for reading in baseline if not reading.failed for name in reading.values}
     return directed_metric(campaign.suite, next((name for name in names if name in given), names[-1]))
 
 
-def why_no_value(reading: Reading, metric: Metric) -> str | None:
+def _why_no_value(reading: Reading, metric: Metric) -> str | None:
     return reading.why_unusable or (None if metric.name in reading.values else f"no {metric.name}")
 
 
 def why_no_logarithm(reading: Reading, metric: Metric) -> str | None:
+    """Returns why a trial has no value above 0 for this metric, or None if it has one."""
     is_positive = reading.values.get(metric.name, 0) > 0
     return reading.why_unusable or (None if is_positive else f"no {metric.name} above 0")
 
 
-def paired(first: Reading, second: Reading, metric: Metric) -> Converted | str:
+def paired_values(first: Reading, second: Reading, metric: Metric) -> Converted | str:
     """Returns the two trials' values in one unit, or else why they can't be compared."""
     if why := (
-        why_no_value(first, metric)
-        or why_no_value(second, metric)
+        _why_no_value(first, metric)
+        or _why_no_value(second, metric)
         or why_elsewhere(first, second)
         or why_samples_differ(metric.name, (first.unit, second.unit))
     ):
@@ -97,12 +105,15 @@ def paired(first: Reading, second: Reading, metric: Metric) -> Converted | str:
 
 
 def _rate(reading: Reading) -> dict[str, Any]:
-    own = {"throughput": reading.values["throughput"], "throughput_unit": reading.unit}
-    return dict.fromkeys(RATE_COLUMNS) | reading.rate | own
+    throughput = {"throughput": reading.values["throughput"], "throughput_unit": reading.unit}
+    return dict.fromkeys(RATE_COLUMNS) | reading.rate | throughput
 
 
 def why_elsewhere(first: Reading, second: Reading) -> str | None:
-    """Sides may ask for different numbers of GPUs or nodes, as long as one has all of the other's."""
+    """Returns why two trials can't be compared, if that is because they ran on different hardware.
+
+    Sides may ask for different numbers of GPUs or nodes, as long as one has all of the other's.
+    """
     for ours, theirs in ((first.nodes, second.nodes), (first.gpus, second.gpus)):
         fewer, more = sorted((set(names.split(",")) if names else set() for names in (ours, theirs)), key=len)
         if not fewer <= more:
@@ -111,12 +122,16 @@ def why_elsewhere(first: Reading, second: Reading) -> str | None:
 
 
 def is_fruitless(readings: Sequence[Reading], metric: Metric) -> bool:
+    """Whether so many trials have ended well with no usable value that more won't help."""
     reasons = [why_no_logarithm(reading, metric) for reading in readings if not reading.failed]
     return len(reasons) >= _FRUITLESS_TRIALS and all(reasons)
 
 
-def commonest(reasons: Iterable[str | None]) -> str | None:
-    """Reasons are grouped by what stands before their colon, since the evidence after it has figures."""
+def commonest_reason(reasons: Iterable[str | None]) -> str | None:
+    """Returns one reason of the commonest kind, or None if there are none.
+
+    A reason's kind is what stands before its colon, since the evidence after it has figures.
+    """
     given = list(filter(None, reasons))
     kinds = Counter(reason.partition(":")[0] for reason in given)
     return max(given, key=lambda reason: kinds[reason.partition(":")[0]], default=None)

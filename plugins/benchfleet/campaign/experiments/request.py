@@ -1,4 +1,4 @@
-"""From what someone asks to an experiment's campaign."""
+"""Planning an experiment's campaign from what the command line or the trigger form asks for."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ Planner = Callable[[Suite, CampaignRequest], Campaign]
 
 
 def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
-    """None if a run's config leaves the experiments' fields empty."""
+    """Returns the experiment that a run's config asks for, or None if it leaves those fields empty."""
     fields = {
         name.removeprefix(FIELD_PREFIX).replace("-", "_"): value
         for name, value in form.items()
@@ -41,42 +41,51 @@ def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
 def plan_experiment(
     settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
 ) -> Campaign:
-    """A bisection has only its ends until `with_commits`."""
+    """Returns the campaign of an A/B, a night's rerun or a bisection, on one host.
+
+    `plan` plans an ordinary campaign. A bisection has only its two ends until `with_commits`.
+    """
     budget_s = asked.time_budget_s or suite.time_budget_s
     suite = suite.model_copy(update={"each_node": False, "repetitions": 1, "time_budget_s": budget_s})
     request = request.model_copy(update={"repetitions": None})
     if asked.vary and (asked.resource or asked.good or asked.bad or asked.change or asked.between):
         raise BadInput("ask for an A/B or for a bisection, not for both")
     if asked.vary:
-        return _ab(suite, request, asked, plan)
+        return _plan_ab(suite, request, asked, plan)
     if asked.change or asked.between:
-        return _between_nights(settings, suite, request, asked, plan)
+        return _plan_between_nights(settings, suite, request, asked, plan)
     if not (asked.resource and asked.good and asked.bad):
         raise BadInput("an experiment needs `vary`, or `resource` with `good` and `bad`, or `change`")
     campaign = plan(suite, request)
-    case = _case_to_bisect(_matching(campaign.cases, asked.where), suite, asked.resource)
-    return _with(
+    case = _case_to_bisect(_matching_cases(campaign.cases, asked.where), suite, asked.resource)
+    return _as_experiment(
         campaign, asked, "bisect", asked.resource, [Side(name=asked.good), Side(name=asked.bad)], [case]
     )
 
 
-def with_commits(campaign: Campaign, values: dict[str, Any], site: ResourceContext) -> Campaign:
-    """`values` are those of the placeholders that depend on the machine."""
+def with_commits(campaign: Campaign, values: dict[str, Any], context: ResourceContext) -> Campaign:
+    """Returns a bisection with a side for each commit between its ends, and any other campaign as it is.
+
+    `values` are those of the placeholders that depend on the machine.
+    """
     if (experiment := campaign.experiment) is None or experiment.kind != "bisect":
         return campaign
     case, name, (good, bad) = campaign.cases[0], experiment.varied, experiment.sides
     resource = fill_resource(case.suite.resources[name], case.values | values)
     assert isinstance(resource, Repository)
     try:
-        commits = first_parent_commits(resource, good.name, bad.name, site)
+        commits = first_parent_commits(resource, good.name, bad.name, context)
     except BenchfleetError as error:
-        raise type(error)(redact(f"resource {name}: {error}", site.secrets, resource)) from None
+        raise type(error)(redact(f"resource {name}: {error}", context.secrets, resource)) from None
     sides = [Side(name=commit, title=title, pins={name: {"commit": commit}}) for commit, title in commits]
     return campaign.changed(experiment=experiment.model_copy(update={"sides": sides}))
 
 
 def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
-    """For resuming. The tests stay valid however long they go on, so the budget may grow."""
+    """Returns an experiment that is being resumed, with the budgets that are now asked for.
+
+    Its tests stay valid however long they go on, so the budget may grow.
+    """
     experiment = experiment_of(campaign)
     most = max(asked.max_trials or 0, experiment.max_trials)
     return campaign.changed(
@@ -87,7 +96,7 @@ def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
     )
 
 
-def _ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
+def _plan_ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
     name, _, both = (asked.vary or "").partition("=")
     if len(values := both.split(",")) != 2:
         raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
@@ -97,17 +106,19 @@ def _ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: 
     )
     counterparts(first.cases, second.cases, name)  # Refuses cases that can't be paired.
     readers = {job.name for job in first.suite.jobs if name in names_used(suite, job)}
-    if not (cases := [case for case in _matching(first.cases, asked.where) if case.job.name in readers]):
+    if not (
+        cases := [case for case in _matching_cases(first.cases, asked.where) if case.job.name in readers]
+    ):
         raise BadInput(f"vary: none of the jobs that run reads {name}, so both sides would be the same")
-    return _with(
+    return _as_experiment(
         first, asked, "ab", name, [Side(name=value, variables={name: value}) for value in values], cases
     )
 
 
-def _between_nights(
+def _plan_between_nights(
     settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
 ) -> Campaign:
-    """The stored trials say which case it is, and where it runs."""
+    """Plans a rerun or a bisection between two stored trials, which say the case and its host."""
     from benchfleet.campaign.experiments.confirm import StoredTrial, moved_repositories
     from benchfleet.results.decisions import trials_around
     from benchfleet.results.filters import Filter
@@ -120,19 +131,25 @@ def _between_nights(
         change, trial_ids = trials_around(results.select(Filter({"suite": [suite.name]})), asked.change or "")
         asked = asked.model_copy(update={"metric": asked.metric or change.metric})
     before, after = (StoredTrial.of(results, suite.name, trial_id) for trial_id in trial_ids)
-    own = {"jobs": [after.trial["job"]], "hosts": [after.trial["host"]], "variables": after.variables(suite)}
-    campaign = plan(suite, request.model_copy(update=own))
+    as_stored = {
+        "jobs": [after.trial["job"]],
+        "hosts": [after.trial["host"]],
+        "variables": after.variables(suite),
+    }
+    campaign = plan(suite, request.model_copy(update=as_stored))
     if not (cases := [case for case in campaign.cases if case.id == after.trial["case_id"]]):
         raise BadInput(f"the suite no longer has the case of the trial {after.trial['trial_id']}")
     good, bad = before.side(cases[0]), after.side(cases[0])
-    more: dict[str, Any] = {"between": trial_ids}
+    experiment_fields: dict[str, Any] = {"between": trial_ids}
     if asked.between:
-        more["follows"] = bad.name
+        experiment_fields["follows"] = bad.name
         if suite.stop_at and after.started_at:  # The hosts are wanted back when the night ends.
             night_ends_at = next_occurrence(suite.stop_at, after.started_at, suite.timezone)
             campaign.deadline = min(night_ends_at, campaign.deadline or night_ends_at)
         if not asked.resource:
-            return _with(campaign, asked, "confirm", "environment", [good, bad], cases, **more)
+            return _as_experiment(
+                campaign, asked, "confirm", "environment", [good, bad], cases, **experiment_fields
+            )
     moved = [name for name in moved_repositories(good, bad) if asked.resource in (None, name)]
     when = f"between {good.name} and {bad.name}"
     if not moved:
@@ -140,7 +157,9 @@ def _between_nights(
     if len(moved) > 1:
         raise BadInput(f"{' and '.join(moved)} each moved {when}; choose one as the resource")
     ends = [Side(name=side.pins[moved[0]]["commit"]) for side in (good, bad)]
-    return _with(campaign, asked, "bisect", moved[0], ends, cases, pins=bad.pins, **more)
+    return _as_experiment(
+        campaign, asked, "bisect", moved[0], ends, cases, pins=bad.pins, **experiment_fields
+    )
 
 
 def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
@@ -156,7 +175,7 @@ def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
     return users[0]
 
 
-def _matching(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
+def _matching_cases(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
     for name, _, text in (condition.partition("=") for condition in where):
         cases = [case for case in cases if name in case.parameters and denotes(text, case.parameters[name])]
         if not cases:
@@ -164,14 +183,14 @@ def _matching(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
     return list(cases)
 
 
-def _with(
+def _as_experiment(
     campaign: Campaign,
     asked: ExperimentRequest,
     kind: ExperimentKind,
     varied: str,
     sides: list[Side],
     cases: Sequence[Case],
-    **more: Any,
+    **experiment_fields: Any,
 ) -> Campaign:
     if asked.metric:
         directed_metric(campaign.suite, asked.metric)
@@ -184,7 +203,7 @@ def _with(
         metric=asked.metric,
         max_trials=asked.max_trials or DEFAULT_MAX_TRIALS[kind],
         **{name: value for name, value in given.items() if value is not None},
-        **more,
+        **experiment_fields,
     )
     host = min(campaign.hosts, key=lambda name: campaign.why_closed(name, campaign.started_at) is not None)
     return campaign.changed(experiment=experiment, hosts={host: campaign.hosts[host]})

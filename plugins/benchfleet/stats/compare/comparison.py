@@ -21,7 +21,7 @@ from benchfleet.schema.metrics import (
 from benchfleet.stats.compare.effects import (
     Effect,
     Sample,
-    Sides,
+    SideRows,
     effect,
     holm,
     is_confounded,
@@ -42,9 +42,9 @@ from benchfleet.stats.compare.outcomes import (
     Comparison,
     Outcome,
     doubt_about,
+    failure_rows,
     outcome_of,
-    setback_rows,
-    with_setback_outcomes,
+    with_failure_outcomes,
 )
 from benchfleet.stats.compare.throughput_units import (
     RATE_COLUMNS,
@@ -67,9 +67,6 @@ from benchfleet.stats.trials import (
     stated_values,
     succeeded,
 )
-
-# MERGED side_values:
-# One metric's values on the two sides of a comparison, in one unit, or why there are none to compare.
 
 _OF_LEARNING = ("loss", "accuracy")
 """These depend on how long a job has trained."""
@@ -154,9 +151,6 @@ def why_cut_short(columns: dict[str, Any], pair: Pair, metric: Metric) -> str | 
     return None
 
 
-# MERGED compare:
-# Compare trials by one field, like with like.
-
 DEFAULT_METRICS = (*SPEED_AND_ENERGY, "cost_usd")
 
 
@@ -212,8 +206,8 @@ def compare(
         shared["like"] = tuple(prints.iloc[pair.rows[0]].items())
         measured = [one for one in asked if all_needed or _applies(columns, pair, one)]
         found += [_row(columns, pair, metric, shared, may_differ) for metric in measured or asked[:1]]
-        found += [(row, None) for row in setback_rows(columns, pair, found[-1][0])]
-    return sorted(with_setback_outcomes(_with_outcomes(found)), key=_refusals_last)
+        found += [(row, None) for row in failure_rows(columns, pair, found[-1][0])]
+    return sorted(with_failure_outcomes(_with_outcomes(found)), key=_refusals_last)
 
 
 def _applies(columns: dict[str, Any], pair: Pair, metric: Metric) -> bool:
@@ -319,7 +313,7 @@ def _row(
     return replace(row, mean=mean, baseline_mean=baseline_mean, reason="; ".join(remarks) or None), result
 
 
-def _effect(columns: dict[str, Any], values: Any, sides: Sides) -> tuple[float, float, Effect]:
+def _effect(columns: dict[str, Any], values: Any, sides: SideRows) -> tuple[float, float, Effect]:
     groupings = [columns[name] for name in ("campaign_night", "host_number", "node_number")]
     ours, theirs = (
         Sample(values[rows], [own[rows] for own in groupings]) for rows in (sides.ours, sides.theirs)

@@ -1,4 +1,7 @@
-"""Which trials are alike apart from the compared field, and which of them are the baseline."""
+"""Which trials are alike apart from the compared field, and which of them are the baseline.
+
+A field is a column of `results` that describes a trial, or one of its case's parameters.
+"""
 
 import json
 import re
@@ -10,12 +13,8 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.measurement import LATER_COLUMNS
 from benchfleet.stats.groups import Ints
 from benchfleet.stats.trials import CASE, ENVIRONMENT, HARDWARE, as_text, json_object
-
-# MERGED fingerprint:
-# Which trials are alike, apart from the field that they are compared by.
 
 SHORT_NAMES = {
     "gpu": "gpu_name",
@@ -27,9 +26,9 @@ SHORT_NAMES = {
     "commit": "commits",
     "packages": "packages_sha256",
 }
-MUST_MATCH = (*CASE, "host", "gpu_name", "driver_version", "tuning")
+_MUST_MATCH = (*CASE, "host", "gpu_name", "driver_version", "tuning")
 # The software of a job often follows from the field compared, so it is reported, not refused.
-MAY_DIFFER = ("gpu_uuids", "nodes", *(name for name in ENVIRONMENT if name != "driver_version"))
+_MAY_DIFFER = ("gpu_uuids", "nodes", *(name for name in ENVIRONMENT if name != "driver_version"))
 ONLY_COMPARED_BY = ("campaign_id", "source", "repetition")
 COMES_WITH = {
     "host": ("gpu_name", "driver_version"),
@@ -44,102 +43,18 @@ COMES_WITH = {
     "gpu_power_limit_w": ("job", "tuning"),
     "gpu_clocks_mhz": ("job", "tuning"),
 }
+"""For a compared field, the others that may then differ too."""
 UNSET = ""
-
-
-def is_replaced_by_parameter(column: str) -> bool:
-    """A parameter is what was asked for. Users' names also win over the columns that came after them."""
-    return column in LATER_COLUMNS or (column in CASE and column not in ("suite", "job"))
-
-
-def fields_of(trials: pd.DataFrame) -> pd.DataFrame:
-    """Every field as text."""
-    columns = dict.fromkeys((*CASE, *HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY, "tuning"))
-    fields = {name: _each_distinct(trials[name], as_text) for name in columns}
-    fields["tuning"] = fields["tuning"].replace("{}", UNSET)
-    for name in _names_in(trials["parameters"]):
-        values = _value_in(trials["parameters"], name)
-        if is_replaced_by_parameter(name):
-            fields.setdefault(name, values)
-            fields[name] = values.where(values != UNSET, fields[name])
-        else:
-            fields[f"parameters.{name}" if name in columns else name] = values
-    return pd.DataFrame(fields)
-
-
-def field_named(name: str, fields: pd.DataFrame) -> str:
-    field = name if name in fields else SHORT_NAMES.get(name.lower(), name)
-    if field not in fields:
-        known = ", ".join(sorted({*fields.columns, *SHORT_NAMES}))
-        raise BadInput(f"{name!r} is not a field of these trials: use one of {known}")
-    return field
-
-
-def fingerprints(trials: pd.DataFrame, fields: pd.DataFrame, by: str, ignore: Sequence[str]) -> pd.DataFrame:
-    """The values that must match, for each trial."""
-    columns = {*MUST_MATCH, *MAY_DIFFER, *ONLY_COMPARED_BY} - (set(MAY_DIFFER) & _users_own(trials))
-    parameters = [name for name in fields.columns if name not in columns]
-    free = {by, *COMES_WITH.get(by, ()), *(field_named(name, fields) for name in ignore)}
-    # A parameter `gpus` and the column `gpu_count` are one field under two names.
-    aliases = CASE if by in parameters else parameters if by in CASE else ()
-    free |= {name for name in aliases if _mirrors(fields[name], fields[by])}
-    prints = fields[[name for name in (*MUST_MATCH, *parameters) if name not in free]].copy()
-    for name in set(_names_in(trials["derived"])) & set(CASE) & set(prints.columns):
-        prints.loc[_value_in(trials["derived"], name) != UNSET, name] = "derived"
-    for listed, rows in trials.groupby("timeout_variables").groups.items():
-        prints.loc[rows, [name for name in json.loads(str(listed)) if name in prints]] = UNSET
-    return prints
-
-
-def _users_own(trials: pd.DataFrame) -> set[str]:
-    return set(filter(is_replaced_by_parameter, _names_in(trials["parameters"])))
-
-
-def differences(one: pd.DataFrame, other: pd.DataFrame) -> tuple[str, ...]:
-    """In words, each field whose values are not the same on the two sides."""
-    found = []
-    for name, ours, theirs in zip(one.columns, one.to_numpy().T, other.to_numpy().T, strict=True):
-        if set(ours) != set(theirs):
-            found.append(f"{name}: {_listed(ours)} against {_listed(theirs)}")
-    return tuple(found)
-
-
-def _listed(values: Iterable[str]) -> str:
-    distinct = sorted(set(values))
-    return (
-        " or ".join(value or "none" for value in distinct) if len(distinct) < 4 else f"{len(distinct)} values"
-    )
-
-
-def _mirrors(one: "pd.Series[str]", other: "pd.Series[str]") -> bool:
-    both = (one != UNSET) & (other != UNSET)
-    return one[both].nunique() > 1 and bool((one[both] == other[both]).all())
-
-
-def _names_in(objects: "pd.Series[Any]") -> list[str]:
-    return sorted({name for value in objects.dropna().unique() for name in json_object(value)})
-
-
-def _value_in(objects: "pd.Series[Any]", name: str) -> "pd.Series[str]":
-    return _each_distinct(objects, lambda value: as_text(json_object(value).get(name)))
-
-
-def _each_distinct(values: "pd.Series[Any]", convert: Callable[[Any], str | None]) -> "pd.Series[Any]":
-    codes, distinct = pd.factorize(values, use_na_sentinel=False)
-    converted = np.array([convert(value) or UNSET for value in distinct], dtype=object)
-    return pd.Series(converted[codes], index=values.index, dtype=object)
-
-
-# MERGED pairs:
-# Which trials to set against which, and what stands in the way when none are alike.
-
-COMPARED_WITH_EARLIEST = ("campaign_id", *ENVIRONMENT)
-NO_ROWS = np.array([], dtype=np.int64)
+_HAVE_OPTIONS = ("suite", "job", "host", "campaign_id")
+_COMPARED_WITH_EARLIEST = ("campaign_id", *ENVIRONMENT)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Rows of the trials on each side. With `mismatches`, the baseline is only the nearest that there is."""
+    """Two values of the compared field, each with the rows of its trials.
+
+    With `mismatches`, no trials are alike, and the baseline is only the nearest that there is.
+    """
 
     value: str
     rows: Ints
@@ -149,8 +64,58 @@ class Pair:
     is_baseline_a_guess: bool = False
 
 
+def is_replaced_by_parameter(column: str) -> bool:
+    """Whether this name means a case's parameter, and not the column of `results`, where there are both.
+
+    The user's parameter wins, except over the columns that have options of their own, such as `--host`.
+    `parameters.NAME` always means the parameter.
+    """
+    return column not in _HAVE_OPTIONS
+
+
+def fields_of(trials: pd.DataFrame) -> pd.DataFrame:
+    """Returns each trial's fields as text, with UNSET for NULL."""
+    columns = dict.fromkeys((*CASE, *HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY, "tuning"))
+    fields = {name: _each_distinct(trials[name], as_text) for name in columns}
+    fields["tuning"] = fields["tuning"].replace("{}", UNSET)
+    for name in _names_in(trials["parameters"]):
+        values = _value_in(trials["parameters"], name)
+        if is_replaced_by_parameter(name):
+            fields.setdefault(name, values)
+            fields[name] = values.where(values != UNSET, fields[name])
+        else:
+            fields[f"parameters.{name}"] = values
+    return pd.DataFrame(fields)
+
+
+def field_named(name: str, fields: pd.DataFrame) -> str:
+    """Returns the field that a user's name for it means. Raises BadInput if there is none."""
+    field = name if name in fields else SHORT_NAMES.get(name.lower(), name.removeprefix("parameters."))
+    if field not in fields:
+        choices = ", ".join(sorted({*fields.columns, *SHORT_NAMES}))
+        raise BadInput(f"{name!r} is not a field of these trials: use one of {choices}")
+    return field
+
+
+def fingerprints(trials: pd.DataFrame, fields: pd.DataFrame, by: str, ignore: Sequence[str]) -> pd.DataFrame:
+    """Returns each trial's fingerprint: the fields that must be equal for two trials to be compared."""
+    replaced = set(filter(is_replaced_by_parameter, _names_in(trials["parameters"])))
+    columns = {*_MUST_MATCH, *({*_MAY_DIFFER, *ONLY_COMPARED_BY} - replaced)}
+    parameters = [name for name in fields.columns if name not in columns]
+    free = {by, *COMES_WITH.get(by, ()), *(field_named(name, fields) for name in ignore)}
+    # A parameter `gpus` and the column `gpu_count` are one field under two names.
+    aliases = CASE if by in parameters else parameters if by in CASE else ()
+    free |= {name for name in aliases if _are_aliases(fields[name], fields[by])}
+    prints = fields[[name for name in (*_MUST_MATCH, *parameters) if name not in free]].copy()
+    for name in set(_names_in(trials["derived"])) & set(CASE) & set(prints.columns):
+        prints.loc[_value_in(trials["derived"], name) != UNSET, name] = "derived"
+    for listed, rows in trials.groupby("timeout_variables").groups.items():
+        prints.loc[rows, [name for name in json.loads(str(listed)) if name in prints]] = UNSET
+    return prints
+
+
 def pairs(prints: pd.DataFrame, values: "pd.Series[str]", baseline: str | None) -> Iterator[Pair]:
-    """Set each value of the field against the baseline, among trials of one fingerprint."""
+    """Yields each value of the compared field with its baseline, among the trials of one fingerprint."""
     numbers = prints.groupby(list(prints.columns), sort=False).ngroup()
     groups: dict[int, dict[str, Ints]] = {}
     for _, side in values.groupby([numbers, values], sort=False):
@@ -167,21 +132,31 @@ def pairs(prints: pd.DataFrame, values: "pd.Series[str]", baseline: str | None) 
         else:
             unmatched += sides.items()
     if unmatched:
-        yield from _refusals(
+        yield from _nearest_pairs(
             unmatched, [side for sides in groups.values() for side in sides.items()], prints, baseline
         )
 
 
-def _default_baseline(sides: dict[str, Ints], field: str) -> tuple[str, bool]:
-    """No value (as for no wrapper), the earliest version, the smallest number, or else the last name.
+def differences(one: pd.DataFrame, other: pd.DataFrame) -> tuple[str, ...]:
+    """Returns in words each field whose values are not the same on the two sides."""
+    in_words = []
+    for name, ours, theirs in zip(one.columns, one.to_numpy().T, other.to_numpy().T, strict=True):
+        if set(ours) != set(theirs):
+            in_words.append(f"{name}: {_listed(ours)} against {_listed(theirs)}")
+    return tuple(in_words)
 
-    Also whether that is a mere guess. `sides` and their rows are in time order.
+
+def _default_baseline(sides: dict[str, Ints], field: str) -> tuple[str, bool]:
+    """Returns the baseline to use where the user names none, and whether it is only a guess.
+
+    It is the side with no value (as for no wrapper), the earliest version, the smallest number, or else the
+    last name. `sides` and their rows are in time order.
     """
     earliest, *later = values = list(sides)
     for nothing in (UNSET, "none"):
         if nothing in sides:
             return nothing, False
-    if field in COMPARED_WITH_EARLIEST:
+    if field in _COMPARED_WITH_EARLIEST:
         # Of two versions that ran in turns, either may have happened to start first.
         return earliest, any(sides[value][0] < sides[earliest][-1] for value in later)
     if pd.to_numeric(pd.Series(values), errors="coerce").notna().all():
@@ -192,12 +167,13 @@ def _default_baseline(sides: dict[str, Ints], field: str) -> tuple[str, bool]:
     return max(values, key=lambda value: (value.casefold(), value)), True
 
 
-def _refusals(
+def _nearest_pairs(
     unmatched: list[tuple[str, Ints]],
     sides: list[tuple[str, Ints]],
     prints: pd.DataFrame,
     baseline: str | None,
 ) -> Iterator[Pair]:
+    """Yields each unmatched side with the side that is most like it, so the user sees what differs."""
     values = np.array([value for value, _ in sides])
     firsts = prints.iloc[[rows[0] for _, rows in sides]]
     codes = pd.DataFrame({name: pd.factorize(firsts[name])[0] for name in firsts}, index=firsts.index)
@@ -205,12 +181,12 @@ def _refusals(
     weights = np.where(codes.columns == "job", len(codes.columns), 1)
     reported = set()
     for value, rows in unmatched:
-        wanted = values != value if baseline in (None, value) else values == baseline
-        if not wanted.any():
-            yield Pair(value, rows, None, NO_ROWS)
+        is_candidate = values != value if baseline in (None, value) else values == baseline
+        if not is_candidate.any():
+            yield Pair(value, rows, None, rows[:0])
             continue
         distances = (codes.to_numpy() != codes.loc[rows[0]].to_numpy()) @ weights
-        other, other_rows = sides[int(np.where(wanted, distances, np.inf).argmin())]
+        other, other_rows = sides[int(np.where(is_candidate, distances, np.inf).argmin())]
         if value == baseline:
             value, rows, other, other_rows = other, other_rows, value, rows
         if (both := frozenset((rows[0], other_rows[0]))) not in reported:
@@ -222,3 +198,31 @@ def _refusals(
                 other_rows,
                 differences(prints.iloc[rows[:1]], prints.iloc[other_rows[:1]]),
             )
+
+
+def _listed(values: Iterable[str]) -> str:
+    distinct = sorted(set(values))
+    return (
+        " or ".join(value or "none" for value in distinct) if len(distinct) < 4 else f"{len(distinct)} values"
+    )
+
+
+def _are_aliases(one: "pd.Series[str]", other: "pd.Series[str]") -> bool:
+    """Whether two fields vary, and are equal in every trial that has both."""
+    both = (one != UNSET) & (other != UNSET)
+    return one[both].nunique() > 1 and bool((one[both] == other[both]).all())
+
+
+def _names_in(objects: "pd.Series[Any]") -> list[str]:
+    return sorted({name for value in objects.dropna().unique() for name in json_object(value)})
+
+
+def _value_in(objects: "pd.Series[Any]", name: str) -> "pd.Series[str]":
+    return _each_distinct(objects, lambda value: as_text(json_object(value).get(name)))
+
+
+def _each_distinct(values: "pd.Series[Any]", convert: Callable[[Any], str | None]) -> "pd.Series[Any]":
+    """Returns the values converted to text. Each distinct value is converted only once."""
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    converted = np.array([convert(value) or UNSET for value in distinct], dtype=object)
+    return pd.Series(converted[codes], index=values.index, dtype=object)

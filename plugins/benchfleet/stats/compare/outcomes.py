@@ -11,10 +11,7 @@ from benchfleet.stats.compare.effects import Effect, holm
 from benchfleet.stats.compare.matching import Pair
 from benchfleet.stats.history.steps import fisher_p_value
 
-# MERGED comparison:
-# One row of a comparison, and the outcome that its statistics allow.
-
-ALPHA = 0.05
+_ALPHA = 0.05
 
 Outcome = Literal[
     "better",
@@ -26,13 +23,15 @@ Outcome = Literal[
     "unstable",
     "not comparable",
 ]
+_MOST_EXTRA_LEFT_OUT_PCT = 20
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`ratio` is the mean of `value` over that of `baseline`; `a12` is the chance that its trial is greater.
+    """One row of `compare` or `ab`: one metric of one case, for one value against the baseline.
 
-    A field of the case is None unless all trials on both sides share it.
+    `ratio` is the mean of `value` over that of `baseline`, and `a12` is the chance that a trial of `value`
+    has the greater figure. A field of the case is None unless all trials on both sides share it.
     """
 
     suite: str | None
@@ -60,7 +59,7 @@ class Comparison:
     trials_unstable: int
     also_differs: tuple[str, ...]
     definition: Metric
-    """With the unit and the direction that these trials declare."""
+    """The metric, with the unit and the direction that these trials declare."""
     mean: float | None = None
     baseline_mean: float | None = None
     ratio: float | None = None
@@ -80,6 +79,11 @@ class Comparison:
 
 
 def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
+    """Returns the outcome that an effect allows among so many `tests`, and a reason if it needs one.
+
+    A difference needs both the Mann-Whitney U test and the interval. Where there are too few trials for ranks
+    ever to show one, a t-test decides if the sides don't overlap.
+    """
     if metric.negligible and abs(effect.difference) + effect.difference_margin <= metric.negligible:
         return "no clear difference", f"a difference under {metric.negligible:g} {metric.unit} is negligible"
     if metric.can_be_zero and not effect.difference and not effect.difference_margin:
@@ -89,25 +93,23 @@ def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) ->
         way = "better" if way == metric.better else "worse"
     if abs(effect.difference) <= metric.negligible:
         way = "no clear difference"
-    # Strays can pull the means one way while most trials lie the other.
+    # Outliers can pull the means one way while most trials lie the other.
     ranks_agree = (effect.difference > 0) == (effect.a12 > 0.5)
-    if p_adjusted < ALPHA:
+    if p_adjusted < _ALPHA:
         return way if effect.excludes_no_effect and ranks_agree else "no clear difference", None
-    if effect.least_p * tests < ALPHA:
+    if effect.least_p * tests < _ALPHA:
         return "no clear difference", None
-    if effect.excludes_no_effect and effect.a12 in (0, 1) and (t_test_p := effect.t_test_p * tests) < ALPHA:
+    if effect.excludes_no_effect and effect.a12 in (0, 1) and (t_test_p := effect.t_test_p * tests) < _ALPHA:
         return way, f"too few trials to go by ranks, but a t-test gives an adjusted p of {t_test_p:.1g}"
     return "not enough data", f"so few trials show only a plain difference among {tests} tests: repeat more"
 
 
-# MERGED setbacks:
-# The trials that a comparison's means leave out. The survivors of a side that often fails prove little.
+def failure_rows(columns: dict[str, Any], pair: Pair, like: Comparison) -> Iterator[Comparison]:
+    """Yields a row for the trials that failed, and one for those that missed their target, if any did.
 
-MOST_EXTRA_LEFT_OUT_PCT = 20
-
-
-def setback_rows(columns: dict[str, Any], pair: Pair, like: Comparison) -> Iterator[Comparison]:
-    """Their means are percentages of trials, and they have no ratio, since the baseline's is often 0."""
+    Means leave those trials out, and the survivors of a side that often fails prove little. These rows have
+    percentages of trials and Fisher's exact test, and no ratio, since the baseline's is often 0.
+    """
     for name in ("failed_pct", "missed_target_pct") if not pair.mismatches else ():
         ours, theirs = (
             side[~np.isnan(side)] for side in (columns[name][pair.rows], columns[name][pair.baseline_rows])
@@ -129,13 +131,16 @@ def setback_rows(columns: dict[str, Any], pair: Pair, like: Comparison) -> Itera
             )
 
 
-def with_setback_outcomes(rows: list[Comparison]) -> list[Comparison]:
-    """They are a family of tests of their own, so that a crash doesn't weaken the tests of the means."""
+def with_failure_outcomes(rows: list[Comparison]) -> list[Comparison]:
+    """Returns all rows, with an outcome and an adjusted p for those of `failure_rows`.
+
+    They are a family of tests of their own, so that a crash doesn't weaken the tests of the means.
+    """
     places = [place for place, row in enumerate(rows) if row.metric in SHARES]
     judged = list(rows)
     for place, p in zip(places, holm([rows[place].p_value or 0 for place in places]), strict=True):
         # Three failures in three against none is exactly at the limit.
-        is_worse = round(p, 9) <= ALPHA
+        is_worse = round(p, 9) <= _ALPHA
         judged[place] = replace(
             rows[place], p_adjusted=p, outcome="worse" if is_worse else "no clear difference"
         )
@@ -143,6 +148,10 @@ def with_setback_outcomes(rows: list[Comparison]) -> list[Comparison]:
 
 
 def doubt_about(columns: dict[str, Any], pair: Pair, used: int, baseline_used: int) -> str | None:
+    """Returns why a gate must not pass this pair whatever its figures, if there is a reason.
+
+    `used` and `baseline_used` count the trials in the two means.
+    """
     if pair.is_baseline_a_guess:
         return "nothing says which side is the baseline: give --baseline"
     finished, baseline_finished = (
@@ -151,7 +160,7 @@ def doubt_about(columns: dict[str, Any], pair: Pair, used: int, baseline_used: i
     if (
         used
         and baseline_used
-        and 100 * (baseline_used / baseline_finished - used / finished) > MOST_EXTRA_LEFT_OUT_PCT
+        and 100 * (baseline_used / baseline_finished - used / finished) > _MOST_EXTRA_LEFT_OUT_PCT
     ):
         return f"{finished - used} of its {finished} finished trials were untrusted, unstable or unmeasured"
     return None

@@ -1,4 +1,8 @@
-"""Bisecting under noise: the posterior of where the steps are, and the commit to run next."""
+"""Bayesian bisection under noise: which commit to run next, and when the trials so far name the step.
+
+A row of commits has no step, one or two. The levels and the noise are unknown, and are integrated out. Any
+trial may be an outlier that tells nothing.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,27 +14,101 @@ import numpy as np
 from benchfleet.stats.groups import Floats, Ints
 from benchfleet.suite.experiment import DEFAULT_CONFIDENCE_PCT
 
-# MERGED levels:
-# How likely it is that a row of commits has no step, one or two, and where, given noisy trials of a few.
-#
-# The levels and the noise are unknown, and are integrated out. Any trial may be a stray that tells nothing.
-
 _PRIOR_OF_STEPS = (0.3, 0.55, 0.15)
-"""Of none, one and two."""
+"""The prior probabilities of no step, one step and two."""
 _NOISES = np.geomspace(0.001, 0.3, 15)
-# Levels, and strays, are taken to be spread evenly over this many units of the metric's logarithm.
+# Levels, and outliers, are taken to be spread evenly over this many units of the metric's logarithm.
 _SPREAD = 0.4
-_STRAY_SHARE = 0.03
+_OUTLIER_SHARE = 0.03
 _POINTS_PER_NOISE = 3
 _NEAR_POINTS = np.arange(-2 * _POINTS_PER_NOISE, 2 * _POINTS_PER_NOISE + 1)
+LEAST_STEP = math.log(1.01)
+"""Ends whose logarithms are closer than this don't differ."""
+# One trial can be an outlier, or have failed by chance.
+_FEWEST_TRIALS = 2
+_ENDS_MAY_BE_EQUAL = 0.2
+# Ruling out a small second step at the full confidence would take half as many trials again.
+_SECOND_STEP_IS_UNLIKELY = 0.15
+
+SearchEnding = Literal["found", "two_steps", "no_step", "end_fails"]
 
 
 @dataclass(frozen=True)
-class Posterior:
-    """Gap `g` has the commits after `tested[g]`, up to and with `tested[g + 1]`."""
+class Step:
+    """A step in the metric that came with one of the commits from `first` to `last`.
+
+    Once the search has ended, those before `last` are commits that don't run.
+    """
+
+    first: int
+    last: int
+    probability: float
+    size: float
+    """The logarithm of the level after it over the level before."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """The state of a bisection, which has either an `ending` or a `next_commit`."""
+
+    ending: SearchEnding | None = None
+    next_commit: int | None = None
+    steps: list[Step] = field(default_factory=list)
+    """The likeliest so far. Empty until the ends are known to differ."""
+    probabilities: list[float] = field(default_factory=list)
+    """For each commit, that it brought a step. Empty until both ends have been measured."""
+
+
+def search(
+    count: int,
+    values: Mapping[int, Sequence[float]],
+    failures: Mapping[int, int],
+    confidence: float = DEFAULT_CONFIDENCE_PCT / 100,
+) -> Search:
+    """Returns what the trials so far say about a row of `count` commits, of which 0 is the good end.
+
+    `values` has the logarithms of each commit's figures, and `failures` counts its failed trials.
+    """
+    values = {commit: measured for commit, measured in values.items() if measured}
+    broken = {commit: failed for commit, failed in failures.items() if failed and commit not in values}
+    ends = (0, count - 1)
+    if any(broken.get(end, 0) >= _FEWEST_TRIALS for end in ends):
+        return Search("end_fails")
+    next_end = min(ends, key=lambda end: len(values.get(end, ())))
+    if len(values.get(next_end, ())) < _FEWEST_TRIALS:
+        return Search(next_commit=next_end)
+
+    posterior = _step_posterior(values)
+    widths = np.diff(posterior.tested)
+    probabilities = [0.0, *np.repeat(posterior.in_gap / widths, widths).tolist()]
+    if posterior.none > _ENDS_MAY_BE_EQUAL:
+        if _chance_that_ends_agree(posterior, values) >= confidence:
+            return Search("no_step", probabilities=probabilities)
+        return Search(next_commit=next_end, probabilities=probabilities)
+
+    steps = _likeliest_steps(posterior)
+    is_narrowed = all(commit in broken for step in steps for commit in range(step.first, step.last))
+    is_counted = posterior.two.sum() <= _SECOND_STEP_IS_UNLIKELY or posterior.two.sum() >= confidence
+    if not (is_narrowed and is_counted and min(step.probability for step in steps) >= confidence):
+        runnable = [commit for commit in range(count) if commit not in broken]
+        return Search(None, runnable[int(posterior.level_variances(runnable).argmax())], steps, probabilities)
+    for commit in (commit for step in steps for commit in range(step.first - 1, step.last + 1)):
+        if (broken.get(commit) or len(values[commit])) < _FEWEST_TRIALS:
+            return Search(None, commit, steps, probabilities)
+    return Search("found" if len(steps) == 1 else "two_steps", None, steps, probabilities)
+
+
+@dataclass(frozen=True)
+class _Posterior:
+    """The probability of each place for the steps, given the trials.
+
+    The places are gaps between tested commits. Gap `g` has the commits after `tested[g]`, up to and including
+    `tested[g + 1]`.
+    """
 
     tested: list[int]
     none: float
+    """The chance that there is no step."""
     one: Floats
     """The chance that the only step is in each gap."""
     two: Floats
@@ -46,8 +124,8 @@ class Posterior:
         chances: Floats = self.one + self.two.sum(0) + self.two.sum(1)
         return chances
 
-    def doubt(self, commits: Sequence[int]) -> Floats:
-        """How much the hypotheses disagree about each commit's level, and so what its next trial tells."""
+    def level_variances(self, commits: Sequence[int]) -> Floats:
+        """Returns the posterior variance of each commit's level. A trial tells most where it is largest."""
         count = len(self.tested)
         first, second, place = np.ogrid[1:count, 1:count, :count]
         levels = self.levels - self.levels[0, count]
@@ -64,7 +142,7 @@ class Posterior:
         return variance
 
     def chance_within(self, difference: float, limit: float, counts: tuple[int, int]) -> float:
-        """That two levels lie within `limit`, if so many trials of each put them `difference` apart."""
+        """Returns the chance that two levels lie within `limit`, given their trials' `difference`."""
         errors = _NOISES * math.sqrt(2 * sum(1 / count for count in counts))
         within = [
             (math.erf((limit - difference) / e) + math.erf((limit + difference) / e)) / 2 for e in errors
@@ -72,8 +150,8 @@ class Posterior:
         return float(self.noises @ within)
 
 
-def step_posterior(values: Mapping[int, Sequence[float]]) -> Posterior:
-    """`values` has the logarithms that were measured at each commit's index, both ends included."""
+def _step_posterior(values: Mapping[int, Sequence[float]]) -> _Posterior:
+    """Returns the posterior, given the logarithms that were measured at each commit, both ends included."""
     tested = sorted(values)
     count, widths = len(tested), np.diff(tested) / (tested[-1] - tested[0])
     trials = np.concatenate([values[commit] for commit in tested])
@@ -98,7 +176,7 @@ def step_posterior(values: Mapping[int, Sequence[float]]) -> Posterior:
     none, one, two = (np.exp(part - highest) for part in logs)
     noises = none + one.sum(1) + two.sum((1, 2))
     total = noises.sum()
-    return Posterior(
+    return _Posterior(
         tested,
         float(none.sum() / total),
         one.sum(0) / total,
@@ -109,13 +187,13 @@ def step_posterior(values: Mapping[int, Sequence[float]]) -> Posterior:
 
 
 def _fit_stretches(trials: Floats, starts: Ints, stops: Ints, noise: float) -> tuple[Floats, Floats]:
-    """For each stretch of the trials: the log likelihood that it has one level, and that level's mean."""
+    """Returns, for each stretch of the trials, the log likelihood that it has one level, and that level."""
     spacing = noise / _POINTS_PER_NOISE
     # Levels that are far from every trial add nothing to the integral.
     points = spacing * np.unique(np.round(trials / spacing)[:, None] + _NEAR_POINTS)
     density = _exp(-0.5 * ((trials[:, None] - points) / noise) ** 2) / (noise * math.sqrt(2 * math.pi))
     running = np.zeros((len(trials) + 1, len(points)))
-    np.log((1 - _STRAY_SHARE) * density + _STRAY_SHARE / _SPREAD).cumsum(0, out=running[1:])
+    np.log((1 - _OUTLIER_SHARE) * density + _OUTLIER_SHARE / _SPREAD).cumsum(0, out=running[1:])
     logs = running[stops] - running[starts]
     highest = logs.max(1)
     weights = _exp(logs - highest[:, None])
@@ -124,96 +202,23 @@ def _fit_stretches(trials: Floats, starts: Ints, stops: Ints, noise: float) -> t
 
 
 def _exp(logs: Floats) -> Floats:
-    """What would underflow is slow to work out, and adds nothing."""
+    """Returns the exponentials, with a floor: what would underflow is slow to work out, and adds nothing."""
     return np.exp(np.maximum(logs, -50))
 
 
-# MERGED bisection:
-# Bisecting under noise: which commit to run next, and when the trials so far name the step.
-
-LEAST_STEP = math.log(1.01)
-"""Ends that are closer than this don't differ."""
-# One trial can be a stray, or have failed by chance.
-_FEWEST_TRIALS = 2
-_ENDS_MAY_BE_EQUAL = 0.2
-# Ruling out a small second step at the full confidence would take half as many trials again.
-_SECOND_STEP_IS_UNLIKELY = 0.15
-
-Ending = Literal["found", "two_steps", "no_step", "end_fails"]
+def _chance_that_ends_agree(posterior: _Posterior, values: Mapping[int, Sequence[float]]) -> float:
+    good, bad = (len(values[posterior.tested[end]]) for end in (0, -1))
+    return posterior.chance_within(posterior.levels[-2, -1] - posterior.levels[0, 1], LEAST_STEP, (good, bad))
 
 
-@dataclass(frozen=True)
-class Step:
-    """It came with one of the commits from `first` to `last`. All but the last of them fail."""
-
-    first: int
-    last: int
-    probability: float
-    size: float
-    """The logarithm of the level after it over the level before."""
-
-
-@dataclass(frozen=True)
-class Search:
-    """It has either an `ending` or a `next_commit`."""
-
-    ending: Ending | None = None
-    next_commit: int | None = None
-    steps: list[Step] = field(default_factory=list)
-    """The likeliest so far. Empty until the ends are known to differ."""
-    probabilities: list[float] = field(default_factory=list)
-    """For each commit, that it brought a step. Empty until both ends have been measured."""
-
-
-def search(
-    count: int,
-    values: Mapping[int, Sequence[float]],
-    failures: Mapping[int, int],
-    confidence: float = DEFAULT_CONFIDENCE_PCT / 100,
-) -> Search:
-    """Commit 0 is the good end. `values` are logarithms, and `failures` count each commit's failed trials."""
-    values = {commit: measured for commit, measured in values.items() if measured}
-    broken = {commit: failed for commit, failed in failures.items() if failed and commit not in values}
-    ends = (0, count - 1)
-    if any(broken.get(end, 0) >= _FEWEST_TRIALS for end in ends):
-        return Search("end_fails")
-    next_end = min(ends, key=lambda end: len(values.get(end, ())))
-    if len(values.get(next_end, ())) < _FEWEST_TRIALS:
-        return Search(next_commit=next_end)
-
-    known = step_posterior(values)
-    widths = np.diff(known.tested)
-    probabilities = [0.0, *np.repeat(known.in_gap / widths, widths).tolist()]
-    if known.none > _ENDS_MAY_BE_EQUAL:
-        if _chance_that_ends_agree(known, values) >= confidence:
-            return Search("no_step", probabilities=probabilities)
-        return Search(next_commit=next_end, probabilities=probabilities)
-
-    steps = _likeliest_steps(known)
-    is_narrowed = all(commit in broken for step in steps for commit in range(step.first, step.last))
-    is_counted = known.two.sum() <= _SECOND_STEP_IS_UNLIKELY or known.two.sum() >= confidence
-    if not (is_narrowed and is_counted and min(step.probability for step in steps) >= confidence):
-        runnable = [commit for commit in range(count) if commit not in broken]
-        return Search(None, runnable[int(known.doubt(runnable).argmax())], steps, probabilities)
-    for commit in (commit for step in steps for commit in range(step.first - 1, step.last + 1)):
-        if (broken.get(commit) or len(values[commit])) < _FEWEST_TRIALS:
-            return Search(None, commit, steps, probabilities)
-    return Search("found" if len(steps) == 1 else "two_steps", None, steps, probabilities)
-
-
-def _chance_that_ends_agree(known: Posterior, values: Mapping[int, Sequence[float]]) -> float:
-    good, bad = (len(values[known.tested[end]]) for end in (0, -1))
-    return known.chance_within(known.levels[-2, -1] - known.levels[0, 1], LEAST_STEP, (good, bad))
-
-
-def _likeliest_steps(known: Posterior) -> list[Step]:
-    if known.two.sum() > known.one.sum():
-        gaps = [int(gap) for gap in np.unravel_index(known.two.argmax(), known.two.shape)]
+def _likeliest_steps(posterior: _Posterior) -> list[Step]:
+    if posterior.two.sum() > posterior.one.sum():
+        gaps = [int(gap) for gap in np.unravel_index(posterior.two.argmax(), posterior.two.shape)]
     else:
-        gaps = [int(known.in_gap.argmax())]
-    edges = [0, *(gap + 1 for gap in gaps), len(known.tested)]
-    sizes = np.diff(known.levels[edges[:-1], edges[1:]])
+        gaps = [int(posterior.in_gap.argmax())]
+    edges = [0, *(gap + 1 for gap in gaps), len(posterior.tested)]
+    sizes = np.diff(posterior.levels[edges[:-1], edges[1:]])
     return [
-        Step(known.tested[gap] + 1, known.tested[gap + 1], float(known.in_gap[gap]), float(size))
+        Step(posterior.tested[gap] + 1, posterior.tested[gap + 1], float(posterior.in_gap[gap]), float(size))
         for gap, size in zip(gaps, sizes, strict=True)
     ]

@@ -9,18 +9,18 @@ from typing import Literal
 
 from benchfleet.errors import BadInput
 
-CONFIDENCE = 0.95
+_CONFIDENCE = 0.95
 # Stopping at the first narrow interval favours trials that agree by luck, and a plain 95% interval then
 # holds the truth as rarely as 90% of the time. Half the chance of a miss is set aside for that.
-CONFIDENCE_WHEN_LOOKING_AGAIN = 0.975
-FEWEST_TO_STOP_EARLY = 3
+_CONFIDENCE_WHEN_LOOKING_AGAIN = 0.975
+_FEWEST_TO_STOP_EARLY = 3
 
 Reason = Literal["below_minimum", "not_yet_precise", "precise", "reached_maximum"]
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Whether to stop, and the mean's 95% interval, which needs two values."""
+    """Whether to stop repeating a case, with the mean of its values and that mean's 95% interval."""
 
     stop: bool
     reason: Reason
@@ -34,9 +34,10 @@ class Decision:
 def decide(
     values: Sequence[float], minimum: int, maximum: int, target_pct: float, attempts: int = 0
 ) -> Decision:
-    """Stop once the mean is known to within ±`target_pct`, or at the maximum.
+    """Returns the decision to stop, once the mean is known to within ±`target_pct` or at the maximum.
 
-    `attempts` also counts trials that gave no usable value, so that a failing case ends too.
+    The interval is Student's, and needs two values. `attempts` also counts the trials that gave no usable
+    value, so that a failing case ends too.
     """
     if not 1 <= minimum <= maximum:
         raise BadInput(f"repetitions need 1 <= minimum <= maximum, not {minimum} and {maximum}")
@@ -46,11 +47,11 @@ def decide(
         raise BadInput("only finite values can be repeated until precise")
 
     count = len(values)
-    fewest = max(minimum, FEWEST_TO_STOP_EARLY)
+    fewest = max(minimum, _FEWEST_TO_STOP_EARLY)
     mean = fmean(values) if values else None
     low = high = precision_pct = None
     if mean is not None and count > 1:
-        confidence = CONFIDENCE_WHEN_LOOKING_AGAIN if fewest < maximum else CONFIDENCE
+        confidence = _CONFIDENCE_WHEN_LOOKING_AGAIN if fewest < maximum else _CONFIDENCE
         margin = student_t(confidence, count - 1) * stdev(values) / math.sqrt(count)
         low, high = mean - margin, mean + margin
         if mean or not margin:  # Values that scatter around 0 have no precision in percent.
@@ -68,7 +69,7 @@ def decide(
 
 @cache
 def student_t(confidence: float, freedom: int) -> float:
-    """The t that holds this share of Student's distribution within ±t."""
+    """Returns the t for which Student's distribution has the share `confidence` between -t and t."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
@@ -77,7 +78,7 @@ def student_t(confidence: float, freedom: int) -> float:
 
 
 def _share_within(angle: float, freedom: int) -> float:
-    """The finite series for whole degrees of freedom, at t = sqrt(freedom) * tan(angle)."""
+    """Returns the share of Student's distribution within ±sqrt(freedom) * tan(angle), by its series."""
     odd = freedom % 2
     total, term = 0.0, math.cos(angle) if odd else 1.0
     for power in range(odd, freedom - 1, 2):
