@@ -100,7 +100,7 @@ def test_a_campaigns_load_rejects_a_trial_that_a_formula_fails_on(home, real_tri
     assert home.rows("SELECT verdict, throughput, gpu_energy_j FROM results") == [("rejected", None, None)]
 
 
-@pytest.mark.parametrize("formula", ["timeline.Timeline.read", "phases.Phases.add"])
+@pytest.mark.parametrize("formula", ["timeline.Timeline.host_j", "phases.Phases.add"])
 def test_a_host_whose_formula_fails_leaves_all_that_a_later_version_needs(home, tmp_path, formula):
     machine = Machine(tmp_path / "machine")
     with patch(f"benchfleet.trial.figures.{formula}", fail):

@@ -40,6 +40,7 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 Status = Literal["succeeded", "failed", "timed_out", "out_of_memory", "cancelled"]
 SetAside = Literal["warmup", "ab", "bisect", "excluded"]
 EnergyMethod = Literal["counter", "integrated_power", "mixed"]
+ThroughputMethod = Literal["reported", "reported_median", "samples_over_time", "probe"]
 
 MetricValue = Optional[float]
 """A number that is NULL only with a reason in `unmeasured`. Each has its entry in `metrics.METRICS`."""
@@ -101,7 +102,7 @@ class Result(BaseModel):
     """On all GPUs together, without warm-up."""
     throughput_unit: str | None = None
     """Such as `images/s`."""
-    throughput_method: Literal["reported", "reported_median", "samples_over_time", "probe"] | None = None
+    throughput_method: ThroughputMethod | None = None
     """The job's one figure, the median of its figures, its samples over their phases' time, or the probe."""
     samples: MetricValue = None
     """Processed in the train and inference phases."""
@@ -463,6 +464,12 @@ class Measurement(Result):
     """The suite's `metrics`: the job's own, and the columns that it asks to have watched."""
     was: list[str] = []
     """The job's former names."""
+
+    def set_metric(self, name: str, value: float | None, why_null: str) -> None:
+        """Sets a metric, and records `why_null` if it has no value."""
+        setattr(self, name, value)
+        if value is None:
+            self.unmeasured[name] = why_null
 
     def explain_nulls(self, reason: str) -> None:
         """Gives this reason to each NULL metric that has none of its own."""

@@ -149,6 +149,10 @@ class Record(BaseModel):
         uuids = {card.uuid for card in self.gpus}
         return [card for card in self.gpus if card.metered_by not in uuids]
 
+    def job_time_s(self, at_s: float | None) -> float:
+        """Returns a monotonic time as seconds into the job. A line that came after its exit counts at it."""
+        return 0.0 if at_s is None else min(max(at_s - self.started_s, 0.0), self.duration_s)
+
     def is_shared(self, card: GpuRecord) -> bool:
         """Whether its power sensor also counts hardware that the job wasn't given."""
         meter = card.metered_by or card.uuid

@@ -1,4 +1,4 @@
-"""The findings that are facts about a trial, each with its verdict and remedy."""
+"""The findings that are facts about a trial. Those that are a matter of degree come from expectations."""
 
 from __future__ import annotations
 
@@ -12,9 +12,6 @@ from benchfleet.schema.record import GpuRecord, ParseStats, Record
 from benchfleet.trial.figures.job_report import RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.reported_rates import RATE_KEYS
 from benchfleet.trial.figures.timeline import Timeline
-
-# MERGED incidents:
-# Findings that are facts. Those that are a matter of degree are expectations, which users edit.
 
 _HARMLESS_PAUSE_SHARE = 0.01
 # A busy host can hold the supervisor up for a moment. That is harmless unless the job is short.
@@ -76,9 +73,13 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "after_failed": ("trusted", "Read hooks.log. The next trial may meet what this one left."),
     FORMULA_FAILED: ("rejected", "Report it. With a version that corrects it, `rebuild` or import again."),
 }
+"""Each code's verdict and remedy."""
+# Leaving out this share of the throughputs moves the median by at most one percentile.
+_HARMLESS_LOST_SHARE = 0.02
 
 
 def make_finding(code: str, evidence: str) -> Finding:
+    """Returns a finding with the verdict and remedy of its code in FINDING_KINDS."""
     verdict, remedy = FINDING_KINDS[code]
     return Finding(code=code, verdict=verdict, evidence=evidence, remedy=remedy)
 
@@ -93,30 +94,22 @@ def without_figures(trial: Measurement, error: Exception) -> Measurement:
     return blank
 
 
-def _formula_evidence(error: Exception) -> str:
-    frame = extract_tb(error.__traceback__)[-1]
-    place = f"{Path(frame.filename).name}, line {frame.lineno}"
-    return f"A formula of benchfleet's own failed in {place}: {type(error).__name__}: {str(error)[:200]}"
-
-
 def unseen_exit(record: Record) -> Finding | None:
-    """Every figure depends on when the job ended, so with this finding there are none."""
+    """Returns a finding if the job's exit was noticed too late. Every figure depends on that time."""
     if record.exit_late_s <= _HARMLESS_PAUSE_SHARE * record.duration_s:
         return None
     span = f"{max(record.duration_s - record.exit_late_s, 0):.1f} to {record.duration_s:.1f} s"
     return make_finding("exit_unseen", f"The job ended while benchfleet was suspended, after {span}.")
 
 
-def findings_of_raw_files(record: Record, timeline: Timeline, progress: JobReport) -> Iterator[Finding]:
-    """Those that follow from the raw files. The host adds its own to the record."""
+def findings_of_raw_files(record: Record, timeline: Timeline, report: JobReport) -> Iterator[Finding]:
+    """Yields the findings that follow from the raw files. The record already has the host's own."""
     for card in record.gpus:
-        for code, evidence in (*_of_users(card, record), *_of_hardware(card, record)):
+        for code, evidence in (*_process_findings(card, record), *_hardware_findings(card, record)):
             yield make_finding(code, f"GPU {card.index} {evidence}")
-    for card, energy in zip(record.meters, timeline.per_gpu):
-        if energy.counter_fault:
-            yield make_finding(
-                "energy_counter_fault", f"GPU {card.index} has a fault: {energy.counter_fault}"
-            )
+    for card in record.meters:
+        if fault := timeline.per_gpu[card.uuid].counter_fault:
+            yield make_finding("energy_counter_fault", f"GPU {card.index} has a fault: {fault}")
     brief_pause_s = min(_BRIEF_PAUSE_S, _HARMLESS_BRIEF_PAUSE_SHARE * record.duration_s)
     if record.paused_s > max(brief_pause_s, _HARMLESS_PAUSE_SHARE * record.duration_s):
         yield make_finding("suspended", f"For {record.paused_s:.1f} s, no sensor and no output was read.")
@@ -124,20 +117,56 @@ def findings_of_raw_files(record: Record, timeline: Timeline, progress: JobRepor
         yield make_finding(
             "suspended", "A signal stopped the job for a while, and that time counts as its own."
         )
-    if why := progress.phases.why_unplaced:
+    if why := report.phases.why_unplaced:
         yield make_finding("phases_unplaced", why)
-    yield from (
-        make_finding(*doubt) for doubt in findings_of_report(progress, record.heard, record.duration_s)
-    )
+    yield from (make_finding(*doubt) for doubt in findings_of_report(report, record.heard, record.duration_s))
 
 
-def _of_users(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
+def findings_of_report(
+    report: JobReport, heard: ParseStats, duration_s: float | None
+) -> Iterator[tuple[str, str]]:
+    """Yields the code and evidence of each finding about what a measured or imported job printed."""
+    scores, throughput = report.scores, report.throughput(duration_s)
+    if report.error:
+        yield FORMULA_FAILED, _formula_evidence(report.error)
+    if count := heard.unreadable_lines:
+        evidence = f"{count:,} reports were not read whole. The first: {heard.first_unreadable}"
+        yield "unreadable_report", evidence
+    if lines := [lost.first for key, lost in heard.lost.items() if _may_be_biased(key, lost.count, report)]:
+        evidence = f"A figure rests on the reports that could be read. This one couldn't: {lines[0]}"
+        yield "work_unreadable", evidence
+    if report.fault:
+        yield "wrong_results", report.fault
+    if report.restart:
+        yield "job_restarted", report.restart
+    if report.shared_counting:
+        yield "several_ranks", report.shared_counting
+    if report.has_running_total:
+        yield "running_total", RUNNING_TOTAL
+    if throughput and throughput.caveat:
+        yield "not_training_alone", throughput.caveat
+    if report.unfinished_ramp:
+        yield "batch_ramping", report.unfinished_ramp
+    if scores.converged and report.resumed_at_epoch:
+        yield "target_doubtful", f"The job began at epoch {report.resumed_at_epoch}, as if it had resumed."
+    if scores.may_have_reached_on_training_data:
+        evidence = "The accuracy that met the target was printed in training, not in evaluation."
+        yield "target_doubtful", evidence
+    if scores.reached_against_validation:
+        yield "target_doubtful", "Validation missed the target. What met it may be on the training data."
+    if scores.is_training_accuracy:
+        yield "training_accuracy", "The job reported no accuracy that is known to be on held-out data."
+    if scores.loss_diverged:
+        yield "loss_diverged", "The job's last loss was not a finite number."
+
+
+def _process_findings(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
     strangers, unknown = card.pids.get("stranger"), card.pids.get("unknown")
     if strangers:
         yield "stranger_on_gpu", f"also ran process {_listed(strangers)}, which is not the job's."
     # In a pod, a card that was idle when the job started can only have worked for the job.
     if not (record.is_in_a_pod and card.began_unused):
-        yield from (("gpu_processes_unknown", evidence) for evidence in _unexplained(card))
+        yield from (("gpu_processes_unknown", evidence) for evidence in _unexplained_use(card))
     was_opened = bool(card.pids.get("job") or unknown or card.unaccounted)
     unseen = card.util_max_pct is None and card.lists_processes and not was_opened
     if record.described.exit_code == 0 and (card.util_max_pct == 0 or unseen):
@@ -145,7 +174,7 @@ def _of_users(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
         yield code, "was never seen to work" + ("." if was_opened else ", and had no process of the job.")
 
 
-def _unexplained(card: GpuRecord) -> Iterator[str]:
+def _unexplained_use(card: GpuRecord) -> Iterator[str]:
     if unknown := card.pids.get("unknown"):
         yield f"ran process {_listed(unknown)}, which this worker can't see."
     if not card.lists_processes and not card.lost:
@@ -156,7 +185,7 @@ def _unexplained(card: GpuRecord) -> Iterator[str]:
         yield "was seen to work, and never listed a process."
 
 
-def _of_hardware(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
+def _hardware_findings(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
     if card.has_mig_slices:
         yield "gpu_shared", "is split into MIG slices, and its readings are of the whole card."
     elif record.is_shared(card):
@@ -170,74 +199,27 @@ def _of_hardware(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:
         yield "gpu_error", f"reported Xid {_listed(sorted(set(card.xids)))}."
 
 
-def _listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:10]))
-
-
-# MERGED doubts:
-# Findings about what a job printed, for measured and imported trials alike.
-
-# Leaving out this share of the throughputs moves the median by at most one percentile.
-_HARMLESS_LOST_SHARE = 0.02
-
-
-def findings_of_report(
-    progress: JobReport, heard: ParseStats, duration_s: float | None
-) -> Iterator[tuple[str, str]]:
-    """Each finding's code and evidence."""
-    scores, throughput = progress.scores, progress.throughput(duration_s)
-    if progress.error:
-        yield FORMULA_FAILED, _formula_evidence(progress.error)
-    if count := heard.unreadable_lines:
-        yield (
-            "unreadable_report",
-            f"{count:,} reports were not read whole. The first: {heard.first_unreadable}",
-        )
-    if line := next(
-        (lost.first for key, lost in heard.lost.items() if _biases(key, lost.count, progress)), None
-    ):
-        yield (
-            "work_unreadable",
-            f"A figure rests on the reports that could be read. This one couldn't: {line}",
-        )
-    if progress.fault:
-        yield "wrong_results", progress.fault
-    if evidence := progress.restart:
-        yield "job_restarted", evidence
-    if evidence := progress.shared_counting:
-        yield "several_ranks", evidence
-    if progress.has_running_total:
-        yield "running_total", RUNNING_TOTAL
-    if throughput and throughput.caveat:
-        yield "not_training_alone", throughput.caveat
-    if progress.unfinished_ramp:
-        yield "batch_ramping", progress.unfinished_ramp
-    if scores.converged and progress.resumed_at_epoch:
-        yield "target_doubtful", f"The job began at epoch {progress.resumed_at_epoch}, as if it had resumed."
-    if scores.may_have_reached_on_training_data:
-        yield (
-            "target_doubtful",
-            "The accuracy that met the target was printed in training, not in evaluation.",
-        )
-    if scores.reached_against_validation:
-        yield "target_doubtful", "Validation missed the target. What met it may be on the training data."
-    if scores.is_training_accuracy:
-        yield "training_accuracy", "The job reported no accuracy that is known to be on held-out data."
-    if scores.loss_diverged:
-        yield "loss_diverged", "The job's last loss was not a finite number."
-
-
-def _biases(key: str, lost_count: int, progress: JobReport) -> bool:
+def _may_be_biased(key: str, lost_count: int, report: JobReport) -> bool:
     """Whether the trial has a figure that the lost values of this key could have changed."""
-    counted, scores = progress.counted_throughputs.count, progress.scores
-    has_work = bool(progress.marks or progress.samples or counted)
+    counted, scores = report.counted_throughputs.count, report.scores
+    has_work = bool(report.marks or report.samples or counted)
     has_score = scores.accuracy is not None or scores.converged is not None
     if key == "throughput":
-        return counted > 0 and not progress.has_final and lost_count > _HARMLESS_LOST_SHARE * counted
+        return counted > 0 and not report.has_final and lost_count > _HARMLESS_LOST_SHARE * counted
     if key in ("accuracy", "clock", "converged"):
         return has_score
     if key in RATE_KEYS:
-        return key == "tokens" and progress.rates.counts_tokens
+        return key == "tokens" and report.rates.counts_tokens
     if key in ("loss", "epoch", "step", "framework_version", "monotonic_s", "time", "metrics"):
         return False
     return has_work or (key == "unknown" and has_score)
+
+
+def _formula_evidence(error: Exception) -> str:
+    frame = extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"A formula of benchfleet's own failed in {place}: {type(error).__name__}: {str(error)[:200]}"
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:10]))

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchfleet.schema.event import Event, PhaseName
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Measurement, ThroughputMethod
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, MOST_OWN_METRICS, own_metric
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
@@ -20,149 +20,23 @@ from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases, Rep
 from benchfleet.trial.figures.reported_rates import RateSeries, ReportedRates, Throughput
 from benchfleet.trial.probe.reading import Rank, read_ranks
 
-# MERGED scores:
-# A job's loss and accuracy, and when it reached its target.
-
-
-class Scores:
-    """Accuracy on the training data stands in while there is no other, and never reaches the target."""
-
-    def __init__(self, target_accuracy: float | None) -> None:
-        self.by_epoch: dict[int, dict[str, float]] = {}
-        self.loss: float | None = None
-        self.accuracy: float | None = None
-        self.loss_diverged = False
-        self.is_training_accuracy = False
-        self.reached_against_validation = False
-        """An accuracy on unknown data met the target, which that on held-out data had missed."""
-        self.clock_started_s: float | None = None
-        self.target_reached_s: float | None = None
-        self._target_accuracy = target_accuracy
-        self._converged: bool | None = None
-        self._has_held_out = self._validates = self._evaluates = self._reached_while_training = False
-
-    @property
-    def converged(self) -> bool | None:
-        if self._converged is None and self._target_accuracy is not None and not self.is_training_accuracy:
-            return False
-        return self._converged
-
-    @property
-    def may_have_reached_on_training_data(self) -> bool:
-        return self._reached_while_training and self._evaluates
-
-    def add(self, event: Event, phase: PhaseName, epoch: int | None, at_s: float | None) -> bool:
-        """Returns whether the time to the target starts or ends here."""
-        if event.loss is not None:
-            self.loss_diverged = not math.isfinite(event.loss)
-            self.loss = self._kept("loss", event.loss, epoch)
-        if event.accuracy is not None:
-            self._add_accuracy(event.accuracy, event.held_out is False, epoch)
-            self._evaluates |= phase == "evaluation"
-            self._validates |= event.held_out is True
-        if event.restart and self.target_reached_s is None:
-            self.clock_started_s = None
-        return self._watch_target(event, phase, at_s)
-
-    def _add_accuracy(self, accuracy: float, on_training_data: bool, epoch: int | None) -> None:
-        if on_training_data and self._has_held_out:
-            return
-        if not on_training_data and self.is_training_accuracy:
-            for scores in self.by_epoch.values():
-                scores.pop("accuracy", None)
-        self.is_training_accuracy, self._has_held_out = on_training_data, not on_training_data
-        self.accuracy = self._kept("accuracy", accuracy, epoch)
-
-    def _kept(self, name: str, value: float, epoch: int | None) -> float | None:
-        if not math.isfinite(value):
-            return None
-        if epoch is not None and (epoch in self.by_epoch or len(self.by_epoch) < MAX_PHASES):
-            self.by_epoch.setdefault(epoch, {})[name] = value
-        return value
-
-    def _watch_target(self, event: Event, phase: PhaseName, at_s: float | None) -> bool:
-        target, accuracy = self._target_accuracy, None if event.held_out is False else event.accuracy
-        meets_target = target is not None and accuracy is not None and target <= accuracy < math.inf
-        if event.clock == "start" and self.clock_started_s is None:
-            self.clock_started_s = at_s
-        elif event.clock == "stop":
-            self._converged = self._converged if event.converged is None else event.converged
-            self.target_reached_s = at_s
-        elif self._converged or self.target_reached_s is not None:
-            return False
-        elif event.converged or meets_target:
-            self._converged, self.target_reached_s = True, at_s
-            is_on_unknown_data = not (event.converged or event.held_out)
-            self._reached_while_training = is_on_unknown_data and phase in ("warmup", "train")
-            self.reached_against_validation = is_on_unknown_data and self._validates
-        else:
-            self._converged = self._converged if event.converged is None else False
-            return False
-        return True
-
-
-# MERGED own_metrics:
-# The metrics that a job names itself.
-
 # More than are kept, so that a declared metric is not lost behind others that were printed first.
 _MOST_NAMES_FOLLOWED = 100 * MOST_OWN_METRICS
 _NOT_A_NUMBER = f"Its last value was not a number within ±{LARGEST_OWN_VALUE:g}."
 NOT_REPORTED = "The job didn't report it."
-
-
-class OwnMetrics:
-    """The last value counts. Where a launcher labels its ranks, it is the mean of each rank's last."""
-
-    def __init__(self) -> None:
-        self._last_by_rank: dict[str, dict[str | None, float]] = {}
-
-    def add(self, event: Event) -> None:
-        for name, value in (event.metrics or {}).items():
-            if name in self._last_by_rank or len(self._last_by_rank) < _MOST_NAMES_FOLLOWED:
-                ranks = self._last_by_rank.setdefault(name, {})
-                if event.rank is None or None in ranks:  # A line with no label could be any rank's.
-                    ranks.clear()
-                ranks[event.rank] = value
-
-    def fill(self, trial: Measurement) -> list[str]:
-        """Returns the names that are past the limit. Declared ones never are."""
-        for name in trial.metrics:
-            trial.unmeasured[own_metric(name).name] = NOT_REPORTED
-        dropped = []
-        for name in sorted(self._last_by_rank, key=lambda name: name not in trial.declared_metrics):
-            values = self._last_by_rank[name].values()
-            if name not in trial.metrics and len(trial.metrics) >= MOST_OWN_METRICS:
-                dropped.append(name)
-            elif all(abs(value) <= LARGEST_OWN_VALUE for value in values):
-                trial.metrics[name] = float(mean(values))
-            else:
-                trial.metrics[name] = None
-                trial.unmeasured[own_metric(name).name] = _NOT_A_NUMBER
-        return dropped
-
-
-def combine_own_metrics(trial: Measurement, by_node: Sequence[Measurement]) -> None:
-    """Each node that printed a metric counts as one rank."""
-    nodes = OwnMetrics()
-    for rank, node in enumerate(by_node):
-        printed = {
-            name: math.nan if value is None else value
-            for name, value in node.metrics.items()
-            if value is not None or node.unmeasured.get(own_metric(name).name) == _NOT_A_NUMBER
-        }
-        nodes.add(Event(metrics=printed, rank=str(rank)))
-    nodes.fill(trial)
-
-
-# MERGED progress:
-# What a job's events add up to: its phases, samples, throughput and scores.
-
 RUNNING_TOTAL = "The job's counts of samples keep rising, as a running total does."
-SILENT = "The job reported no throughput. Try `parser: auto` on its log, or `probe: true` on its script."
+_NO_THROUGHPUT = (
+    "The job reported no throughput. Try `parser: auto` on its log, or `probe: true` on its script."
+)
+_EVENT_DEFAULTS = vars(Event())
 
 
 class JobReport:
-    """Times are seconds on any one clock; None where an event has no usable time."""
+    """All that a job has reported, added up one event at a time in bounded memory.
+
+    Times are seconds on any one clock, or None where an event has no usable time. `on_edge` is called when a
+    phase, or the time to the target, starts or ends.
+    """
 
     def __init__(
         self, target_accuracy: float | None = None, on_edge: Callable[[], None] = lambda: None
@@ -186,7 +60,7 @@ class JobReport:
         self._unit: str | None = None
         self._final: Throughput | None = None
         self._final_is_of_work = False
-        self._last_resort: Throughput | None = None
+        self._with_caveat: Throughput | None = None
         self._why_unreported: str | None = None
         self._throughputs: dict[PhaseName, RateSeries] = defaultdict(RateSeries)
         self._restart: str | None = None
@@ -218,6 +92,7 @@ class JobReport:
 
     @property
     def samples(self) -> float | None:
+        """The samples of the phases of work, or None if they can't be added up."""
         if self.has_running_total or self.phases.too_many:
             return None
         if not self.marks:
@@ -227,20 +102,22 @@ class JobReport:
 
     @property
     def has_final(self) -> bool:
+        """Whether the job gave its own throughput for the whole run."""
         return self._final is not None
 
     @property
     def has_running_total(self) -> bool:
+        """Whether the job's counts of samples look like a running total, which must not be added up."""
         return any(repeats.counts.is_running_total for repeats in self._repeats.values())
 
     @property
     def restart(self) -> str | None:
-        """What shows that the job started again, if anything does."""
+        """The evidence that the job started again, or None."""
         return self._restart or next((r.restart for r in self._repeats.values() if r.restart), None)
 
     @property
     def shared_counting(self) -> str | None:
-        """What shows that several processes counted samples, if anything does."""
+        """The evidence that several processes counted samples, or None."""
         if len(self._counting_ranks) > 1:
             return f"{len(self._counting_ranks)} ranks reported samples."
         if self.phases.is_echoed and self.samples:
@@ -252,11 +129,16 @@ class JobReport:
 
     @property
     def counted_throughputs(self) -> RateSeries:
-        """Warm-up and evaluation never count, and inference only in a job that reports no training."""
+        """The throughputs of training, or of inference in a job that reports no training."""
         in_work = self._throughputs[self.phases.work_phase]
         return in_work if in_work.count or self.phases.timed_work() else self._throughputs["setup"]
 
     def throughput(self, duration_s: float | None) -> Throughput | None:
+        """Returns the job's throughput by the first of these that it gave, or None.
+
+        They are its figure for the whole run, the median of its other figures, its samples over their time,
+        and a figure that includes work besides training.
+        """
         counted = self.counted_throughputs
         if final := self._final:
             is_comparable = {*counted.units} <= {final.unit} or final.unit is None
@@ -266,27 +148,26 @@ class JobReport:
             return None
         if counted.count:
             unit, ratio = next(iter(counted.units), self._unit), counted.outlier_ratio()
-            return Throughput(
-                counted.median, "reported" if counted.count == 1 else "reported_median", unit, ratio
-            )
+            method: ThroughputMethod = "reported" if counted.count == 1 else "reported_median"
+            return Throughput(counted.median, method, unit, ratio)
         if self.samples is not None and (work := self.phases.timed_work()):
-            return Throughput(
-                sum(n for n, _ in work) / sum(s for _, s in work), "samples_over_time", self._unit
-            )
+            samples, seconds = map(sum, zip(*work))
+            return Throughput(samples / seconds, "samples_over_time", self._unit)
         if self.samples is not None and duration_s and not self.marks:
             return Throughput(self.samples / duration_s, "samples_over_time", self._unit)
-        return self._last_resort
+        return self._with_caveat
 
     @property
     def why_no_throughput(self) -> str:
+        """The reason to give where `throughput` returns None."""
         if len(units := self.counted_throughputs.units) > 1:
             return f"The job reported throughputs in both {units[0]} and {units[1]}."
         if self.has_running_total:
             return RUNNING_TOTAL
-        return self._why_unreported or self.phases.why_unplaced or SILENT
+        return self._why_unreported or self.phases.why_unplaced or _NO_THROUGHPUT
 
     def _epoch_of(self, event: Event) -> int | None:
-        """The last that the event's rank named, or else that any rank did."""
+        """Returns the last epoch that the event's rank named, or else that any rank did."""
         if event.epoch is not None:
             if self._epoch is None and event.epoch > 1 and self._comes_before_training(event):
                 self.resumed_at_epoch = event.epoch
@@ -294,7 +175,7 @@ class JobReport:
         return self._epochs_by_rank.get(event.rank, self._epoch) if event.rank else self._epoch
 
     def _comes_before_training(self, event: Event) -> bool:
-        """A job may first name an epoch once it has trained up to it, as when it evaluates."""
+        """Returns whether no training came before this event. A job may first name an epoch after it."""
         if event.phase is None or event.samples is not None or self.phases.trains or self._unphased_samples:
             return False
         return event.phase == "train" or all(mark.phase != "train" for mark in self.marks)
@@ -314,7 +195,7 @@ class JobReport:
                 self._final = Throughput(event.throughput, "reported", unit)
                 self._final_is_of_work = not is_beside_work
         elif event.caveat:
-            self._last_resort = Throughput(event.throughput, "reported", unit, caveat=event.caveat)
+            self._with_caveat = Throughput(event.throughput, "reported", unit, caveat=event.caveat)
         elif phase not in ("warmup", "evaluation"):
             self._throughputs["setup" if phase == "teardown" else phase].add(event.throughput, unit)
 
@@ -328,21 +209,145 @@ class JobReport:
             self._counting_ranks.add(event.rank)
 
 
-# MERGED events:
-# `events.jsonl`: what a job reported and when, one event a line.
+class Scores:
+    """A job's loss and accuracy, and when it reached its target.
 
-_DEFAULTS = vars(Event())
+    Accuracy on the training data stands in while there is no other, and never reaches the target.
+    """
+
+    def __init__(self, target_accuracy: float | None) -> None:
+        self.by_epoch: dict[int, dict[str, float]] = {}
+        self.loss: float | None = None
+        self.accuracy: float | None = None
+        self.loss_diverged = False
+        self.is_training_accuracy = False
+        self.reached_against_validation = False
+        """An accuracy on unknown data met the target, which that on held-out data had missed."""
+        self.clock_started_s: float | None = None
+        self.target_reached_s: float | None = None
+        self._target_accuracy = target_accuracy
+        self._converged: bool | None = None
+        self._has_held_out = self._validates = self._evaluates = self._reached_while_training = False
+
+    @property
+    def converged(self) -> bool | None:
+        """Whether the target was reached. None without a target, or with only a training accuracy."""
+        if self._converged is None and self._target_accuracy is not None and not self.is_training_accuracy:
+            return False
+        return self._converged
+
+    @property
+    def may_have_reached_on_training_data(self) -> bool:
+        """Whether the accuracy that met the target came in training, in a job that also evaluates."""
+        return self._reached_while_training and self._evaluates
+
+    def add(self, event: Event, phase: PhaseName, epoch: int | None, at_s: float | None) -> bool:
+        """Takes in an event. Returns whether the time to the target starts or ends with it."""
+        if event.loss is not None:
+            self.loss_diverged = not math.isfinite(event.loss)
+            self.loss = self._keep_if_finite("loss", event.loss, epoch)
+        if event.accuracy is not None:
+            self._add_accuracy(event.accuracy, event.held_out is False, epoch)
+            self._evaluates |= phase == "evaluation"
+            self._validates |= event.held_out is True
+        if event.restart and self.target_reached_s is None:
+            self.clock_started_s = None
+        return self._watch_target(event, phase, at_s)
+
+    def _add_accuracy(self, accuracy: float, on_training_data: bool, epoch: int | None) -> None:
+        if on_training_data and self._has_held_out:
+            return
+        if not on_training_data and self.is_training_accuracy:
+            for scores in self.by_epoch.values():
+                scores.pop("accuracy", None)
+        self.is_training_accuracy, self._has_held_out = on_training_data, not on_training_data
+        self.accuracy = self._keep_if_finite("accuracy", accuracy, epoch)
+
+    def _keep_if_finite(self, name: str, value: float, epoch: int | None) -> float | None:
+        if not math.isfinite(value):
+            return None
+        if epoch is not None and (epoch in self.by_epoch or len(self.by_epoch) < MAX_PHASES):
+            self.by_epoch.setdefault(epoch, {})[name] = value
+        return value
+
+    def _watch_target(self, event: Event, phase: PhaseName, at_s: float | None) -> bool:
+        target, accuracy = self._target_accuracy, None if event.held_out is False else event.accuracy
+        meets_target = target is not None and accuracy is not None and target <= accuracy < math.inf
+        if event.clock == "start" and self.clock_started_s is None:
+            self.clock_started_s = at_s
+        elif event.clock == "stop":
+            self._converged = self._converged if event.converged is None else event.converged
+            self.target_reached_s = at_s
+        elif self._converged or self.target_reached_s is not None:
+            return False
+        elif event.converged or meets_target:
+            self._converged, self.target_reached_s = True, at_s
+            is_on_unknown_data = not (event.converged or event.held_out)
+            self._reached_while_training = is_on_unknown_data and phase in ("warmup", "train")
+            self.reached_against_validation = is_on_unknown_data and self._validates
+        else:
+            self._converged = self._converged if event.converged is None else False
+            return False
+        return True
+
+
+class OwnMetrics:
+    """The last value of each metric that a job names itself, or the mean of its ranks' last values."""
+
+    def __init__(self) -> None:
+        self._last_by_rank: dict[str, dict[str | None, float]] = {}
+
+    def add(self, event: Event) -> None:
+        """Takes in an event's metrics."""
+        for name, value in (event.metrics or {}).items():
+            if name in self._last_by_rank or len(self._last_by_rank) < _MOST_NAMES_FOLLOWED:
+                ranks = self._last_by_rank.setdefault(name, {})
+                if event.rank is None or None in ranks:  # A line with no label could be any rank's.
+                    ranks.clear()
+                ranks[event.rank] = value
+
+    def fill(self, trial: Measurement) -> list[str]:
+        """Sets the trial's own metrics. Returns the names past the limit, which are never declared ones."""
+        for name in trial.metrics:
+            trial.unmeasured[own_metric(name).name] = NOT_REPORTED
+        dropped = []
+        for name in sorted(self._last_by_rank, key=lambda name: name not in trial.declared_metrics):
+            values = self._last_by_rank[name].values()
+            if name not in trial.metrics and len(trial.metrics) >= MOST_OWN_METRICS:
+                dropped.append(name)
+            elif all(abs(value) <= LARGEST_OWN_VALUE for value in values):
+                trial.metrics[name] = float(mean(values))
+            else:
+                trial.metrics[name] = None
+                trial.unmeasured[own_metric(name).name] = _NOT_A_NUMBER
+        return dropped
+
+
+def combine_own_metrics(trial: Measurement, by_node: Sequence[Measurement]) -> None:
+    """Sets the trial's own metrics to the means of the nodes that printed them."""
+    nodes = OwnMetrics()
+    for rank, node in enumerate(by_node):
+        printed = {
+            name: math.nan if value is None else value
+            for name, value in node.metrics.items()
+            if value is not None or node.unmeasured.get(own_metric(name).name) == _NOT_A_NUMBER
+        }
+        nodes.add(Event(metrics=printed, rank=str(rank)))
+    nodes.fill(trial)
 
 
 class EventLog:
+    """Writes `events.jsonl`: each event and its time on a line, until the limit or a full disk cuts it."""
+
     def __init__(self, path: Path, limit_bytes: float) -> None:
         self._file, self._left_bytes = path.open("w", encoding="ascii"), limit_bytes
         self.is_cut = False
 
     def add(self, event: Event, at_s: float | None, timed_by_job: bool) -> None:
+        """Writes an event's line, unless the file has been cut."""
         if self.is_cut:
             return
-        reported = {name: value for name, value in vars(event).items() if value is not _DEFAULTS[name]}
+        reported = {name: value for name, value in vars(event).items() if value is not _EVENT_DEFAULTS[name]}
         line = json.dumps([at_s, timed_by_job, reported]) + "\n"
         self._left_bytes -= len(line)
         self.is_cut = True
@@ -352,6 +357,7 @@ class EventLog:
                 self.is_cut = False
 
     def close(self) -> None:
+        """Closes the file. If its last lines can't be written, it counts as cut."""
         try:
             self._file.close()
         except OSError:
@@ -359,19 +365,20 @@ class EventLog:
 
 
 def read_job_report(path_of: Callable[[str], Path], record: Record) -> JobReport | None:
-    """None if the host could not keep all of the job's events."""
+    """Returns the report from a trial's raw files, or None if the host couldn't keep all the events."""
     if record.heard.events_are_cut:
         return None
     if record.events_sha256 not in (None, sha256_of(path := path_of(EVENTS_FILE))):
         raise DamagedFile(f"the checksum of {path.name} differs")
     with path.open(encoding="ascii") as lines:
-        progress = replay_events(lines, record.described.target_accuracy)
-    progress.ranks = read_ranks(path_of(PROBE_FILE), record)
-    return progress
+        report = replay_events(lines, record.described.target_accuracy)
+    report.ranks = read_ranks(path_of(PROBE_FILE), record)
+    return report
 
 
 def replay_events(lines: Iterable[str], target_accuracy: float | None) -> JobReport:
-    progress = JobReport(target_accuracy)
+    """Returns the report that the lines of `events.jsonl` add up to."""
+    report = JobReport(target_accuracy)
     for at_s, timed_by_job, reported in map(json.loads, lines):
-        progress.add(Event(**reported), at_s, timed_by_job)
-    return progress
+        report.add(Event(**reported), at_s, timed_by_job)
+    return report

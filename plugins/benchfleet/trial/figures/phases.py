@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 
 from benchfleet.schema.event import Event, PhaseName
 
-# MERGED phases:
-# Where a job's phases start, and the work reported in each.
-
 WORK_PHASES = ("train", "inference")
 MAX_PHASES = 20_000
+# Lines that all arrive within this time were buffered, so their arrival says nothing of the phases.
 _BURST_S = 0.02
 _BURST_S_PER_LINE = 0.0002
+_STEADY_WITHIN = 0.1
+_LONG_CLIMB = 7
+_LONG_PLATEAU = 5
+# Reports that are paced by time come after more steps or fewer.
+_GAP_LEEWAY = 1.5
 
 
 @dataclass
@@ -28,14 +31,15 @@ class Mark:
     heard_until_s: float | None = None
     """When its last report of work came, or the next phase."""
     announcements: int = 0
-    """Lines that named it, and reported no work."""
+    """How many lines named it and reported no work."""
 
     def is_named(self, event: Event, epoch: int | None) -> bool:
+        """Returns whether the event names this phase of this epoch."""
         return self.phase == event.phase and self.epoch in (epoch, event.epoch)
 
 
 class Phases:
-    """Times are seconds on any one clock; None where an event has no usable time.
+    """A job's phases in order, built from its events.
 
     A phase starts when the first rank reaches it. A slower rank's reports go to the phase that it is in.
     """
@@ -44,7 +48,7 @@ class Phases:
         self.marks: list[Mark] = []
         self.too_many = False
         self.is_echoed = False
-        """Ranks without labels each name the phases."""
+        """Whether a phase was named twice in a row, as ranks without labels do."""
         self.trains = self._infers = False
         self._lines_timed_by_arrival = 0
         self._labelled_report_s: float | None = None
@@ -52,7 +56,7 @@ class Phases:
         self._last_event = Event()
 
     def add(self, event: Event, epoch: int | None, at_s: float | None, timed_by_job: bool) -> bool:
-        """Returns whether the event starts a phase. `epoch` is the last that the job named."""
+        """Takes in an event, and returns whether it starts a phase. `epoch` is the last that was named."""
         reports_work = event.samples is not None or event.throughput is not None
         if not timed_by_job and (event.phase or reports_work):
             self._lines_timed_by_arrival += 1
@@ -71,11 +75,12 @@ class Phases:
         return starts
 
     def phase_of(self, rank: str | None) -> PhaseName:
+        """Returns the phase that this rank is in."""
         return self._mark_of(rank).phase if self.marks else "setup"
 
     @property
     def work_phase(self) -> PhaseName:
-        """The phase that the figures are about. Training and inference run at speeds that can't be mixed."""
+        """`train` or `inference`, whichever the figures are about. Their speeds are never mixed."""
         if self.trains or self._infers:
             return "train" if self.trains else "inference"
         named = (mark.phase for mark in self.marks if mark.phase in WORK_PHASES)
@@ -83,12 +88,13 @@ class Phases:
 
     @property
     def work(self) -> list[Mark]:
+        """The marks of the phases that the figures are about."""
         phase = self.work_phase
         return [mark for mark in self.marks if mark.phase == phase]
 
     @property
     def why_unplaced(self) -> str | None:
-        """Why the phases can't be put on the timeline, if they can't."""
+        """The reason why the phases can't be put on the timeline, or None."""
         if self.too_many:
             return f"The job reported more than {MAX_PHASES:,} phases."
         if any(mark.at_s is None for mark in self.marks):
@@ -101,7 +107,7 @@ class Phases:
         return None
 
     def timed_work(self) -> list[tuple[float, float]]:
-        """Samples and seconds. A phase counts up to its last report, which leaves out the job's exit."""
+        """Returns each work phase's samples and seconds, up to its last report to leave out the exit."""
         return [
             (mark.timed_samples, mark.timed_until_s - mark.at_s)
             for mark in ([] if self.why_unplaced else self.work)
@@ -133,9 +139,8 @@ class Phases:
     def _count_announcement(self, event: Event) -> None:
         if event.rank is None:
             self.marks[-1].announcements += 1
-            self.is_echoed |= event == replace(
-                self._last_event, monotonic_s=event.monotonic_s, time=event.time
-            )
+            echo = replace(self._last_event, monotonic_s=event.monotonic_s, time=event.time)
+            self.is_echoed |= event == echo
 
     def _mark_of(self, rank: str | None) -> Mark:
         if rank in self._positions_by_rank:
@@ -160,24 +165,14 @@ class Phases:
                 mark.timed_until_s = at_s
 
 
-# MERGED repeats:
-# Signs that a job's reports count some work more than once.
-
-_STEADY_WITHIN = 0.1
-_LONG_CLIMB = 7
-_LONG_PLATEAU = 5
-# Reports that are paced by time come after more steps or fewer.
-_GAP_LEEWAY = 1.5
-
-
 class Repeats:
-    """Follows the reports of work of one rank, or of all ranks that have no label."""
+    """Signs that one rank, or all ranks without a label, reported some work more than once."""
 
     def __init__(self) -> None:
         self.restart: str | None = None
         self.repeated_step: int | None = None
-        """One whose samples were reported twice."""
-        self.counts = Counts()
+        """The first step whose samples were reported twice."""
+        self.counts = SampleCounts()
         self._epoch: int | None = None
         self._step: int | None = None
         self._longest_gap_steps = 0
@@ -185,6 +180,7 @@ class Repeats:
         self._counted_step: int | None = None
 
     def add(self, event: Event) -> None:
+        """Takes in a report of work."""
         if event.epoch is not None and event.epoch != self._epoch:
             if self._epoch is not None and event.epoch < self._epoch:
                 self.restart = self.restart or f"Epoch {event.epoch} came after epoch {self._epoch}."
@@ -215,8 +211,8 @@ class Repeats:
         self._counted_epoch, self._counted_step = self._epoch, step
 
 
-class Counts:
-    """Tells a running total of samples from counts of new ones."""
+class SampleCounts:
+    """A job's successive counts of samples, which may be a running total or counts of new ones."""
 
     def __init__(self) -> None:
         self._samples = self._first_per_step = self._growth = self._plateau = 0.0
@@ -226,13 +222,13 @@ class Counts:
 
     @property
     def is_running_total(self) -> bool:
-        """New samples stay level, scatter, or ramp up to a plateau. A total climbs, evenly or for long."""
+        """Whether the counts climb evenly or for long. New ones stay level, scatter, or reach a plateau."""
         climbs_for_long = self._changes_of_a_total >= max(_LONG_CLIMB, 0.9 * self._changes)
         climbs_evenly = self._changes >= 2 and self._steady_rises > self._changes / 2
         return (climbs_for_long or climbs_evenly) and not self._plateau
 
     def add(self, samples: float, steps: int, starts_epoch: bool) -> None:
-        """`steps` is how many have run since the count before."""
+        """Takes in a count that came `steps` steps after the one before."""
         per_step = samples / steps
         growth = per_step - self._samples / self._steps
         if self._samples:
@@ -253,7 +249,7 @@ class Counts:
         return steps > self._steps and abs(samples - expected) < abs(samples - self._samples - expected)
 
     def _starts_again(self, samples: float, starts_epoch: bool) -> bool:
-        """Where the job doesn't show its epochs, only a deep fall after a climb looks like the next one."""
+        """Returns whether a total began again: at an epoch's start, or with a deep fall after a climb."""
         if starts_epoch:
             return self._rises_in_a_row >= 1 and samples < self._samples
         return self._rises_in_a_row >= 2 and samples <= self._samples / 2

@@ -13,7 +13,7 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.steady_rates import SteadyRates
-from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, gave_up
+from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, why_gave_up
 from benchfleet.trial.probe.inside import steady as rule
 from benchfleet.trial.probe.inside.steps import (
     COMPILING,
@@ -27,50 +27,11 @@ from benchfleet.trial.probe.inside.steps import (
 )
 from benchfleet.trial.probe.reading import Rank
 
-# MERGED growth:
-# How fast memory grows over the steps, and whether that is a leak.
-
-_PARTS = 4
+# Memory grows only if it moves by this many times its scatter, and leaks only if by much, and evenly.
 _LEAST_NOISE_RATIO = 6
 _LEAST_LEAK_BYTES, _LEAST_LEAK_SHARE = 16 * 2**20, 0.02
 _MOST_UNEVEN_RATIO = 4
-
-
-class Growth(NamedTuple):
-    bytes_per_step: float
-    is_leak: bool
-    """It grew by much, and at about the same rate from start to end."""
-
-
-def growth_of(readings: Sequence[tuple[float, float]]) -> Growth | None:
-    """Returns the middle slope between the quarters of these steps and bytes, or None if they are too few.
-
-    It is 0 unless all of them go the same way, by more than the readings scatter. So one jump, as when a
-    cache is filled, is no growth.
-    """
-    if len(readings) < _PARTS:
-        return None
-    quarters = (
-        readings[n * len(readings) // _PARTS : (n + 1) * len(readings) // _PARTS] for n in range(_PARTS)
-    )
-    middles = [(median(step for step, _ in part), median(size for _, size in part)) for part in quarters]
-    if len({step for step, _ in middles}) < _PARTS:
-        return None
-    slopes = [(late[1] - early[1]) / (late[0] - early[0]) for early, late in zip(middles, middles[1:])]
-    slope = median(slopes)
-    offsets_bytes = [size - slope * step for step, size in readings]
-    usual_bytes = median(offsets_bytes)
-    noise_bytes = median(abs(offset - usual_bytes) for offset in offsets_bytes)
-    total_bytes = slope * (readings[-1][0] - readings[0][0])
-    if min(slopes) <= 0 <= max(slopes) or abs(total_bytes) <= _LEAST_NOISE_RATIO * noise_bytes:
-        return Growth(0, False)
-    is_much = total_bytes >= max(_LEAST_LEAK_BYTES, _LEAST_LEAK_SHARE * middles[0][1])
-    return Growth(slope, is_much and max(slopes) <= _MOST_UNEVEN_RATIO * min(slopes))
-
-
-# MERGED probed:
-# A job's pace from what the probe saw on its ranks.
-
+_QUARTERS = 4
 NOT_LOADED = "No process of the job loaded the probe and imported PyTorch, JAX or Keras."
 _NO_UPDATE = (
     "No weights were updated. If the job only runs its model, give it `mode: inference`, "
@@ -85,8 +46,17 @@ _LEAST_RECOMPILATIONS, _MOST_WARM_UP_COMPILING_STEPS = 2, 5
 _LEAST_JOB_READINGS = 12
 
 
+class _Growth(NamedTuple):
+    bytes_per_step: float
+    is_leak: bool
+    """Whether memory grew by much, and at about the same rate from start to end."""
+
+
 class ProbedSteps:
-    """Steps are timed on the first rank, since ranks end each step together. Work is added over all."""
+    """The steps that the probe saw on a job's ranks, and the figures that follow from them.
+
+    Steps are timed on the first rank, since ranks end each step together. Work is added over all ranks.
+    """
 
     def __init__(self, ranks: Sequence[Rank], record: Record) -> None:
         self._record, self._all_ranks = record, ranks
@@ -97,95 +67,96 @@ class ProbedSteps:
         self._steady = rule.steady_state(self._timed)
         if not self._steady.steps:
             self.why_untimed = self.why_untimed or "The job took too few steps: the first two are warm-up."
-        every = [SteadyRank(rank, self._steady.among(timed)) for rank, timed in zip(ranks, by_rank)]
-        is_whole = every and len(every) == ranks[0].ranks and all(steps for _, steps in every)
-        self._ranks = every if is_whole else []
+        seen = [SteadyRank(rank, self._steady.among(timed)) for rank, timed in zip(ranks, by_rank)]
+        is_whole = seen and len(seen) == ranks[0].ranks and all(steps for _, steps in seen)
+        self._ranks = seen if is_whole else []
         """Empty unless every rank's steady steps were seen."""
-        self._gpu_growth = _fastest(
-            [growth_of(_readings(steps, "gpu_allocated_bytes")) for _, steps in self._ranks]
-        )
+        growths = [_growth_of(_readings(steps, "gpu_allocated_bytes")) for _, steps in self._ranks]
+        self._gpu_growth = max(filter(None, growths), default=None)
 
     @property
     def measured_at_s(self) -> float | None:
-        """When the last measured step ended, if the probe stopped the job."""
+        """When the last measured step ended if the probe stopped the job, or else None."""
         return self._timed[-1].ended_s if self._timed and self._all_ranks[0].is_measured else None
 
-    def pace(self) -> SteadyRates:
-        pace = SteadyRates(why_null_otherwise=self.why_untimed or "Some ranks' steps were not seen.")
+    def steady_rates(self) -> SteadyRates:
+        """Returns the figures of the steady steps, each with a reason where it is missing."""
+        rates = SteadyRates(why_null_otherwise=self.why_untimed or "Some ranks' steps were not seen.")
         if not self._timed:
-            return pace
+            return rates
         first, no_compiling = self._all_ranks[0], self._all_ranks[0].unknown.get("compiling")
-        of_other_models = sum(step.steps for step in self._timed) - sum(
-            s.steps for s in rule.main_stage(self._timed)
-        )
-        pace.figures["steps"] = (first.steps or self._timed[-1].number) - of_other_models
-        pace.figures["first_step_s"] = self._timed[0].ended_s - self._record.started_s
+        main_steps = sum(step.steps for step in rule.main_stage(self._timed))
+        of_other_models = sum(step.steps for step in self._timed) - main_steps
+        rates.figures["steps"] = (first.steps or self._timed[-1].number) - of_other_models
+        rates.figures["first_step_s"] = self._timed[0].ended_s - self._record.started_s
         no_timing = no_compiling or "The probe's log has nothing on compiling."
-        pace.put("compile_s", None if no_compiling else first.compile_s, no_timing)
+        rates.put("compile_s", None if no_compiling else first.compile_s, no_timing)
         if not (steps := self._steady.steps):
-            return pace
-        pace.steps_per_s, pace.spans_s = 1 / self._steady.step_s, _spans_s(self._steady)
-        pace.figures["step_time_p50_s"] = time_quantile_s(steps, 0.5)
-        pace.figures["step_time_p99_s"] = time_quantile_s(steps, 0.99)
-        pace.figures["paused_pct"] = 100 * sum(self._paused_shares().values())
-        is_seen = pace.figures["compile_s"] is not None
-        pace.put("recompilations", self._recompilations() if is_seen else None, no_timing)
+            return rates
+        rates.steps_per_s, rates.spans_s = 1 / self._steady.step_s, _spans_s(self._steady)
+        rates.figures["step_time_p50_s"] = time_quantile_s(steps, 0.5)
+        rates.figures["step_time_p99_s"] = time_quantile_s(steps, 0.99)
+        rates.figures["paused_pct"] = 100 * sum(self._paused_shares().values())
+        is_seen = rates.figures["compile_s"] is not None
+        rates.put("recompilations", self._recompilations() if is_seen else None, no_timing)
         if self._ranks:
-            self._add_waiting(pace)
-            self._add_gpu_memory(pace)
-            add_sizes(pace, self._ranks)
-            add_flops(pace, self._ranks)
-        return pace
+            self._add_waiting(rates)
+            self._add_gpu_memory(rates)
+            add_sizes(rates, self._ranks)
+            add_flops(rates, self._ranks)
+        return rates
 
-    def describe(self, result: Measurement) -> None:
-        """Adds what is not a pace."""
+    def describe(self, trial: Measurement) -> None:
+        """Adds to the trial what is not a rate: the slowest rank, loss, memory growth and findings."""
         lags_s = self._lags_s()
-        result.slowest_rank = self._ranks[lags_s.index(max(lags_s))].rank.rank if lags_s else None
-        result.stopped_when_measured = self.measured_at_s is not None
+        trial.slowest_rank = self._ranks[lags_s.index(max(lags_s))].rank.rank if lags_s else None
         versions = (rank.framework_version for rank in self._all_ranks)
-        result.framework_version = result.framework_version or next(filter(None, versions), None)
-        self._add_loss(result)
+        trial.framework_version = trial.framework_version or next(filter(None, versions), None)
+        self._add_loss(trial)
         growth = self._host_growth()
-        result.memory_growth_bytes_per_step = growth and growth.bytes_per_step
-        result.unmeasured["memory_growth_bytes_per_step"] = self.why_untimed or _TOO_FEW_READINGS
-        if result.status == "succeeded":
-            doubts = [*self._doubts_of_steps(), *self._doubts_of_job(result, growth)]
-            result.findings += [make_finding(*doubt) for doubt in doubts]
+        why = self.why_untimed or _TOO_FEW_READINGS
+        trial.set_metric("memory_growth_bytes_per_step", growth and growth.bytes_per_step, why)
+        if trial.status == "succeeded":
+            findings = [*self._step_findings(), *self._job_findings(trial, growth)]
+            trial.findings += [make_finding(*finding) for finding in findings]
 
-    def _add_loss(self, result: Measurement) -> None:
-        """What the job reports itself comes first. Otherwise it is the mean of the ranks' last losses."""
+    def _add_loss(self, trial: Measurement) -> None:
+        """Sets the loss to the mean of the ranks' last losses, unless the job reported its own."""
         by_rank = [_last_loss(rank) for rank in self._all_ranks if "loss" not in rank.unknown]
         losses = [loss for loss in by_rank if loss is not None]
-        if result.loss is not None or not losses or not self._timed:
+        if trial.loss is not None or not losses or not self._timed:
             return
         if all(map(math.isfinite, losses)):
-            result.loss = fmean(losses)
+            trial.loss = fmean(losses)
         else:
-            result.unmeasured["loss"] = why = "The last step's loss was not a finite number."
-            if not any(finding.code == "loss_diverged" for finding in result.findings):
-                result.findings.append(make_finding("loss_diverged", why))
+            trial.unmeasured["loss"] = why = "The last step's loss was not a finite number."
+            if not any(finding.code == "loss_diverged" for finding in trial.findings):
+                trial.findings.append(make_finding("loss_diverged", why))
 
-    def _add_waiting(self, pace: SteadyRates) -> None:
+    def _add_waiting(self, rates: SteadyRates) -> None:
         shares = [
             mean_per_step(steps, lambda s: s.wait_s) / mean_per_step(steps, lambda s: s.time_s)
             for _, steps in self._ranks
         ]
-        why = gave_up(self._ranks, "waits")
+        why = why_gave_up(self._ranks, "waits")
         share = None if why else 100 * max(shares) or None
-        pace.put("data_wait_pct", share, why or "The steady steps used no DataLoader.")
+        rates.put("data_wait_pct", share, why or "The steady steps used no DataLoader.")
 
-    def _add_gpu_memory(self, pace: SteadyRates) -> None:
-        """Both figures are those of the worst rank."""
+    def _add_gpu_memory(self, rates: SteadyRates) -> None:
+        """Adds the allocator's peak and growth, each of the worst rank."""
         peaks_bytes = [rank.gpu_allocated_peak_bytes or 0 for rank, _ in self._ranks]
-        why = gave_up(self._ranks, "memory") or "No allocator of GPU memory was seen."
-        pace.put("gpu_allocated_peak_bytes", max(peaks_bytes) or None, why)
+        why = why_gave_up(self._ranks, "memory") or "No allocator of GPU memory was seen."
+        rates.put("gpu_allocated_peak_bytes", max(peaks_bytes) or None, why)
         growth = self._gpu_growth and self._gpu_growth.bytes_per_step
-        pace.put(
+        rates.put(
             "gpu_allocated_growth_bytes_per_step", growth, _TOO_FEW_READINGS if max(peaks_bytes) else why
         )
 
-    def _host_growth(self) -> Growth | None:
-        """The host's readings cover loaders' workers too, but in a short run they are too few."""
+    def _host_growth(self) -> _Growth | None:
+        """Returns the growth of host memory, from the host's readings if they are enough.
+
+        Those cover a loader's workers too. In a short run, the ranks' own readings are added up instead.
+        """
         if not (window := self._steady.window):
             return None
         ends_s = [step.ended_s - self._record.started_s for step in window]
@@ -195,14 +166,16 @@ class ProbedSteps:
             if ends_s[0] <= reading.t_s <= ends_s[-1] and reading.allocated_bytes
         ]
         if len({number for number, _ in readings}) >= _LEAST_JOB_READINGS:
-            return growth_of(readings)
-        by_rank = [growth_of(_readings(steps, "memory_bytes")) for _, steps in self._ranks]
-        if not (known := list(filter(None, by_rank))) or len(known) < len(by_rank):
+            return _growth_of(readings)
+        by_rank = [_growth_of(_readings(steps, "memory_bytes")) for _, steps in self._ranks]
+        if not (growths := list(filter(None, by_rank))) or len(growths) < len(by_rank):
             return None
-        return Growth(sum(growth.bytes_per_step for growth in known), any(growth.is_leak for growth in known))
+        return _Growth(
+            sum(growth.bytes_per_step for growth in growths), any(growth.is_leak for growth in growths)
+        )
 
     def _recompilations(self) -> float:
-        """A noisy machine can make the warm-up look long, which must not hide the compiling within it."""
+        """Returns how many steps compiled after the warm-up, which is capped as noise can lengthen it."""
         steps, first_steady = rule.main_stage(self._timed), self._steady.window[0].number
         first = min(first_steady, steps[0].number + _MOST_WARM_UP_COMPILING_STEPS)
         return sum(step.steps for step in steps if step.pause == COMPILING and step.number >= first)
@@ -219,7 +192,7 @@ class ProbedSteps:
         ]
         return lags_s if len(lags_s) > 1 and all(lags_s) else []
 
-    def _doubts_of_steps(self) -> Iterator[tuple[str, str]]:
+    def _step_findings(self) -> Iterator[tuple[str, str]]:
         """Yields the code and evidence of each finding about which steps the rates rest on."""
         if self.why_untimed:
             yield "steps_unseen", self.why_untimed
@@ -236,36 +209,27 @@ class ProbedSteps:
         if (within_pct := self._options.get("stop_within_pct")) and rule.error_pct(steady.steps) > within_pct:
             yield "steps_imprecise", f"The step time is not known to within {within_pct:g}%."
         if drift_s := _drift_s(steady.steps):
-            yield (
-                "steps_drifted",
-                "The first steady steps took {:.3g} s, and the last {:.3g} s.".format(*drift_s),
-            )
+            evidence = "The first steady steps took {:.3g} s, and the last {:.3g} s.".format(*drift_s)
+            yield "steps_drifted", evidence
         times_s = rule.usual_times_s(self._timed, lambda step: step.stage)
-        others_s = sum(times_s.values()) - sum(
-            times_s[stage] for stage in {step.stage for step in steady.window}
-        )
-        if others_s > _NOTABLE_SHARE * sum(times_s.values()):
+        steady_s = sum(times_s[stage] for stage in {step.stage for step in steady.window})
+        if sum(times_s.values()) - steady_s > _NOTABLE_SHARE * sum(times_s.values()):
             first, last = (steady.window[n].number for n in (0, -1))
-            yield (
-                "several_models",
-                f"The job ran several models. Its figures are of steps {first:,} to {last:,}.",
-            )
+            evidence = f"The job ran several models. Its figures are of steps {first:,} to {last:,}."
+            yield "several_models", evidence
 
-    def _doubts_of_job(self, result: Measurement, host_growth: Growth | None) -> Iterator[tuple[str, str]]:
+    def _job_findings(self, trial: Measurement, host_growth: _Growth | None) -> Iterator[tuple[str, str]]:
         """Yields the code and evidence of each finding about the job itself."""
         # A delay before the forward pass is in the lag twice.
-        if (lags_s := self._lags_s()) and (
-            max(lags_s) - min(lags_s)
-        ) / 2 > _NOTABLE_SHARE * self._steady.step_s:
-            yield "slow_rank", f"The other ranks wait for rank {result.slowest_rank} in most steps."
-        if (result.recompilations or 0) >= _LEAST_RECOMPILATIONS:
-            yield "recompiling", f"The job compiled in {result.recompilations:,.0f} steps after its warm-up."
+        lags_s = self._lags_s()
+        if lags_s and (max(lags_s) - min(lags_s)) / 2 > _NOTABLE_SHARE * self._steady.step_s:
+            yield "slow_rank", f"The other ranks wait for rank {trial.slowest_rank} in most steps."
+        if (trial.recompilations or 0) >= _LEAST_RECOMPILATIONS:
+            yield "recompiling", f"The job compiled in {trial.recompilations:,.0f} steps after its warm-up."
         for memory, growth in (("host's", host_growth), ("GPU's", self._gpu_growth)):
             if growth and growth.is_leak:
-                yield (
-                    "memory_leak",
-                    f"Each step kept {growth.bytes_per_step:,.0f} more bytes of the {memory} memory.",
-                )
+                evidence = f"Each step kept {growth.bytes_per_step:,.0f} more bytes of the {memory} memory."
+                yield "memory_leak", evidence
         if why := next((rank.forced_exit for rank in self._all_ranks if rank.forced_exit), None):
             yield "exit_forced", f"The probe ended the job at once, after it was measured. {why}"
 
@@ -288,10 +252,6 @@ def _last_loss(rank: Rank) -> float | None:
 
 def _readings(steps: Sequence[Step], field: str) -> list[tuple[float, float]]:
     return [(step.number, getattr(step, field)) for step in steps if getattr(step, field) is not None]
-
-
-def _fastest(growths: Sequence[Growth | None]) -> Growth | None:
-    return max(filter(None, growths), default=None)
 
 
 def _drift_s(steps: Sequence[Step]) -> tuple[float, float] | None:
@@ -317,3 +277,27 @@ def _spans_s(steady: rule.SteadyState) -> list[tuple[float, float]]:
         last_number = step.number
     longest = sorted(spans_s, key=lambda span_s: span_s[0] - span_s[1])[:_MOST_SPANS]
     return sorted((start_s, end_s) for start_s, end_s in longest if end_s - start_s >= _SHORTEST_SPAN_S)
+
+
+def _growth_of(readings: Sequence[tuple[float, float]]) -> _Growth | None:
+    """Returns the middle slope between the quarters of these steps and bytes, or None if they are too few.
+
+    It is 0 unless all of them go the same way, by more than the readings scatter. So one jump, as when a
+    cache is filled, is no growth.
+    """
+    if (count := len(readings)) < _QUARTERS:
+        return None
+    quarters = (readings[n * count // _QUARTERS : (n + 1) * count // _QUARTERS] for n in range(_QUARTERS))
+    middles = [(median(step for step, _ in part), median(size for _, size in part)) for part in quarters]
+    if len({step for step, _ in middles}) < _QUARTERS:
+        return None
+    slopes = [(late[1] - early[1]) / (late[0] - early[0]) for early, late in zip(middles, middles[1:])]
+    slope = median(slopes)
+    offsets_bytes = [size - slope * step for step, size in readings]
+    usual_bytes = median(offsets_bytes)
+    noise_bytes = median(abs(offset - usual_bytes) for offset in offsets_bytes)
+    total_bytes = slope * (readings[-1][0] - readings[0][0])
+    if min(slopes) <= 0 <= max(slopes) or abs(total_bytes) <= _LEAST_NOISE_RATIO * noise_bytes:
+        return _Growth(0, False)
+    is_much = total_bytes >= max(_LEAST_LEAK_BYTES, _LEAST_LEAK_SHARE * middles[0][1])
+    return _Growth(slope, is_much and max(slopes) <= _MOST_UNEVEN_RATIO * min(slopes))

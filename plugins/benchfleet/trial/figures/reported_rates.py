@@ -6,23 +6,26 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
 
 from benchfleet.schema.event import Event, PhaseName
+from benchfleet.schema.measurement import ThroughputMethod
 from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases
 from benchfleet.trial.figures.steady_rates import SteadyRates
 
-# MERGED throughputs:
-# The throughputs that a job printed, in bounded memory.
-
 _MAX_DISTINCT_VALUES = 20_000
 _FIRST_ROUNDING_DIGITS = 6
+_MEDIANS = ("tokens_per_s", "step_time_s", "flops_per_step", "tokens_per_s_per_gpu", "flops_per_s_per_gpu")
+RATE_KEYS = (*_MEDIANS, "tokens", "compute_precision", "peak_flops_per_s")
+# Lines that arrive closer together than this were buffered, and their times say nothing.
+_SHORTEST_TIMED_S = 0.05
 
 
 @dataclass(frozen=True)
 class Throughput:
+    """A throughput, with the method that gave it."""
+
     value: float
-    method: Literal["reported", "reported_median", "samples_over_time"]
+    method: ThroughputMethod
     unit: str | None = None
     outlier_ratio: float | None = None
     caveat: str | None = None
@@ -30,9 +33,10 @@ class Throughput:
 
 
 class RateSeries:
-    """Every value counts towards the median. Keeping one in N would lock onto steps that recur.
+    """The median and the highest of a stream of rates, in bounded memory.
 
-    When there are too many different values, they are rounded to fewer digits.
+    Every value counts, because keeping one in N would lock onto steps that recur. When there are too many
+    different values, they are rounded to fewer digits.
     """
 
     def __init__(self) -> None:
@@ -43,7 +47,8 @@ class RateSeries:
         self._counts: Counter[float] = Counter()
         self._digits: int | None = None
 
-    def add(self, value: float, unit: str | None) -> None:
+    def add(self, value: float, unit: str | None = None) -> None:
+        """Takes in one value."""
         self.count, self.highest = self.count + 1, max(self.highest, value)
         if unit and unit not in self.units and len(self.units) < 2:
             self.units.append(unit)
@@ -56,6 +61,7 @@ class RateSeries:
 
     @property
     def median(self) -> float:
+        """The median of the values so far."""
         values = sorted(self._counts)
         ranks = list(accumulate(self._counts[value] for value in values))
         low, high = (
@@ -65,7 +71,10 @@ class RateSeries:
         return low / 2 + high / 2
 
     def outlier_ratio(self, final: float = 0) -> float | None:
-        """Only upwards: a step that compiles or waits for data really can be a hundred times slower."""
+        """Returns the highest value, or `final` if it is higher, over the median. It needs three values.
+
+        Low values are no outliers: a step that compiles or waits for data can be a hundred times slower.
+        """
         if self.count < 3 or (median := self.median) <= 0:
             return None
         return min(max(self.highest, final) / median, 1e300)
@@ -74,16 +83,7 @@ class RateSeries:
         return float(f"{value:.{self._digits}g}") if self._digits else value
 
 
-# MERGED reported_rates:
-# The step times, tokens and FLOPs that a job printed itself.
-
-_MEDIANS = ("tokens_per_s", "step_time_s", "flops_per_step", "tokens_per_s_per_gpu", "flops_per_s_per_gpu")
-RATE_KEYS = (*_MEDIANS, "tokens", "compute_precision", "peak_flops_per_s")
-# Lines that arrive closer together than this were buffered, and their times say nothing.
-_SHORTEST_TIMED_S = 0.05
-
-
-class _Work:
+class _PhaseReports:
     """The reports from one kind of phase."""
 
     def __init__(self) -> None:
@@ -96,8 +96,10 @@ class _Work:
 
 
 class ReportedRates:
+    """The step times, tokens and FLOPs in a job's events, outside warm-up and evaluation."""
+
     def __init__(self) -> None:
-        self._work: dict[PhaseName, _Work] = defaultdict(_Work)
+        self._work: dict[PhaseName, _PhaseReports] = defaultdict(_PhaseReports)
         self._since_s: float | None = None
         """When the work that the next report tells of began."""
         self._precision: str | None = None
@@ -107,9 +109,11 @@ class ReportedRates:
 
     @property
     def counts_tokens(self) -> bool:
+        """Whether the job reported counts of tokens over a time that is known."""
         return any(work.timed_tokens for work in self._work.values())
 
     def add(self, event: Event, phase: PhaseName, starts_phase: bool, at_s: float | None) -> None:
+        """Takes in an event, which came in this phase."""
         values = {key: value for key in (*_MEDIANS, "tokens") if (value := _positive(getattr(event, key)))}
         self._why_null |= event.why_null or {}
         if event.supersedes:
@@ -126,7 +130,7 @@ class ReportedRates:
             return
         work = self._work[phase if phase in WORK_PHASES else "setup"]
         for key in values.keys() & _MEDIANS:
-            work.values[key].add(values[key], None)
+            work.values[key].add(values[key])
         since_s = self._since_s
         if event.final or at_s is None:
             return
@@ -136,8 +140,14 @@ class ReportedRates:
             continues = work.spans_s and work.spans_s[-1][1] == since_s
             work.spans_s.append((work.spans_s.pop()[0] if continues else since_s, at_s))
 
-    def pace(self, gpu_count: int | None, phases: Phases) -> SteadyRates:
-        work = self._work.get("train") or self._work.get("inference") or self._work.get("setup") or _Work()
+    def steady_rates(self, gpu_count: int | None, phases: Phases) -> SteadyRates:
+        """Returns the medians of training, or else of inference, or else of reports outside any phase."""
+        work = (
+            self._work.get("train")
+            or self._work.get("inference")
+            or self._work.get("setup")
+            or _PhaseReports()
+        )
         spans_s = [] if phases.why_unplaced else work.spans_s
         timed_s = sum(end_s - start_s for start_s, end_s in spans_s)
         step_s = work.median("step_time_s")
@@ -148,9 +158,8 @@ class ReportedRates:
         )
         steps_per_s = 1 / step_s if step_s else None
         flops_per_step = work.median("flops_per_step") or self._flops_per_step
-        flops_per_s = _product(flops_per_step, steps_per_s) or _product(
-            work.median("flops_per_s_per_gpu"), gpu_count
-        )
+        flops_per_s = _product(flops_per_step, steps_per_s)
+        flops_per_s = flops_per_s or _product(work.median("flops_per_s_per_gpu"), gpu_count)
         return SteadyRates(
             figures={
                 "step_time_p50_s": step_s,

@@ -13,18 +13,80 @@ from benchfleet.trial.probe.inside.log import Unknowable
 from benchfleet.trial.probe.inside.steps import RARE_KIND, FlopCount, Size, Step, count_kinds, mean_per_step
 from benchfleet.trial.probe.reading import Rank
 
-# MERGED step_flops:
-# The FLOPs of the mean steady step, from the few steps that were counted.
-
 _MOST_UNCHECKED_SHARE = _MOST_SAMPLING_ERROR = 0.05
 _MOST_FIT_ERROR, _CLOSE_FIT_ERROR = 0.03, 0.001
 _FURTHEST_RATIO = 1.25
 _CALLS, _ELEMENTS, _PAIRS = range(3)
 _FORMULAS = ([_ELEMENTS], [_ELEMENTS, _PAIRS], [_CALLS, _ELEMENTS], [_CALLS, _ELEMENTS, _PAIRS])
+_LEAST_FLOPS_SHARE = 0.1
+_FASTEST_FIRST = ("fp4", "fp8", "bf16", "fp16", "tf32", "fp32", "fp64")
 
 
-def mean_flops(counts: Sequence[FlopCount], steps: Sequence[Step]) -> dict[str, float]:
-    """Returns them by precision, with each kind of step weighted by how often it came. Raises Unknowable."""
+class SteadyRank(NamedTuple):
+    """A rank, and its steps that are in the steady state."""
+
+    rank: Rank
+    steps: Sequence[Step]
+
+
+def why_gave_up(ranks: Sequence[SteadyRank], part: str) -> str | None:
+    """Returns why this part of the probe gave up on any rank, or None."""
+    return next((rank.unknown[part] for rank, _ in ranks if part in rank.unknown), None)
+
+
+def add_sizes(rates: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
+    """Adds the samples, tokens and padding of a step, or the reasons why they are not known."""
+    fed = [steady for steady in ranks if steady.rank.share.samples]
+    # Accelerate can load on one rank for all.
+    all_load = all(rank.loader for rank, _ in fed) and not why_gave_up(fed, "waits")
+    sizes = [_size(steady, all_load) for steady in fed]
+    why = why_gave_up(fed, "sizes") or _why_not_copies(ranks)
+
+    def total(field: int) -> float:
+        is_known = not why and all(size[field] for size in sizes)
+        return sum(size[field] * rank.share[field] for size, (rank, _) in zip(sizes, fed)) if is_known else 0
+
+    totals = Size(*map(total, range(3)))
+    no_samples = why or why_gave_up(fed, "layout") or "No batch was seen."
+    rates.put("samples_per_step", totals.samples or None, f"{no_samples} State samples_per_step.")
+    no_tokens = why or "No batch of token ids was seen."
+    rates.put("tokens_per_step", totals.tokens or None, f"{no_tokens} State tokens_per_step.")
+    padding_pct = 100 * (1 - totals.tokens / totals.positions) if totals.tokens else None
+    rates.put("padding_pct", padding_pct, no_tokens)
+
+
+def add_flops(rates: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
+    """Adds the FLOPs of a step, or the reason why they are not known, and their main precision."""
+    flops: Counter[str] = Counter()
+    try:
+        if why := why_gave_up(ranks, "flops"):
+            raise Unknowable(why)
+        for steady in ranks:
+            flops.update(_flops(steady))
+        why = None if sum(flops.values()) else "No matrix product was seen."
+    except Unknowable as error:
+        why = str(error)
+    total = sum(flops.values())
+    rates.precision = next(
+        (name for name in _FASTEST_FIRST if flops[name] > _LEAST_FLOPS_SHARE * total), None
+    )
+    rates.put("flops_per_step", None if why else _rounded(total), f"{why} State flops_per_step.")
+
+
+def _flops(steady: SteadyRank) -> dict[str, float]:
+    rank, steps = steady
+    stages = {step.stage for step in steps}
+    other_steps = (step for step in rank.timed if step.stage not in stages)
+    of_other_models = count_kinds(other_steps).keys() - count_kinds(steps)
+    if counts := [count for count in rank.counts if count.kind not in of_other_models]:
+        return _mean_flops(counts, steps)
+    if rank.settings.get("compiled") and not rank.is_measured:
+        raise Unknowable("A compiled model is counted only after `stop_after_steps` or `stop_within_pct`.")
+    raise Unknowable("No step could be counted before the job ended.")
+
+
+def _mean_flops(counts: Sequence[FlopCount], steps: Sequence[Step]) -> dict[str, float]:
+    """Returns the mean step's FLOPs by precision, weighting each kind of step by how often it came."""
     by_kind: dict[int, list[FlopCount]] = defaultdict(list)
     for count in counts:
         by_kind[count.kind].append(count)
@@ -62,7 +124,7 @@ def _scaled(counts: Sequence[FlopCount], factor: float) -> Counter[str]:
 
 
 def _check_agreement(shares: Sequence[tuple[float, Sequence[FlopCount]]]) -> None:
-    """Steps can look alike and differ within, as where a model skips layers. Then the counts are a sample."""
+    """Raises Unknowable if steps that look alike differ too much, as where a model skips layers."""
     totals = [(share, list(map(_total, counts))) for share, counts in shares]
     error = sum(share**2 * variance(each) / len(each) for share, each in totals if len(each) > 1) ** 0.5
     if error > _MOST_SAMPLING_ERROR * sum(share * fmean(each) for share, each in totals):
@@ -106,74 +168,6 @@ def _dot(first: Sequence[float], second: Sequence[float]) -> float:
     return sum(a * b for a, b in zip(first, second))
 
 
-# MERGED step_work:
-# The work in a probed job's mean steady step, added over its ranks: samples, tokens and FLOPs.
-
-_LEAST_FLOPS_SHARE = 0.1
-_FASTEST_FIRST = ("fp4", "fp8", "bf16", "fp16", "tf32", "fp32", "fp64")
-
-
-class SteadyRank(NamedTuple):
-    rank: Rank
-    steps: Sequence[Step]
-
-
-def gave_up(ranks: Sequence[SteadyRank], part: str) -> str | None:
-    """Returns why this part of the probe gave up on any rank, or None."""
-    return next((rank.unknown[part] for rank, _ in ranks if part in rank.unknown), None)
-
-
-def add_sizes(pace: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
-    fed = [steady for steady in ranks if steady.rank.share.samples]
-    # Accelerate can load on one rank for all.
-    all_load = all(rank.loader for rank, _ in fed) and not gave_up(fed, "waits")
-    sizes = [_size(steady, all_load) for steady in fed]
-    why = gave_up(fed, "sizes") or _why_not_copies(ranks)
-    totals = Size(
-        *(
-            sum(size[n] * rank.share[n] for size, (rank, _) in zip(sizes, fed))
-            if not why and all(size[n] for size in sizes)
-            else 0
-            for n in range(3)
-        )
-    )
-    no_samples = why or gave_up(fed, "layout") or "No batch was seen."
-    pace.put("samples_per_step", totals.samples or None, f"{no_samples} State samples_per_step.")
-    no_tokens = why or "No batch of token ids was seen."
-    pace.put("tokens_per_step", totals.tokens or None, f"{no_tokens} State tokens_per_step.")
-    pace.put(
-        "padding_pct", 100 * (1 - totals.tokens / totals.positions) if totals.tokens else None, no_tokens
-    )
-
-
-def add_flops(pace: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
-    flops: Counter[str] = Counter()
-    try:
-        if why := gave_up(ranks, "flops"):
-            raise Unknowable(why)
-        for steady in ranks:
-            flops.update(_flops(steady))
-        why = None if sum(flops.values()) else "No matrix product was seen."
-    except Unknowable as error:
-        why = str(error)
-    total = sum(flops.values())
-    pace.precision = next((name for name in _FASTEST_FIRST if flops[name] > _LEAST_FLOPS_SHARE * total), None)
-    pace.put("flops_per_step", None if why else _rounded(total), f"{why} State flops_per_step.")
-
-
-def _flops(steady: SteadyRank) -> dict[str, float]:
-    rank, steps = steady
-    stages = {step.stage for step in steps}
-    of_other_models = count_kinds(
-        step for step in rank.timed if step.stage not in stages
-    ).keys() - count_kinds(steps)
-    if counts := [count for count in rank.counts if count.kind not in of_other_models]:
-        return mean_flops(counts, steps)
-    if rank.settings.get("compiled") and not rank.is_measured:
-        raise Unknowable("A compiled model is counted only after `stop_after_steps` or `stop_within_pct`.")
-    raise Unknowable("No step could be counted before the job ended.")
-
-
 def _why_not_copies(ranks: Sequence[SteadyRank]) -> str | None:
     sums = [rank.weights_sum for rank, _ in ranks if rank.weights_sum is not None]
     if all(math.isclose(total, sums[0], rel_tol=1e-3) for total in sums):
@@ -182,7 +176,10 @@ def _why_not_copies(ranks: Sequence[SteadyRank]) -> str | None:
 
 
 def _size(steady: SteadyRank, has_loader: bool) -> Size:
-    """The model's input is exact, where a loader reads ahead. But a model can be given a batch twice."""
+    """Returns a rank's mean batch, by the model's input or by its loader.
+
+    The model's input is exact, where a loader reads ahead. But a model can be given a batch twice.
+    """
     rank, steps = steady
     is_model_seen = mean_per_step(steps, lambda step: bool(step.model.samples)) >= 0.9
     model = _mean_size(steps, "model") if is_model_seen else Size()
@@ -203,5 +200,5 @@ def _mean_size(steps: Sequence[Step], field: str) -> Size:
 
 
 def _rounded(value: float) -> float:
-    """Weighting leaves an error in the last bits, which would make a whole number look like none."""
+    """Returns the value without the error that weighting leaves in its last bits."""
     return float(f"{value:.13g}")

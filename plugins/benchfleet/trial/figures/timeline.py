@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from benchfleet.schema.measurement import Epoch, Phase
@@ -15,62 +14,100 @@ from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.figures.phases import Mark
 from benchfleet.trial.sensors.rapl import DOMAINS, Domain
 
+Span = tuple[float, float]
+"""A start and an end, in seconds."""
 _ROUNDING_S = 0.01
 
 
 class Rows(Protocol):
+    """A reader of a trial's samples, from the host's spools or from the store's Parquet files."""
+
     def __call__(self, name: str, column: str, gpu_index: int | None = None) -> Iterable[tuple[float, float]]:
-        """The readings in one column of a file of samples, each after its time since the job's start."""
+        """Returns one column of a file of samples, as pairs of seconds into the job and a value."""
 
 
-@dataclass
 class Timeline:
-    """Energy at each edge. Times count from the job's start."""
+    """The energy at each edge: the job's start and exit, its phases' starts, and the ends of `spans_s`.
 
-    edges_s: list[float]
-    per_gpu: list[GpuEnergy]
-    rapl_j: dict[Domain, list[float] | None]
+    Times count from the job's start, and energy can be asked for only between edges.
+    """
 
-    @classmethod
-    def read(cls, record: Record, rows: Rows, edges_s: Iterable[float]) -> Timeline:
-        edges = sorted(set(edges_s))
-        per_gpu = [
-            gpu_energy(
-                rows(GPU_SAMPLES, "counter_j", gpu.index),
-                rows(GPU_SAMPLES, "power_w", gpu.index),
-                edges,
-                gpu.counter_tick_s,
-                record.power_interval_s,
-            )
-            for gpu in record.meters
-        ]
-        rapl_j = {
-            domain: None
-            if domain in record.rapl_problems or record.sampler_failed
-            else _interpolate(rows(HOST_SAMPLES, f"{domain}_energy_j"), edges)
-            for domain in DOMAINS
-        }
-        # A virtual machine can show a counter that never moves.
-        return cls(edges, per_gpu, {d: at if at and at[-1] > at[0] else None for d, at in rapl_j.items()})
-
-    def __post_init__(self) -> None:
-        self._positions = {edge_s: position for position, edge_s in enumerate(self.edges_s)}
+    def __init__(self, record: Record, rows: Rows, report: JobReport, spans_s: Iterable[Span]) -> None:
+        self._report, self._duration_s = report, record.duration_s
+        self._starts = _phase_starts(record, report)
+        starts_s = (start_s for _, start_s in self._starts)
+        edges_s = sorted({0.0, record.duration_s, *starts_s, *(at_s for span in spans_s for at_s in span)})
+        self._positions = {edge_s: position for position, edge_s in enumerate(edges_s)}
+        self.per_gpu: dict[str, GpuEnergy] = {}
+        """By the UUID of each card that reads a power sensor."""
+        for card in record.meters:
+            counter, power = (rows(GPU_SAMPLES, column, card.index) for column in ("counter_j", "power_w"))
+            tick_s, interval_s = card.counter_tick_s, record.power_interval_s
+            self.per_gpu[card.uuid] = gpu_energy(counter, power, edges_s, tick_s, interval_s)
+        self._rapl_j: dict[Domain, list[float]] = {}
+        for domain in DOMAINS:
+            if domain not in record.rapl_problems and not record.sampler_failed:
+                totals_j = _interpolate(rows(HOST_SAMPLES, f"{domain}_energy_j"), edges_s)
+                if totals_j and totals_j[-1] > totals_j[0]:  # A virtual machine's counter may never move.
+                    self._rapl_j[domain] = totals_j
 
     def gpu_j(self, start_s: float, end_s: float) -> float | None:
-        return sum_if_all([self._between(gpu.at_edges_j, start_s, end_s) for gpu in self.per_gpu])
+        """Returns the energy of all the job's GPUs between two edges."""
+        return sum_if_all([self._between(gpu.at_edges_j, start_s, end_s) for gpu in self.per_gpu.values()])
 
-    def gpu_error_j(self, start_s: float, end_s: float) -> float | None:
-        """The cards' bounds are added, because their errors can all have the same sign."""
+    def host_j(self, domain: Domain, start_s: float, end_s: float) -> float | None:
+        """Returns the CPUs' or the DRAM's energy between two edges."""
+        return self._between(self._rapl_j.get(domain), start_s, end_s)
+
+    def phases(self, idle_w: float | None) -> list[Phase]:
+        """Returns the rows of `phases`, which cover the whole job."""
+        spans_s = pairwise([*(start_s for _, start_s in self._starts), self._duration_s])
+        return [
+            Phase(
+                phase=mark.phase,
+                epoch=mark.epoch,
+                start_s=start_s,
+                duration_s=end_s - start_s,
+                samples=mark.samples,
+                gpu_energy_j=(gpu_j := self.gpu_j(start_s, end_s)),
+                gpu_energy_net_j=net_j(gpu_j, idle_w, end_s - start_s),
+                cpu_energy_j=self.host_j("cpu", start_s, end_s),
+                dram_energy_j=self.host_j("dram", start_s, end_s),
+                gpu_energy_error_j=self._gpu_error_j(start_s, end_s),
+            )
+            for (mark, _), (start_s, end_s) in zip(self._starts, spans_s)
+        ]
+
+    def epochs(self, phases: Iterable[Phase]) -> list[Epoch]:
+        """Returns the rows of `epochs`: each epoch's phases of work added up, with its scores."""
+        scores, work_phase = self._report.scores.by_epoch, self._report.phases.work_phase
+        work: dict[int, list[Phase]] = {epoch: [] for epoch in scores}
+        for phase in phases:
+            if phase.epoch is not None and phase.phase == work_phase:
+                work.setdefault(phase.epoch, []).append(phase)
+        # An epoch that was first named with all its samples had run before its phase began.
+        untimed = {mark.epoch for mark in self._report.phases.work if mark.samples and not mark.timed_samples}
+        timed = {epoch: [] if epoch in untimed else phases for epoch, phases in work.items()}
+        return [
+            Epoch(
+                epoch=epoch,
+                duration_s=sum_if_all([phase.duration_s for phase in timed[epoch]]),
+                samples=sum_if_all([phase.samples for phase in work[epoch] if phase.samples is not None]),
+                gpu_energy_j=sum_if_all([phase.gpu_energy_j for phase in timed[epoch]]),
+                **scores.get(epoch, {}),
+            )
+            for epoch in sorted(work)
+        ]
+
+    def _gpu_error_j(self, start_s: float, end_s: float) -> float | None:
+        """Returns the sum of the cards' error bounds, since their errors can all have the same sign."""
         errors_j = []
-        for gpu in self.per_gpu:
+        for gpu in self.per_gpu.values():
             energy_j = self._between(gpu.at_edges_j, start_s, end_s)
             if energy_j is None or gpu.bounds is None:
                 return None
             errors_j.append(gpu.bounds.error_j(start_s, end_s, energy_j))
         return sum_if_all(errors_j)
-
-    def host_j(self, domain: Domain, start_s: float, end_s: float) -> float | None:
-        return self._between(self.rapl_j[domain], start_s, end_s)
 
     def _between(self, at_edges_j: list[float] | None, start_s: float, end_s: float) -> float | None:
         if at_edges_j is None:
@@ -78,73 +115,26 @@ class Timeline:
         return at_edges_j[self._positions[end_s]] - at_edges_j[self._positions[start_s]]
 
 
-def placed_marks(progress: JobReport, started_s: float, duration_s: float) -> list[tuple[Mark, float]]:
-    """Each phase and its start. They cover the whole job, from a `setup` at its start."""
-    if progress.phases.why_unplaced or not progress.marks:
-        return []
-    marks = [(mark, within(mark.at_s, started_s, duration_s)) for mark in progress.marks]
-    return (
-        [(marks[0][0], 0.0), *marks[1:]]
-        if marks[0][0].phase == "setup"
-        else [(Mark("setup", None, 0), 0.0), *marks]
-    )
-
-
-def within(at_s: float | None, started_s: float, duration_s: float) -> float:
-    """A job's last lines can arrive a moment after its exit."""
-    return 0.0 if at_s is None else min(max(at_s - started_s, 0.0), duration_s)
-
-
-def phases_of(marks: Sequence[tuple[Mark, float]], timeline: Timeline, idle_w: float | None) -> list[Phase]:
-    spans = pairwise([*(start_s for _, start_s in marks), timeline.edges_s[-1]])
-    return [
-        Phase(
-            phase=mark.phase,
-            epoch=mark.epoch,
-            start_s=start_s,
-            duration_s=end_s - start_s,
-            samples=mark.samples,
-            gpu_energy_j=(gpu_j := timeline.gpu_j(start_s, end_s)),
-            gpu_energy_net_j=net_j(gpu_j, idle_w, end_s - start_s),
-            cpu_energy_j=timeline.host_j("cpu", start_s, end_s),
-            dram_energy_j=timeline.host_j("dram", start_s, end_s),
-            gpu_energy_error_j=timeline.gpu_error_j(start_s, end_s),
-        )
-        for (mark, _), (start_s, end_s) in zip(marks, spans)
-    ]
-
-
-def epochs_of(phases: Iterable[Phase], progress: JobReport) -> list[Epoch]:
-    work: dict[int, list[Phase]] = {epoch: [] for epoch in progress.scores.by_epoch}
-    work_phase = progress.phases.work_phase
-    for phase in phases:
-        if phase.epoch is not None and phase.phase == work_phase:
-            work.setdefault(phase.epoch, []).append(phase)
-    # An epoch that was first named with all its samples had run before its phase began.
-    unseen = {mark.epoch for mark in progress.phases.work if mark.samples and not mark.timed_samples}
-    timed = {epoch: [] if epoch in unseen else phases for epoch, phases in work.items()}
-    return [
-        Epoch(
-            epoch=epoch,
-            duration_s=sum_if_all([phase.duration_s for phase in timed[epoch]]),
-            samples=sum_if_all([phase.samples for phase in work[epoch] if phase.samples is not None]),
-            gpu_energy_j=sum_if_all([phase.gpu_energy_j for phase in timed[epoch]]),
-            **progress.scores.by_epoch.get(epoch, {}),
-        )
-        for epoch in sorted(work)
-    ]
-
-
 def net_j(gross_j: float | None, idle_w: float | None, seconds: float) -> float | None:
+    """Returns an energy less the idle draw over the same time."""
     return None if gross_j is None or idle_w is None else gross_j - idle_w * seconds
 
 
 def sum_if_all(parts: Sequence[float | None]) -> float | None:
-    """A sum that lacks one of its parts would be a plausible wrong number."""
+    """Returns the sum, or None if a part is missing: the rest would be a plausible wrong number."""
     return None if not parts or None in parts else sum(filter(None, parts))
 
 
+def _phase_starts(record: Record, report: JobReport) -> list[tuple[Mark, float]]:
+    """Returns each phase with its start. The first is a `setup` at the job's start."""
+    if report.phases.why_unplaced or not (marks := report.marks):
+        return []
+    setup, *later = marks if marks[0].phase == "setup" else [Mark("setup", None, 0), *marks]
+    return [(setup, 0.0), *((mark, record.job_time_s(mark.at_s)) for mark in later)]
+
+
 def _interpolate(readings: Iterable[tuple[float, ...]], times_s: Sequence[float]) -> list[float] | None:
+    """Returns the readings' linear interpolation at these times, or None if they don't span them."""
     values: list[float] = []
     for (left_s, left), (right_s, right) in pairwise(readings):
         if not values and left_s > times_s[0] + _ROUNDING_S:
