@@ -155,6 +155,40 @@ def test_trials_with_no_throughput_are_judged_by_duration_on_their_own_cpu(wareh
     ]
 
 
+def load_stopped(warehouse, step_times_s, **fields):
+    """Three trials on each host, whose lengths say nothing of their speed."""
+    for host, times_s in step_times_s.items():
+        fields |= {"stopped_when_measured": True, "duration_s": 20}
+        load(warehouse, [trial(0, n, host, step_time_p50_s=s, **fields) for n, s in enumerate(times_s, 1)])
+
+
+STEP_TIMES_S = {"a": [0.1] * 3, "b": [0.102] * 3, "c": [0.098] * 3, "d": [0.13] * 3}
+
+
+@pytest.mark.parametrize("declared", ["nothing", "loss", "step_time_p50_s"])
+def test_a_slow_host_fails_the_gate_on_its_step_time_if_the_probe_stopped_its_trials(warehouse, declared):
+    declarations = {} if declared == "nothing" else {declared: Declaration(better="lower")}
+    load_stopped(warehouse, STEP_TIMES_S, loss=2, declared_metrics=declarations)
+    # Another case of the same job has a throughput, which must not hide this one.
+    load(warehouse, [trial(host=host, parameters={"size": 2}, throughput=50) for host in "abcd"])
+    found = rows("host", "metric", "ratio", "outcome")
+    assert found[0] == ("d", "step_time_p50_s", approx(1.3, abs=0.001), "slow")
+    assert [row[0] for row in found if row[1] == "step_time_p50_s"] == list("dabc")
+    with pytest.raises(BenchfleetError, match=r"step_time_p50_s is 1\.300"):
+        run("--fail")
+
+
+def test_stopped_trials_whose_step_times_split_are_unjudged(warehouse):
+    load_stopped(warehouse, STEP_TIMES_S | {"d": [0.1, 0.2, 0.1, 0.2]})
+    assert rows("host", "outcome", "reason")[0] == ("d", "unjudged", "its latest trials are unstable")
+
+
+def test_a_total_that_is_asked_of_stopped_trials_is_unjudged_with_the_true_reason(warehouse):
+    load_stopped(warehouse, STEP_TIMES_S)
+    why = "its latest trial was stopped when measured, so it has no totals; compare step_time_p50_s"
+    assert rows("outcome", "reason", options="--metric duration_s") == [("unjudged", why)] * 4
+
+
 def test_one_slow_node_of_fifty_is_named_and_healthy_fleets_are_left_alone():
     slow_pct, healthy_pct = simulated.rates_pct(5, 100, SPREADS["8% in all"], **simulated.HEALTH).values()
     assert slow_pct >= 99 and healthy_pct <= 1

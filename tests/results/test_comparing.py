@@ -89,6 +89,31 @@ def test_the_summary_of_a_run_names_the_unit_or_says_why_there_is_none(planted, 
     assert "not comparable (throughput_unit: samples/s against tokens/s; measure" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("stopped", [True, [True, True, False]], ids=["all", "all that have a price"])
+def test_a_cost_that_stopped_trials_measured_is_not_called_unmeasured(planted, stopped):
+    side = PROBED | {"stopped_when_measured": stopped, "cost_usd": [0.01, 0.01, None]}
+    [row] = rows_of(planted(side, side), "cost_usd")
+    assert row.reason == "new was stopped when measured, so it has no totals; compare cost_per_step_usd"
+
+
+def test_a_side_whose_step_times_split_is_unstable_although_its_trials_were_stopped(warehouse, settings):
+    for job, times_s in (("old", [0.1] * 4), ("new", [0.1, 0.2, 0.1, 0.2])):
+        stopped = {"job": job, "stopped_when_measured": True}
+        load(warehouse, [trial(0, n, step_time_p50_s=s, **stopped) for n, s in enumerate(times_s)])
+    [row] = rows_of(Results.of(warehouse, Store.of(settings)), "step_time_p50_s")
+    assert (row.outcome, row.ratio) == ("unstable", None)
+
+
+@pytest.mark.parametrize("name", ["kernel", "nodes", "source", "size"])
+def test_a_parameter_wins_over_a_column_of_its_name(warehouse, settings, name):
+    for value, duration_s in ((1, 100), (2, 120)):
+        load(warehouse, [trial(0, n, parameters={name: value}, duration_s=duration_s) for n in range(6)])
+    results = Results.of(warehouse, Store.of(settings))
+    for by in (name, f"parameters.{name}"):
+        assert results.compare(by, baseline=1)["ratio"].tolist() == [pytest.approx(1.2)]
+    assert results.compare("job")["outcome"].tolist() == ["not enough data"] * 2
+
+
 def test_a_side_that_lacks_a_metric_is_named(planted):
     [row] = rows_of(planted({}, PROBED), "step_time_p50_s")
     assert (row.outcome, row.reason) == ("not enough data", "old did not measure step_time_p50_s")

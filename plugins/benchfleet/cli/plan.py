@@ -88,10 +88,11 @@ def plan(
     described = {}
     for case in campaign.cases:
         labels = (getattr(case.settings, name) for name in _LABELS)
+        parameters = " ".join(f"{name}={as_text(value)}" for name, value in case.parameters.items())
+        command = fill_command(case.job.command, case.preview_values, check_shell=False)
         described[id(case)] = [
             *(label if isinstance(label, str | int) else None for label in labels),
-            case.parameters if format is Format.JSON else joined(case.parameters),
-            _command(fill_command(case.job.command, case.preview_values, check_shell=False), format),
+            *((case.parameters, command) if format is Format.JSON else (parameters, shlex.join(command))),
         ]
     rows = (
         [trial.host, trial.position + 1, trial.case.job.name, trial.repetition, *described[id(trial.case)]]
@@ -131,12 +132,3 @@ def checked(
     for name in sorted(campaign.variables.keys() - used):
         say(f"{name} changes nothing: none of the jobs that run ({', '.join(running)}) reads it.")
     return settings, path, config, campaign
-
-
-def joined(parameters: dict[str, Any]) -> str:
-    """Returns a case's parameters as `NAME=VALUE` words."""
-    return " ".join(f"{name}={as_text(value)}" for name, value in parameters.items())
-
-
-def _command(arguments: list[str], format: Format) -> list[str] | str:
-    return arguments if format is Format.JSON else shlex.join(arguments)

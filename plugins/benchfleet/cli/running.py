@@ -1,6 +1,5 @@
 """Running a campaign through Airflow, waiting for its end, and summing it up."""
 
-import json
 import shutil
 import sys
 import time
@@ -8,12 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import groupby
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-import sqlalchemy as sa
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -23,11 +19,11 @@ from benchfleet.airflow.client import AirflowApi, AirflowUnreachable, CampaignRu
 from benchfleet.airflow.embedded import EmbeddedAirflow, airflow_for_one_campaign, has_dags
 from benchfleet.backends.pool.allocations import reasons_for_waiting
 from benchfleet.campaign.planning import without_missing_frameworks
-from benchfleet.cli.plan import joined
+from benchfleet.cli import briefs
 from benchfleet.cli.terminal import Format, on_interrupt, print_rows, say
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.quality.rules import read_rules
-from benchfleet.results.causes import group_findings
+from benchfleet.results.campaign_summary import campaign_medians, campaign_remarks
 from benchfleet.results.filters import Filter
 from benchfleet.results.links import page_url
 from benchfleet.results.messages import on_machine
@@ -35,7 +31,6 @@ from benchfleet.results.results import Results
 from benchfleet.schema.outcome import Answer
 from benchfleet.settings import Settings
 from benchfleet.stats.compare.outcomes import Comparison
-from benchfleet.stats.stability import is_unstable
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.base import case_name
@@ -44,17 +39,7 @@ from benchfleet.suite.campaign import Campaign
 _INTERRUPTED_EXIT_CODE = 130
 _POLL_S = 1.5
 _KEPT_RUN_FOLDERS = 10
-_MEDIANS = ("duration_s", "throughput", "accuracy", "gpu_energy_j")
 _COMPARED = ("throughput", "duration_s", "gpu_energy_j")
-_TRIALS = sa.text(
-    "SELECT * FROM results WHERE campaign_id = :id AND COALESCE(set_aside, '') <> 'warmup' "
-    "ORDER BY job, parameters, host, verdict DESC, started_at"
-)
-_FINDINGS = sa.text("SELECT * FROM findings WHERE campaign_id = :id ORDER BY trial_id")
-_SILENT_JOBS = sa.text(
-    "SELECT job, MIN(reason) AS reason FROM unmeasured WHERE campaign_id = :id AND metric = 'throughput' "
-    "AND trial_id IN (SELECT trial_id FROM trusted_results WHERE campaign_id = :id) GROUP BY job ORDER BY job"
-)
 
 
 @dataclass
@@ -100,6 +85,28 @@ def through_airflow(settings: Settings, path: Path, campaign: Campaign, config: 
     else:
         _run_shared(CampaignRun.trigger(api, campaign.suite.name, config), result)
     return result
+
+
+def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> None:
+    """Prints a campaign's medians, and says what was found wrong with its trials."""
+    say(f"Campaign {campaign_id}, medians:")
+    print_rows(*campaign_medians(warehouse, campaign_id), format, briefs.campaign_medians)
+    for remark in campaign_remarks(warehouse, campaign_id):
+        say(remark)
+
+
+def say_comparison(results: Results, campaign_id: str, by: str) -> None:
+    """Says in a line for each case and metric how the values of the suite's `compare_by` compare."""
+    try:
+        selection = results.select(Filter({"campaign_id": [campaign_id]}))
+        rows = selection.compare(by, usual=_COMPARED)
+    except BadInput as error:  # The campaign itself went well.
+        say(f"compare_by: {error}")
+        return
+    has_several_units = selection.trials["throughput_unit"].nunique() > 1
+    for row in (row for row in rows if row.baseline is not None):
+        name = case_name(None, row.job or row.suite, row.parameters) + on_machine(row.host, None)
+        say(f"{name}, {row.value} against {row.baseline}: {_in_words(row, has_several_units)}.")
 
 
 def _run_shared(campaign_run: CampaignRun, result: RunResult) -> None:
@@ -199,57 +206,6 @@ def _follow(campaign_run: CampaignRun, check: Callable[[], None]) -> str | None:
     )
 
 
-def print_summary(warehouse: Warehouse, campaign_id: str, format: Format) -> None:
-    """Medians for each case, host and verdict, so that a suspect trial never hides in a trusted figure."""
-    with warehouse.reading() as connection:
-        trials = connection.execute(_TRIALS, {"id": campaign_id}).all()
-        findings = connection.execute(_FINDINGS, {"id": campaign_id}).all()
-        silent_jobs = connection.execute(_SILENT_JOBS, {"id": campaign_id}).all()
-    rows = []
-    for (job, parameters, host, verdict), same in groupby(
-        trials, lambda t: (t.job, t.parameters, t.host, t.verdict)
-    ):
-        group = list(same)
-        durations_s = [t.duration_s for t in group if t.duration_s and not t.stopped_when_measured]
-        unstable = is_unstable(durations_s, warehouse.unstable_pct)
-        medians = [
-            None if unstable or verdict == "rejected" else _median(group, metric) for metric in _MEDIANS
-        ]
-        label = f"{verdict}, unstable" if unstable and verdict != "rejected" else verdict
-        units = {trial.throughput_unit for trial in group if trial.throughput is not None}
-        if len(units) > 1:  # A throughput in another unit is another quantity.
-            medians[_MEDIANS.index("throughput")] = None
-        unit = units.pop() if len(units) == 1 else None
-        rows.append(
-            [job, joined(json.loads(parameters)), host, label, len(group), *medians[:2], unit, *medians[2:]]
-        )
-    say(f"Campaign {campaign_id}, medians:")
-    columns = ["job", "case", "host", "verdict", "trials", *_MEDIANS[:2], "throughput_unit", *_MEDIANS[2:]]
-    if format is Format.JSON:
-        columns, rows = [*columns, "campaign_id"], [[*row, campaign_id] for row in rows]
-    print_rows(columns, rows, format)
-    for job, reason in silent_jobs:
-        say(f"{job} has no throughput. {reason}")
-    for alike in group_findings(findings):
-        first, jobs = alike[0], ", ".join(sorted({finding.job for finding in alike}))
-        evidence = f"{first.evidence.removesuffix('.')}."  # It can end in a job's own last line.
-        say(f"{len(alike)} × {first.code} ({first.verdict}) in {jobs}: {evidence} {first.remedy}")
-
-
-def say_comparison(results: Results, campaign_id: str, by: str) -> None:
-    """Says in a line for each case and metric how the values of the suite's `compare_by` compare."""
-    try:
-        selection = results.select(Filter({"campaign_id": [campaign_id]}))
-        rows = selection.compare(by, usual=_COMPARED)
-    except BadInput as error:  # The campaign itself went well.
-        say(f"compare_by: {error}")
-        return
-    has_several_units = selection.trials["throughput_unit"].nunique() > 1
-    for row in (row for row in rows if row.baseline is not None):
-        name = case_name(None, row.job or row.suite, row.parameters) + on_machine(row.host, None)
-        say(f"{name}, {row.value} against {row.baseline}: {_in_words(row, has_several_units)}.")
-
-
 def _in_words(row: Comparison, with_unit: bool) -> str:
     metric = f"{row.metric} in {row.unit}" if with_unit and row.unit else row.metric
     if row.ratio:
@@ -257,8 +213,3 @@ def _in_words(row: Comparison, with_unit: bool) -> str:
     if row.difference is not None:
         return f"{metric} {row.mean:.4g} against {row.baseline_mean:.4g}, {row.outcome}"
     return f"{metric} {row.outcome} ({row.reason})"
-
-
-def _median(trials: list[Any], metric: str) -> float | None:
-    values = [value for trial in trials if (value := getattr(trial, metric)) is not None]
-    return median(values) if values else None

@@ -16,9 +16,9 @@ from benchfleet.results.gates import Gate
 from benchfleet.results.messages import machine_name
 from benchfleet.results.rows import Rows
 from benchfleet.results.selection import Selection
-from benchfleet.schema.metrics import Metric, metric_named
+from benchfleet.schema.metrics import METRICS, PER_STEP_METRICS, Metric, metric_named
 from benchfleet.settings import SHIPPED
-from benchfleet.stats.trials import as_text, fact_column, json_object
+from benchfleet.stats.trials import as_text, fact_column, json_object, why_not_judged, with_default_metrics
 from benchfleet.stats.vet import Standard, Vetted, vet
 from benchfleet.store.warehouse.query import gpu_faults, rows_of_metric
 from benchfleet.suite.base import Config, Scalar, case_name
@@ -164,17 +164,28 @@ def vetting(selection: Selection, references: Sequence[Reference], metrics: Sequ
 def _trials_by_metric(selection: Selection, asked: Sequence[str]) -> Iterator[tuple[pd.DataFrame, Metric]]:
     """Yields each metric to judge, with the trials that are judged on it.
 
-    Unless others are asked for, they are throughput and what the suite declares, or else the time.
+    Unless others are asked for, they are the throughput and what the suite declares, or else the duration.
+    A case that the probe stopped, and that has no throughput, is judged on its step time.
     """
-    trials, names = selection.histories_with(asked, usual=["throughput"])
-    is_judged = pd.Series(False, trials.index)
+    trials, names = (
+        selection.histories_with(asked)
+        if asked
+        else with_default_metrics(selection.histories, ["throughput"])
+    )
+    duration, step_time = METRICS["duration_s"], METRICS[PER_STEP_METRICS["duration_s"]]
+    is_per_step = pd.Series(False, trials.index)
+    if not asked:
+        is_per_step = _in_any(trials, ["history_id"], _is_blanked(trials, duration))
+        is_per_step &= ~_in_any(trials, ["history_id"], trials["throughput"].notna())
+    if is_per_step.any():
+        yield selection.histories[is_per_step], step_time
+    is_judged = is_per_step.copy()
     for metric in map(metric_named, names):
-        has_it = (
-            trials[metric.column]
-            .notna()
-            .groupby([trials["suite"], trials["job"]], dropna=False)
-            .transform("any")
+        has_it = _in_any(
+            trials, ["suite", "job"], trials[metric.column].notna() | _is_blanked(trials, metric)
         )
+        if metric == step_time:
+            has_it &= ~is_per_step
         ways = trials.get(fact_column(metric, "better"), pd.Series(None, trials.index)).astype(object)
         for way, directed in trials[has_it].groupby(ways.fillna("")):
             better: Any = metric.better or way or None
@@ -182,7 +193,18 @@ def _trials_by_metric(selection: Selection, asked: Sequence[str]) -> Iterator[tu
                 is_judged[directed.index] = True
                 yield directed, replace(metric, better=better)
     if not asked and not is_judged.all():
-        yield selection.histories[~is_judged], metric_named("duration_s")
+        yield selection.histories[~is_judged], duration
+
+
+def _in_any(trials: pd.DataFrame, keys: list[str], is_true: "pd.Series[bool]") -> "pd.Series[bool]":
+    """Returns for each trial whether this is true of any trial with the same keys."""
+    return is_true.groupby([trials[key] for key in keys], dropna=False).transform("any")
+
+
+def _is_blanked(trials: pd.DataFrame, metric: Metric) -> "pd.Series[bool]":
+    """Returns for each trial whether it has no such figure to judge, because the probe stopped it."""
+    flags = trials["stopped_when_measured"]
+    return flags.isin([flag for flag in flags.unique() if why_not_judged(metric.name, flag)])
 
 
 def _figures_of_cards(selection: Selection, metric: Metric) -> pd.DataFrame:

@@ -1,16 +1,16 @@
-"""Whether a case's durations in one campaign can be summed up by their mean."""
+"""Whether a case's times in one night, its durations or its step times, can be summed up by their mean."""
 
 import math
 from collections.abc import Iterable
 from statistics import median
 
 # Fewer trials than this share of the campaign are spikes, not a group.
-SMALLEST_GROUP_SHARE = 0.15
+_SMALLEST_GROUP_SHARE = 0.15
 
 
-def is_unstable(durations_s: Iterable[float], threshold_pct: float = 20.0) -> bool:
-    """True if the durations, in time order, drift or split into groups. A lone spike is neither."""
-    logs = [math.log(duration_s) for duration_s in durations_s if 0 < duration_s < math.inf]
+def is_unstable(times_s: Iterable[float], threshold_pct: float = 20.0) -> bool:
+    """Whether the times, oldest first, drift or split into groups. A lone spike is neither."""
+    logs = [math.log(time_s) for time_s in times_s if 0 < time_s < math.inf]
     if len(logs) < 3:
         return False
     threshold = math.log1p(threshold_pct / 100)
@@ -18,7 +18,8 @@ def is_unstable(durations_s: Iterable[float], threshold_pct: float = 20.0) -> bo
 
 
 def _splits(ordered: list[float], threshold: float) -> bool:
-    smallest_group = max(2, math.ceil(SMALLEST_GROUP_SHARE * len(ordered)))
+    """Whether the sorted logarithms form two groups, with a gap, whose medians are past the threshold."""
+    smallest_group = max(2, math.ceil(_SMALLEST_GROUP_SHARE * len(ordered)))
     for cut in range(smallest_group, len(ordered) - smallest_group + 1):
         # Without empty space between them, the two sides are one wide group.
         separate = ordered[cut] - ordered[cut - 1] > threshold / 2
@@ -28,7 +29,7 @@ def _splits(ordered: list[float], threshold: float) -> bool:
 
 
 def _without_spikes(logs: list[float]) -> list[float]:
-    """Drop an extreme that is far further from its neighbour than the others are from each other."""
+    """Returns the values without an extreme that is much further out than the others are spread."""
     ordered = sorted(logs)
     low, high = ordered[0], ordered[-1]
     if high - ordered[-2] > 2 * (ordered[-2] - low):
@@ -39,7 +40,7 @@ def _without_spikes(logs: list[float]) -> list[float]:
 
 
 def _drift(logs: list[float]) -> float:
-    """How far the durations move from first to last, by the median slope between the two halves."""
+    """Returns how far the times move from first to last, by the median slope between the two halves."""
     if len(logs) < 3:
         return 0.0
     lag = len(logs) // 2

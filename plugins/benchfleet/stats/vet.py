@@ -18,7 +18,7 @@ from benchfleet.stats.peer_tolerance import (
     among_other_cards,
     among_other_machines,
 )
-from benchfleet.stats.trials import MACHINE, as_text, fact_column, json_object, succeeded
+from benchfleet.stats.trials import MACHINE, as_text, fact_column, json_object, succeeded, why_not_judged
 
 _CARD = ["history_id", *MACHINE, "place"]
 _ALIKE = [
@@ -107,15 +107,19 @@ def _card_nights(trials: pd.DataFrame, metric: Metric, of_cards: pd.DataFrame) -
     readings = _readings(trials, metric, of_cards)
     # A check that a kind of machine can't run, such as a copy between GPUs with only one, is no gap.
     is_expected = readings.groupby(_ALIKE[:-2], dropna=False)["value"].transform("count") > 0
-    readings = readings[is_expected | ~succeeded(readings)]
+    why_blank = [why_not_judged(metric.name, flag) for flag in readings["stopped_when_measured"]]
+    readings["why_blank"] = pd.Series(why_blank, readings.index, object)
+    readings = readings[is_expected | ~succeeded(readings) | readings["why_blank"].notna()]
     readings["is_measured"] = readings["value"] > 0
     readings["value"] = readings["value"].where(
         readings["is_measured"] & readings["usable"] & ~readings["unstable"]
     )
     readings["why_unusable"] = np.select(
         [~succeeded(readings), ~readings["usable"], readings["unstable"]],
-        ["did not succeed", "are not trusted", "are unstable"],
-        "gave no figure above 0",
+        ["trials did not succeed", "trials are not trusted", "trials are unstable"],
+        readings["why_blank"]
+        .map("trial {}".format, na_action="ignore")
+        .fillna("trials gave no figure above 0"),
     )
     nights = readings.groupby(["night", *_CARD], dropna=False).agg(
         **{name: (name, "last") for name in (*_ALIKE, *_CARRIED, "why_unusable")},
@@ -216,7 +220,7 @@ def _vetted(row: Any, metric: Metric, standard: Standard | None) -> Vetted:
     outcome: Outcome = "unjudged"
     reason = None
     if not row.trials:
-        standard, reason = None, f"its latest trials {row.why_unusable}"
+        standard, reason = None, f"its latest {row.why_unusable}"
     elif metric.better is None:
         standard, reason = None, "the suite doesn't say which way is better"
     elif standard is None:
