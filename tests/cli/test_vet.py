@@ -179,8 +179,8 @@ def test_a_slow_host_fails_the_gate_on_its_step_time_if_the_probe_stopped_its_tr
 
 
 def test_stopped_trials_whose_step_times_split_are_unjudged(warehouse):
-    load_stopped(warehouse, STEP_TIMES_S | {"d": [0.1, 0.2, 0.1, 0.2]})
-    assert rows("host", "outcome", "reason")[0] == ("d", "unjudged", "its latest trials are unstable")
+    load_stopped(warehouse, STEP_TIMES_S | {"e": [0.1, 0.2, 0.1, 0.2]})
+    assert rows("host", "outcome", "reason")[1] == ("e", "unjudged", "its latest trials are unstable")
 
 
 def test_a_total_that_is_asked_of_stopped_trials_is_unjudged_with_the_true_reason(warehouse):

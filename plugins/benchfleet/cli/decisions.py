@@ -28,7 +28,6 @@ def accept(
 ) -> None:
     """Accept changes, and the metrics that moved with them: they no longer alert or fail a gate."""
     from benchfleet.results import decisions
-    from benchfleet.results.analysis import analyse
     from benchfleet.results.messages import step_in_words
     from benchfleet.suite.base import case_name
 
@@ -44,14 +43,12 @@ def accept(
     for row in answers:
         place = "the fleet" if row.mark.scope == "fleet" else row.host or "its host"
         lines.setdefault(
-            (row.history_id, place, row.metric, row.first_at.toordinal()),  # The fleet's has many rows.
+            (row.history_id, place, row.metric, row.first_at.toordinal()),  # Once for all the fleet's hosts.
             f"{done}: {case_name(row.suite, row.job, row.parameters, row.tuning)} "
             f"on {place}, {row.metric} {step_in_words(row)} "
             f"from {row.first_at:%Y-%m-%d}.",
         )
     say("\n".join(lines.values()))
-    for suite in {row.suite for row in answers}:
-        analyse(selection.warehouse, selection.store, None, suite)
 
 
 def exclude(
@@ -68,20 +65,17 @@ def exclude(
     undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
 ) -> None:
     """Keep trials out of every answer. Nothing is deleted."""
-    from benchfleet.results import remarks
-    from benchfleet.results.analysis import analyse
+    from benchfleet.results import decisions
 
     if bool(campaigns) == bool(trials):
         raise BadInput("give either --campaign ID or --trial ID")
     if note is None and not undo:
         raise BadInput("give --note TEXT, so that whoever reads the history later knows why")
-    selection = options.select(campaign=campaigns, trial_id=trials)
+    selection = options.select(may_be_empty=True, campaign=campaigns, trial_id=trials)
     [(field, ids)] = selection.wanted.values.items()
-    rows = remarks.exclude(selection.warehouse, selection.store, field, ids, None if undo else note)
-    for suite in {row.suite for row in rows}:
-        analyse(selection.warehouse, selection.store, None, suite)
-    count = f"{len(rows):,} trial{'' if len(rows) == 1 else 's'}"
-    say(f"{'Took back the exclusion of' if undo else 'Excluded'} {', '.join(ids)}: {count}.")
+    count = decisions.exclude(selection.warehouse, selection.store, field, ids, None if undo else note)
+    done = "Took back the exclusion of" if undo else "Excluded"
+    say(f"{done} {', '.join(ids)}: {count:,} trial{'s' * (count != 1)}.")
 
 
 def annotate(
@@ -100,19 +94,17 @@ def annotate(
     undo: Annotated[bool, typer.Option("--undo", help="Remove the annotation.")] = False,
 ) -> None:
     """Mark an event on the histories. It becomes a lead for the changes near it."""
-    from benchfleet.results import remarks
-    from benchfleet.results.analysis import analyse
+    from benchfleet.results import decisions
     from benchfleet.results.filters import moment
     from benchfleet.settings import Settings
     from benchfleet.suite.files import read_fleet
 
     when = moment("--at", at) or datetime.now(UTC)
     is_in_fleet = host is None or host in read_fleet(Settings.from_env().include).all_hosts()
-    selection = options.select(host=None if is_in_fleet else host)
+    selection = options.select(may_be_empty=True, host=None if is_in_fleet else host)
     warehouse, store = selection.warehouse, selection.store
     if undo:
-        say(f"Removed: {remarks.unannotate(warehouse, store, text).text}")
+        say(f"Removed: {decisions.unannotate(warehouse, store, text).text}")
     else:
-        made = remarks.annotate(warehouse, store, text, host, when)
+        made = decisions.annotate(warehouse, store, text, host, when)
         say(f"Noted for {host or 'every host'} at {made.at:%Y-%m-%d %H:%M} UTC. [{made.annotation_id}]")
-    analyse(warehouse, store, None)

@@ -69,13 +69,16 @@ AllowUnjudged = Annotated[
 ]
 
 
-def select(**filters: list[str] | str | None) -> "Selection":
-    """Returns the trials that the filters choose. Raises BadInput for a value that no trial has."""
+def select(may_be_empty: bool = False, **filters: list[str] | str | None) -> "Selection":
+    """Returns the trials that the filters choose. Raises BadInput for a value that no trial has.
+
+    Unless the selection `may_be_empty`, it also raises if every trial that matches was excluded.
+    """
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
 
     chosen, results = Filter.of(**filters), Results()
-    return results.select(results.checked(chosen))
+    return results.select(results.checked(chosen, may_be_empty))
 
 
 def say_left_out(trials: "pd.DataFrame") -> None:
