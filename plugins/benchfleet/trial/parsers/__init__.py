@@ -1,1 +1,1 @@
-"""Turning a job's output into events."""
+"""Parsers, which turn a job's output into events: one file for each log format."""

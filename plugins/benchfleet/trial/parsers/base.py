@@ -10,9 +10,6 @@ from typing import NamedTuple
 
 from benchfleet.schema.event import Event
 
-# MERGED lines:
-# Splitting output into what each process printed, without colours and launchers' labels.
-
 _TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _REDRAW = re.compile(r"[\r\x08]+")
 _DATE = r"\[?[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d [\d:]{8} \d{4}\]?"
@@ -24,69 +21,25 @@ _TAG = re.compile(rf"{_MPI} ?|\[([A-Za-z_]+\d+)\]: ?")
 _TAG_WITHIN = re.compile(rf"{_MPI}|\[((?:default|rank)\d+)\]:")
 # srun's ` 0: `, MPICH's `[0] `, and the `host: ` of pdsh, through which DeepSpeed launches.
 _LABEL = re.compile(r" *(\d{1,6}): |\[(\d{1,6})\] |((?:[a-z]|(?=[\w.-]{0,62}\d))[\w.-]{1,63}): ")
+_MAX_RANKS = 20_000
+NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
+"""The pattern of a float as Python prints it."""
+ONLY_WINDOW = "The job's only window of steps includes its start-up."
 
 
 class Line(NamedTuple):
+    """One line or redraw of a job's output. Its `text` has no colours and no launcher's labels."""
+
     text: str
     as_printed: str
     rank: str | None
     """Each label followed by `/`, from the outermost launcher in."""
     is_tagged: bool
-    """Only a launcher writes a tag such as `[rank0]:`. A job's own text can look like `0: ` or `host: `."""
-
-
-def without_colours(text: str) -> str:
-    return _TERMINAL_CODE.sub("", text)
-
-
-class Lines:
-    """A progress bar redraws itself within one line, so a label holds until the line's end."""
-
-    def __init__(self, marker: str) -> None:
-        self._marker = marker
-        self._rank: str | None = None
-        self._is_tagged = False
-
-    def split(self, output: str) -> Iterator[Line]:
-        """The output ends at the end of a line or of a redraw."""
-        for number, line in enumerate(output.split("\n")):
-            if number:
-                self._rank, self._is_tagged = None, False
-            if self._marker in line:
-                for drawn in filter(None, _REDRAW.split(line)):
-                    yield from (part for part in self._parts(drawn) if self._marker in part.text)
-
-    def _parts(self, printed: str) -> Iterator[Line]:
-        text = self._take_labels(without_colours(printed))
-        if not self._is_tagged or not _TAG_WITHIN.search(text):
-            yield Line(text, printed, self._rank, self._is_tagged)
-            return
-        outer, own_tag = re.findall(r"(.*/|)([^/]+)/$", self._rank or "")[0]
-        part, *rest = _TAG_WITHIN.split(text)
-        for mpi_rank, torch_rank, more in zip(rest[::3], rest[1::3], rest[2::3]):
-            if (tag := mpi_rank or torch_rank) != own_tag:
-                yield Line(part, part, self._rank, True)
-                part, own_tag, self._rank = "", tag, f"{outer}{tag}/"
-            part += more
-        yield Line(part, part, self._rank, True)
-
-    def _take_labels(self, text: str) -> str:
-        labels, is_tagged = "", False
-        if label := _LABEL.match(text):
-            labels, text = f"{label[1] or label[2] or label[3]}/", text[label.end() :]
-        while tag := _TAG.match(text):
-            labels, text, is_tagged = f"{labels}{tag[1] or tag[2]}/", text[tag.end() :], True
-        if labels:
-            self._rank, self._is_tagged = labels, is_tagged
-        return text
-
-
-# MERGED base:
-# What every parser is.
+    """Whether it has a tag such as `[rank0]:`, which only a launcher writes. A job can print `0: ` too."""
 
 
 class Unreadable(ValueError):
-    """A line of which `lost_keys` were left out, and from which `events` could still be read."""
+    """A line that was read only in part: it gave `events`, and its `lost_keys` were left out."""
 
     def __init__(self, cause: str, lost_keys: Iterable[str], events: Sequence[Event] = ()) -> None:
         super().__init__(cause)
@@ -94,7 +47,7 @@ class Unreadable(ValueError):
 
 
 class Parser(ABC):
-    """One instance follows one job, a line at a time, in bounded memory."""
+    """Turns one job's output into events, a line at a time, in bounded memory."""
 
     marker = ""
     """Only lines that hold this text are parsed, so that other output costs next to nothing."""
@@ -103,37 +56,33 @@ class Parser(ABC):
 
     @abstractmethod
     def parse(self, line: str) -> Sequence[Event]:
-        """The line comes without colours or a launcher's label.
+        """Returns the events in a line, which comes as `wording` gives it.
 
         Raises ValueError for a line that is meant for this parser and can't be understood. That makes the
         trial suspect, unless it is an `Unreadable` whose lost keys can't bias a figure.
         """
 
     def finish(self) -> Sequence[Event]:
-        """What could be told only once the output had ended."""
+        """Returns the events that could be told only once the output had ended."""
         return ()
 
     def wording(self, line: Line) -> str:
-        """The form of the line that `parse` gets."""
+        """Returns the form of the line that `parse` gets."""
         return line.text
 
 
-# MERGED reader:
-# From a job's output to events. Measuring and importing both read through this.
-
-_MAX_RANKS = 20_000
-
-
 class EventReader:
+    """Feeds output to a parser, and gives each event its rank. Measuring and importing both use it."""
+
     def __init__(self, parser: Parser) -> None:
-        self._parser, self.lines = parser, Lines(parser.marker).split
+        self._parser, self.lines = parser, _LineSplitter(parser.marker).split
         self.marker = parser.marker.encode()
         self._first_rank: str | None = None
         self._ranks: set[str] = set()
         self._labels_take_turns = self._has_rank_0 = self._has_unround_rank = False
 
     def events(self, line: Line) -> Iterator[Event]:
-        """Raises as `Parser.parse` does, after yielding whatever could be read."""
+        """Yields a line's events. It raises as `Parser.parse` does, after those that could be read."""
         if not self._parser.hears_every_rank and not self._is_first_rank(line.rank):
             return
         try:
@@ -144,7 +93,7 @@ class EventReader:
         yield from (self._with_rank(event, line) for event in events)
 
     def _is_first_rank(self, rank: str | None) -> bool:
-        """One process's lines can have more labels or fewer, as PyTorch adds its own to some."""
+        """Returns whether the label is the first rank's. PyTorch adds its own to some of a rank's lines."""
         first = self._first_rank
         return rank is None or first is None or rank.startswith(first) or first.startswith(rank)
 
@@ -166,7 +115,7 @@ class EventReader:
         return replace(event, rank=line.rank) if is_rank else event
 
     def _may_be_rank(self, label: str) -> bool:
-        """Steps such as `10: ` and `20: ` come back in each epoch. Ranks start at 0, and aren't all round."""
+        """Returns whether a label can be a rank. Ranks start at 0, and aren't all round as steps are."""
         if not (number := label.rstrip("/")).isdecimal():
             return True
         self._has_rank_0 |= int(number) == 0
@@ -174,14 +123,53 @@ class EventReader:
         return self._has_rank_0 and self._has_unround_rank
 
 
-# MERGED windows:
-# Logs that give one line for each window of steps.
+class _LineSplitter:
+    """Splits output into lines and redraws. A label holds for every redraw up to its line's end."""
 
-_ONLY_WINDOW = "The job's only window of steps includes its start-up."
+    def __init__(self, marker: str) -> None:
+        self._marker = marker
+        self._rank: str | None = None
+        self._is_tagged = False
+
+    def split(self, output: str) -> Iterator[Line]:
+        """Yields the lines that have the marker. `output` must end where a line or a redraw does."""
+        for number, line in enumerate(output.split("\n")):
+            if number:
+                self._rank, self._is_tagged = None, False
+            if self._marker in line:
+                for drawn in filter(None, _REDRAW.split(line)):
+                    yield from (part for part in self._parts(drawn) if self._marker in part.text)
+
+    def _parts(self, printed: str) -> Iterator[Line]:
+        text = self._take_labels(without_colours(printed))
+        if not self._is_tagged or not _TAG_WITHIN.search(text):
+            yield Line(text, printed, self._rank, self._is_tagged)
+            return
+        outer, current_tag = re.findall(r"(.*/|)([^/]+)/$", self._rank or "")[0]
+        part, *rest = _TAG_WITHIN.split(text)
+        for mpi_rank, torch_rank, more in zip(rest[::3], rest[1::3], rest[2::3]):
+            if (tag := mpi_rank or torch_rank) != current_tag:
+                yield Line(part, part, self._rank, True)
+                part, current_tag, self._rank = "", tag, f"{outer}{tag}/"
+            part += more
+        yield Line(part, part, self._rank, True)
+
+    def _take_labels(self, text: str) -> str:
+        labels, is_tagged = "", False
+        if label := _LABEL.match(text):
+            labels, text = f"{label[1] or label[2] or label[3]}/", text[label.end() :]
+        while tag := _TAG.match(text):
+            labels, text, is_tagged = f"{labels}{tag[1] or tag[2]}/", text[tag.end() :], True
+        if labels:
+            self._rank, self._is_tagged = labels, is_tagged
+        return text
 
 
 class StepWindows:
-    """Leaves out the start-up, a ramp of the batch, and the copies of a line that other ranks print."""
+    """Filters a log that has one line for each window of steps.
+
+    It leaves out the start-up, a ramp of the batch, and the copies of a line that other ranks print.
+    """
 
     def __init__(self) -> None:
         self._step = self._earlier_step = 0
@@ -201,7 +189,7 @@ class StepWindows:
         restart = f"Step {step} came after step {last_step}." if step < last_step else None
         has_grown = self._ramp.add(batch, batch_error, steps=max(step - last_step, 0) if last_step else 0)
         if not last_step or restart or includes_start_up:
-            first = Event(step=step, loss=event.loss, restart=restart, caveat=_ONLY_WINDOW)
+            first = Event(step=step, loss=event.loss, restart=restart, caveat=ONLY_WINDOW)
             return [replace(first, throughput=event.throughput, throughput_unit=event.throughput_unit)]
         if has_grown:  # The log's rate is the larger batch over the mean time of steps of both sizes.
             return [Event(step=step, loss=event.loss, resumes=True)]
@@ -245,3 +233,13 @@ class _Ramp:
         self._largest = max(self._largest, batch + error)
         self._stage_work += batch * steps
         return has_grown
+
+
+def without_colours(text: str) -> str:
+    """Returns the text without the terminal's escape codes."""
+    return _TERMINAL_CODE.sub("", text)
+
+
+def clock_seconds(clock: str) -> int:
+    """Returns the seconds of a progress bar's clock, such as `1:02:03`."""
+    return sum(int(part) * 60**place for place, part in enumerate(reversed(clock.split(":"))))

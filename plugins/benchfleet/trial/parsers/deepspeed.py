@@ -25,6 +25,8 @@ _SILENT = (
 
 
 class DeepSpeed(Parser):
+    """Reads the pipeline engine's windows of steps, or else the running mean of the throughput timer."""
+
     marker = "ec"  # Of `samples/sec` and `SamplesPerSec`.
 
     def __init__(self) -> None:
@@ -33,18 +35,18 @@ class DeepSpeed(Parser):
         self._is_pipeline = False
         self._micro_step = self._step = 0
         self._first_micro_batches = self._micro_batches = 0.0
-        """In a step, up to the timer's first line and between its last two."""
+        """Micro-batches in a step: up to the timer's first line, and between its last two."""
 
     def wording(self, line: Line) -> str:
-        """`steps: ` looks like a host's label."""
+        """Returns the line with its labels, since `steps: ` looks like a host's."""
         return without_colours(line.as_printed)
 
     def parse(self, line: str) -> list[Event]:
-        if found := _PIPELINE.search(line):
+        if pipeline := _PIPELINE.search(line):
             self._is_pipeline = True
-            loss, step_s, rate = map(float, found.groups()[1:])
+            loss, step_s, rate = map(float, pipeline.groups()[1:])
             event = Event(
-                step=int(found[1]),
+                step=int(pipeline[1]),
                 loss=loss,
                 throughput=rate,
                 throughput_unit="samples/s",

@@ -24,7 +24,9 @@ _ACCURACIES = (
 
 
 @dataclass(frozen=True)
-class Record:
+class LogRecord:
+    """One line of DLLogger, in either form."""
+
     numbers: dict[str, float]
     is_summary: bool = False
     """An empty step marks the figures of the whole run."""
@@ -35,7 +37,8 @@ class Record:
     units: dict[str, str] = field(default_factory=dict)
 
 
-def read_record(line: str) -> Record | None:
+def read_record(line: str) -> LogRecord | None:
+    """Returns the line's record, or None if it has none or only lists the parameters."""
     if (start := line.find("DLLL {")) >= 0:
         try:
             return _json_record(line[start + len("DLLL ") :])
@@ -48,7 +51,7 @@ def read_record(line: str) -> Record | None:
     step = re.split(r"\S+ +: ", plain[1], maxsplit=1)[0].strip()
     epoch = _PLAIN_EPOCH.match(step)
     # The date has no time zone, so it gives no time.
-    return Record(
+    return LogRecord(
         numbers={value[1]: float(value[2]) for value in values},
         is_summary=step in ("", "()", "[]", "Summary:"),
         is_evaluation=_EVALUATION.search(step.lower()) is not None,
@@ -57,15 +60,15 @@ def read_record(line: str) -> Record | None:
     )
 
 
-def _json_record(text: str) -> Record | None:
+def _json_record(text: str) -> LogRecord | None:
     entry = json.JSONDecoder().raw_decode(text)[0]
     if entry["type"] == "METADATA":
         unit = entry["metadata"].get("unit")
-        return Record({}, units={entry["metric"]: unit} if unit else {})
+        return LogRecord({}, units={entry["metric"]: unit} if unit else {})
     if (step := entry["step"]) == "PARAMETER":
         return None
     has_epoch = isinstance(step, list) and len(step) > 1 and isinstance(step[0], int)
-    return Record(
+    return LogRecord(
         numbers={key: value for key, value in entry["data"].items() if type(value) in (int, float)},
         is_summary=step in ([], ""),
         is_evaluation=_EVALUATION.search(str(step).lower()) is not None,
@@ -74,13 +77,15 @@ def _json_record(text: str) -> Record | None:
     )
 
 
-def _is_training_step(record: Record) -> bool:
+def _is_training_step(record: LogRecord) -> bool:
     if record.is_summary or record.is_evaluation or any(map(_EVALUATION.search, record.numbers)):
         return False
     return "accuracy" in record.numbers and any(key in _LOSSES or _RATE.search(key) for key in record.numbers)
 
 
 class DlLogger(Parser):
+    """Reads the training throughput, the loss and the accuracy, by the keys that NVIDIA's models use."""
+
     marker = "DLL"
 
     def __init__(self, throughput_unit: str | None = None) -> None:
@@ -108,7 +113,7 @@ class DlLogger(Parser):
         )
         return [] if (event.throughput, event.loss, event.accuracy) == (None, None, None) else [event]
 
-    def _rate_key(self, record: Record) -> str | None:
+    def _rate_key(self, record: LogRecord) -> str | None:
         keys = sorted(filter(_RATE.search, record.numbers), key=lambda key: key.startswith(("best", "max")))
         training = [key for key in keys if not record.is_evaluation and not _EVALUATION.search(key)]
         self._trains |= bool(training)

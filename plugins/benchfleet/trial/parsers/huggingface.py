@@ -8,11 +8,11 @@ import re
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
 from benchfleet.trial.figures.reported_rates import RateSeries
-from benchfleet.trial.parsers.base import Line
+from benchfleet.trial.parsers.base import NUMBER, Line
 from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser, read_drawing
 
 # From version 5, numbers are quoted and have four digits.
-_NUMBER = re.compile(r"[{ ]'([\w./-]{1,64})': '?(-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))'?(?=[,}])")
+_LOGGED = re.compile(rf"[{{ ]'([\w./-]{{1,64}})': '?({NUMBER})'?(?=[,}}])")
 _SCORE = re.compile(r"eval_(?!.*(runtime|_per_second|_time)$)")
 _WHOLE_RUN = "Trainer's train_samples_per_second includes warm-up, evaluation and checkpoints."
 # Trainer rounds its rates to three decimals, and its seconds to four digits.
@@ -21,6 +21,8 @@ _LEAST_SHARE_OF_RUNTIME = 0.1
 
 
 class HuggingFace(BarParser):
+    """Times steps by the training bar, and turns them into samples by Trainer's closing summary."""
+
     def __init__(self) -> None:
         super().__init__()
         self._training: BarKind | None = None
@@ -42,7 +44,7 @@ class HuggingFace(BarParser):
                 kind.windows.clear()
         elif drawing:
             self.pause()
-        logs = {key: float(value) for key, value in _NUMBER.findall(line)} if "{'" in line else {}
+        logs = {key: float(value) for key, value in _LOGGED.findall(line)} if "{'" in line else {}
         events = self._logged(logs) if logs else []
         return [*self._windows(), *events]
 
@@ -63,7 +65,7 @@ class HuggingFace(BarParser):
         return [Event(epoch=epoch, accuracy=accuracy, held_out=True, metrics=scores, resumes=True)]
 
     def _note_log(self, latest: BarKind) -> None:
-        """Training's bar has no name. It is the one that moves from one logged loss to the next."""
+        """Finds training's bar, which has no name: it is the one that moves between two logged losses."""
         earlier, self._at_last_log = self._at_last_log, (latest, latest.bar.last.done or 0)
         if earlier and earlier[0] is latest and earlier[1] < self._at_last_log[1]:
             self._training = latest
@@ -71,15 +73,15 @@ class HuggingFace(BarParser):
     def _windows(self) -> list[Event]:
         events = []
         while (kind := self._training) and kind.windows:
-            rate, resumes, kind.was_paused = kind.windows.popleft(), kind.was_paused, False
-            self._steps_per_s.add(rate, None)
+            rate, resumes = kind.take_window()
+            self._steps_per_s.add(rate)
             events.append(
                 Event(throughput=rate, throughput_unit="steps/s", step_time_s=1 / rate, resumes=resumes)
             )
         return events
 
     def _tokens_per_s(self, logs: dict[str, float]) -> float | None:
-        """Between two logs. Trainer's own train_tokens_per_second counts from the start."""
+        """Returns the rate between two logs. Trainer's train_tokens_per_second counts from the start."""
         if not logs.keys() >= {"num_input_tokens_seen", "train_runtime"}:
             return None
         now = tokens, at_s = logs["num_input_tokens_seen"], logs["train_runtime"]

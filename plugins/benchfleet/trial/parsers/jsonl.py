@@ -16,14 +16,38 @@ from benchfleet.schema.metrics import NAME_RULE, is_own_name
 from benchfleet.trial.figures.peaks import known_precision
 from benchfleet.trial.parsers.base import Parser, Unreadable
 
-# MERGED reported:
-# Events from the keys and values that a job printed, in JSON or through a pattern.
-
 _EVENT = TypeAdapter(Event)
+_OBJECT_START = re.compile(r'\{\s*"')
+_FIGURE_KEY = re.compile(r'"(phase|samples|throughput|final|accuracy|clock|converged|metrics)"\s*:')
+_DECODER = json.JSONDecoder()
+
+
+class JsonLines(Parser):
+    """Reads JSON objects whose keys are the fields of `Report`."""
+
+    marker = "{"
+    hears_every_rank = True
+
+    def parse(self, line: str) -> list[Event]:
+        objects, unread = _objects(line.strip())
+        events = events_of(report for printed in objects if (report := _report(printed)).keys() - {"time"})
+        if lost_keys := _FIGURE_KEY.findall(unread):
+            raise Unreadable("not JSON to the end of the line", lost_keys, events)
+        return events
+
+
+class MetricLines(JsonLines):
+    """Reads only the key `metrics`, which a job can print among the lines of any other format."""
+
+    marker = '"metrics"'
+
+    def parse(self, line: str) -> list[Event]:
+        reports = map(_report, _objects(line.strip())[0])
+        return events_of({"metrics": report["metrics"]} for report in reports if "metrics" in report)
 
 
 def events_of(reports: Iterable[Mapping[str, Any]]) -> list[Event]:
-    """Raises Unreadable if a value is bad, with the events of the other values."""
+    """Returns the events of printed keys and values. A bad value raises Unreadable, with the rest."""
     events: list[Event] = []
     problems: dict[str, str] = {}
     for report in reports:
@@ -48,8 +72,34 @@ def events_of(reports: Iterable[Mapping[str, Any]]) -> list[Event]:
     return events
 
 
+def _objects(line: str) -> tuple[list[dict[str, Any]], str]:
+    """Returns the line's objects and its other text. Processes that print at once can share a line."""
+    objects, other_text, end = [], [], 0
+    while start := _OBJECT_START.search(line, end):
+        try:
+            printed, object_end = _DECODER.raw_decode(line, start.start())
+        except (ValueError, RecursionError):
+            break
+        objects.append(printed)
+        other_text.append(line[end : start.start()])
+        end = object_end
+    rest = line[end:]
+    # An object within a sentence or a list is being quoted, not reported.
+    if objects and rest and (other_text[0] or rest[0] in ",]}"):
+        return [], line
+    return objects, "".join(other_text) + rest
+
+
+def _report(printed: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(printed.get("time"), str):  # A structured logger's own date.
+        del printed["time"]
+    if not isinstance(printed.get("metrics", {}), dict):  # A configuration lists the names to compute.
+        del printed["metrics"]
+    return {key: value for key, value in printed.items() if key in REPORT_KEYS}
+
+
 def _own_metrics(printed: Mapping[str, Any]) -> tuple[dict[str, float], str | None]:
-    """And the first problem. A bad value becomes NaN, so that an earlier one doesn't pass for the last."""
+    """Returns the metrics and the first problem. A bad value is NaN, so no earlier one stands in."""
     metrics, problem = {}, None
     for name, value in printed.items():
         if not is_own_name(name):
@@ -81,61 +131,3 @@ def _impossible(event: Event) -> dict[str, str]:
         for key, text in labels.items()
         if text and (len(text) > 200 or not text.isprintable())
     }
-
-
-# MERGED jsonl:
-# benchfleet's own JSON lines.
-
-_OBJECT_START = re.compile(r'\{\s*"')
-_FIGURE_KEY = re.compile(r'"(phase|samples|throughput|final|accuracy|clock|converged|metrics)"\s*:')
-_DECODER = json.JSONDecoder()
-
-
-class JsonLines(Parser):
-    marker = "{"
-    hears_every_rank = True
-
-    def parse(self, line: str) -> list[Event]:
-        objects, unread = _objects(line.strip())
-        events = events_of(report for found in objects if (report := _report(found)).keys() - {"time"})
-        if lost_keys := _FIGURE_KEY.findall(unread):
-            raise Unreadable("not JSON to the end of the line", lost_keys, events)
-        return events
-
-
-class MetricLines(JsonLines):
-    """A job can print its own metrics among the lines of any other format."""
-
-    marker = '"metrics"'
-
-    def parse(self, line: str) -> list[Event]:
-        reports = map(_report, _objects(line.strip())[0])
-        return events_of({"metrics": report["metrics"]} for report in reports if "metrics" in report)
-
-
-def _objects(line: str) -> tuple[list[dict[str, Any]], str]:
-    """The line's objects, and its other text. Processes that print at the same moment share a line."""
-    objects, other_text, end = [], [], 0
-    while start := _OBJECT_START.search(line, end):
-        try:
-            found, found_end = _DECODER.raw_decode(line, start.start())
-        except (ValueError, RecursionError):
-            break
-        objects.append(found)
-        other_text.append(line[end : start.start()])
-        end = found_end
-    rest = line[end:]
-    # An object within a sentence or a list is being quoted, not reported.
-    if objects and rest and (other_text[0] or rest[0] in ",]}"):
-        return [], line
-    return objects, "".join(other_text) + rest
-
-
-def _report(found: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(found.get("time"), str):  # A structured logger's own date.
-        del found["time"]
-    if not isinstance(
-        found.get("metrics", {}), dict
-    ):  # As in a configuration: the names of those to compute.
-        del found["metrics"]
-    return {key: value for key, value in found.items() if key in REPORT_KEYS}

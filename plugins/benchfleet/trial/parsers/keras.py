@@ -1,4 +1,7 @@
-"""Keras's progress bars, and its CSV log of epochs."""
+"""Keras's progress bars, and its CSV log of epochs.
+
+An epoch's last bar spreads validation and callbacks over the training steps. The drawings before it don't.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from benchfleet.schema.event import Event
-from benchfleet.trial.parsers.base import Parser, Unreadable
-
-# MERGED keras_bar:
-# One drawing of a Keras progress bar, in the forms of Keras 2 and 3, and the speed that it shows.
+from benchfleet.trial.parsers.base import Parser, Unreadable, clock_seconds
 
 _START = re.compile(r"(?:(\d+)/(\d+|Unknown) +(\[[=>.]*\] +|━+ +)?(?:- )?|- )(ETA: )?(\d+s\b|\d+(?::\d\d)+)")
 _STEP_TIME = re.compile(r" (\d+)(s|ms|us)/(step|sample)")
@@ -19,15 +19,25 @@ _METRIC = re.compile(r"- (\w+): +(-?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf))")
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 # Keras rounds its times to whole units. From this figure up, that costs at most 2%.
 _LEAST_PRECISE_FIGURE = 25
+_EPOCH = re.compile(r"Epoch (\d+)/(\d+)$")
+_ACCURACY = re.compile(r"(?!.*top_?(?!1_)[\dk])(\w+_)?acc(uracy)?")
+_MOST_HALVINGS = 6
+_VALIDATION = "Keras's time for an epoch includes its validation. With verbose=1 it shows training alone."
+_ONLY_EPOCH = "Keras's time for its only epoch includes start-up, and any validation."
+_ROUNDED = "Keras's times are too coarse, or include work besides training."
+_UNKNOWN_UNIT = "Keras's bar doesn't show whether it counts samples or steps."
+_FIT_OR_EVALUATE = "Keras prints the same for evaluate() as for one epoch without validation."
 
 
 @dataclass(frozen=True)
-class Bar:
+class _Bar:
+    """One drawing of a progress bar of Keras 2 or 3."""
+
     done: int | None
     """None in the earliest form of `verbose=2`."""
     total: int | None
     seconds: int
-    """Those that the bar took if it is finished, and otherwise those that are left."""
+    """The time that the bar took if it is finished, and otherwise the time that is left."""
     is_finished: bool
     is_keras_2: bool
     step_figure: int
@@ -51,14 +61,14 @@ class Bar:
 
     @property
     def whole_rate(self) -> float | None:
-        """Of a finished bar, from the more precise of its two times."""
+        """A finished bar's steps a second, from the more precise of its two times."""
         if self.total and self.seconds >= max(self.step_figure, _LEAST_PRECISE_FIGURE):
             return self.total / self.seconds
         return self.step_rate
 
     @property
     def forecast_rate(self) -> float | None:
-        """Of the steps so far, from the time that is left. The first quarter of an epoch is too few."""
+        """The steps a second so far, from the time that is left. It needs a quarter of the epoch."""
         if not self.done or not self.total or self.done < self.total / 4:
             return None
         is_precise = self.seconds >= _LEAST_PRECISE_FIGURE
@@ -70,16 +80,16 @@ class Bar:
         return not self.step_figure or error_s <= self.step_unit_s / 2 + 0.02 / rate
 
 
-def read_bar(text: str) -> Bar | None:
+def _read_bar(text: str) -> _Bar | None:
     if not (start := _START.match(text)):
         return None
     done, total = (int(count) if count and count.isdigit() else None for count in start.group(1, 2))
     drawing, step_time = start[3] or "", _STEP_TIME.search(text)
-    seconds = sum(int(part) * 60**place for place, part in enumerate(start[5].strip("s").split(":")[::-1]))
+    seconds = clock_seconds(start[5].strip("s"))
     metrics = {name: float(value) for name, value in _METRIC.findall(text) if name != "ETA"}
     # After its last step, and before validation, Keras 3 draws a full bar that has 0s left.
     may_go_on = "━" in drawing and seconds == 0 and not any(name.startswith("val_") for name in metrics)
-    return Bar(
+    return _Bar(
         done=done,
         total=total,
         seconds=seconds,
@@ -92,33 +102,20 @@ def read_bar(text: str) -> Bar | None:
     )
 
 
-# MERGED keras:
-# Keras's progress bars, and its CSV log of epochs.
-#
-# An epoch's last bar spreads validation and callbacks over the training steps. The drawings before it don't.
-
-_EPOCH = re.compile(r"Epoch (\d+)/(\d+)$")
-_ACCURACY = re.compile(r"(?!.*top_?(?!1_)[\dk])(\w+_)?acc(uracy)?")
-_MOST_HALVINGS = 6
-_VALIDATION = "Keras's time for an epoch includes its validation. With verbose=1 it shows training alone."
-_ONLY_EPOCH = "Keras's time for its only epoch includes start-up, and any validation."
-_ROUNDED = "Keras's times are too coarse, or include work besides training."
-_UNKNOWN_UNIT = "Keras's bar doesn't show whether it counts samples or steps."
-_FIT_OR_EVALUATE = "Keras prints the same for evaluate() as for one epoch without validation."
-
-
 @dataclass
 class _Drawings:
     """What one bar showed before it finished."""
 
-    first: Bar
-    last: Bar
+    first: _Bar
+    last: _Bar
     forecast_rate: float | None = None
     was_interrupted: bool = False
     """Another bar ran within its time, such as a callback's predict()."""
 
 
 class Keras(Parser):
+    """Reads each epoch's speed and scores. The first of several epochs is warm-up."""
+
     def __init__(self) -> None:
         self.validated_epochs = 0
         self.epoch_steps: int | None = None
@@ -133,7 +130,7 @@ class Keras(Parser):
     def parse(self, line: str) -> list[Event]:
         line = line.strip()
         self._ran_out |= "ran out of data" in line  # The last bar is then drawn full all the same.
-        if bar := read_bar(line):
+        if bar := _read_bar(line):
             return self._drawn(bar)
         if epoch := _EPOCH.match(line):
             return self._epoch_starts(int(epoch[1]), int(epoch[2]))
@@ -159,7 +156,7 @@ class Keras(Parser):
         restart = f"Epoch {epoch} started twice." if is_repeated and last_epoch > 1 else None
         return [Event(phase="warmup" if self._warming_up else "train", epoch=epoch, restart=restart)]
 
-    def _drawn(self, bar: Bar) -> list[Event]:
+    def _drawn(self, bar: _Bar) -> list[Event]:
         drawings = self._drawings
         if drawings and (drawings.last.total not in (None, bar.total) or _goes_back(drawings.last, bar)):
             if _took_no_time(drawings.last):
@@ -177,7 +174,7 @@ class Keras(Parser):
                 return [replace(self._scores(bar), caveat=_ROUNDED)]
         return []
 
-    def _finished(self, bar: Bar) -> list[Event]:
+    def _finished(self, bar: _Bar) -> list[Event]:
         if not bar.metrics:  # From predict().
             return []
         drawings, self._drawings, scores = self._drawings, None, self._scores(bar)
@@ -193,14 +190,14 @@ class Keras(Parser):
         self.epoch_steps, self._in_epoch, self._warming_up, self._has_trained = bar.total, False, False, True
         return events
 
-    def _scores(self, bar: Bar) -> Event:
+    def _scores(self, bar: _Bar) -> Event:
         if self._in_epoch or bar.is_validated:
             return _epoch_scores(self._epoch, bar.metrics)
         if self._is_evaluation(bar):
             return Event(accuracy=_accuracy(bar.metrics))
         return Event() if self._has_trained else _epoch_scores(None, bar.metrics)
 
-    def _is_evaluation(self, bar: Bar) -> bool:
+    def _is_evaluation(self, bar: _Bar) -> bool:
         """Whether a bar outside an epoch is evaluate(), on data that doesn't look like the training data."""
         steps, total = self.epoch_steps or 0, bar.total or 0
         if not self._has_trained:  # A bar that is no shorter than the one before may be the first fit().
@@ -208,7 +205,7 @@ class Keras(Parser):
         # The training data takes an epoch's steps, or twice as many for each halving of the batch.
         return all(math.ceil(total / 2**halvings) != steps for halvings in range(_MOST_HALVINGS + 1))
 
-    def _with_speed(self, scores: Event, bar: Bar, drawings: _Drawings | None) -> Event:
+    def _with_speed(self, scores: Event, bar: _Bar, drawings: _Drawings | None) -> Event:
         rate, caveat = self._speed(bar, drawings)
         counts_samples = bar.says_samples or bar.total == self._sample_count
         # A bar's first drawing follows its first batch. Up to version 2.3 that moves it by the batch's size,
@@ -220,7 +217,7 @@ class Keras(Parser):
         unit = "samples/s" if counts_samples else "steps/s"
         return replace(scores, throughput=rate, throughput_unit=unit if rate else None, caveat=caveat)
 
-    def _speed(self, bar: Bar, drawings: _Drawings | None) -> tuple[float | None, str | None]:
+    def _speed(self, bar: _Bar, drawings: _Drawings | None) -> tuple[float | None, str | None]:
         start_up = None if self._has_trained else _ONLY_EPOCH
         if drawings and (drawings.last.done or 0) > 1 and (rate := drawings.last.step_rate):
             # Keras leaves the first step out of the time for a step, if it has drawn that step.
@@ -237,18 +234,17 @@ class Keras(Parser):
 
     def _csv_row(self, cells: list[str]) -> Event:
         if len(cells) != len(self._columns):
-            raise Unreadable(
-                f"the row has {len(cells)} values for {len(self._columns)} columns", ["accuracy"]
-            )
+            cause = f"the row has {len(cells)} values for {len(self._columns)} columns"
+            raise Unreadable(cause, ["accuracy"])
         row = {name: float(cell) for name, cell in zip(self._columns, cells) if cell.strip("NA")}
         return _epoch_scores(int(row["epoch"]), row)
 
 
-def _goes_back(before: Bar, bar: Bar) -> bool:
+def _goes_back(before: _Bar, bar: _Bar) -> bool:
     return (bar.done or 0) < (before.done or 0)
 
 
-def _took_no_time(bar: Bar) -> bool:
+def _took_no_time(bar: _Bar) -> bool:
     """Whether a full bar that says 0s may be finished, as its steps took under half a second."""
     return bar.is_full and 0 < (bar.total or 0) * bar.step_figure * bar.step_unit_s < 0.6
 

@@ -8,6 +8,7 @@ from statistics import median
 
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import is_own_name
+from benchfleet.trial.parsers.base import NUMBER
 from benchfleet.trial.parsers.tqdm_bars import BarKind, BarParser, Drawing, read_drawing
 
 RICH_BAR = r"Epoch (\d+)(?:/-?\d+)? +[━╸╺ -]{0,200}\d+/(?:\d+|--) +[\d:-]+ • [\d:-]+ +(\d+\.\d+)it/s"
@@ -17,9 +18,7 @@ _TRAINS = re.compile(r"train|epoch|step|iter|loss", re.I)
 _DOES_NOT_TRAIN = re.compile(
     r"(?<![a-z])(e?val|test|sanity|predict|(down)?load|generat|map|sav|tokeni)", re.I
 )
-_SCORE = re.compile(
-    r"(?<![\w./-])([\w./-]{1,64})(?:=|: )(-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf))(?![\w.])"
-)
+_SCORE = re.compile(rf"(?<![\w./-])([\w./-]{{1,64}})(?:=|: )({NUMBER})(?![\w.])")
 _LOSSES = ("loss", "train_loss", "train/loss", "train_loss_step", "train/loss_step")
 _HELD_OUT_ACCURACY = re.compile(r"(val|valid|eval|test)[_/]acc(uracy)?(_epoch)?")
 _STEP_UNITS = ("it", "batch", "step", "steps", "iter")
@@ -29,6 +28,8 @@ _TOO_SHORT = "The bar ran too briefly to tell its steady pace from its start-up 
 
 
 class Lightning(BarParser):
+    """Reads the rate and the scores of the bar, tqdm's or Rich's, whose label or scores show training."""
+
     def __init__(self) -> None:
         super().__init__()
         self._training: BarKind | None = None
@@ -69,8 +70,8 @@ class Lightning(BarParser):
         return [scores] if self._training else [scores, self._only_figure()]
 
     def _window(self, kind: BarKind) -> Event:
-        resumes, kind.was_paused = kind.was_paused, False
-        return Event(throughput=kind.windows.popleft(), throughput_unit=_unit(kind), resumes=resumes)
+        rate, resumes = kind.take_window()
+        return Event(throughput=rate, throughput_unit=_unit(kind), resumes=resumes)
 
     def _only_figure(self) -> Event:
         if rate := self._rich_rate:
@@ -110,7 +111,6 @@ def _scores(text: str) -> Event:
     numbers = _numbers(text)
     loss = next((name for name in _LOSSES if name in numbers), "")
     accuracy = next(filter(_HELD_OUT_ACCURACY.fullmatch, numbers), "")
-    own = {
-        name: numbers[name] for name in filter(is_own_name, numbers) if name not in (loss, accuracy, "v_num")
-    }
-    return Event(loss=numbers.get(loss), accuracy=numbers.get(accuracy), held_out=True, metrics=own)
+    others = (name for name in filter(is_own_name, numbers) if name not in (loss, accuracy, "v_num"))
+    metrics = {name: numbers[name] for name in others}
+    return Event(loss=numbers.get(loss), accuracy=numbers.get(accuracy), held_out=True, metrics=metrics)

@@ -24,6 +24,8 @@ _LONGEST_CLOCK_SKEW_S = 5
 
 @dataclass(frozen=True)
 class Entry:
+    """One entry of an MLPerf log, in any of the three formats."""
+
     time: float | None
     """Unix seconds."""
     key: str
@@ -32,6 +34,7 @@ class Entry:
 
 
 def read_entries(line: str) -> Iterator[Entry]:
+    """Yields a line's entries. Raises ValueError if one that results come from is damaged."""
     for text in re.split(r"(?=:::ML)", line)[1:]:
         try:
             yield _entry(text)
@@ -58,11 +61,12 @@ def _entry(text: str) -> Entry:
 
 
 def is_number(value: Any) -> bool:
+    """Returns whether a JSON value is a number, which a boolean is not."""
     return type(value) in (int, float)
 
 
 class MlPerf(Parser):
-    """Gives no throughput: submitters log theirs for one GPU or for all, and don't say which."""
+    """Reads a run's clock and accuracy, but no throughput: logs don't say if theirs is of one GPU or all."""
 
     marker = ":::ML"
     hears_every_rank = True  # One rank can log the start, and another the evaluations.
@@ -77,6 +81,7 @@ class MlPerf(Parser):
         return [event for entry in read_entries(line) for event in self.events_of(entry)]
 
     def events_of(self, entry: Entry) -> list[Event]:
+        """Returns the events of one entry."""
         events = []
         if self._starts_again(entry):
             self._started_at, self._accuracy, self._stopped = None, None, False
@@ -84,16 +89,15 @@ class MlPerf(Parser):
         return [*events, event] if (event := self._event_of(entry)) else events
 
     def _starts_again(self, entry: Entry) -> bool:
-        """The logger appends to its file. Times decide, as a rank's lines can be written late."""
+        """Returns whether the entry is a later attempt's. Times decide, as lines can be written late."""
         if self._started_at is None or entry.time is None:
             return False
         has_run = self._stopped or self._accuracy is not None
         lag_s = entry.time - self._started_at
         if entry.key == "init_start":
             return lag_s > _LONGEST_CLOCK_SKEW_S
-        return entry.key == "run_start" and lag_s > (
-            _LONGEST_CLOCK_SKEW_S if has_run else _LONGEST_RANK_LAG_S
-        )
+        longest_lag_s = _LONGEST_CLOCK_SKEW_S if has_run else _LONGEST_RANK_LAG_S
+        return entry.key == "run_start" and lag_s > longest_lag_s
 
     def _event_of(self, entry: Entry) -> Event | None:
         if self._stopped:  # Other ranks repeat run_stop, and evaluations go on after it.
@@ -111,12 +115,8 @@ class MlPerf(Parser):
         if entry.key == "eval_accuracy" and is_number(entry.value):
             self._accuracy = entry.value
             epoch: Any = entry.metadata.get("epoch_num", entry.metadata.get("epoch"))
-            return Event(
-                epoch=int(epoch) if is_number(epoch) and 0 <= epoch < 2**53 else None,
-                accuracy=entry.value,
-                held_out=True,
-                time=entry.time,
-            )
+            epoch = int(epoch) if is_number(epoch) and 0 <= epoch < 2**53 else None
+            return Event(epoch=epoch, accuracy=entry.value, held_out=True, time=entry.time)
         return None
 
     def _converged(self, stop: Entry) -> bool:

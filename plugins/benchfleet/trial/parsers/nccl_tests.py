@@ -23,10 +23,12 @@ class _Row(NamedTuple):
 
 
 class NcclTests(Parser):
+    """Reads the smallest and the largest message's rows, and whether any result was wrong."""
+
     def __init__(self) -> None:
         self._has_root = self._counts_wrong = True
         self._size_bytes: int | None = None
-        """Of a row whose figures are yet to come. NCCL's own logging can land in between."""
+        """The size in a row whose figures are yet to come. NCCL's own logging can land in between."""
         self._smallest: _Row | None = None
         self._largest: _Row | None = None
         self._means: list[float] = []
@@ -55,18 +57,14 @@ class NcclTests(Parser):
             return [Event(caveat=evidence, fault=evidence)]
         if not (self._smallest and self._largest):
             return []
-        if not self._largest.busbw_gb_per_s:
+        if not (busbw_gb_per_s := self._largest.busbw_gb_per_s):
             return [Event(caveat="The bus bandwidth is 0, as it is for one rank, or a build without MPI.")]
         if len(self._means) > 1:
             return [Event(caveat="The job ran several tests, and their bandwidths can't be mixed.")]
         metrics = {"algbw_gb_per_s": self._largest.algbw_gb_per_s, "smallest_time_us": self._smallest.time_us}
         if self._means:
             metrics["mean_busbw_gb_per_s"] = self._means[0]
-        return [
-            Event(
-                throughput=self._largest.busbw_gb_per_s, throughput_unit="GB/s", final=True, metrics=metrics
-            )
-        ]
+        return [Event(throughput=busbw_gb_per_s, throughput_unit="GB/s", final=True, metrics=metrics)]
 
     def _figures(self, text: str) -> None:
         if self._size_bytes is None or not (out_of_place := _FIGURES.match(text)):

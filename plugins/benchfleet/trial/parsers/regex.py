@@ -28,6 +28,8 @@ _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
 class Regex(Parser):
+    """Reads each match of the pattern as one report. `declared` names are never taken for misspelt keys."""
+
     hears_every_rank = True
 
     def __init__(
@@ -36,12 +38,10 @@ class Regex(Parser):
         self._pattern, self._throughput_unit = re.compile(pattern), throughput_unit
         if not self._pattern.groupindex:
             raise BadInput("parser.pattern has no named group; add one, such as (?P<throughput>[0-9.]+)")
-        self._own = [name for name in self._pattern.groupindex if name not in _KEYS]
-        if len(self._own) > MOST_OWN_METRICS:
-            raise BadInput(
-                f"parser.pattern has {len(self._own)} metrics, and the limit is {MOST_OWN_METRICS}"
-            )
-        for name in (name for name in self._own if name not in declared):
+        self._metric_names = [name for name in self._pattern.groupindex if name not in _KEYS]
+        if (count := len(self._metric_names)) > MOST_OWN_METRICS:
+            raise BadInput(f"parser.pattern has {count} metrics, and the limit is {MOST_OWN_METRICS}")
+        for name in (name for name in self._metric_names if name not in declared):
             if not is_own_name(name):
                 raise BadInput(f"parser.pattern has the group {name!r}, but {NAME_RULE}")
             if close := get_close_matches(name, _KEYS, 1, _MISSPELT_LIKENESS):
@@ -51,7 +51,7 @@ class Regex(Parser):
                 )
 
     def wording(self, line: Line) -> str:
-        """A pattern may name a label, to choose a rank, and may spell out colour codes."""
+        """Returns the form that the pattern matches, as it may name a rank's label or colour codes."""
         if line.text == line.as_printed:
             return line.text
         forms = (without_colours(line.as_printed), line.text)
@@ -62,8 +62,8 @@ class Regex(Parser):
 
     def _report(self, match: re.Match[str]) -> dict[str, Any]:
         report: dict[str, Any] = {name: text.strip() for name, text in match.groupdict().items() if text}
-        if own := [name for name in self._own if report.pop(name, None)]:
-            report["metrics"] = {name: _signed_number(match, name) for name in own}
+        if captured := [name for name in self._metric_names if report.pop(name, None)]:
+            report["metrics"] = {name: _signed_number(match, name) for name in captured}
         for name in report.keys() & _NUMBERS:
             text = _whole_number(match, *match.span(name))
             report[name] = _count(text) if name in _COUNTS else text
@@ -76,7 +76,7 @@ class Regex(Parser):
 
 
 def _signed_number(match: re.Match[str], name: str) -> str | float:
-    """`.*?([0-9.]+)` takes only the 3.2 of `reward: -3.2`."""
+    """Returns a group's number with its sign: `.*?([0-9.]+)` takes only the 3.2 of `reward: -3.2`."""
     start, end = match.span(name)
     start += len(match[name]) - len(match[name].lstrip(" +-"))
     size = _count(_whole_number(match, start, end))
@@ -89,7 +89,7 @@ def _signed_number(match: re.Match[str], name: str) -> str | float:
 
 
 def _whole_number(match: re.Match[str], start: int, end: int) -> str:
-    """`[0-9.]+` takes only the 800 of `5,800 tok/s`, or the 5.8 of `5.8e3`."""
+    """Returns the whole number around a span: `[0-9.]+` takes only the 800 of `5,800 tok/s`."""
     text = match.string[start:end].strip().rstrip(",.")
     word_start = match.string.rfind(" ", 0, start) + 1
     number = next((n for n in _NUMBER.finditer(match.string, word_start) if n.end() > start), None)
@@ -103,7 +103,7 @@ def _whole_number(match: re.Match[str], start: int, end: int) -> str:
 
 
 def _count(text: str) -> str | float:
-    """Other commas, such as a decimal one, are left for validation to refuse."""
+    """Returns a count without thousands' commas or a `k` or `M`. Validation refuses other commas."""
     if _WITH_THOUSANDS.fullmatch(text):
         return text.replace(",", "")
     scaled = _SCALED.fullmatch(text)
@@ -111,7 +111,7 @@ def _count(text: str) -> str | float:
 
 
 def _turn_into_rate(report: dict[str, Any]) -> None:
-    """tqdm prints `it/s`, and changes to `s/it` when it is slower than one a second."""
+    """Inverts a throughput in `s/it`, which tqdm prints when it is slower than one a second."""
     unit, seconds = report["throughput_unit"] or "", str(report["throughput"])
     if unit.startswith("s/") and re.fullmatch(r"\d+(\.\d+)?", seconds) and float(seconds):
         report |= {"throughput": 1 / float(seconds), "throughput_unit": f"{unit[2:]}/s"}

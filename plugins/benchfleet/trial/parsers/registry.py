@@ -20,9 +20,6 @@ from benchfleet.trial.parsers.regex import Regex
 from benchfleet.trial.parsers.tensorflow import TfCnnBenchmarks, TfOfficial
 from benchfleet.trial.parsers.torchtitan import STEP, TorchTitan
 
-# MERGED recognise:
-# Which parser a log is for.
-
 _OWN_PHASE = re.compile(rb'"phase": ?"(?:setup|warmup|train|inference)"')
 _TQDM_RATE = (
     r" \[[\d:]{5,12}(?:<[\d:?]{1,12})?, {1,5}[\d.]{1,12} ?(?:s/(?:it|batch|step)|(?:it|batch|step)/s)"
@@ -51,21 +48,6 @@ _SIGNS: list[tuple[ParserName, str]] = [
     ("lightning", rf"\n(?: {{0,2}}\d{{1,3}}%\|[^|]{{0,200}}\| \d+/\d+|\d+it){_TQDM_RATE}"),
 ]
 _PATTERNS = [(name, re.compile(sign)) for name, sign in _SIGNS]
-
-
-def recognise_parser(output: str) -> ParserName | None:
-    plain = "\n" + without_colours(output).replace("\r", "\n")
-    return next((name for name, pattern in _PATTERNS if pattern.search(plain)), None)
-
-
-def is_surely_jsonl(output: bytes) -> bool:
-    """Nothing that follows can outrank this."""
-    return _OWN_PHASE.search(output) is not None
-
-
-# MERGED registry:
-# The parser for each name that a job can give.
-
 _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
     "jsonl": lambda _: JsonLines(),
     "tf_cnn_benchmarks": lambda _: TfCnnBenchmarks(),
@@ -82,6 +64,13 @@ _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
 }
 
 
+def make_parser(choice: ParserChoice, declared_metrics: Collection[str] = ()) -> Parser | AutoParser:
+    """Returns a new parser for a job. Raises BadInput for a pattern with no group, or a misspelt one."""
+    if choice.pattern is not None:
+        return Regex(choice.pattern, choice.throughput_unit, declared_metrics)
+    return AutoParser(choice) if choice.name == "auto" else _PARSERS[choice.name](choice)
+
+
 class AutoParser:
     """Stands in for a parser until the output has been recognised."""
 
@@ -89,15 +78,21 @@ class AutoParser:
         self._choice = choice
 
     def become(self, name: ParserName | None) -> Parser:
+        """Returns the parser of this name, or the one for JSON lines if nothing was recognised."""
         return _PARSERS[name or "jsonl"](self._choice)
 
 
 def is_named(parser: Parser, name: ParserName) -> bool:
+    """Returns whether the parser is the one of this name."""
     return type(parser) is type(_PARSERS[name](ParserChoice()))
 
 
-def make_parser(choice: ParserChoice, declared_metrics: Collection[str] = ()) -> Parser | AutoParser:
-    """Raises BadInput for a pattern with no group, or with one that looks misspelt."""
-    if choice.pattern is not None:
-        return Regex(choice.pattern, choice.throughput_unit, declared_metrics)
-    return AutoParser(choice) if choice.name == "auto" else _PARSERS[choice.name](choice)
+def recognise_parser(output: str) -> ParserName | None:
+    """Returns the name of the parser that the output is for, or None."""
+    plain = "\n" + without_colours(output).replace("\r", "\n")
+    return next((name for name, pattern in _PATTERNS if pattern.search(plain)), None)
+
+
+def is_surely_jsonl(output: bytes) -> bool:
+    """Returns whether the output has the sign of JSON lines that no later line can outrank."""
+    return _OWN_PHASE.search(output) is not None

@@ -6,11 +6,8 @@ import re
 from dataclasses import replace
 
 from benchfleet.schema.event import Event, PhaseName
-from benchfleet.trial.parsers.base import Parser
+from benchfleet.trial.parsers.base import ONLY_WINDOW, Parser
 from benchfleet.trial.parsers.keras import Keras
-
-# MERGED tf_cnn_benchmarks:
-# The output of TensorFlow's tf_cnn_benchmarks. Every rank prints it, with the batch and the total of all.
 
 _CNN_UNIT = "images/s"
 _SETTING = re.compile(r"(TensorFlow|Mode|Batch size): +(\S+)")
@@ -18,9 +15,18 @@ _SETTING = re.compile(r"(TensorFlow|Mode|Batch size): +(\S+)")
 _TOTAL = re.compile(r"total images/sec: (\d+\.\d\d|\S+)")
 _STEP = re.compile(r"(\d+)\s+images/sec: (\S+) \+/- \S+ \(jitter = \S+\)\s+(-?\d+\.\d{1,3}|nan|-?inf)")
 _LAMBDA_TIME = re.compile(r" (\d{10})$")
+_OFFICIAL_UNIT = "examples/s"
+_WINDOW = re.compile(
+    r"TimeHistory: \S+ seconds, (?P<rate>\S+) examples/second"
+    r"(?: between steps (?P<start>\d+) and (?P<end>\d+))?"
+    r"|'global step': *(?P<older_end>\d+).*'examples_per_second': *(?P<older_rate>[^,}]+)"
+)
+_RUN_STATS = re.compile(r"'(loss|accuracy_top_1)': ([^,}]+)")
 
 
 class TfCnnBenchmarks(Parser):
+    """Reads tf_cnn_benchmarks. Every rank prints the same lines, with the batch and the total of all."""
+
     def __init__(self) -> None:
         self.global_batch_size: int | None = None
         self._training = True
@@ -67,19 +73,9 @@ class TfCnnBenchmarks(Parser):
         return [event]
 
 
-# MERGED tf_official:
-# The log of TensorFlow's official models: windows of steps, between Keras's progress bars.
-
-_OFFICIAL_UNIT = "examples/s"
-_WINDOW = re.compile(
-    r"TimeHistory: \S+ seconds, (?P<rate>\S+) examples/second"
-    r"(?: between steps (?P<start>\d+) and (?P<end>\d+))?"
-    r"|'global step': *(?P<older_end>\d+).*'examples_per_second': *(?P<older_rate>[^,}]+)"
-)
-_RUN_STATS = re.compile(r"'(loss|accuracy_top_1)': ([^,}]+)")
-
-
 class TfOfficial(Parser):
+    """Reads the official models' windows of steps, and the scores in the Keras bars between them."""
+
     def __init__(self) -> None:
         self._bars = Keras()
         self._warm = False
@@ -115,7 +111,7 @@ class TfOfficial(Parser):
             return [Event(phase="train", restart=f"Step {step} came after step {last_step}.")]
         if not self._warm:  # The first window builds the graph.
             self._warm = True
-            return [Event(phase="train", caveat="The job's only window of steps includes its start-up.")]
+            return [Event(phase="train", caveat=ONLY_WINDOW)]
         if spans_validation:
             return [Event(caveat="The job's windows of steps include validation.")]
         self._windows += 1
@@ -123,7 +119,7 @@ class TfOfficial(Parser):
         return [Event(throughput=rate, throughput_unit=_OFFICIAL_UNIT)]
 
     def _spans_validation(self, window: re.Match[str]) -> bool:
-        """TimeHistory's clock starts at a window's first step, and the older one at the window before."""
+        """Returns whether validation ran in the window. Only TimeHistory restarts its clock at a step."""
         has_validated = self._bars.validated_epochs > self._validated_epochs
         self._validated_epochs, steps = self._bars.validated_epochs, self._bars.epoch_steps
         return has_validated and not (window["start"] and steps and int(window["start"]) % steps == 0)

@@ -27,6 +27,8 @@ _WHY_NO_FLOPS = (
 
 
 class TorchTitan(Parser):
+    """Reads each window of steps, and multiplies one device's rates by the size of the device mesh."""
+
     def __init__(self) -> None:
         self._windows = StepWindows()
         self._devices: int | None = None
@@ -36,12 +38,12 @@ class TorchTitan(Parser):
         self._masks_attention = False
 
     def wording(self, line: Line) -> str:
-        """Without the logger's prefix, `step: ` looks like a host's label."""
+        """Returns the line with its labels, since without the logger's prefix `step: ` looks like one."""
         return without_colours(line.as_printed)
 
     def parse(self, line: str) -> list[Event]:
-        if "ps: " in line and (found := _STEP.search(line)):
-            validates, step, loss, tokens_per_s, tflops = found.groups()
+        if "ps: " in line and (match := _STEP.search(line)):
+            validates, step, loss, tokens_per_s, tflops = match.groups()
             if validates:
                 return [Event(metrics={"val_loss": float(loss)}, resumes=True)]
             # It gives no MFU of its own for a low precision, as its peaks are those of bf16.

@@ -1,4 +1,8 @@
-"""A job's tqdm bars, and the rates that their drawings show."""
+"""A job's tqdm bars, and the rates that their drawings show.
+
+The rate that tqdm draws is smoothed, or is the mean since the bar began, so it remembers start-up and
+validation. Either can be worked back to the time of each drawing, and rates are taken between those times.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,7 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from benchfleet.trial.parsers.base import Line, Parser, without_colours
-
-# MERGED tqdm_bar:
-# One tqdm bar, and the pace that its drawings show.
-#
-# The rate that tqdm draws is smoothed, or is the mean since the bar began, so it remembers start-up and
-# validation. Either can be worked back to the time of each drawing, and the pace is taken between those times.
+from benchfleet.trial.parsers.base import Line, Parser, clock_seconds, without_colours
 
 _CLOCK_AND_RATE = re.compile(
     r" \[(\d+(?::\d\d)+)(?:<[\d:?]+)?, +(\?|[\d.]+[kMGT]?) ?"
@@ -26,9 +24,14 @@ _SMOOTHING = 0.3
 _WARM_UP_STEPS = 2
 _MOST_ERROR = 0.02
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.2, 10.0
+_NUMBERS = re.compile(r"[-+]?\d[\d.e+-]*")
+_MOST_KINDS = 200
+_MOST_WAITING_WINDOWS = 5000
 
 
 class Drawing(NamedTuple):
+    """What one drawing of a tqdm bar shows."""
+
     label: str
     done: int | None
     """None where it is rounded, as in `1.2k`."""
@@ -36,12 +39,13 @@ class Drawing(NamedTuple):
     whole_seconds: int
     rate: float | None
     rate_error: float
-    """From rounding, as a share of the rate."""
+    """What rounding can have changed, as a share of the rate."""
     unit: str
     postfix: str
 
 
 def read_drawing(line: str) -> Drawing | None:
+    """Returns the drawing in a line, or None."""
     if not (end := _CLOCK_AND_RATE.search(line)):
         return None
     clock, figure, slow_unit, unit, postfix, cut_postfix = end.groups()
@@ -53,7 +57,7 @@ def read_drawing(line: str) -> Drawing | None:
         label=label.strip(": "),
         done=int(count[1]) if count else None,
         total=int(count[2]) if count and count[2] not in (None, "?") else None,
-        whole_seconds=sum(int(part) * 60**place for place, part in enumerate(reversed(clock.split(":")))),
+        whole_seconds=clock_seconds(clock),
         rate=(1 / value if slow_unit else value) if value else None,
         rate_error=0.005 / value if value else 0,
         unit=(slow_unit or unit).strip(),
@@ -65,12 +69,12 @@ class _Moment(NamedTuple):
     done: int
     at_s: float
     error_s: float
-    """Of this moment alone."""
+    """The error of this moment alone."""
     drift_s: float
     """The error that has added up since the bar began."""
 
 
-class Bar:
+class TimedBar:
     """Follows one bar from its first drawing. If it is not `smoothed`, its rate is the mean so far."""
 
     def __init__(self, first: Drawing, smoothed: bool) -> None:
@@ -84,7 +88,7 @@ class Bar:
         self._opened: _Moment | None = None
 
     def pause(self) -> None:
-        """Something else has run since the last drawing."""
+        """Drops the open window, because something else has run since the last drawing."""
         self._opened = None
 
     def add(self, drawing: Drawing) -> float | None:
@@ -109,7 +113,7 @@ class Bar:
         return (now.done - opened.done) / window_s
 
     def _moment(self, drawing: Drawing, done: int) -> _Moment | None:
-        """By the most precise reading of the rate that the bar's own clock has never contradicted."""
+        """Returns the drawing's time, by the most precise method that the bar's clock never contradicted."""
         by_clock = _Moment(done, drawing.whole_seconds + 0.5, 0.5, 0)
         if drawing.rate is None:
             self._may_be_smoothed = False
@@ -126,7 +130,7 @@ class Bar:
         return by_mean if self._may_be_mean and by_mean.error_s < by_clock.error_s else by_clock
 
     def _unsmoothed(self, done: int, rate: float, rate_error: float) -> _Moment:
-        """The rate is the moving average of the steps between drawings, over that of their seconds."""
+        """Returns the drawing's time by undoing tqdm's exponential moving averages of steps and seconds."""
         before, kept = self._smoothed, 1 - _SMOOTHING
         self._smoothed_steps = _SMOOTHING * (done - before.done) + kept * self._smoothed_steps
         smoothed_s = self._smoothed_steps / rate
@@ -138,29 +142,25 @@ class Bar:
         return self._smoothed
 
 
-def _agree(one: _Moment, other: _Moment) -> bool:
-    slack_s = 0.1  # tqdm reads its clock again to draw.
-    return abs(one.at_s - other.at_s) <= one.error_s + one.drift_s + other.error_s + slack_s
-
-
-# MERGED tqdm_bars:
-# All the tqdm bars of a job, sorted into kinds: the bars of every epoch's training are one kind.
-
-_NUMBERS = re.compile(r"[-+]?\d[\d.e+-]*")
-_MOST_KINDS = 200
-_MOST_WAITING_WINDOWS = 5000
-
-
 class BarKind:
+    """The bars that have the same label and unit, such as every epoch's bar of training."""
+
     def __init__(self, first: Drawing, smoothed: bool) -> None:
-        self.bar = Bar(first, smoothed)
+        self.bar = TimedBar(first, smoothed)
         self.windows: deque[float] = deque(maxlen=_MOST_WAITING_WINDOWS)
         """The rates that have not been reported yet."""
         self.was_paused = False
-        """Since the last that was."""
+        """Whether something else has run since the last rate that was reported."""
+
+    def take_window(self) -> tuple[float, bool]:
+        """Returns the oldest rate that has not been reported, and whether a pause came before it."""
+        was_paused, self.was_paused = self.was_paused, False
+        return self.windows.popleft(), was_paused
 
 
 class BarParser(Parser):
+    """A parser that sorts one rank's tqdm bars into kinds."""
+
     # To the reader, the `train: ` of a bar looks like a host's label. So ranks are told apart here.
     hears_every_rank = True
 
@@ -178,11 +178,12 @@ class BarParser(Parser):
         return line.text if self._rank in (None, line.rank) or not read_drawing(line.text) else ""
 
     def follow(self, drawing: Drawing) -> BarKind:
+        """Takes in a drawing, and returns its kind."""
         key = _NUMBERS.sub("", drawing.label), drawing.unit, self.are_smoothed and drawing.total
         if (kind := self.kinds.pop(key, None)) is None:
             kind = BarKind(drawing, self.are_smoothed)
         elif _starts_again(kind.bar.last, drawing):
-            kind.bar, kind.was_paused = Bar(drawing, self.are_smoothed), True
+            kind.bar, kind.was_paused = TimedBar(drawing, self.are_smoothed), True
         self.kinds[key] = kind
         if len(self.kinds) > _MOST_KINDS:
             del self.kinds[next(iter(self.kinds))]
@@ -194,6 +195,7 @@ class BarParser(Parser):
         return kind
 
     def pause(self) -> None:
+        """Notes that something other than the latest bar has run."""
         if self._latest:
             self._latest.bar.pause()
             self._latest.was_paused = True
@@ -203,3 +205,8 @@ def _starts_again(last: Drawing, drawing: Drawing) -> bool:
     """A rank that shares the output may be a step or two behind."""
     done, last_done = drawing.done or 0, last.done or 0
     return done < last_done and (done <= last_done // 2 or drawing.label != last.label)
+
+
+def _agree(one: _Moment, other: _Moment) -> bool:
+    slack_s = 0.1  # tqdm reads its clock again to draw.
+    return abs(one.at_s - other.at_s) <= one.error_s + one.drift_s + other.error_s + slack_s

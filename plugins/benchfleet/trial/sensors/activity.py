@@ -13,17 +13,19 @@ from typing import NamedTuple
 
 from benchfleet.schema.record import MemoryReading
 
-# MERGED activity:
-# The host's CPU, memory, swap, disk and network, from /proc under the host's root.
-
 _SECTOR_BYTES = 512
 # Their traffic also passes through a real disk or card, or never leaves memory.
 _VIRTUAL_DISKS = ("loop", "ram", "zram", "dm-", "md")
 _VIRTUAL_INTERFACES = ("lo", "veth", "docker", "br-", "virbr", "bond")
+_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.1, 2.0
+_MOST_READINGS = 128
+# Walking a process's pages takes milliseconds for each gigabyte. So the next walk waits this many times as
+# long, and a little less if processes have come or gone.
+_REST_RATIO, _REST_RATIO_IF_CHANGED = 500, 200
 
 
 class Activity(NamedTuple):
-    """Times and traffic are totals since boot."""
+    """One reading of the host's CPU, memory, disk and network. Times and traffic are totals since boot."""
 
     cpu_busy_s: float | None = None
     cpu_iowait_s: float | None = None
@@ -38,6 +40,8 @@ class Activity(NamedTuple):
 
 
 class ActivityReader:
+    """Reads the host's activity from /proc under the host's root."""
+
     def __init__(self, host_root: Path) -> None:
         self._proc = host_root / "proc"
         disks = (disk.name for disk in (host_root / "sys/block").glob("*"))
@@ -45,6 +49,7 @@ class ActivityReader:
         self._ticks_per_s = os.sysconf("SC_CLK_TCK")
 
     def read(self) -> Activity:
+        """Returns the activity now."""
         return Activity(*self._cpu(), *self._memory(), *self._disk(), *self._network())
 
     def _cpu(self) -> tuple[float | None, float | None, float | None]:
@@ -53,10 +58,8 @@ class ActivityReader:
         if len(ticks) < 5:
             return None, None, None
         idle, iowait = ticks[3:5]
-        busy_s, iowait_s, total_s = (
-            t / self._ticks_per_s for t in (sum(ticks) - idle - iowait, iowait, sum(ticks))
-        )
-        return busy_s, iowait_s, total_s
+        total, per_s = sum(ticks), self._ticks_per_s
+        return (total - idle - iowait) / per_s, iowait / per_s, total / per_s
 
     def _memory(self) -> tuple[int | None, int | None, int | None]:
         sizes = memory_sizes(self._proc)
@@ -77,46 +80,23 @@ class ActivityReader:
 
 
 def memory_sizes(proc: Path) -> dict[str, int]:
-    """/proc/meminfo, in bytes."""
-    rows = (
-        line.split() for line in read_lines(proc / "meminfo") if line.startswith(("Mem", "Swap", "Cached"))
-    )
+    """Returns the sizes in /proc/meminfo, in bytes."""
+    lines = read_lines(proc / "meminfo")
+    rows = (line.split() for line in lines if line.startswith(("Mem", "Swap", "Cached")))
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
 
 
-def read_lines(path: Path) -> list[str]:
-    """What is missing under the host's root is not measured."""
-    try:
-        with path.open("rb", buffering=0) as file:  # Text mode costs more, and this runs every second.
-            return file.read().decode().strip().splitlines()
-    except OSError:
-        return []
-
-
-def _total(rows: list[list[str]], column: int, unit: int = 1) -> int | None:
-    return sum(int(row[column]) for row in rows) * unit if rows else None
-
-
-# MERGED job_memory:
-# The memory that a job's processes hold on the host, from /proc.
-
-_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.1, 2.0
-_MOST_READINGS = 128
-# Walking a process's pages takes milliseconds for each gigabyte. So the next walk waits this many times as
-# long, and a little less if processes have come or gone.
-_REST_RATIO, _REST_RATIO_IF_CHANGED = 500, 200
-
-
 class JobMemory:
-    """Forked workers share their parent's pages, which must count once. Only a walk of the pages shows that.
+    """Follows the host memory that a job's processes hold, counting each shared page once.
 
-    Between walks, the processes' own totals are read, less what the last walk found them to share. It has a
-    thread of its own because a walk would make the GPU's readings late.
+    Only a walk of the pages shows what forked workers share. Between walks, the processes' own totals are
+    read, less what the last walk found shared. It has its own thread because a walk would make the GPU's
+    readings late.
     """
 
     def __init__(self, is_jobs: Callable[[int], bool]) -> None:
         self._is_jobs = is_jobs
-        self._owners = dict.fromkeys(_pids(), False)
+        self._is_job_by_pid = dict.fromkeys(_pids(), False)
         self._readings: list[tuple[float, int, int | None]] = []
         self._spacing_s, self._peak_bytes, self._is_unreadable = 0.0, 0, False
         self._walked: set[int] = set()
@@ -126,15 +106,17 @@ class JobMemory:
         self._thread = threading.Thread(target=self._run, name="memory", daemon=True)
 
     def start(self) -> None:
+        """Starts reading in the background."""
         self._thread.start()
 
     def stop(self) -> None:
+        """Stops reading, and waits for the last reading."""
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
 
     def readings(self, started_s: float) -> list[MemoryReading]:
-        """Returns none if a process of the job could not be read, since the rest would be too little."""
+        """Returns the readings, or none if a process couldn't be read: the rest would be too little."""
         kept = [] if self._is_unreadable else self._readings
         return [MemoryReading(round(at_s - started_s, 3), *sizes) for at_s, *sizes in kept]  # type: ignore[arg-type]
 
@@ -146,17 +128,14 @@ class JobMemory:
             except (OSError, LookupError, ValueError):
                 self._is_unreadable = True
                 return
-            interval_s = min(
-                max((time.monotonic() - began_s) / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S
-            )
+            elapsed_s = time.monotonic() - began_s
+            interval_s = min(max(elapsed_s / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
 
     def _read(self) -> None:
-        self._owners = {
-            pid: self._owners[pid] if pid in self._owners else self._is_jobs(pid) for pid in _pids()
-        }
-        by_pid = {
-            pid: sizes for pid, is_own in self._owners.items() if is_own and (sizes := _sizes(pid, "status"))
-        }
+        seen = self._is_job_by_pid
+        self._is_job_by_pid = {pid: seen[pid] if pid in seen else self._is_jobs(pid) for pid in _pids()}
+        job_pids = (pid for pid, is_job in self._is_job_by_pid.items() if is_job)
+        by_pid = {pid: sizes for pid in job_pids if (sizes := _sizes(pid, "status"))}
         if not by_pid:
             return
         totals: Counter[str] = sum(by_pid.values(), Counter())
@@ -178,10 +157,10 @@ class JobMemory:
             self._walked_s, self._walk_took_s = began_s, time.monotonic() - began_s
             self._walked = pids if all(shares) else set()
             walked: Counter[str] = sum(shares, Counter())
-            own_bytes = walked["Pss_Anon"]  # Older kernels don't divide it so.
+            anonymous_bytes = walked["Pss_Anon"]  # Older kernels don't divide it so.
             self._shared_bytes = (
                 max(totals["VmRSS"] - walked["Pss"], 0),
-                totals["RssAnon"] - own_bytes if own_bytes else None,
+                totals["RssAnon"] - anonymous_bytes if anonymous_bytes else None,
             )
         return self._shared_bytes if pids == self._walked else None
 
@@ -194,6 +173,19 @@ class JobMemory:
         if len(readings) > _MOST_READINGS:
             readings[:] = readings[::2]
             self._spacing_s = (readings[-1][0] - readings[0][0]) / len(readings)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Returns a file's lines, or none if it can't be read: what is missing is not measured."""
+    try:
+        with path.open("rb", buffering=0) as file:  # Text mode costs more, and this runs every second.
+            return file.read().decode().strip().splitlines()
+    except OSError:
+        return []
+
+
+def _total(rows: list[list[str]], column: int, unit: int = 1) -> int | None:
+    return sum(int(row[column]) for row in rows) * unit if rows else None
 
 
 def _pids() -> list[int]:

@@ -1,4 +1,4 @@
-"""AMD GPUs, through amdsmi."""
+"""AMD GPUs, through amdsmi, which answers "N/A" for what a card doesn't have."""
 
 from __future__ import annotations
 
@@ -29,11 +29,8 @@ from benchfleet.trial.sensors.gpu import (
     unlisted_bytes,
 )
 
-# MERGED amd_throttling:
-# Why an AMD card slowed down. The MI300 and later count it; earlier cards and Radeons show flags.
-
 # Version 1.3 of the kernel's `gpu_metrics`: its size and version first, and `indep_throttle_status` last.
-_TABLE = struct.Struct("<HBB108xQ")
+_METRICS_TABLE = struct.Struct("<HBB108xQ")
 _POWER_AND_CURRENT_FLAGS = 0xFF_FFFF
 _HEAT_FLAGS = 0xFFFF << 32
 _HOTSPOT_FLAG = 1 << 36
@@ -44,48 +41,6 @@ _HEAT_COUNTS = (
     "hbm_thm_residency_acc",
 )
 
-
-def clock_events(metrics_file: Path, is_near_critical: Callable[[], bool]) -> int | None:
-    """From the kernel's table, since amdsmi merges heat and the power cap into one yes or no."""
-    try:
-        size, major, minor, flags = _TABLE.unpack_from(metrics_file.read_bytes())
-    except (OSError, struct.error):
-        return None
-    if (size, major, minor) != (_TABLE.size, 1, 3) or flags == 2**64 - 1:
-        return None
-    if flags & _HOTSPOT_FLAG and not is_near_critical():  # Recent Radeons raise this flag even when cold.
-        flags &= ~_HOTSPOT_FLAG
-    return (THERMAL if flags & _HEAT_FLAGS else 0) | (POWER_CAP if flags & _POWER_AND_CURRENT_FLAGS else 0)
-
-
-class Residencies:
-    """The firmware counts its cycles, and those of them in which each limit held the clocks down."""
-
-    def __init__(self) -> None:
-        self._first: tuple[float, Mapping[str, Any]] | None = None
-
-    def seconds(self, metrics: Mapping[str, Any]) -> tuple[float | None, float | None]:
-        """Slowed by heat, and by the power cap, since the first call."""
-        now_s = time.monotonic()
-        self._first = first_s, first = self._first or (now_s, metrics)
-
-        def growth(key: str) -> float | None:
-            before, after = plausible(first.get(key), 2**63), plausible(metrics.get(key), 2**63)
-            return None if before is None or after is None or after < before else after - before
-
-        def longest_s(*keys: str) -> float | None:
-            counts = [count for count in map(growth, keys) if count is not None]
-            cycles = growth("accumulation_counter")
-            if not counts or cycles is None or (not cycles and metrics is not first):
-                return None
-            return (now_s - first_s) * min(max(counts) / cycles, 1) if cycles else 0
-
-        return longest_s(*_HEAT_COUNTS), longest_s("ppt_residency_acc")
-
-
-# MERGED amd:
-# AMD GPUs, through amdsmi. It answers "N/A" for what a card doesn't have.
-
 _STATUS_NOT_FOUND = 31
 _TWO_DIE_DEVICE_IDS = ("0x7408", "0x740c")  # MI250X and MI250.
 # amdsmi doesn't say how much the driver holds for itself. An idle MI300X shows nearly 300 MiB in use.
@@ -95,6 +50,7 @@ _PCIE_GENERATION_BY_MT_PER_S = {2500: 1, 5000: 2, 8000: 3, 16_000: 4, 32_000: 5,
 
 
 def open_amd(host_root: Path) -> GpuSystem:
+    """Returns the host's AMD GPUs."""
     try:
         amdsmi.amdsmi_init()
         handles = amdsmi.amdsmi_get_processor_handles()
@@ -112,7 +68,9 @@ def open_amd(host_root: Path) -> GpuSystem:
     return GpuSystem(list[Gpu](cards), "amd", driver, None, tuple(lost))
 
 
-class AmdGpu:
+class AmdGpu(Gpu):
+    """One AMD GPU, which may be one die or one partition of a board."""
+
     def __init__(self, handle: Any, index: int, host_root: Path) -> None:
         self._handle = handle
         serial = _entry("gpu_asic_info", handle, "asic_serial")
@@ -137,14 +95,13 @@ class AmdGpu:
         self._highest_limit_w = self._limit_w("max_power_cap")
         render_node = _entry("gpu_enumeration_info", handle, "drm_render")
         self._metrics_file = host_root / f"sys/class/drm/renderD{render_node}/device/gpu_metrics"
-        self._residencies = Residencies()
+        self._residencies = _Residencies()
 
     def power_w(self) -> float | None:
         power = _read("power_info", self._handle) or {}
         readings = (power.get(key) for key in ("current_socket_power", "average_socket_power"))
-        return next(
-            filter(None, (plausible_power_w(watts, self._highest_limit_w) for watts in readings)), None
-        )
+        plausible_w = (plausible_power_w(watts, self._highest_limit_w) for watts in readings)
+        return next(filter(None, plausible_w), None)
 
     def energy_j(self) -> float | None:
         counter = _read("energy_count", self._handle) or {}
@@ -169,7 +126,7 @@ class AmdGpu:
             memory_util_pct=plausible(activity.get("umc_activity"), 101),
             memory_bytes=memory_bytes,
             clock_mhz=plausible(clock.get("clk"), 20_000),
-            clock_events=clock_events(self._metrics_file, self._is_near_critical),
+            clock_events=_clock_events(self._metrics_file, self._is_near_critical),
             pids=None if processes is None else frozenset(process["pid"] for process in processes),
             unlisted_bytes=unlisted,
         )
@@ -213,7 +170,7 @@ class AmdGpu:
 
 
 def _join_parts(cards: list[AmdGpu]) -> None:
-    """A board that shows as several GPUs has one power sensor, which the first of them reads."""
+    """Marks the GPUs that share a board, whose one power sensor the first of them reads."""
     boards: list[list[AmdGpu]] = []
     for card in cards:
         if boards and _is_part_of(card, boards[-1]):
@@ -235,8 +192,49 @@ def _is_part_of(card: AmdGpu, board: list[AmdGpu]) -> bool:
     return len(board) == 1 and is_same_board and first.power_w() is not None and card.power_w() is None
 
 
+def _clock_events(metrics_file: Path, is_near_critical: Callable[[], bool]) -> int | None:
+    """Returns why a Radeon or a card before the MI300 has slowed down, as NVML's bits.
+
+    It reads the kernel's table, since amdsmi merges heat and the power cap into one yes or no.
+    """
+    try:
+        size, major, minor, flags = _METRICS_TABLE.unpack_from(metrics_file.read_bytes())
+    except (OSError, struct.error):
+        return None
+    if (size, major, minor) != (_METRICS_TABLE.size, 1, 3) or flags == 2**64 - 1:
+        return None
+    if flags & _HOTSPOT_FLAG and not is_near_critical():  # Recent Radeons raise this flag even when cold.
+        flags &= ~_HOTSPOT_FLAG
+    return (THERMAL if flags & _HEAT_FLAGS else 0) | (POWER_CAP if flags & _POWER_AND_CURRENT_FLAGS else 0)
+
+
+class _Residencies:
+    """Time throttled on an MI300 or later, whose firmware counts the cycles under each limit."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, Mapping[str, Any]] | None = None
+
+    def seconds(self, metrics: Mapping[str, Any]) -> tuple[float | None, float | None]:
+        """Returns the seconds slowed by heat, and by the power cap, since the first call."""
+        now_s = time.monotonic()
+        self._first = first_s, first = self._first or (now_s, metrics)
+
+        def growth(key: str) -> float | None:
+            before, after = plausible(first.get(key), 2**63), plausible(metrics.get(key), 2**63)
+            return None if before is None or after is None or after < before else after - before
+
+        def longest_s(*keys: str) -> float | None:
+            counts = [count for count in map(growth, keys) if count is not None]
+            cycles = growth("accumulation_counter")
+            if not counts or cycles is None or (not cycles and metrics is not first):
+                return None
+            return (now_s - first_s) * min(max(counts) / cycles, 1) if cycles else 0
+
+        return longest_s(*_HEAT_COUNTS), longest_s("ppt_residency_acc")
+
+
 def _read(what: str, *arguments: Any) -> Any:
-    """By name, because the functions that amdsmi has depend on the host's ROCm."""
+    """Calls an amdsmi getter by name, because which ones exist depends on the host's ROCm."""
     call = getattr(amdsmi, f"amdsmi_get_{what}", None)
     try:
         return call and call(*arguments)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from math import floor, inf
 
-# MERGED rhythm:
-# When an energy counter ticks. A card's ticks are evenly spaced, so one that was seen places the others.
-
 Window = tuple[float, float]
 """The earliest and the latest time that a tick can have."""
 
 # An H200's ticks kept within 0.5 ms of a grid, which drifted from the host's clock by 7 parts in a million.
 _JITTER_S = 0.0005
 _DRIFT = 100e-6
+_POLL_S = 0.004
+_MARGIN_S = 0.0015
+_GIVE_UP_AFTER_TICKS = 1.5
+_TIMED_WITHIN_TICKS = 0.35
+_TICKS_TO_PROVE_RHYTHM = 3
+_RHYTHM_HOLDS_S = 0.5
+"""For this long after a tick was timed, the next ones are taken on trust, with one reading each."""
+# Enough to read every tick. Only a counter that is stuck or keeps no rhythm asks for more.
+_READS_PER_S = 17
+_READS_IN_HAND = 200
 
 
 class Rhythm:
+    """Predicts an energy counter's ticks. They are evenly spaced, so one that was seen places the others."""
+
     def __init__(self, tick_s: float) -> None:
         self.was_wrong = False
         """Whether the last tick that was seen came at a time that the earlier ones had ruled out."""
@@ -23,7 +32,7 @@ class Rhythm:
         self._known: Window | None = None
 
     def next_tick(self, after_s: float) -> Window | None:
-        """The first tick that can come after this time. None if it could come at any time."""
+        """Returns the first tick that can come after this time, or None if it could come at any time."""
         if self._known is None:
             return None
         drift_s = _DRIFT * abs(after_s - self._known[1])
@@ -47,26 +56,14 @@ class Rhythm:
         return max(self._known[0], seen[0]), min(self._known[1], seen[1])
 
 
-# MERGED counter_schedule:
-# When to read a GPU's energy counter, which costs as much as a second of all the other readings.
-#
-# The counter moves only at its ticks, and the edge of a phase needs the tick on each side of it. So it is read
-# at the edge, and then until it moves. Once its rhythm is known, that polling starts just before the tick.
-# Between edges it is read seldom.
-
-_POLL_S = 0.004
-_MARGIN_S = 0.0015
-_GIVE_UP_AFTER_TICKS = 1.5
-_TIMED_WITHIN_TICKS = 0.35
-_TICKS_TO_PROVE_RHYTHM = 3
-_RHYTHM_HOLDS_S = 0.5
-"""For this long after a tick was timed, the next ones are taken on trust, with one reading each."""
-# Enough to read every tick. Only a counter that is stuck or keeps no rhythm asks for more.
-_READS_PER_S = 17
-_READS_IN_HAND = 200
-
-
 class CounterSchedule:
+    """Says in `due_s` when to read a GPU's energy counter, which costs a second's other readings.
+
+    The counter moves only at its ticks, and a phase's edge needs the tick on each side of it. So it is read
+    at the edge, and then until it moves. Once its rhythm is known, that polling starts just before the tick.
+    Between edges it is read seldom.
+    """
+
     def __init__(self, interval_s: float, tick_s: float, now_s: float) -> None:
         self.due_s = now_s
         self._interval_s, self._tick_s = interval_s, tick_s
@@ -79,11 +76,13 @@ class CounterSchedule:
         self._ticks_on_beat = 0
 
     def edge(self, now_s: float) -> None:
+        """Plans the readings for an edge that has just passed."""
         self._edge_s, next_tick = now_s, self._expected_tick(self._read_s)
         self._has_tick_before = next_tick is not None and now_s < next_tick[0] and self._read_j is not None
         self.due_s = max(self._next_poll_s(now_s) if self._has_tick_before else now_s, self._affordable_s)
 
     def read(self, at_s: float, energy_j: float | None) -> None:
+        """Takes in a reading, and plans the next one."""
         has_moved = energy_j != self._read_j
         if has_moved and at_s - self._read_s < self._tick_s:
             self._learn_tick(at_s)
@@ -111,7 +110,7 @@ class CounterSchedule:
         return self._rhythm.next_tick(after_s) if self._ticks_on_beat >= _TICKS_TO_PROVE_RHYTHM else None
 
     def _next_routine_s(self) -> float:
-        """Half-way between two ticks. Just after one, a reading can cost five times as much."""
+        """Returns a time half-way between two ticks. Just after one, a reading can cost five times more."""
         due_s = self._read_s + self._interval_s
         tick = self._rhythm.next_tick(due_s - self._tick_s)
         return due_s if tick is None else (tick[0] + tick[1] + self._tick_s) / 2

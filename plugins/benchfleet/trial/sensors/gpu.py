@@ -1,4 +1,4 @@
-"""What every GPU is. A reading that the card doesn't give is None, never 0."""
+"""The interface that every vendor's GPUs have. A reading that the card doesn't give is None, never 0."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class GpuInfo:
+    """The facts about a GPU that don't change while it is open."""
+
     uuid: str
     index: int
     name: str | None = None
@@ -50,6 +52,8 @@ class GpuInfo:
 
 @dataclass(frozen=True)
 class Health:
+    """One reading of a GPU's temperature, load, memory, clocks and processes."""
+
     temp_c: float | None = None
     util_pct: float | None = None
     memory_util_pct: float | None = None
@@ -63,17 +67,18 @@ class Health:
 
     @property
     def is_busy(self) -> bool:
+        """Whether its utilisation shows real work."""
         return (self.util_pct or 0) > _BUSY_UTIL_PCT
 
     @property
     def is_in_use(self) -> bool:
-        """Inside a container, the driver may leave out the processes that can't be seen from there."""
+        """Whether anything uses it. In a container the driver may hide processes, so load counts too."""
         return bool(self.pids or self.unlisted_bytes) or self.is_busy
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Counts that only grow, and so catch what happens between two readings."""
+    """A GPU's counts that only grow, and so catch what happens between two readings."""
 
     throttled_s: float | None = None
     power_capped_s: float | None = None
@@ -88,28 +93,33 @@ class Totals:
 
 
 class Gpu(Protocol):
-    """Any reading can raise GpuLost."""
+    """One GPU of any vendor. Any reading can raise GpuLost."""
 
     info: GpuInfo
 
-    def power_w(self) -> float | None: ...
+    def power_w(self) -> float | None:
+        """Returns the power that it draws now."""
 
     def energy_j(self) -> float | None:
-        """The counter. Costly to read."""
+        """Returns its energy counter, which is costly to read."""
 
-    def health(self) -> Health: ...
+    def health(self) -> Health:
+        """Returns its temperature, load, memory, clocks and processes."""
 
-    def totals(self) -> Totals: ...
+    def totals(self) -> Totals:
+        """Returns its counts of throttling and of errors."""
 
     def link(self) -> Link | None:
-        """As it is now. Only asked of a card that knows its `best_link`."""
+        """Returns its PCIe link as it is now. Only a card that knows its `best_link` is asked."""
 
     def setting(self, name: GpuSetting) -> str | None:
-        """In the form that the privileged helper takes."""
+        """Returns a setting's value, in the form that the privileged helper takes."""
 
 
 @dataclass(frozen=True)
 class GpuSystem:
+    """A host's GPUs and their driver."""
+
     gpus: list[Gpu] = field(default_factory=list)
     vendor: Literal["nvidia", "amd"] | None = None
     driver_version: str | None = None
@@ -122,26 +132,30 @@ class GpuSystem:
 
 
 def plausible(reading: object, limit: float, scale: float = 1) -> float | None:
-    """Drivers say "not available" with text, or with a number near the top of its type."""
+    """Returns the scaled reading, or None for the text or huge number that means "not available"."""
     if isinstance(reading, bool) or not isinstance(reading, (int, float)):
         return None
     return reading / scale if 0 <= reading / scale < limit else None
 
 
 def plausible_link(generation: object, width: object) -> Link | None:
+    """Returns the link, or None unless both readings are plausible."""
     known_generation, known_width = plausible(generation, 16), plausible(width, 65)
     return Link(int(known_generation), int(known_width)) if known_generation and known_width else None
 
 
 def plausible_power_w(reading: object, highest_limit_w: float | None, scale: float = 1) -> float | None:
-    """A card that is on draws something, and overshoots its power limit by far less than twofold."""
+    """Returns the power, or None if it is 0 or over twice the card's limit, which no card draws."""
     return plausible(reading, 2 * highest_limit_w if highest_limit_w else 10_000, scale) or None
 
 
 def unlisted_bytes(
     used_bytes: float | None, held_bytes: Sequence[float | None], read_again: Callable[[], float | None]
 ) -> float | None:
-    """`used_bytes` was read just before what each holder has. 0 where the two agree within the margin."""
+    """Returns the memory in use that no listed holder has, or 0 if that is within the margin.
+
+    `used_bytes` must have been read just before `held_bytes`.
+    """
     if used_bytes is None or None in held_bytes:
         return None
     listed_bytes = sum(filter(None, held_bytes))

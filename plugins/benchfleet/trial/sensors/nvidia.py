@@ -34,7 +34,7 @@ _LARGEST_DESKTOP_PROCESS_BYTES = 1024 * MIB
 
 
 def open_nvidia() -> GpuSystem | None:
-    """None where there is no NVIDIA driver."""
+    """Returns the host's NVIDIA GPUs, or None if it has no NVIDIA driver."""
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
@@ -51,22 +51,19 @@ def open_nvidia() -> GpuSystem | None:
             lost.append(index)
     cuda = _read(nvml.nvmlSystemGetCudaDriverVersion)
     cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
-    return GpuSystem(
-        list[Gpu](gpus),
-        "nvidia",
-        _read(nvml.nvmlSystemGetDriverVersion),
-        cuda_version,
-        tuple(lost),
-        cuda_numbers={} if lost or any(gpu.is_in_mig_mode for gpu in gpus) else _in_bus_order(gpus),
-    )
+    driver_version = _read(nvml.nvmlSystemGetDriverVersion)
+    numbers = {} if lost or any(gpu.is_in_mig_mode for gpu in gpus) else _in_bus_order(gpus)
+    return GpuSystem([*gpus], "nvidia", driver_version, cuda_version, tuple(lost), cuda_numbers=numbers)
 
 
 def _in_bus_order(gpus: list[NvidiaGpu]) -> dict[str, int]:
-    """NVML's own order is usually the bus's, but it doesn't promise that."""
+    """Returns each UUID's place on the PCI bus. NVML's own order is usually that, but not surely."""
     return {gpu.info.uuid: number for number, gpu in enumerate(sorted(gpus, key=lambda gpu: gpu.pci_address))}
 
 
-class NvidiaGpu:
+class NvidiaGpu(Gpu):
+    """One NVIDIA GPU."""
+
     def __init__(self, handle: Any, index: int) -> None:
         self._handle = handle
         memory = _read(nvml.nvmlDeviceGetMemoryInfo, handle)
@@ -98,8 +95,7 @@ class NvidiaGpu:
     def power_w(self) -> float | None:
         # On cards that have the instant field, the plain call is an average over the last second.
         if self._has_instant_power:
-            fields = _read(nvml.nvmlDeviceGetFieldValues, self._handle, [nvml.NVML_FI_DEV_POWER_INSTANT])
-            milliwatts = None if fields is None else _value(fields[0])
+            [milliwatts] = self._fields([nvml.NVML_FI_DEV_POWER_INSTANT])
         else:
             milliwatts = _read(nvml.nvmlDeviceGetPowerUsage, self._handle)
         return plausible_power_w(milliwatts, self._highest_limit_w, scale=1000)
@@ -119,13 +115,11 @@ class NvidiaGpu:
             util_pct=plausible(rates and rates.gpu, 101),
             memory_util_pct=plausible(rates and rates.memory, 101),
             memory_bytes=memory_bytes,
-            clock_mhz=plausible(_read(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM), 20_000),
+            clock_mhz=self._clock_mhz(nvml.NVML_CLOCK_SM),
             clock_events=None if plausible(events, 2**31) is None else events,
             pids=pids,
             unlisted_bytes=unlisted,
-            memory_clock_mhz=plausible(
-                _read(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_MEM), 20_000
-            ),
+            memory_clock_mhz=self._clock_mhz(nvml.NVML_CLOCK_MEM),
         )
 
     def totals(self) -> Totals:
@@ -164,6 +158,9 @@ class NvidiaGpu:
         clocks_mhz = [_read(nvml.nvmlDeviceGetApplicationsClock, self._handle, kind) for kind in kinds]
         return ",".join(map(str, clocks_mhz)) if all(plausible(mhz, 20_000) for mhz in clocks_mhz) else None
 
+    def _clock_mhz(self, kind: int) -> float | None:
+        return plausible(_read(nvml.nvmlDeviceGetClockInfo, self._handle, kind), 20_000)
+
     def _ecc_errors(self, kind: int) -> float | None:
         count = _read(nvml.nvmlDeviceGetTotalEccErrors, self._handle, kind, nvml.NVML_VOLATILE_ECC)
         return plausible(count, 2**31)
@@ -173,7 +170,7 @@ class NvidiaGpu:
         return plausible(memory.used, min(memory.total + 1, 2**50)) if memory else None
 
     def _processes(self, used_bytes: float | None) -> tuple[frozenset[int] | None, float | None]:
-        """Who uses the card, and the memory that none of them accounts for."""
+        """Returns the pids that use the card, and the memory that none of them accounts for."""
         computing = _read(nvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
         if computing is None:
             return None, None
@@ -192,7 +189,7 @@ class NvidiaGpu:
         return [None] * len(field_ids) if fields is None else [_value(field) for field in fields]
 
     def _read_xids(self) -> tuple[int, ...]:
-        """Since the first call. The driver queues them."""
+        """Returns the Xid errors since the first call, which the driver queues."""
         if self._xid_events is None and (events := _read(nvml.nvmlEventSetCreate)) is not None:
             self._xid_events = events
             _read(self._register_for_xids)

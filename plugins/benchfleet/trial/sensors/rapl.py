@@ -13,14 +13,14 @@ READ_PERMISSION_REMEDY = (
     'sudo chgrp "$(id -gn)" /sys/class/powercap/intel-rapl:*/energy_uj && '
     "sudo chmod g+r /sys/class/powercap/intel-rapl:*/energy_uj"
 )
-_MAY_BE_UNREADABLE_FOR = 20
+_MOST_MISSED_POLLS = 20
 _IMPOSSIBLE_POWER_W = 3000  # Several times what any one package draws.
 _SAME_COUNTER_WITHIN_UJ = 1_000_000  # A counter moves on between two readings of it.
 
 
 class _Zone:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.name = folder, folder.name
         self.total_uj = 0
         self.problem: str | None = None
         self.lost_wrap = False
@@ -36,23 +36,21 @@ class _Zone:
             return
         except (OSError, ValueError):
             self._misses += 1
-            if self._misses > _MAY_BE_UNREADABLE_FOR:
-                self.problem = f"RAPL's {self.folder.name} doesn't answer."
+            if self._misses > _MOST_MISSED_POLLS:
+                self.problem = f"RAPL's {self.name} doesn't answer."
             return
         if self.last_uj is not None:
             step_uj = now_uj - self.last_uj + (self._range_uj() if now_uj < self.last_uj else 0)
             # A counter that was reset looks like one that wrapped, but for the energy that this implies.
             if step_uj / 1e6 > _IMPOSSIBLE_POWER_W * max(now_s - self._last_s, 1):
-                self.problem = (
-                    f"RAPL's {self.folder.name} jumped by {step_uj / 1e6:,.0f} J, which no CPU can."
-                )
+                self.problem = f"RAPL's {self.name} jumped by {step_uj / 1e6:,.0f} J, which no CPU can."
                 self.lost_wrap = True
             self.total_uj += step_uj
         self.last_uj, self._last_s, self._misses = now_uj, now_s, 0
 
     def why_unread(self) -> str | None:
         is_silent = self.last_uj is None and self._misses
-        return self.problem or (f"RAPL's {self.folder.name} doesn't answer." if is_silent else None)
+        return self.problem or (f"RAPL's {self.name} doesn't answer." if is_silent else None)
 
     def _range_uj(self) -> int:
         try:
@@ -60,13 +58,13 @@ class _Zone:
         except (OSError, ValueError):
             range_uj = 0
         if range_uj < (self.last_uj or 0):
-            self.problem = f"RAPL's {self.folder.name} wrapped, and its max_energy_range_uj is unreadable."
+            self.problem = f"RAPL's {self.name} wrapped, and its max_energy_range_uj is unreadable."
             self.lost_wrap = True
         return range_uj
 
 
 class _Package:
-    """Linux gives each die a zone. Intel's dies count separately; AMD's all show the package's counter."""
+    """One CPU package's dies. Intel's count separately, while AMD's all show the package's counter."""
 
     def __init__(self, dies: list[_Zone]) -> None:
         self.dies = dies
@@ -89,7 +87,7 @@ class _Package:
 
 
 class Rapl:
-    """Poll it more often than its counters wrap, which can be within minutes."""
+    """A host's RAPL counters. They can wrap within minutes, so they must be polled more often than that."""
 
     def __init__(self, host_root: Path, clock: Clock | None = None) -> None:
         self._clock = clock or Clock()
@@ -106,19 +104,20 @@ class Rapl:
         self._zones = {d: [die for package in self._packages[d] for die in package.dies] for d in DOMAINS}
 
     def poll(self) -> None:
+        """Reads every counter, and adds its rise to its total."""
         now_s = self._clock.monotonic_s()
         for packages in self._packages.values():
             for package in packages:
                 package.poll(now_s)
 
     def energy_j(self, domain: Domain) -> float | None:
-        """Since the first poll."""
+        """Returns the domain's energy since the first poll, or None if it can't be read."""
         return None if self._why_unread(domain) else sum(p.total_uj for p in self._packages[domain]) / 1e6
 
     def problem(self, domain: Domain) -> str | None:
-        """Why the readings so far can't be used."""
+        """Returns why the domain's readings so far can't be used, or None."""
         zones = self._zones[domain]
-        still = [zone.folder.name for zone in zones if not zone.total_uj]
+        still = [zone.name for zone in zones if not zone.total_uj]
         is_partial = 0 < len(still) < len(zones)
         return self._why_unread(domain) or (f"RAPL's {still[0]} stood still." if is_partial else None)
 
@@ -128,11 +127,12 @@ class Rapl:
         return next(filter(None, (zone.why_unread() for zone in self._zones[domain])), None)
 
     def lost_wraps(self) -> list[str]:
+        """Returns a sentence for each counter that wrapped or jumped by an unknown amount."""
         return [str(zone.problem) for zones in self._zones.values() for zone in zones if zone.lost_wrap]
 
 
 def _zone_folders(powercap: Path) -> dict[Path, str]:
-    """Each zone once: sysfs lists it both flat and nested, and some CPUs again through MMIO."""
+    """Returns each zone's folder and name once, though sysfs lists it flat, nested and through MMIO."""
     for interface in ("intel-rapl", "intel-rapl-mmio"):
         zone = f"{interface}:*"
         patterns = (zone, f"{zone}/{zone}", f"{interface}/{zone}", f"{interface}/{zone}/{zone}")

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from benchfleet.trial.sensors.gpu import GpuInfo, GpuLost, GpuSetting, Health, Link, Totals
+from benchfleet.trial.sensors.gpu import Gpu, GpuInfo, GpuLost, GpuSetting, Health, Link, Totals
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,12 @@ class Frame:
     link: Link | None = None
 
 
-class ReplayGpu:
+class ReplayGpu(Gpu):
+    """A GPU that answers from frames. With `loop_s` they repeat, and its counter keeps rising."""
+
     def __init__(
         self, info: GpuInfo, frames: Sequence[Frame], now_s: Callable[[], float], loop_s: float | None = None
     ) -> None:
-        """With `loop_s`, the recording repeats at that interval, and its counter keeps rising."""
         self.info = info
         self.settings: dict[GpuSetting, str] = {}
         self._frames, self._now_s, self._loop_s = frames, now_s, loop_s
