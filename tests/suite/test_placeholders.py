@@ -79,3 +79,9 @@ def test_a_secret_can_take_a_built_in_but_not_a_stored_value_of_its_name(name):
     assert plan(job).cases
     with pytest.raises(BadInput, match="a secret can't take a value that is stored"):
         plan(job | {"variables": {name: 2}})
+
+
+def test_braces_in_a_secret_are_refused_without_quoting_it():
+    with pytest.raises(BadInput, match=r"env\.TOKEN") as raised:
+        plan({"env": {"TOKEN": "a{hunter2}"}})
+    assert "hunter2" not in str(raised.value)

@@ -198,8 +198,10 @@ class Case:
             if isinstance(value, BatchRule) and name != "batch_size":
                 raise BadInput(f"derived.{name}: only batch_size can depend on the GPU's memory; rename it")
         values = self._dummy_values()
+        # An unknown name in a secret is refused here too, since the error further down would quote it.
+        from_the_host = values.keys() - self.values.keys()
         for name, text in self.job.env.items():
-            if self.job.is_secret(name) and self.values.keys() & names_in(text):
+            if self.job.is_secret(name) and set(names_in(text)) - from_the_host:
                 raise BadInput(
                     f"env.{name}: a secret can't take a value that is stored; set it on the worker"
                 )
