@@ -1,5 +1,5 @@
 # The machine that runs Airflow's default queue is the host `local`. It needs no entry, and allows no change
-# to its settings unless it has one. docs/suites.md has every key.
+# to its settings unless it has one. The manual's "Every key" lists the keys.
 hosts: {}
 #  lab-1: {ssh: {target: bench@lab-1}}
 #  gpu-1:

@@ -107,6 +107,7 @@ class TrialStep:
     def _step(
         self, context: Context, driver: TrialDriver, event: dict[str, Any] | None, trial: Trial
     ) -> None:
+        """Runs any step but the restore. If the trial already has a measurement, it only publishes that."""
         measurement = driver.stored()
         if measurement is None or measurement.status == "cancelled":
             if event is None:
@@ -219,37 +220,30 @@ class TrialStep:
             watcher.join()
 
     def _earlier_steps(self, context: Context) -> list[Step]:
+        """Returns the steps before the job that the DAG runs for this trial upstream of this task."""
         upstream = (getattr(task, "step", None) for task in context["task"].get_flat_relatives(upstream=True))
-        same_trial = {
-            step.name for step in upstream if isinstance(step, TrialStep) and step.config == self.config
-        }
-        return [name for name in STEPS[:3] if name in same_trial]
+        steps = {step.name for step in upstream if isinstance(step, TrialStep) and step.config == self.config}
+        return [name for name in STEPS[:3] if name in steps]
 
     def _cancellable_config(self, context: Context) -> dict[str, Any] | None:
         """Returns the config of the trial's run, or None if cancelling a campaign doesn't end this step."""
         return None if self.config or self.name == "restore" else dict(context["dag_run"].conf or {})
 
     def _trial(self, context: Context) -> Trial:
+        # A run's config only points at a planned trial, so that triggering this DAG can't run a command.
+        pointer = context["dag_run"].conf or {}
         try:
             if self.config:
                 return configured_trial(self.config, context)
-            # A run's config only points at a planned trial, so that triggering this DAG can't run a command.
-            run_config = context["dag_run"].conf or {}
-            campaign = (
-                pull_campaign(context, run_config["dag_id"], run_config["run_id"])
-                if "position" in run_config
-                else None
-            )
+            campaign = "position" in pointer and pull_campaign(context, pointer["dag_id"], pointer["run_id"])
         except BenchfleetError as error:
             raise AirflowFailException(str(error)) from None
-        if campaign is None:
+        if not campaign:
             raise AirflowFailException(
                 "this DAG runs the trials that campaigns queue; trigger a suite's DAG, or pass `trial=`"
             )
-        trial = campaign.trial(
-            context["ti"].dag_id.removeprefix(names.TRIAL_DAG_PREFIX), run_config["position"]
-        )
-        return replace(trial, rerun=int(run_config["rerun"]))
+        lane = context["ti"].dag_id.removeprefix(names.TRIAL_DAG_PREFIX)
+        return replace(campaign.trial(lane, pointer["position"]), rerun=int(pointer["rerun"]))
 
 
 def _publish(context: Context, measurement: Measurement) -> None:
