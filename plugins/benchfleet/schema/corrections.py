@@ -14,6 +14,8 @@ from benchfleet.schema.metrics import METRICS, STEP_METRICS, Metric
 
 @dataclass(frozen=True)
 class Correction:
+    """One change to how benchfleet measures."""
+
     name: str
     """It is stored, so it never changes. A later correction of the same thing gets a new entry."""
     summary: str
@@ -25,6 +27,7 @@ class Correction:
     moves_own_metrics: bool = False
 
     def moves(self, metric: Metric) -> bool:
+        """Returns whether it can change this metric's value."""
         return self.moves_own_metrics if metric.is_own else metric.name in self.metrics
 
 
@@ -98,6 +101,7 @@ def corrections_moving(metric: Metric, corrections: str | None) -> frozenset[str
 
 
 def describe_corrections(names: Collection[str]) -> str:
+    """Returns a phrase that says what these corrections changed."""
     summaries = ", and ".join(one.summary for one in CORRECTIONS if one.name in names)
     return f"benchfleet's own method ({summaries})"
 

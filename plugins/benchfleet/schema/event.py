@@ -20,7 +20,7 @@ class Report:
     throughput: float | None = None
     throughput_unit: str | None = None
     final: bool = False
-    """This throughput is the program's own figure for the whole run."""
+    """Whether the throughput is the program's own figure for the whole run."""
     loss: float | None = None
     accuracy: float | None = None
     framework_version: str | None = None
@@ -28,21 +28,22 @@ class Report:
     """Where the job's own clock for time to target starts and stops, as MLPerf's run_start and run_stop."""
     converged: bool | None = None
     monotonic_s: float | None = None
+    """When it happened, on the host's monotonic clock."""
     time: float | None = None
-    """Unix seconds."""
+    """When it happened, in Unix seconds."""
     tokens: float | None = None
-    """Since the report before, without padding. Like the next three, for all the job's GPUs together."""
+    """Tokens since the report before, without padding. This and the next three are of all the job's GPUs."""
     tokens_per_s: float | None = None
     step_time_s: float | None = None
-    """Of one update of the weights, or the mean since the report before."""
+    """The time of one update of the weights, or the mean since the report before."""
     flops_per_step: float | None = None
-    """What the model needs, without work that is recomputed."""
+    """The FLOPs that the model needs for a step, without work that is recomputed."""
     compute_precision: ComputePrecision | None = None
-    """Of the matrix products, which sets the peak that MFU is a share of. By default the job's label."""
+    """The precision of the matrix products, which sets the peak for MFU. By default the job's label."""
     peak_flops_per_s: float | None = None
-    """Of one GPU, for a card whose peak benchfleet doesn't know."""
+    """The peak of one GPU, for a card whose peak benchfleet doesn't know."""
     metrics: dict[str, float] | None = None
-    """The job's own, by name."""
+    """The job's own metrics, by name."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from benchfleet.errors import BadInput, suggest
 Better = Literal["lower", "higher"]
 
 OWN_PREFIX = "metrics."
-"""Before the name of a job's own metric, wherever that name could be taken for a column's."""
+"""What goes before the name of a job's own metric, wherever that name could be taken for a column's."""
 MOST_OWN_METRICS = 100
 LARGEST_OWN_VALUE = 1e100  # The statistics square these values, which must not overflow.
 NAME_RULE = "a metric's name has up to 64 letters, digits and any of _ . / - and starts with a letter"
@@ -23,48 +23,54 @@ _OWN_NAME = re.compile(r"(?!metrics\.)[A-Za-z][A-Za-z0-9_./-]{0,63}")
 
 @dataclass(frozen=True)
 class Metric:
+    """A quantity that trials are compared on: a column of `results`, a share, or a job's own metric."""
+
     name: str
     label: str
     unit: str | None
     better: Better | None = None
-    """None where neither way is better, as for a count of samples."""
+    """Which way is better, or None where neither is, as for a count of samples."""
     can_be_zero: bool = False
-    """Or negative. For any other metric, such a value is no measurement."""
+    """Whether it can be 0 or negative. For any other metric, such a value is no measurement."""
     is_own: bool = False
-    """The job prints it, under the name in `label`."""
+    """Whether the job prints it, under the name in `label`."""
     scale: float | None = None
-    """Set for a history with values of 0 or less, which has differences and no ratios: their usual size."""
+    """The usual size of the values, in a history that has some of 0 or less and so can't use ratios."""
     negligible: float = 0
     """A difference up to this size counts as none. Near zero, a percentage alone would make much of it."""
     is_cached: bool = False
-    """A cold cache multiplies it in a night's first trial, so one or two trials prove nothing."""
+    """Whether a cold cache multiplies it in a night's first trial, so one or two trials prove nothing."""
 
     @property
     def column(self) -> str:
-        """Its name in a frame of trials."""
+        """The metric's name in a frame of trials."""
         return OWN_PREFIX + self.label if self.is_own else self.name
 
     @property
     def is_temperature(self) -> bool:
+        """Whether it is in °C, where a ratio means nothing."""
         return self.unit == "°C"
 
     @property
     def is_share(self) -> bool:
+        """Whether it is one of SHARES, which are of many trials and not of one."""
         return self.name in SHARES
 
     @property
     def worse_sign(self) -> int:
+        """The sign of a change for the worse."""
         return -1 if self.better == "higher" else 1
 
     def is_worse(self, change: float) -> bool:
+        """Returns whether the change is for the worse."""
         return self.worse_sign * change > 0
 
     def opposing(self, change: float) -> Metric:
-        """To a gate, a metric with no direction gets worse whichever way it moves."""
+        """Returns the metric, or if it has no direction, one to which this change is for the worse."""
         return self if self.better else replace(self, better="higher" if change < 0 else "lower")
 
     def worse_by_pct(self, change: float, baseline: float) -> float:
-        """What a gate holds against its threshold. From a baseline of 0, any change is past it."""
+        """Returns how much worse the change is, in percent of the baseline: infinite from a baseline of 0."""
         if abs(change) <= self.negligible:
             return 0.0
         if not baseline:
@@ -144,7 +150,7 @@ METRICS = _by_name(
     Metric("cost_per_million_tokens_usd", "Cost per million tokens", "USD", "lower"),
     Metric("padding_pct", "Padding", "%", can_be_zero=True),
 )
-"""Each is a column of `results`."""
+"""The built-in metrics, by name. Each is a column of `results`, and a field of `Result`."""
 
 STEP_METRICS = (
     "steps",
@@ -163,7 +169,7 @@ STEP_METRICS = (
     "gpu_allocated_peak_bytes",
     "gpu_allocated_growth_bytes_per_step",
 )
-"""What the probe sees. MFU and the energies per step and token follow from them."""
+"""The metrics that the probe gives. MFU and the energies per step and token follow from them."""
 
 SHARES = _by_name(
     Metric("failed_pct", "Failed trials", "%", "lower", can_be_zero=True),
@@ -177,7 +183,7 @@ SHARES = _by_name(
 ALWAYS_ANALYSED = _by_name(
     *(metric for metric in METRICS.values() if metric.better and not metric.can_be_zero)
 )
-"""Those that every analysis reads. The others are read when they are asked for or declared."""
+"""The metrics that every analysis reads. The others are read when they are asked for or declared."""
 
 SPEED_AND_ENERGY = ("duration_s", "throughput", "gpu_energy_j", "cpu_energy_j", "dram_energy_j")
 
@@ -185,53 +191,58 @@ WHOLE_RUN_METRICS = frozenset(
     {"duration_s", "samples", "steps", "cost_usd", "co2_g", "gpu_power_mean_w", "gpu_util_mean_pct"}
     | {"gpu_energy_j", "gpu_energy_integrated_j", "gpu_energy_net_j", "cpu_energy_j", "dram_energy_j"}
 )
-"""Not judged in a trial that was stopped when measured, since its length was our choice."""
+"""The metrics that are not judged in a trial that the probe stopped, since its length was our choice."""
 PER_STEP_METRICS = {
     "duration_s": "step_time_p50_s",
     "gpu_energy_j": "gpu_energy_per_step_j",
     "cost_usd": "cost_per_step_usd",
 }
-"""What such a trial is judged on in their place."""
+"""What a trial that the probe stopped is judged on, in place of each metric of the whole run."""
 
 
 def is_own_name(name: str) -> bool:
+    """Returns whether a job can give its own metric this name."""
     return _OWN_NAME.fullmatch(name) is not None
 
 
 def own_metric(name: str) -> Metric:
-    """Its unit and direction are in its trials. A column of the same name keeps that name."""
+    """Returns a job's own metric, without a unit or direction. It has a prefix if its name is taken."""
     is_taken = name in METRICS or name in SHARES
     return Metric(OWN_PREFIX + name if is_taken else name, name, None, can_be_zero=True, is_own=True)
 
 
 def metric_named(name: str) -> Metric:
+    """Returns the built-in metric of this name, or else a job's own."""
     return METRICS.get(name) or SHARES.get(name) or own_metric(name.removeprefix(OWN_PREFIX))
 
 
 def value_in_summary(summary: Mapping[str, Any], name: str) -> float | None:
-    """From a measurement's summary. A column with no value gives way to the job's own metric of that name."""
+    """Returns a metric's usable value in a measurement's summary, or None.
+
+    A column with no value gives way to the job's own metric of that name.
+    """
     metric = metric_named(name)
     if name in WHOLE_RUN_METRICS and summary.get("stopped_when_measured"):
         return None
     value: float | None = None if metric.is_own else summary.get(name)
     if value is None:
-        own: dict[str, float | None] = summary.get("metrics", {})
-        return own.get(name.removeprefix(OWN_PREFIX))
+        own_metrics: dict[str, float | None] = summary.get("metrics", {})
+        return own_metrics.get(name.removeprefix(OWN_PREFIX))
     return value if metric.can_be_zero or value > 0 else None
 
 
 def own_names(columns: Iterable[str]) -> list[str]:
-    """Of the jobs' own metrics among the columns of a frame of trials."""
+    """Returns the names of the jobs' own metrics among the columns of a frame of trials."""
     names = (column.removeprefix(OWN_PREFIX) for column in columns if column.startswith(OWN_PREFIX))
     return list(filter(is_own_name, names))
 
 
 def judged_metrics(names: Iterable[str], own: Collection[str] = ()) -> list[Metric]:
-    """For names that a user gave. `own` has the names of the jobs' own metrics."""
+    """Returns the metrics that a user named. Raises BadInput unless each is built in or in `own`."""
     metrics = list(dict.fromkeys(map(metric_named, names)))
     for metric in metrics:
         if metric.is_share or (metric.is_own and metric.label not in own):
-            known = [*METRICS, *(own_metric(name).name for name in own)]
-            hint = suggest(metric.name, known)
+            choices = [*METRICS, *(own_metric(name).name for name in own)]
+            hint = suggest(metric.name, choices)
             raise BadInput(f"{metric.name!r} is not a metric that can be judged; {hint}")
     return metrics

@@ -45,21 +45,23 @@ class PartOfTrial(FileNotFoundError):
 
 
 def node_folder(rank: int) -> str:
-    """What the names of a node's files start with, in the folder of a trial that spans nodes."""
+    """Returns the prefix of a node's files in a trial's folder. Rank 0's files have none."""
     return f"{NODES_FOLDER}/{rank}/" if rank else ""
 
 
 def encode(document: Measurement | Record) -> bytes:
-    """The last key is a checksum of the others, so that a file can be checked with nothing beside it."""
+    """Returns a file's bytes. The last key is a checksum of the others, so the file can be checked alone."""
     content = document.model_dump(mode="json")
     return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode()
 
 
 def decode(data: bytes, uri: str) -> Measurement:
+    """Returns the measurement in a file's bytes. Raises DamagedFile or NewerFormat, naming `uri`."""
     return decode_as(Measurement, data, uri)
 
 
 def decode_as(kind: type[Checked], data: bytes, uri: str) -> Checked:
+    """Returns the measurement or record in a file's bytes. Raises as `decode` does."""
     try:
         content = json.loads(data)
         check_version(content["format_version"], uri)
@@ -71,6 +73,7 @@ def decode_as(kind: type[Checked], data: bytes, uri: str) -> Checked:
 
 
 def check_version(version: int, uri: str) -> None:
+    """Raises NewerFormat if the file's format is later than this version can read."""
     if version > FORMAT_VERSION:
         raise NewerFormat(
             f"{uri} has format version {version}, and this benchfleet reads up to {FORMAT_VERSION}; "
@@ -79,6 +82,7 @@ def check_version(version: int, uri: str) -> None:
 
 
 def reference(measurement: Measurement) -> MeasurementRef:
+    """Returns what XCom carries in place of a stored measurement."""
     return MeasurementRef(
         summary=measurement.model_dump(mode="json", exclude=_GROWS_WITH_THE_JOB),
         uri=f"{measurement.raw_uri}/{MEASUREMENT_FILE}",
@@ -86,7 +90,14 @@ def reference(measurement: Measurement) -> MeasurementRef:
     )
 
 
+def from_summary(ref: MeasurementRef) -> Measurement:
+    """Returns the measurement in a reference, which lacks its phases, epochs, environment and files."""
+    check_version(ref.summary["format_version"], ref.uri)
+    return Measurement.model_validate(ref.summary)
+
+
 def sha256_of(path: Path) -> str:
+    """Returns a file's checksum, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb") as file:  # Python 3.9 has no `hashlib.file_digest`.
         while block := file.read(2**20):
@@ -109,8 +120,3 @@ def upgraded_finding(finding: Finding) -> Finding:
 
 def _checksum(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def from_summary(ref: MeasurementRef) -> Measurement:
-    check_version(ref.summary["format_version"], ref.uri)
-    return Measurement.model_validate(ref.summary)

@@ -16,6 +16,8 @@ ProcessOwner = Literal["job", "stranger", "unknown"]
 
 
 class IdleReading(BaseModel):
+    """A GPU's temperature and power at rest."""
+
     temp_c: float | None
     power_w: float | None
 
@@ -69,7 +71,7 @@ class GpuRecord(BaseModel):
     best_link: tuple[int, int] | None = None
 
     def steady_setting(self, name: str) -> str | None:
-        """None unless the job ended with what it began with."""
+        """Returns a setting's value, or None unless the job ended with the value that it began with."""
         value = self.start_settings.get(name)
         return value if self.end_settings.get(name, value) == value else None
 
@@ -106,6 +108,8 @@ class MemoryReading(NamedTuple):
 
 
 class Record(BaseModel):
+    """What a host saw of one run of a job, besides its samples and events."""
+
     format_version: int = FORMAT_VERSION
     described: Measurement
     """The trial, its environment, how its job ended, and the findings that need no figure."""
@@ -145,7 +149,7 @@ class Record(BaseModel):
 
     @property
     def meters(self) -> list[GpuRecord]:
-        """The cards whose energies add up to the job's: not those that another of them reads for."""
+        """The cards whose energies add up to the job's: all but those that another one reads for."""
         uuids = {card.uuid for card in self.gpus}
         return [card for card in self.gpus if card.metered_by not in uuids]
 
@@ -154,7 +158,7 @@ class Record(BaseModel):
         return 0.0 if at_s is None else min(max(at_s - self.started_s, 0.0), self.duration_s)
 
     def is_shared(self, card: GpuRecord) -> bool:
-        """Whether its power sensor also counts hardware that the job wasn't given."""
+        """Returns whether the card's power sensor also counts hardware that the job wasn't given."""
         meter = card.metered_by or card.uuid
         given = [other for other in self.gpus if meter in (other.uuid, other.metered_by)]
         needed = max(other.gpus_on_meter for other in given)

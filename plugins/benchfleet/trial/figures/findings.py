@@ -86,8 +86,8 @@ def make_finding(code: str, evidence: str) -> Finding:
 
 def without_figures(trial: Measurement, error: Exception) -> Measurement:
     """Returns the trial with NULL figures, and a finding that blames this error on benchfleet's formulas."""
-    no_figures = dict.fromkeys([*METRICS, "converged"]) | {"phases": [], "epochs": [], "gpus": []}
-    blank = trial.model_copy(update=no_figures, deep=True)
+    blank = trial.model_copy(update=dict.fromkeys([*METRICS, "converged"]), deep=True)
+    blank.phases, blank.epochs, blank.gpus = [], [], []
     blank.metrics, blank.unmeasured = dict.fromkeys(trial.metrics), {}
     blank.findings.append(make_finding(FORMULA_FAILED, _formula_evidence(error)))
     blank.explain_nulls("A formula of benchfleet's own failed.")
