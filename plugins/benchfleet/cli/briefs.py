@@ -122,6 +122,7 @@ def bisected_commit(row: Any) -> Brief:
 
 
 def _two_sides(row: Any, interval_title: str, **more_cells: Any) -> Brief:
+    change: str | None
     if row.metric in SHARES:
         change, bounds = move_in_words(row.metric, row.mean - row.baseline_mean), []
     elif row.ratio is not None:

@@ -221,7 +221,7 @@ def read_steps(raw: RawFiles) -> TrialSteps:
 def _checked_lines(raw: RawFiles, name: str, sha256: str) -> Iterator[str]:
     """Yields a file's lines if its checksum is right. A cut file would look like a shorter run's."""
     with raw.open(name) as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:  # type: ignore[arg-type]
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:  # type: ignore[call-overload]
             raise ValueError("it is damaged, as its checksum differs")
         file.seek(0)
         yield from (line.decode() for line in file)

@@ -1,6 +1,7 @@
 """What `ab` and `bisect` print and how they exit, with the list in place of Airflow."""
 
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -48,6 +49,17 @@ def test_ab_exits_0_only_when_it_passes(benchfleet, other, more, code, outcome):
     vary = f"rev={benchfleet.commits[0]},{benchfleet.commits[other]}"
     exit_code, printed, _ = benchfleet("ab", "nightly", "--vary", vary, "--format", "json", *more)
     assert (exit_code, [row["outcome"] for row in json.loads(printed)]) == (code, [outcome])
+
+
+def test_a_terminal_shows_the_few_cells_that_answer(benchfleet):
+    vary = f"rev={benchfleet.commits[0]},{benchfleet.commits[2]}"
+    printed = benchfleet("ab", "nightly", "--vary", vary)[1]
+    header, *_, row = (" ".join(line.split()) for line in printed.splitlines())
+    assert header == "metric baseline mean unit change bounds, 95% each pairs outcome"
+    assert re.fullmatch(r"duration_s \S+ 1[01]\S+ s \+(9|10)\.\d% \S+ to \S+ \d+ worse", row)
+    assert max(map(len, printed.splitlines())) <= 100
+    printed = benchfleet("bisect", "nightly", "--resource", "code", "--good", "main~3", "--bad", "main~1")[1]
+    assert re.fullmatch(rf"{benchfleet.commits[2][:12]} +9\d\.\d% +\d+", printed.splitlines()[2])
 
 
 def test_a_failing_ab_still_prints_its_comment(benchfleet):
