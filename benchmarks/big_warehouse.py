@@ -27,7 +27,7 @@ from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
-from benchfleet.store.warehouse.rows import CASE_COLUMNS
+from benchfleet.store.warehouse.summaries import CASE_COLUMNS
 from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import case_id
 from benchmarks.simulation import FIRST_NIGHT, NIGHT_NOISE, NIGHTS, SLOW_FACTOR, SLOW_SHARE, TRIAL_NOISE
@@ -182,7 +182,7 @@ def _details(trials: pd.DataFrame) -> dict[sa.Table, pd.DataFrame]:
 def _statistics(trials: pd.DataFrame) -> pd.DataFrame:
     """What loading would compute, for a whole night at once."""
     verdicts = trials["verdict"].to_numpy().reshape(REPETITIONS, -1)
-    rows = trials[list(CASE_COLUMNS)].head(verdicts.shape[1])
+    rows = trials[[name for name in CASE_COLUMNS if name in trials]].head(verdicts.shape[1])
 
     def trusted(metric: str) -> pd.DataFrame:
         return pd.DataFrame(trials[metric].to_numpy().reshape(verdicts.shape).T).where(

@@ -1,7 +1,7 @@
 """Ending a campaign: a measurement for each of its trials, and its outcome."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 
@@ -15,6 +15,7 @@ from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.measurement import Measurement, MeasurementRef
 from benchfleet.schema.outcome import HostProgress, Outcome, Stop
 from benchfleet.settings import Settings
+from benchfleet.stats.nights import is_usable
 from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.trial.host.state import HostLock
@@ -26,7 +27,7 @@ NO_MEASUREMENT = "The trial's tasks ended without a measurement. Their logs in A
 
 @contextmanager
 def between_trials(settings: Settings, waits_for_lane: str = "") -> Iterator[None]:
-    """Validating and loading would disturb a trial on the same machine, so they take their turn on it.
+    """Holds this machine's lock, so that validating and loading don't disturb a trial that runs on it.
 
     Raises if the machine is kept by a lane whose name doesn't end in `waits_for_lane`.
     """
@@ -43,13 +44,14 @@ def between_trials(settings: Settings, waits_for_lane: str = "") -> Iterator[Non
 def gather_all(
     store: Store, campaign: Campaign, progress: Mapping[str, HostProgress], refs: Refs
 ) -> list[Measurement]:
+    """Returns a measurement for every planned trial. One that never ran gets a stand-in that says why."""
     write_campaign(store, campaign)
     measurements = []
     for lane in campaign.lanes:
-        known = progress.get(lane, HostProgress())
-        for trial in needed_trials(campaign, lane, known):
-            ended = trial.position < known.next_position and trial.position not in known.waiting_for
-            why_not_run = NO_MEASUREMENT if ended else known.ended_early or CANCELLED
+        of_lane = progress.get(lane, HostProgress())
+        for trial in needed_trials(campaign, lane, of_lane):
+            ended = trial.position < of_lane.next_position and trial.position not in of_lane.waiting_for
+            why_not_run = NO_MEASUREMENT if ended else of_lane.ended_early or CANCELLED
             measurements.append(gather_measurement(store, trial, refs(trial), why_not_run))
     return measurements
 
@@ -57,7 +59,7 @@ def gather_all(
 def judge_finished_trials(
     ingest: Ingest, trials: Sequence[Trial], refs: Refs, with_peers: bool = False
 ) -> list[Measurement]:
-    """Trials of a campaign that goes on, which have ended, with their verdicts.
+    """Returns these ended trials of a running campaign, with their verdicts.
 
     `with_peers` adds the loaded trials whose verdicts depend on these, or that these depend on.
     """
@@ -70,6 +72,7 @@ def judge_finished_trials(
 
 
 def opening_outcome(campaign: Campaign) -> Outcome:
+    """Returns the outcome of a campaign that has not finished: only what its plan says."""
     return Outcome(
         campaign_id=campaign.id,
         suite=campaign.suite.name,
@@ -89,12 +92,13 @@ def closing_outcome(
     validated: Sequence[Measurement],
     now: datetime,
 ) -> Outcome:
+    """Stores and returns how the campaign ended: its counts, any failure, and an experiment's answer."""
     outcome = opening_outcome(campaign)
     outcome.finished_at, outcome.planned_trials = now, len(validated)
     outcome.stops = [
-        _reviewed(stop, validated) for known in progress.values() for stop in known.stops.values()
+        _reviewed(stop, validated) for of_lane in progress.values() for stop in of_lane.stops.values()
     ]
-    outcome.usable_trials = sum(trial.verdict != "rejected" for trial in validated)
+    outcome.usable_trials = count_usable(validated)
     if campaign.experiment:  # Its answer says what came of the trials that failed.
         [lane] = campaign.lanes
         outcome.answer = answer(campaign, progress.get(lane, HostProgress()), validated)
@@ -105,22 +109,28 @@ def closing_outcome(
     expected = [trial for trial in validated if trial.host not in drained]
     if cancelled := Counter(trial.status_reason for trial in expected if trial.status == "cancelled"):
         outcome.unfinished = " ".join(f"{count} cancelled: {why}" for why, count in cancelled.most_common(3))
-    if not expected or 100 * outcome.usable_trials < campaign.suite.min_usable_pct * len(expected):
+    # A suspect trial is left out of the means, but its job ran, so it doesn't fail the campaign.
+    rejected = [trial for trial in validated if trial.verdict == "rejected"]
+    if not expected or 100 * (len(validated) - len(rejected)) < campaign.suite.min_usable_pct * len(expected):
         causes = Counter(
             next(f"{f.code} ({f.evidence})" for f in trial.findings if f.verdict == "rejected")
-            for trial in validated
-            if trial.verdict == "rejected"
+            for trial in rejected
         )
         outcome.problem = (
-            f"Only {outcome.usable_trials} of {len(validated)} trials are usable, and the suite needs "
-            f"{campaign.suite.min_usable_pct:g}%. "
+            f"Only {outcome.usable_trials} of {len(validated)} trials are usable. {len(rejected)} were "
+            f"rejected, and the suite needs {campaign.suite.min_usable_pct:g}% that are not. "
         ) + "; ".join(f"{count} × {cause}" for cause, count in causes.most_common(3))
     write_outcome(store, outcome)
     return outcome
 
 
+def count_usable(validated: Iterable[Measurement]) -> int:
+    """Returns a campaign's `usable_trials`: those that succeeded and are trusted."""
+    return sum(is_usable(trial.status, trial.verdict) for trial in validated)
+
+
 def _reviewed(stop: Stop, validated: Sequence[Measurement]) -> Stop:
-    """The stop was decided between trials, before the expectations had their say."""
+    """Returns the stop, with a caveat if trials that it counted were later found not to be trusted."""
     counted = (t for t in validated if (t.case_id, t.host, t.set_aside) == (stop.case_id, stop.host, None))
     untrusted = sum(t.verdict != "trusted" and (t.repetition or 0) <= stop.repetitions for t in counted)
     caveat = f" {untrusted} of its trials are not trusted, so the trusted ones may be less precise."

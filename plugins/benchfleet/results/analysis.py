@@ -9,12 +9,11 @@ import pandas as pd
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import about_changes, about_sick_hosts, about_withdrawn
 from benchfleet.results.selection import Selection
-from benchfleet.schema.metrics import ALWAYS_ANALYSED, PER_STEP_METRICS, SPEED_AND_ENERGY
 from benchfleet.stats.groups import distinct_rows
 from benchfleet.stats.history.changes import Change, not_yet_alerted
 from benchfleet.stats.history.marks import Mark, Marks
-from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost
-from benchfleet.stats.trials import COLUMNS, ONLY_TO_COMPARE
+from benchfleet.stats.history.sick_hosts import SickHost
+from benchfleet.stats.trials import HISTORY_COLUMNS
 from benchfleet.store.decisions import Kind, MarkedChanges, decide, read_marks, synchronise
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
@@ -22,14 +21,6 @@ from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import insert
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.suite.base import case_name
-
-# A long history is most of the analysis's memory.
-_UNUSED = {*ONLY_TO_COMPARE, *ALWAYS_ANALYSED} - {
-    *SPEED_AND_ENERGY,
-    *map(PER_STEP_METRICS.get, SPEED_AND_ENERGY),
-    *SYMPTOMS,
-}
-_COLUMNS = [name for name in COLUMNS if name not in _UNUSED]
 
 
 def analyse(
@@ -39,10 +30,15 @@ def analyse(
     suite: str | None = None,
     airflow_url: str = "",
 ) -> list[str]:
-    """Analyses one suite, or everything. Returns the messages; without `tell`, they stay untold."""
+    """Stores the changes and sick hosts of one suite, or of all, and returns the alerts about what is new.
+
+    `tell` sends an alert. Without it, the alerts are not sent, and stay new for the next analysis.
+    """
     with warehouse.analysing():
         synchronise(warehouse, store)
-        selection = Selection(warehouse, store, Filter({} if suite is None else {"suite": [suite]}), _COLUMNS)
+        selection = Selection(
+            warehouse, store, Filter({} if suite is None else {"suite": [suite]}), HISTORY_COLUMNS
+        )
         changes, sick, names = list[Change](), list[SickHost](), dict[str, str]()
         for part in selection.parts():
             # To a filter, a suite that is called `none` also stands for the trials that have no suite.
@@ -61,6 +57,7 @@ def analyse(
 
 
 def _case_names(trials: pd.DataFrame) -> dict[str, str]:
+    """Returns each case's name in words, by its id."""
     cases = distinct_rows(trials, ["case_id", "suite", "job", "parameters"])[1]
     return {case_id: case_name(*rest) for case_id, *rest in cases}
 
@@ -87,6 +84,7 @@ def _news(
     names: dict[str, str],
     airflow_url: str,
 ) -> list[tuple[Kind, str, list[Mark]]]:
+    """Returns each alert that is due: the kind of decision that records it, its text, and its changes."""
     news: list[tuple[Kind, str, list[Mark]]] = []
     told_changes, told_sick = (
         _still_told(warehouse, "told_changes"),
@@ -109,17 +107,19 @@ def _news(
 
 
 def _still_told(warehouse: Warehouse, kind: Kind) -> list[Mark]:
-    """A withdrawn alert must not silence a real change that follows it."""
+    """Returns what people were told and that wasn't withdrawn, which must not silence a later change."""
     withdrawn = set(read_marks(warehouse, "withdrawn"))
     return [mark for mark in read_marks(warehouse, kind) if mark not in withdrawn]
 
 
 def _vanished_alerts(
-    told: Sequence[Mark], found: Sequence[Change | SickHost], names: dict[str, str]
+    told: Sequence[Mark], current: Sequence[Change | SickHost], names: dict[str, str]
 ) -> list[tuple[str, Mark]]:
-    """The provisional marks of the analysed cases that nothing matches any more, with their cases' names."""
+    """Returns the analysed cases' provisional alerts that nothing matches now, with their cases' names."""
     return [
         (names[mark.case_id], mark)
         for mark in dict.fromkeys(told)
-        if mark.provisional and mark.case_id in names and not any(row.identity.matches(mark) for row in found)
+        if mark.provisional
+        and mark.case_id in names
+        and not any(row.identity.matches(mark) for row in current)
     ]

@@ -4,5 +4,5 @@ from urllib.parse import urlencode
 
 
 def page_url(airflow_url: str, path: str, **query: str) -> str:
-    """Relative to Airflow's address, where it hasn't been told that."""
+    """Returns a page's address. It starts with a slash where Airflow hasn't been told its own."""
     return f"{airflow_url.rstrip('/')}/benchfleet/{path}" + (f"?{urlencode(query)}" if query else "")

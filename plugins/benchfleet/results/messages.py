@@ -14,32 +14,33 @@ from benchfleet.stats.history.marks import Mark
 from benchfleet.stats.history.sick_hosts import SickHost
 from benchfleet.suite.base import case_name
 
-# MERGED messages:
-# Changes and sick hosts in plain words.
-
 # Chat services cut or refuse a long message.
 MOST_LINES = 20
 
 
 def machine_name(host: str, node: str | None) -> str:
+    """Returns a host's name, with its node's if it is a pool."""
     return f"{node} of {host}" if node else host
 
 
 def on_machine(host: str | None, node: str | None) -> str:
+    """Returns ` on HOST` to add to a sentence, or nothing for a trial with no host."""
     return f" on {machine_name(host, node)}" if host else ""
 
 
 def about_changes(changes: Sequence[Change], airflow_url: str = "") -> str:
-    """Each cause is told by one of its cases. Those for the worse come first, and the largest first."""
+    """Returns the alert about new changes, with one case for each cause, and the largest regression first."""
     lines = []
     for cause in causes(changes):
         lead = cause.lead
         largest = step_in_words(max(cause.by_metric()[lead.metric], key=size_of))
         others = f" In all, {cause.cases:,} cases moved, by up to {largest}." * (cause.cases > 1)
-        own = [row for row in cause.changes if row.history_id == lead.history_id and row is not lead]
+        other_metrics = [
+            row for row in cause.changes if row.history_id == lead.history_id and row is not lead
+        ]
         lines += [
             change_in_words(lead, others + _where_to_ask_why(lead, airflow_url)),
-            *map(change_in_words, own),
+            *map(change_in_words, other_metrics),
         ]
     return listed("New changes", lines, "see `benchfleet changes`")
 
@@ -53,7 +54,7 @@ def _where_to_ask_why(change: Change, airflow_url: str) -> str:
 
 
 def about_sick_hosts(sick: Sequence[SickHost]) -> str:
-    """Each host's largest sign comes before any host's second."""
+    """Returns the alert about newly sick hosts. Each host's largest sign comes before any host's second."""
     ordered = sorted(sick, key=lambda row: -abs(row.change_pct))
     largest = {(row.host, row.node): row for row in reversed(ordered)}
     ordered.sort(key=lambda row: row is not largest[row.host, row.node])
@@ -61,7 +62,7 @@ def about_sick_hosts(sick: Sequence[SickHost]) -> str:
 
 
 def about_withdrawn(marks: Sequence[tuple[str, Mark]]) -> str:
-    """Each mark comes with its case's name."""
+    """Returns the notice that provisional alerts have gone away. Each mark comes with its case's name."""
     lines = [
         f"{name}{on_machine(mark.host, mark.node)}: {mark.metric} "
         f"from {mark.first_at:%Y-%m-%d}. [{mark.change_id}]"
@@ -71,26 +72,30 @@ def about_withdrawn(marks: Sequence[tuple[str, Mark]]) -> str:
 
 
 def listed(title: str, lines: Sequence[str], where_the_rest_is: str) -> str:
+    """Returns a title and its lines as a list, cut to `MOST_LINES` with a note of where the rest is."""
     rest = [f"and {len(lines) - MOST_LINES:,} more: {where_the_rest_is}"] if len(lines) > MOST_LINES else []
     return "\n- ".join([f"{title}:", *lines[:MOST_LINES], *rest])
 
 
 def move_in_words(metric: str, change_pct: float) -> str:
+    """Returns a signed percentage, or percentage points for a share of trials."""
     return f"{change_pct:+.1f}{' points' if metric in SHARES else '%'}"
 
 
 def step_in_words(row: Any) -> str:
-    """For a change or a sick host, or its row: the percentage, or the difference where there is none."""
+    """Returns the size of a change or a sign of sickness: its percentage, or else its difference."""
     if row.change_pct is None:
         return " ".join(filter(None, [f"{row.difference:+.4g}", row.unit]))
     return move_in_words(row.metric, row.change_pct)
 
 
 def peers_in_words(metric: str, change_pct: float | None) -> str:
+    """Returns a clause on how far a sick host's peers moved, or nothing if it has none."""
     return "" if change_pct is None else f", while its peers moved {move_in_words(metric, change_pct)}"
 
 
 def change_in_words(change: Change, advice: str = "") -> str:
+    """Returns a change as one line of an alert or a gate, ending in `advice` and its id."""
     if change.scope == "fleet":
         where = (
             f" on the fleet ({change.peers_moved + 1} of {change.peers + 1} hosts; figures of {change.host})"
@@ -109,6 +114,7 @@ def change_in_words(change: Change, advice: str = "") -> str:
 
 
 def sick_in_words(sick: SickHost) -> str:
+    """Returns a sign of sickness as one line of an alert or a gate, ending in its id."""
     cards = f" ({sick.gpu_uuids})" if sick.gpu_uuids else ""
     return (
         f"{machine_name(sick.host, sick.node)}{cards} is {sick.symptom} since {sick.first_at:%Y-%m-%d} in "
@@ -117,9 +123,6 @@ def sick_in_words(sick: SickHost) -> str:
         f"{peers_in_words(sick.metric, sick.peers_change_pct)}. [{sick.mark.change_id}]"
     )
 
-
-# MERGED markdown:
-# An A/B's answer as a comment on a pull request.
 
 # GitHub refuses a comment of over 65,536 characters.
 _MOST_ROWS = 50
@@ -133,7 +136,7 @@ _TITLES = {
 
 
 def ab_comment(answer: Answer, rows: Sequence[Comparison]) -> str:
-    """The rows that keep it from passing come first."""
+    """Returns an A/B's answer as Markdown. The rows that keep it from passing come first."""
     ordered = sorted(rows, key=lambda row: (row.outcome != "worse", row.outcome != "not enough data"))
     lines = [
         f"### benchfleet: {_TITLES.get(answer.outcome, 'Failed: it is worse')}",

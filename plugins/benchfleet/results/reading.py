@@ -30,9 +30,8 @@ def read_results(
     Warm-ups, experiments' trials and excluded ones are left out, unless `set_aside_too`.
     """
     trials = schema.trials
-    selected = [trials.c[name] if set_aside_too else schema.as_judged(name) for name in columns]
     with warehouse.reading() as connection:
-        query = sa.select(*selected).where(*wanted.conditions(connection))
+        query = sa.select(*(trials.c[name] for name in columns)).where(*wanted.conditions(connection))
         return read_frame(connection, query if set_aside_too else query.where(trials.c.set_aside.is_(None)))
 
 
@@ -50,8 +49,8 @@ def with_metrics(
     `wanted` must match all of the trials.
     """
     if columns := [metric.name for metric in metrics if not metric.is_own and metric.name not in trials]:
-        more = read_results(warehouse, wanted, ["trial_id", *columns])
-        trials = trials.join(more.set_index("trial_id"), on="trial_id")
+        more = read_results(warehouse, wanted, ["trial_id", *columns]).set_index("trial_id")
+        trials = pd.concat([trials, more.reindex(trials["trial_id"]).set_axis(trials.index)], axis=1)
     # `trial_metrics` has rows for the jobs' own metrics, and for the columns that a suite declared.
     names = {
         metric: metric.label if metric.is_own else metric.name

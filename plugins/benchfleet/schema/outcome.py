@@ -6,9 +6,6 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel
 
-# MERGED answer:
-# What an experiment found. It is part of `outcome.json`, and rows of `experiments` and its two tables.
-
 ExperimentKind = Literal["ab", "confirm", "bisect"]
 Conclusion = Literal[
     "passed", "worse", "crashes", "confirmed", "not_in_code", "found", "two_steps", "no_step", "undecided"
@@ -31,6 +28,8 @@ class Reading(BaseModel):
 
 
 class ExperimentRecord(BaseModel, use_attribute_docstrings=True):
+    """A row of `experiments`: what an A/B, a confirmation or a bisection found."""
+
     campaign_id: str
     """As in `results` and `campaigns`."""
     kind: ExperimentKind
@@ -58,15 +57,20 @@ class ExperimentRecord(BaseModel, use_attribute_docstrings=True):
 
 
 class Answer(ExperimentRecord):
+    """An experiment's answer with its table."""
+
     rows: list[dict[str, Any]] = []
     """Those that the command prints."""
 
     @property
     def is_success(self) -> bool:
+        """Whether the command that asked exits with 0."""
         return self.outcome in ("passed", "found", "two_steps")
 
 
 class AbRow(BaseModel, use_attribute_docstrings=True):
+    """A row of `ab_results`: one case and metric of an A/B or a confirmation."""
+
     job: str
     """The job's name."""
     parameters: str
@@ -90,6 +94,8 @@ class AbRow(BaseModel, use_attribute_docstrings=True):
 
 
 class BisectRow(BaseModel, use_attribute_docstrings=True):
+    """A row of `bisect_results`: one commit of a bisection."""
+
     commit: str
     """Each of the first parents from the good end to the bad."""
     probability: float | None
@@ -98,11 +104,9 @@ class BisectRow(BaseModel, use_attribute_docstrings=True):
     """How many ran at this commit, failed ones too."""
 
 
-# MERGED outcome:
-# How a campaign went. This is the format of `outcome.json`, and a row of `campaigns`.
-
-
 class Stop(BaseModel, use_attribute_docstrings=True):
+    """A row of `stops`: why a case that repeats until it is precise got no more trials on a host."""
+
     case_id: str
     """A case that was repeated until precise."""
     host: str
@@ -140,6 +144,8 @@ class HostProgress(BaseModel):
 
 
 class CampaignRecord(BaseModel, use_attribute_docstrings=True):
+    """A row of `campaigns`: one run of a suite."""
+
     campaign_id: str
     """As in `results`."""
     suite: str
@@ -157,7 +163,7 @@ class CampaignRecord(BaseModel, use_attribute_docstrings=True):
     planned_trials: int
     """Less those that a precise case didn't need."""
     usable_trials: int | None = None
-    """`trusted` or `suspect`."""
+    """Those that succeeded and are `trusted`, and so can join means."""
     problem: str | None = None
     """Why the campaign failed, or NULL."""
     unfinished: str | None = None
@@ -167,5 +173,7 @@ class CampaignRecord(BaseModel, use_attribute_docstrings=True):
 
 
 class Outcome(CampaignRecord):
+    """A campaign's `outcome.json`: its row, its stops and an experiment's answer."""
+
     stops: list[Stop] = []
     answer: Answer | None = None

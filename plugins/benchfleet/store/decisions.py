@@ -44,6 +44,7 @@ class MarkedChanges(BaseModel):
 
     @classmethod
     def now(cls, marks: Iterable[Mark], text: str | None) -> Self:
+        """Returns a record of these changes, dated now."""
         return cls(recorded_at=datetime.now(UTC), text=text, marks=list(marks))
 
 
@@ -72,13 +73,13 @@ def decide(warehouse: Warehouse, store: Store, kind: Kind, decided: Mapping[str,
 
 
 def read_decisions(warehouse: Warehouse, kind: Kind, model: type[Model]) -> dict[str, Model]:
-    """The decisions of a kind that have not been undone, by name."""
+    """Returns the decisions of a kind that have not been undone, by name."""
     with warehouse.reading() as connection:
         return _standing(connection, kind, model)
 
 
 def read_marks(warehouse: Warehouse, kind: Kind) -> list[Mark]:
-    """The changes that the records of a kind are about."""
+    """Returns the changes that the records of a kind are about."""
     return [
         mark for record in read_decisions(warehouse, kind, MarkedChanges).values() for mark in record.marks
     ]
@@ -129,8 +130,10 @@ def _put(
     """Stores each name's version and decision, and brings up to date the rows that follow from them."""
     if not decided:
         return
-    replaced = schema.decisions.delete().where(_COLUMNS.kind == kind, _COLUMNS.name == sa.bindparam("own"))
-    connection.execute(replaced, [{"own": name} for name in decided])
+    replaced = schema.decisions.delete().where(
+        _COLUMNS.kind == kind, _COLUMNS.name == sa.bindparam("replaced")
+    )
+    connection.execute(replaced, [{"replaced": name} for name in decided])
     rows = [
         {"kind": kind, "name": name, "version": version, "content": one and one.model_dump_json()}
         for name, (version, one) in decided.items()
@@ -160,10 +163,10 @@ def _versions(connection: sa.Connection, kind: Kind) -> dict[str, int]:
 
 
 def _latest_files(store: Store, kind: Kind) -> dict[str, tuple[int, str]]:
-    """The version and the key of each name's latest file."""
+    """Returns the version and the key of each name's latest file."""
     matches = filter(None, map(_FILE_NAME.fullmatch, store.children(f"answers/{kind}")))
-    found = sorted((int(match["version"] or 0), match["name"], match[0]) for match in matches)
-    return {name: (version, f"answers/{kind}/{file}") for version, name, file in found}
+    oldest_first = sorted((int(match["version"] or 0), match["name"], match[0]) for match in matches)
+    return {name: (version, f"answers/{kind}/{file}") for version, name, file in oldest_first}
 
 
 def _later_than(files: dict[str, tuple[int, str]], versions: dict[str, int]) -> dict[str, tuple[int, str]]:

@@ -1,4 +1,7 @@
-"""The store of raw files: a folder, or S3-compatible storage. The warehouse can be rebuilt from it."""
+"""The store of raw files: a folder, or S3-compatible storage. The warehouse can be rebuilt from it.
+
+docs/architecture.md lists the files. A trial's timelines are Parquet, with times from the job's start.
+"""
 
 import os
 import shutil
@@ -15,24 +18,18 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, SAMPLE_FILES, decode, encode
 from benchfleet.settings import Settings
 
-# MERGED raw:
-# The store of raw files: a folder, or S3-compatible storage. The warehouse can be rebuilt from it.
-#
-# campaigns/CAMPAIGN/campaign.json, outcome.json
-# campaigns/CAMPAIGN/trials/TRIAL/measurement.json, output.log, *.parquet, files/
-# imports/, answers/
-
 
 class StoreUnavailable(BenchfleetError):
     """The store can't be reached or written just now."""
 
 
 def trial_key(campaign_id: str, trial_id: str) -> str:
+    """Returns the key of a trial's folder."""
     return f"campaigns/{campaign_id}/trials/{trial_id}"
 
 
 class Store:
-    """Keys are relative paths. Reading one that isn't there raises FileNotFoundError."""
+    """Files by key, which is a relative path. Reading one that isn't there raises FileNotFoundError."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -43,23 +40,28 @@ class Store:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
+        """Returns the store that the settings name, or else the one in the home."""
         return cls(settings.store_url or str(settings.home / "raw"))
 
     def uri(self, key: str) -> str:
+        """Returns a key's full address, as `raw_uri` and messages show it."""
         return str(self._fs.unstrip_protocol(self._path(key)))
 
     def read(self, key: str) -> bytes:
+        """Returns a file's content."""
         with self._reaching():
             return bytes(self._fs.cat_file(self._path(key)))
 
     @contextmanager
     def open(self, key: str) -> Iterator[IO[bytes]]:
+        """Opens a file for reading, for one that may not fit in memory."""
         with self._reaching():
             file = self._fs.open(self._path(key), "rb")
         with file:
             yield file
 
     def write(self, key: str, content: bytes) -> None:
+        """Writes a file, which appears whole or not at all."""
         with self._reaching():
             if self._is_local:
                 write_atomically(Path(self._path(key)), content)
@@ -67,6 +69,7 @@ class Store:
                 self._fs.pipe_file(self._path(key), content)  # An object appears whole or not at all.
 
     def upload(self, source: Path, key: str) -> None:
+        """Copies a local file into the store, where it appears whole or not at all."""
         with self._reaching():
             if self._is_local:
                 with source.open("rb") as original, replacing(Path(self._path(key))) as copy:
@@ -75,20 +78,22 @@ class Store:
                 self._fs.put_file(str(source), self._path(key))
 
     def download(self, key: str, target: Path) -> None:
+        """Copies a file out of the store."""
         with self._reaching():
             self._fs.get_file(self._path(key), str(target))
 
     def delete(self, key: str) -> None:
+        """Deletes one file."""
         with self._reaching():
             self._fs.rm_file(self._path(key))
 
     def delete_folder(self, key: str) -> None:
-        """Everything under a key, if there is anything."""
+        """Deletes everything under a key, if there is anything."""
         with suppress(FileNotFoundError), self._reaching():
             self._fs.rm(self._path(key), recursive=True)
 
     def children(self, key: str) -> list[str]:
-        """The names directly under a key."""
+        """Returns the names directly under a key."""
         try:
             with self._reaching():
                 paths: list[Any] = self._fs.ls(self._path(key), detail=False)
@@ -97,11 +102,13 @@ class Store:
         return sorted(name for path in paths if not (name := PurePosixPath(path).name).startswith("."))
 
     def write_measurement(self, measurement: Measurement) -> None:
+        """Writes a trial's `measurement.json`, and sets its `raw_uri`."""
         key = trial_key(measurement.campaign_id, measurement.trial_id)
         measurement.raw_uri = self.uri(key)
         self.write(f"{key}/{MEASUREMENT_FILE}", encode(measurement))
 
     def read_measurement(self, campaign_id: str, trial_id: str) -> Measurement:
+        """Returns a trial's `measurement.json`, of any format that this version reads."""
         key = f"{trial_key(campaign_id, trial_id)}/{MEASUREMENT_FILE}"
         return decode(self.read(key), self.uri(key))
 
@@ -119,9 +126,6 @@ class Store:
         except Exception as error:  # Each file system has errors of its own.
             raise StoreUnavailable(f"the store at {self.uri('')} failed: {error}") from error
 
-
-# MERGED samples:
-# Timelines in the store: Parquet files, with times counted from the job's start.
 
 _ROWS_PER_BATCH = 16_384
 

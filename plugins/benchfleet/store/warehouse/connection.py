@@ -26,12 +26,15 @@ class WarehouseUnavailable(BenchfleetError):
 
 @dataclass(frozen=True)
 class Warehouse:
+    """The SQL database of results, in SQLite or PostgreSQL."""
+
     engine: sa.Engine
     unstable_pct: float
+    """How far a night's times may drift or split before it is unstable, and has no means."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        """Doesn't look at the schema: `migrate.open_warehouse` does."""
+        """Returns the warehouse that the settings name. Only `open_warehouse` checks its schema."""
         given = settings.warehouse_url or f"sqlite:///{settings.home / 'warehouse.db'}"
         try:
             url = sa.make_url(given)
@@ -55,14 +58,17 @@ class Warehouse:
 
     @property
     def is_shared(self) -> bool:
+        """Whether it is PostgreSQL, which other machines and programs may use too."""
         return self.engine.dialect.name != "sqlite"
 
     @property
     def name(self) -> str:
+        """Its URL without the password, for messages."""
         return self.engine.url.set(query={}).render_as_string(hide_password=True)
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
+        """Opens a connection that can only read."""
         with self._connection() as connection:
             if self.is_shared:
                 connection.exec_driver_sql("SET TRANSACTION READ ONLY")
@@ -77,7 +83,7 @@ class Warehouse:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """One transaction. Writers take turns, so that two loads of a trial can't both insert it."""
+        """Opens a transaction. Writers take turns, so that two loads of a trial can't both insert it."""
         with self._connection() as connection:
             if self.is_shared:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})")
@@ -88,7 +94,7 @@ class Warehouse:
 
     @contextmanager
     def analysing(self) -> Iterator[None]:
-        """Analyses take turns, so that two can't tell of one change. Loading goes on meanwhile."""
+        """Holds the lock of analyses, so that two can't tell of one change. Loading goes on meanwhile."""
         if self.is_shared:
             with self._connection() as connection:
                 connection.exec_driver_sql(f"SELECT pg_advisory_lock({_ANALYSIS_LOCK_ID})")
@@ -111,7 +117,7 @@ class Warehouse:
 
 
 def raise_if_interrupted(error: sa.exc.DBAPIError) -> None:
-    """`sqlite3` swallows the KeyboardInterrupt of a progress handler, and ends the query with this code."""
+    """Raises KeyboardInterrupt if Ctrl-C ended a SQLite query, which `sqlite3` reports as a failed one."""
     if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
         raise KeyboardInterrupt from None
 

@@ -1,4 +1,11 @@
-"""Which history each trial belongs to, across tuning, timeouts and renamed jobs."""
+"""Which history each trial belongs to, across tuning, timeouts and renamed jobs.
+
+A `case_id` never changes, so what joins or splits histories is a key of its own, `history_id`.
+
+Trials of raw format 1, and imported ones, recorded neither their tuning nor their timeout variables. When
+one is first stored, its tuning is worked out from how its host was prepared. What is still unknown is taken
+from the first trial of its job that did record it, so that the job's history goes on.
+"""
 
 import json
 import re
@@ -14,14 +21,7 @@ from benchfleet.store.warehouse.schema import DETAILS, case_statistics, first_co
 from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import case_id
 
-# MERGED histories:
-# The key of a history. A `case_id` never changes, so what joins or splits histories is a key of its own.
-#
-# Trials of the first release, and imported ones, recorded neither their tuning nor their timeout variables.
-# Their tuning is read from how their host was prepared. What is still unknown is taken from the first trial of
-# their job that did record it, so that the job's history goes on.
-
-# How the first release named each setting in `preparation`, and how it worded the value.
+# How raw format 1 named each setting in `preparation`, and how it worded the value.
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "cpu_governor": ("cpu_governor", str),
     "turbo": ("turbo", "1".__eq__),
@@ -39,7 +39,7 @@ _ASKED_FOR = re.compile(r"(?:Already|Set to|Not set to) (\S+)[.,:](?: |$)")
 def history_id(
     case: str, suite: str | None, job: str, parameters: str, timeout_variables: str | None, tuning: str | None
 ) -> str:
-    """The `case_id` itself, unless the case has a timeout variable or asks for tuning."""
+    """Returns a history's key. It is the `case_id`, unless the case has a timeout variable or tuning."""
     if timeouts := json.loads(timeout_variables or "[]"):
         case = case_id(
             suite,
@@ -51,7 +51,10 @@ def history_id(
 
 
 def note_first_conditions(connection: sa.Connection, measurements: Iterable[Measurement]) -> set[str]:
-    """Returns the campaigns of each job that is seen to record its conditions for the first time."""
+    """Stores the tuning and timeout variables of each job that records them for the first time.
+
+    Returns those jobs' campaigns, whose trials must be placed in their histories again.
+    """
     firsts: dict[tuple[str, str], Measurement] = {}
     for measurement in measurements:
         if measurement.timeout_variables is not None and measurement.suite is not None:
@@ -73,7 +76,7 @@ def note_first_conditions(connection: sa.Connection, measurements: Iterable[Meas
 
 
 def place_in_histories(connection: sa.Connection, campaign_id: str) -> bool:
-    """For the campaign's trials that recorded no conditions. Returns whether any has changed."""
+    """Fills in the history of the campaign's trials that recorded no tuning. Returns whether any changed."""
     unrecorded = trials.c.campaign_id == campaign_id, trials.c.timeout_variables.is_(None)
     names = ("case_id", "suite", "job", "parameters", "source", "tuning", "history_id")
     query = sa.select(
@@ -86,8 +89,8 @@ def place_in_histories(connection: sa.Connection, campaign_id: str) -> bool:
         (first_conditions.c.suite == trials.c.suite) & (first_conditions.c.job == trials.c.job),
     )
     cases = connection.execute(query.where(*unrecorded).group_by(*query.selected_columns[:-1])).all()
-    is_measured = any(case.source == MEASURED_SOURCE for case in cases)
-    prepared = _tuning_by_job(connection, campaign_id) if is_measured else {}
+    needs_converting = any(case.source == MEASURED_SOURCE and case.tuning is None for case in cases)
+    prepared = _tuning_by_job(connection, campaign_id) if needs_converting else {}
     jobs_run = {case.job for case in cases if case.trials_run}
     has_changed = False
     for case in cases:
@@ -103,9 +106,9 @@ def place_in_histories(connection: sa.Connection, campaign_id: str) -> bool:
             tuning = case.first_tuning
         key = history_id(case.case_id, case.suite, case.job, case.parameters, case.timeout_variables, tuning)
         if (key, tuning or "{}") != (case.history_id, case.tuning or "{}"):
-            own = trials.c.case_id == case.case_id, trials.c.source == case.source
+            of_case = trials.c.case_id == case.case_id, trials.c.source == case.source
             update = trials.update().where(
-                *unrecorded, *own, trials.c.tuning.is_not_distinct_from(case.tuning)
+                *unrecorded, *of_case, trials.c.tuning.is_not_distinct_from(case.tuning)
             )
             connection.execute(
                 update.values(history_id=key, tuning=tuning, timeout_variables=case.timeout_variables)
@@ -115,23 +118,26 @@ def place_in_histories(connection: sa.Connection, campaign_id: str) -> bool:
 
 
 def _tuning_by_job(connection: sa.Connection, campaign_id: str) -> dict[str, dict[str, Any]]:
-    """A setting's value is None where no host said what was asked for, as when none had that setting."""
+    """Returns the tuning that each job's hosts were prepared with.
+
+    A setting's value is None where no host said what was asked for, as when none had that setting.
+    """
     steps = DETAILS["preparation"]
     query = sa.select(trials.c.job, steps.c.action, steps.c.detail).join(
         steps, steps.c.trial_id == trials.c.trial_id
     )
     query = query.where(trials.c.campaign_id == campaign_id, steps.c.action.in_(_SETTINGS)).distinct()
-    found: dict[str, dict[str, Any]] = {}
+    tunings: dict[str, dict[str, Any]] = {}
     for job, action, detail in connection.execute(query):
         name, parse = _SETTINGS[action]
-        found.setdefault(job, {}).setdefault(name, None)
+        tunings.setdefault(job, {}).setdefault(name, None)
         if asked := _ASKED_FOR.match(detail):
-            found[job][name] = parse(asked[1])
-    return found
+            tunings[job][name] = parse(asked[1])
+    return tunings
 
 
 def _last_tuning(connection: sa.Connection, case: Any, campaign_id: str) -> str | None:
-    """For a campaign that ran nothing of the job, and so prepared no host for it."""
+    """Returns a job's previous tuning, for a campaign that ran nothing of it and so prepared no host."""
     query = _of_job(case_statistics, case.suite, case.job).with_only_columns(case_statistics.c.tuning)
     earlier = query.where(case_statistics.c.campaign_id < campaign_id)  # A suite's ids are in time order.
     tuning: str | None = connection.scalar(earlier.order_by(case_statistics.c.campaign_id.desc()).limit(1))
@@ -139,6 +145,7 @@ def _last_tuning(connection: sa.Connection, case: Any, campaign_id: str) -> str 
 
 
 def _could_be(partly_known: str | None, tuning: str) -> bool:
+    """Whether a tuning agrees with all that is known of another."""
     if partly_known is None:
         return True
     known, settings = json.loads(partly_known), json.loads(tuning)
@@ -149,19 +156,17 @@ def _of_job(table: sa.Table, suite: str, job: str) -> sa.Select[Any]:
     return table.select().where(table.c.suite == suite, table.c.job == job)
 
 
-# MERGED renames:
-# Jobs that continue the histories of their former names.
-
-
 def note_renames(connection: sa.Connection, measurements: Iterable[Measurement]) -> set[str]:
-    """Returns the campaigns of the jobs that are newly joined."""
+    """Stores the former names that jobs give in `was`, and returns the newly joined jobs' campaigns."""
     campaign_ids: set[str] = set()
     for suite, names in dict.fromkeys((m.suite, (*m.was, m.job)) for m in measurements if m.was):
         of_suite = renamed_jobs.c.suite == suite
-        known = {row.job: row.first_name for row in connection.execute(renamed_jobs.select().where(of_suite))}
-        firsts = [known.get(name, name) for name in names]
-        joined = {*names, *(job for job, first in known.items() if first in firsts)}
-        if moved := {job for job in joined if known.get(job) != firsts[0]}:
+        first_names = {
+            row.job: row.first_name for row in connection.execute(renamed_jobs.select().where(of_suite))
+        }
+        firsts = [first_names.get(name, name) for name in names]
+        joined = {*names, *(job for job, first in first_names.items() if first in firsts)}
+        if moved := {job for job in joined if first_names.get(job) != firsts[0]}:
             connection.execute(renamed_jobs.delete().where(of_suite, renamed_jobs.c.job.in_(moved)))
             rows = [{"suite": suite, "job": job, "first_name": firsts[0]} for job in moved]
             connection.execute(renamed_jobs.insert(), rows)
@@ -195,9 +200,9 @@ def follow_renames(connection: sa.Connection, campaign_id: str) -> bool:
 
 
 def with_other_names(connection: sa.Connection, jobs: Collection[str]) -> list[str]:
-    """These jobs' names, and those that they had or got later."""
-    own = renamed_jobs.alias()
+    """Returns these jobs' names, and those that they had or got later."""
+    asked = renamed_jobs.alias()
     query = sa.select(renamed_jobs.c.job).join(
-        own, (own.c.suite == renamed_jobs.c.suite) & (own.c.first_name == renamed_jobs.c.first_name)
+        asked, (asked.c.suite == renamed_jobs.c.suite) & (asked.c.first_name == renamed_jobs.c.first_name)
     )
-    return sorted({*jobs, *connection.scalars(query.where(own.c.job.in_(jobs)))})
+    return sorted({*jobs, *connection.scalars(query.where(asked.c.job.in_(jobs)))})

@@ -1,7 +1,6 @@
 """Putting measurements into the warehouse. Loading the same ones again changes nothing."""
 
 import hashlib
-from collections import namedtuple
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC
 from itertools import islice
@@ -21,19 +20,15 @@ from benchfleet.store.warehouse.histories import (
     note_renames,
     place_in_histories,
 )
-from benchfleet.store.warehouse.rows import CASE_COLUMNS, SUMMARISED_COLUMNS, summaries
 from benchfleet.suite.base import digest
 
 Item = TypeVar("Item")
 _BATCH_TRIALS = 2000
 _UNDECLARED = Declaration()
-_SUMMARY_INPUTS = (*CASE_COLUMNS, *SUMMARISED_COLUMNS)
-# Its fields are read ten times faster than those of SQLAlchemy's rows.
-_Summarised = namedtuple("_Summarised", _SUMMARY_INPUTS)  # type: ignore[misc]
 
 
 def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
-    """All or none of them, in bounded memory. Returns how many were new or changed."""
+    """Stores all or none of the trials, in bounded memory, and returns how many were new or changed."""
     changed = 0
     campaign_ids: set[str] = set()
     continued_ids: set[str] = set()
@@ -50,12 +45,13 @@ def load(warehouse: Warehouse, measurements: Iterable[Measurement]) -> int:
 
 
 def derive_again(connection: sa.Connection, unstable_pct: float) -> None:
-    """After a migration: the histories and summaries of every stored trial."""
+    """Works out again the histories and summaries of every stored trial, as is needed after a migration."""
     for campaign_id in sorted(connection.scalars(sa.select(schema.trials.c.campaign_id).distinct())):
         refresh_campaign(connection, campaign_id, unstable_pct)
 
 
 def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
+    """Stores a campaign's row, its stopped cases and its experiment's answer, in place of earlier ones."""
     stops = [{"campaign_id": outcome.campaign_id, **stop.model_dump()} for stop in outcome.stops]
     answers = [outcome.answer] if outcome.answer else []
     rows_table = schema.bisect_results if outcome.experiment == "bisect" else schema.ab_results
@@ -79,7 +75,7 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
 def loaded_rows(
     warehouse: Warehouse, measurements: Iterable[Measurement], *columns: str
 ) -> dict[str, Mapping[Any, Any]]:
-    """These columns of the trials that the warehouse already has, by trial id."""
+    """Returns these columns for those of the trials that the warehouse already has, by trial id."""
     trials = schema.trials
     query = sa.select(trials.c.trial_id, *(trials.c[name] for name in columns))
     with warehouse.reading() as connection:
@@ -91,7 +87,7 @@ def loaded_rows(
 
 
 def earliest_trial_ids(warehouse: Warehouse, measurements: Sequence[Measurement], count: int) -> list[str]:
-    """The first so many loaded trials that ran, of each of these trials' cases on its machine."""
+    """Returns the first `count` loaded trials that ran, for each of these trials' cases on its machine."""
     trials = schema.trials
     turn = sa.func.row_number().over(
         partition_by=[trials.c.campaign_id, trials.c.case_id, trials.c.host, trials.c.nodes],
@@ -102,27 +98,29 @@ def earliest_trial_ids(warehouse: Warehouse, measurements: Sequence[Measurement]
         trials.c.host.in_({measurement.host for measurement in measurements}),
         trials.c.duration_s.is_not(None),
     )
-    wanted = {(measurement.case_id, node_set(measurement.nodes)) for measurement in measurements}
+    places = {(measurement.case_id, node_set(measurement.nodes)) for measurement in measurements}
     with warehouse.reading() as connection:
         rows = connection.execute(query)
         return [
-            row.trial_id for row in rows if row.turn <= count and (row.case_id, node_set(row.nodes)) in wanted
+            row.trial_id for row in rows if row.turn <= count and (row.case_id, node_set(row.nodes)) in places
         ]
 
 
 def not_yet_loaded(warehouse: Warehouse, measurements: list[Measurement]) -> list[Measurement]:
-    known = loaded_rows(warehouse, measurements)
-    return [measurement for measurement in measurements if measurement.trial_id not in known]
+    """Returns those of the trials that the warehouse doesn't have."""
+    loaded = loaded_rows(warehouse, measurements)
+    return [measurement for measurement in measurements if measurement.trial_id not in loaded]
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields the items in lists of `size`, as Python 3.12's `itertools.batched` does."""
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    """Both databases get the same values."""
+    """Inserts rows, with their text and times made such that both databases store the same values."""
     if not rows:  # With no rows, SQLAlchemy inserts one of defaults.
         return
     # Binding a NULL costs as much as binding a value, and most columns of an import are NULL.
@@ -142,7 +140,7 @@ def insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]
 def _store_batch(
     connection: sa.Connection, batch: list[Measurement], unstable_pct: float
 ) -> tuple[int, set[str]]:
-    """How many trials were new or changed, and the campaigns that they are in or have left."""
+    """Stores the new and changed trials. Returns their number, and the campaigns that they join or leave."""
     trials = schema.trials
     by_id = {measurement.trial_id: measurement for measurement in batch}
     # With the threshold in it, loading again under another one summarises the campaign again.
@@ -182,6 +180,7 @@ def _store_batch(
 
 
 def _result_row(measurement: Measurement) -> dict[str, Any]:
+    """Returns a trial's row of `results`."""
     if measurement.verdict is None:
         raise ValueError(f"trial {measurement.trial_id} has no verdict; validate it before loading it")
     fields = vars(measurement)
@@ -206,14 +205,17 @@ def _metric_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
 
 
 def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -> list[str]:
+    """Stores each new set of reasons for NULLs, and returns the id of each trial's set."""
     table = schema.null_reasons
     reason_sets = [tuple(measurement.unmeasured.items()) for measurement in measurements]
     ids = {reasons: digest(reasons) for reasons in set(reason_sets)}
-    known = set(connection.scalars(sa.select(table.c.reasons_id).where(table.c.reasons_id.in_(ids.values()))))
+    stored = set(
+        connection.scalars(sa.select(table.c.reasons_id).where(table.c.reasons_id.in_(ids.values())))
+    )
     rows = [
         {"reasons_id": reasons_id, "metric": metric, "reason": reason}
         for reasons, reasons_id in ids.items()
-        if reasons_id not in known
+        if reasons_id not in stored
         for metric, reason in reasons
     ]
     insert(connection, table, rows)
@@ -223,41 +225,31 @@ def _store_reasons(connection: sa.Connection, measurements: list[Measurement]) -
 def refresh_campaign(
     connection: sa.Connection, campaign_id: str, unstable_pct: float, has_changed: bool = True
 ) -> None:
-    """Brings up to date what follows from more than a trial's own files."""
+    """Brings up to date what depends on more than one trial: histories, exclusions and `case_summary`.
+
+    Unless the campaign's trials have changed, its summaries are worked out only if one of the others has.
+    """
     changes = [step(connection, campaign_id) for step in (place_in_histories, follow_renames, _exclude)]
     if has_changed or any(changes):
-        _summarise(connection, campaign_id, unstable_pct)
+        # Importing pandas is slow, and most commands that import this module never get here.
+        from benchfleet.store.warehouse.summaries import case_summaries
+
+        rows = [row.model_dump() for row in case_summaries(connection, campaign_id, unstable_pct)]
+        table = schema.case_statistics
+        connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
+        insert(connection, table, rows)
 
 
 def _exclude(connection: sa.Connection, campaign_id: str) -> bool:
+    """Makes `set_aside` follow the table `exclusions`, and returns whether any trial has changed."""
     trials, exclusions = schema.trials, schema.exclusions
     is_named = sa.exists().where(
         exclusions.c.campaign_id == campaign_id,
         sa.func.coalesce(exclusions.c.trial_id, trials.c.trial_id) == trials.c.trial_id,
     )
-    own = trials.update().where(trials.c.campaign_id == campaign_id)
+    of_campaign = trials.update().where(trials.c.campaign_id == campaign_id)
     updates = (
-        own.where(trials.c.set_aside.is_(None), is_named).values(set_aside="excluded"),
-        own.where(trials.c.set_aside == "excluded", ~is_named).values(set_aside=None),
+        of_campaign.where(trials.c.set_aside.is_(None), is_named).values(set_aside="excluded"),
+        of_campaign.where(trials.c.set_aside == "excluded", ~is_named).values(set_aside=None),
     )
     return sum(connection.execute(update).rowcount for update in updates) > 0
-
-
-def _summarise(connection: sa.Connection, campaign_id: str, unstable_pct: float) -> None:
-    trials, table = schema.trials, schema.case_statistics
-    query = (
-        sa.select(*map(schema.as_judged, _SUMMARY_INPUTS))
-        .where(trials.c.campaign_id == campaign_id, trials.c.set_aside.is_(None))
-        .order_by(
-            trials.c.case_id,
-            trials.c.host,
-            trials.c.started_at.nulls_last(),
-            trials.c.repetition,
-            trials.c.trial_id,
-        )
-    )
-    rows = [
-        row.model_dump() for row in summaries(map(_Summarised._make, connection.execute(query)), unstable_pct)
-    ]
-    connection.execute(table.delete().where(table.c.campaign_id == campaign_id))
-    insert(connection, table, rows)

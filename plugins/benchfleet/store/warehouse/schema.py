@@ -7,7 +7,6 @@ import sqlalchemy as sa
 from pydantic import AwareDatetime, BaseModel
 
 from benchfleet.schema.measurement import Action, Epoch, Finding, GpuResult, NodeResult, Phase, Result
-from benchfleet.schema.metrics import WHOLE_RUN_METRICS
 from benchfleet.schema.outcome import AbRow, BisectRow, CampaignRecord, ExperimentRecord, Stop
 from benchfleet.schema.remarks import Annotation, Exclusion
 from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow, SickHostRow
@@ -61,13 +60,6 @@ trials = sa.Table(
     # The same for counting each case's trials between two dates.
     sa.Index("trials_by_time", "started_at", postgresql_include=["case_id", "host", "verdict"]),
 )
-
-
-def as_judged(name: str) -> sa.ColumnElement[Any]:
-    """A column of `trials`, without the totals of trials that were stopped when measured."""
-    if name not in WHOLE_RUN_METRICS:
-        return trials.c[name]
-    return sa.case((trials.c.stopped_when_measured.is_not(True), trials.c[name])).label(name)
 
 
 # Most trials share their reasons with thousands of others, so each set is stored once.
