@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from benchfleet.airflow import names
 from benchfleet.airflow.client import CampaignRun, run_path
 from benchfleet.web.app import create_app
-from benchfleet.web.render import STATIC
+from benchfleet.web.content import STATIC
 from tests.browser.airflow_ui import log_in, submit, type_into
 from tests.scheduler.project import wait_for
 

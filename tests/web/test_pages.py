@@ -4,9 +4,9 @@ from datetime import timedelta
 import pytest
 from scipy import stats
 
+from benchfleet.results.views.trials import Limits
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.web.pages.comparison import comparison_page
-from benchfleet.web.reading.compared import Limits
 from benchfleet.web.source import Query, Source
 from tests.servers.process import free_port
 from tests.store.warehouse.trials import FIRST_NIGHT, history, trial

@@ -1,7 +1,7 @@
 """The pages over HTTP. Whoever mounts the app says how a visitor must have logged in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Annotated
@@ -12,20 +12,30 @@ from fastapi.responses import FileResponse, HTMLResponse, Response, StreamingRes
 
 from benchfleet.errors import BadInput, BenchfleetError, NotFound
 from benchfleet.results.raw_files import RawFiles
+from benchfleet.results.views.trials import find_trial
 from benchfleet.settings import Settings
-from benchfleet.web import prometheus, render
-from benchfleet.web.content import Choice, Link, Notice, Page, Table
+from benchfleet.web.content import (
+    EMPTY_PAGE,
+    STATIC,
+    Choice,
+    Link,
+    Notice,
+    Page,
+    Table,
+    csv_bytes,
+    render_html,
+)
 from benchfleet.web.pages.campaign import campaign_page
 from benchfleet.web.pages.comparison import comparison_page
 from benchfleet.web.pages.fleet import fleet_page
 from benchfleet.web.pages.history import history_page
 from benchfleet.web.pages.last_night import before_any_result, last_night_page
-from benchfleet.web.pages.trial import find_trial, trial_page
+from benchfleet.web.pages.trial import trial_page
 from benchfleet.web.pages.why import why_page
+from benchfleet.web.prometheus import CONTENT_TYPE, exposition
 from benchfleet.web.source import CHOICES, Query, Source, Visitor
 
-Build = Callable[[Source, Query], Page]
-_PAGES: dict[str, Build] = {
+_PAGES: dict[str, Callable[[Source, Query], Page]] = {
     "": last_night_page,
     "history": history_page,
     "compare": comparison_page,
@@ -46,7 +56,7 @@ _HEADERS = {
 
 
 def create_app(settings: Callable[[], Settings], logged_in: Callable[..., Visitor | None]) -> FastAPI:
-    """Static files are routes too: a mount would escape the login."""
+    """Returns the app of all pages. Static files are routes too, as a mount would escape the login."""
     app = FastAPI(dependencies=[Depends(logged_in)], openapi_url=None, redirect_slashes=False)
 
     def serve(path: str) -> None:
@@ -61,18 +71,16 @@ def create_app(settings: Callable[[], Settings], logged_in: Callable[..., Visito
     @app.get("/metrics")
     def metrics(visitor: Annotated[Visitor | None, Depends(logged_in)]) -> Response:
         try:
-            content = prometheus.exposition(Source.of(settings(), visitor))
+            content = exposition(Source.of(settings(), visitor))
         except BenchfleetError as error:
             raise HTTPException(503, str(error)) from None
-        return Response(content, media_type=prometheus.CONTENT_TYPE, headers=_HEADERS)
+        return Response(content, media_type=CONTENT_TYPE, headers=_HEADERS)
 
     @app.get("/static/{name}")
     def static(name: str) -> Response:
-        if name not in render.STATIC:
+        if name not in STATIC:
             raise HTTPException(404)
-        return FileResponse(
-            render.STATIC[name], headers=_HEADERS | {"Cache-Control": "private, max-age=3600"}
-        )
+        return FileResponse(STATIC[name], headers=_HEADERS | {"Cache-Control": "private, max-age=3600"})
 
     @app.get("/raw")
     def raw(id: str, name: str, visitor: Annotated[Visitor | None, Depends(logged_in)]) -> Response:
@@ -96,45 +104,40 @@ def _page_response(open_source: Callable[[], Source], path: str, query: Query) -
     try:
         source = open_source()
         query.check()
-        query = replace(query, hidden_suites=source.everything.hidden_suites)
-        if source.is_empty() and path != "campaign":
-            more = fleet_page(source, query).blocks if path == "fleet" else before_any_result(source)
-            return _html(replace(render.EMPTY, blocks=[*render.EMPTY.blocks, *more]), path, query, names)
-        checked = query
+        is_empty, checked = source.is_empty() and path != "campaign", query
         if path in _TABS:
             names = source.recent_names()
+            checked = replace(query, wanted=source.unchecked_filter(query))
             # The fleet also has the hosts that never ran a trial.
-            is_listed = path == "fleet" and query.wanted.values.keys() == {"host"}
-            checked = query if is_listed else source.checked(query, may_be_empty=path == "")
+            may_be_unknown = is_empty or (path == "fleet" and checked.wanted.values.keys() == {"host"})
+            with suppress(BadInput) if may_be_unknown else nullcontext():
+                checked = source.with_filter(query, may_be_empty=path == "")
+        if is_empty:
+            more = fleet_page(source, checked).blocks if path == "fleet" else before_any_result(source)
+            return _html(replace(EMPTY_PAGE, blocks=[*EMPTY_PAGE.blocks, *more]), path, query, names)
         page = _PAGES[path](source, checked)
         return _csv(page, table) if (table := query.one("csv")) else _html(page, path, query, names)
     except BenchfleetError as error:
         notice = Notice(str(error)[:1].upper() + str(error)[1:], "bad")
         if source and isinstance(error, BadInput):
-            # Those at fault are left out, since the form has no field in which to mend them.
-            kept = [
-                (name, value)
-                for name in CHOICES
-                for value in query.all(name)
-                if repr(value) not in str(error)
-            ]
-            choices = [Choice(name, name, value) for name, value in kept]
+            # A choice that is at fault is dropped, since the form has no field in which to mend it.
+            choices = [Choice(name, name, value) for name in CHOICES for value in query.all(name)]
+            choices = [choice for choice in choices if repr(choice.chosen) not in str(error)]
             page = Page("That can't be shown", [notice], choices=choices, has_filters=path in _TABS)
             return _html(page, path, query, names, 404 if isinstance(error, NotFound) else 400)
         remedy = Notice(
             "The warehouse is `BENCHFLEET_WAREHOUSE`, or else Airflow's Connection `benchfleet_warehouse`. "
             "Check that it is running and that Airflow's API server can reach it, then reload."
         )
-        return _html(
-            Page("The warehouse can't be read", [notice, remedy], has_filters=False), path, query, {}, 503
-        )
+        page = Page("The warehouse can't be read", [notice, remedy], has_filters=False)
+        return _html(page, path, query, {}, 503)
 
 
 def _html(page: Page, path: str, query: Query, names: dict[str, list[str]], status: int = 200) -> Response:
-    content = render.html(
+    content = render_html(
         "page.html",
         lambda link: link.url,
-        lambda table, _: Link(path, (*query.pairs, ("csv", table.name))).url,
+        csv_url_of=lambda table, _: Link(path, (*query.pairs, ("csv", table.name))).url,
         page=replace(page, blocks=[*query.warnings(), *page.blocks]),
         path=path,
         query=query,
@@ -148,13 +151,11 @@ def _csv(page: Page, name: str) -> Response:
     tables = {block.name: block for block in page.blocks if isinstance(block, Table)}
     if name not in tables:
         raise BadInput(f"this page has no table {name!r}")
-    # The mark makes Excel read UTF-8.
-    content = render.csv_text(tables[name], page).encode("utf-8-sig")
-    return Response(content, media_type="text/csv", headers=_attachment(f"{name}.csv"))
+    return Response(csv_bytes(tables[name], page), media_type="text/csv", headers=_attachment(f"{name}.csv"))
 
 
 def _download(raw: RawFiles, name: str) -> Response:
-    """Never as what it claims to be: a job's HTML would run with the visitor's login."""
+    """Returns a raw file as a download, since a job's HTML would run with the visitor's login if shown."""
     stack = ExitStack()
     file = stack.enter_context(raw.open(name))
 

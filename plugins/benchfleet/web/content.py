@@ -1,43 +1,48 @@
-"""What a page is made of, as plain text, numbers and figures for plotly.js. Only `render.py` makes HTML or
-CSV of it.
-"""
+"""What a page is made of, all plain text and numbers, and how it becomes HTML or CSV."""
 
 import html
+import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlencode
 
-# MERGED content:
-# What a page is made of. All of it is plain text and numbers: only rendering makes HTML or CSV.
+import jinja2
+
+from benchfleet.escaping import write_csv
 
 Tone = Literal["bad", "warning", "good", "plain"]
 
 
 @dataclass(frozen=True)
 class Link:
-    """The path is relative, and all pages lie side by side, so links work under any base URL."""
+    """The address of a page. It is relative, and all pages lie side by side, so any base URL works."""
 
     path: str
     query: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def to(cls, path: str, **query: str | None) -> Self:
+        """Returns the link to a page with those of these parameters that are not None."""
         return cls(path, tuple((name, value) for name, value in query.items() if value is not None))
 
     @property
     def url(self) -> str:
+        """The relative URL."""
         return (self.path or "./") + (f"?{urlencode(self.query)}" if self.query else "")
 
     @property
     def is_airflow(self) -> bool:
+        """Whether it leads out of the results pages, to one of Airflow's own."""
         return self.path.startswith("../")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """CSV gets `value` where there is one, so that it isn't rounded. `why` explains a missing value."""
+    """One value in a table or on a tile. CSV gets the unrounded `value`, and `why` explains a missing one."""
 
     text: str
     value: float | str | None = None
@@ -51,23 +56,29 @@ class Cell:
 
     @property
     def is_number(self) -> bool:
+        """Whether it is aligned as a number."""
         return isinstance(self.value, int | float)
+
+
+Columns = dict[str, Callable[[Any], Cell | str | None]]
+"""Each heading of a table, and the function that makes an item's cell under it."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are made only for the rows that are shown or exported."""
+    """A table with one row for each item. Its `name` is that of its CSV file."""
 
     name: str
     title: str
     items: Sequence[Any]
-    columns: Mapping[str, Callable[[Any], Cell | str | None]]
+    columns: Columns
     caption: str | None = None
     most_shown: int = 50
     folded: bool = False
     half_width: bool = False
 
     def rows(self, most: int | None = None) -> Iterator[list[Cell]]:
+        """Yields the cells of the first `most` items, so that none is made for a row that isn't shown."""
         for item in self.items[:most]:
             cells = (cell_of(item) for cell_of in self.columns.values())
             yield [cell if isinstance(cell, Cell) else Cell(cell or "") for cell in cells]
@@ -75,6 +86,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure for plotly.js, with its title and caption."""
+
     title: str
     figure: dict[str, Any]
     caption: str | None = None
@@ -85,11 +98,15 @@ class Chart:
 
 @dataclass(frozen=True)
 class Tiles:
+    """A row of headline figures, by their labels."""
+
     cells: Mapping[str, Cell]
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A sentence that stands by itself. Words between backticks are shown as code."""
+
     text: str
     tone: Tone = "plain"
     is_cut: bool = False
@@ -99,6 +116,8 @@ class Notice:
 
 @dataclass(frozen=True)
 class Log:
+    """Preformatted text, such as a job's output."""
+
     title: str
     text: str
     folded: bool = True
@@ -130,6 +149,8 @@ Block = Table | Chart | Tiles | Notice | Log
 
 @dataclass(frozen=True)
 class Page:
+    """A page's blocks from top to bottom, and what stands above them."""
+
     title: str
     blocks: Sequence[Block]
     subtitle: str | None = None
@@ -141,10 +162,18 @@ class Page:
     """It fetches itself again every few seconds."""
 
 
-# MERGED figure:
-# What all figures share. `static/charts.js` adds the colours of the theme.
+EMPTY_PAGE = Page(
+    "No results yet",
+    [
+        Notice("Trigger a suite from Airflow's Dags page, or run `benchfleet run demo`."),
+        Notice("Without a GPU, `benchfleet sample` loads a real one's trials and simulated nights."),
+        Notice("`benchfleet import` loads results that you already have."),
+    ],
+    has_filters=False,
+)
 
-# Told apart on light and dark backgrounds alike.
+
+# These can be told apart on light and dark backgrounds alike.
 _COLOURS = ("#3b82f6", "#f08c00", "#12a594", "#d6409f", "#8e6bd9", "#8a9a1b", "#00a2c7", "#ad7f58")
 GREY = "#8b93a1"
 TONE_COLOURS = {"bad": "#e5484d", "warning": "#d99a00", "good": "#30a46c", "plain": GREY}
@@ -152,26 +181,74 @@ Trace = dict[str, Any]
 
 
 def colour(number: int) -> str:
+    """Returns the colour of a chart's line or side, by its number."""
     return _COLOURS[number % len(_COLOURS)]
 
 
-def plain(*lines: object) -> str:
-    """Plotly reads some HTML in every label."""
+def label_text(*lines: object) -> str:
+    """Returns lines as a chart's label, escaped because Plotly reads some HTML in every label."""
     return "<br>".join(html.escape(str(line), quote=False) for line in lines)
 
 
-def short(text: str, most: int) -> str:
+def shortened(text: str, most: int) -> str:
+    """Returns the text cut to `most` characters, with an ellipsis if any are lost."""
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def numbers(values: Iterable[float]) -> list[float | None]:
-    """NULL is a gap in a line, and never 0."""
+def chart_numbers(values: Iterable[float]) -> list[float | None]:
+    """Returns values rounded for a chart's JSON. NaN becomes a gap in the line, and never 0."""
     return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
 
 
 def axis(*title: str, **options: Any) -> dict[str, Any]:
-    return {"title": {"text": plain(*title)}, **options}
+    """Returns an axis with a title of one or more lines."""
+    return {"title": {"text": label_text(*title)}, **options}
 
 
 def figure(traces: Iterable[Trace], height_px: int, **layout: Any) -> dict[str, Any]:
+    """Returns a figure for plotly.js. `static/charts.js` adds the colours of the theme."""
     return {"data": list(traces), "layout": {"height": height_px, **layout}}
+
+
+_HERE = Path(__file__).parent
+STATIC = {path.name: path for path in (_HERE / "static").iterdir()} | {
+    "plotly.min.js": Path(str(files("plotly") / "package_data" / "plotly.min.js"))
+}
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_HERE / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters["kind"] = lambda block: type(block).__name__
+_templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+
+
+def render_html(template: str, url_of: Callable[[Link], str | None], **values: Any) -> str:
+    """Returns a template filled in. A link for which `url_of` gives None is shown as its text."""
+    return _templates.get_template(template).render(url_of=url_of, **values)
+
+
+def csv_bytes(table: Table, page: Page, most_rows: int | None = None) -> bytes:
+    """Returns a table as CSV, in UTF-8 with the byte order mark that Excel needs.
+
+    A missing value is empty. The column `Notes` has its reason, the small print, and in the first row what
+    the page leaves out. The ends of the intervals come last.
+    """
+    file, headings, rows = io.StringIO(), list(table.columns), list(table.rows(most_rows))
+    with_interval = sorted({n for row in rows for n, cell in enumerate(row) if cell.interval})
+    cuts = [block.text for block in page.blocks if isinstance(block, Notice) and block.is_cut]
+    if len(rows) < len(table.items):
+        cuts.append(f"Only the first {len(rows):,} of {len(table.items):,} rows.")
+
+    def line(row: list[Cell]) -> list[Any]:
+        values = [None if cell.why else cell.text if cell.value is None else cell.value for cell in row]
+        notes = [f"{headings[n]}: {note}" for n, cell in enumerate(row) if (note := cell.why or cell.detail)]
+        ends = [end for n in with_interval for end in row[n].interval or (None, None)]
+        return [*values, " | ".join(cuts + notes if row is rows[0] else notes), *ends]
+
+    end_headings = [f"{headings[n]}, {end}" for n in with_interval for end in ("95% low", "95% high")]
+    write_csv(file, [*headings, "Notes", *end_headings], map(line, rows))
+    return file.getvalue().encode("utf-8-sig")

@@ -1,7 +1,10 @@
-"""Which campaigns and trials make up last night."""
+"""Night by night: what last night was, what stopped running, and what the latest analysis found."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import pairwise
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -9,24 +12,32 @@ import sqlalchemy as sa
 
 from benchfleet.clock import in_utc
 from benchfleet.results.filters import Filter
+from benchfleet.results.views.view import View, newest_first
+from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
-from benchfleet.store.warehouse.schema import campaigns, trials
-from benchfleet.web.reading.levels import TRIAL_COLUMNS
-from benchfleet.web.source import Source, narrowed, newest_first
+from benchfleet.stats.trials import NIGHT_COLUMNS
+from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow, SickHostRow
+from benchfleet.store.warehouse.schema import campaigns, case_statistics, changes, sick_hosts, trials
 
 SHOWN_METRICS = ("duration_s", "throughput", "gpu_energy_j")
-_COLUMNS = (*TRIAL_COLUMNS, *SHOWN_METRICS)
+_NAMES = ("history_id", "suite", "parameters", "tuning", "reasons_id")
+SHOWN_COLUMNS = tuple(dict.fromkeys((*NIGHT_COLUMNS, *_NAMES, *SHOWN_METRICS)))
+"""The columns of the trials that a page shows night by night."""
 _MOST_IMPORTED_TRIALS = 30_000
+_SILENCE_REMEMBERED = timedelta(days=30)
+_FEWEST_REGULAR_NIGHTS = 5
 
 
 @dataclass(frozen=True)
 class Night:
-    """`at` is its latest start: a campaign's, or that of a trial outside any, as imported ones are."""
+    """The campaigns and trials of one night."""
 
     at: datetime
-    campaigns: list[Any]
+    """Its latest start: a campaign's, or that of a trial outside any, as imported ones are."""
+    campaigns: list[CampaignRecord]
     trials: pd.DataFrame
     cut_at: datetime | None
+    """The time before which imported trials were left out, if there were too many."""
 
     @property
     def ended_at(self) -> datetime:
@@ -34,54 +45,137 @@ class Night:
         return max([self.at, *self.trials["started_at"].nlargest(1).dropna()])
 
 
-def last_night(source: Source, wanted: Filter) -> Night | None:
-    """A campaign counts whole, however long it ran. None if nothing that is wanted has a date."""
-    timeless = replace(wanted, since=None, until=None)
-    with source.warehouse.reading() as connection:
-        started = _wanted_campaigns(connection, wanted)
-        latest_trial = newest_first(sa.select(trials.c.started_at, trials.c.campaign_id))
-        latest = (
-            latest_trial.where(trials.c.set_aside.is_(None), *wanted.conditions(connection))
-            .limit(1)
-            .subquery()
-        )
-        starts = [
-            connection.scalar(started.with_only_columns(campaigns.c.started_at).limit(1)),
-            connection.scalar(sa.select(latest.c.started_at).where(_is_loose(latest.c.campaign_id))),
-        ]
-        if not any(starts):
-            return None
-        at = max(in_utc(start) for start in starts if start)
-        since = max(at - NIGHT, wanted.since or at - NIGHT)
-        found = list(connection.execute(started.where(campaigns.c.started_at >= since)))
-        in_window = sa.select(trials.c.campaign_id).where(trials.c.started_at.between(since, at)).distinct()
-        loose = list(connection.scalars(in_window.where(_is_loose(trials.c.campaign_id))))
-
+def last_night(view: View, wanted: Filter) -> Night | None:
+    """Returns the latest night that matches, or None if nothing has a date. A campaign counts whole."""
+    started = _matching_campaigns(view, wanted)
+    latest_trial = newest_first(sa.select(trials.c.started_at, trials.c.campaign_id))
+    latest = latest_trial.where(trials.c.set_aside.is_(None), *view.conditions(wanted)).limit(1).subquery()
+    starts = [
+        *view.rows(started.limit(1)),
+        *view.rows(sa.select(latest.c.started_at).where(_is_imported(latest.c.campaign_id))),
+    ]
+    if not starts:
+        return None
+    at = max(in_utc(row.started_at) for row in starts)
+    since = max(at - NIGHT, wanted.since or at - NIGHT)
     frames, cut_at = [], None
-    if found:
-        own = narrowed(timeless, campaign_id=[row.campaign_id for row in found])
-        frames.append(source.results.select(own, _COLUMNS).trials)
-    if loose := [name for name in loose if name in wanted.values.get("campaign_id", loose)]:
-        window = replace(narrowed(wanted, campaign_id=loose), since=since, until=at)
-        imported, cut_at = source.newest(window, _COLUMNS, _MOST_IMPORTED_TRIALS)
+    if records := view.rows(started.where(campaigns.c.started_at >= since)):
+        in_campaigns = wanted.narrowed(campaign_id=[row.campaign_id for row in records])
+        frames.append(
+            view.results.select(replace(in_campaigns, since=None, until=None), SHOWN_COLUMNS).trials
+        )
+    in_window = sa.select(trials.c.campaign_id).where(trials.c.started_at.between(since, at)).distinct()
+    imports = [row.campaign_id for row in view.rows(in_window.where(_is_imported(trials.c.campaign_id)))]
+    if imports := [name for name in imports if name in wanted.values.get("campaign_id", imports)]:
+        window = replace(wanted.narrowed(campaign_id=imports), since=since, until=at)
+        imported, cut_at = view.newest(window, SHOWN_COLUMNS, _MOST_IMPORTED_TRIALS)
         frames.append(imported.trials)
-    return Night(at, found, pd.concat(frames, ignore_index=True), cut_at)
+    return Night(at, records, pd.concat(frames, ignore_index=True), cut_at)
 
 
-def _wanted_campaigns(connection: sa.Connection, wanted: Filter) -> sa.Select[Any]:
+def _matching_campaigns(view: View, wanted: Filter) -> sa.Select[Any]:
+    """Returns the query for the campaigns that match and are no experiments, the newest first."""
     query = campaigns.select().where(campaigns.c.experiment.is_(None), *wanted.visible(campaigns))
-    query = query.order_by(campaigns.c.started_at.desc())
-    if wanted.since:
-        query = query.where(campaigns.c.started_at >= wanted.since)
-    if wanted.until:
-        query = query.where(campaigns.c.started_at <= wanted.until)
+    query = query.where(*wanted_dates(wanted, campaigns.c.started_at)).order_by(campaigns.c.started_at.desc())
     if wanted.values.keys() <= {"suite", "campaign_id"}:  # A campaign that failed early has no trials.
         return query.where(*(campaigns.c[name].in_(values) for name, values in wanted.values.items()))
-    own_trial = sa.select(trials.c.trial_id).where(
-        trials.c.campaign_id == campaigns.c.campaign_id, *Filter(wanted.values).conditions(connection)
+    matching_trial = sa.select(trials.c.trial_id).where(
+        trials.c.campaign_id == campaigns.c.campaign_id, *view.conditions(Filter(wanted.values))
     )
-    return query.where(own_trial.limit(1).scalar_subquery().is_not(None))
+    return query.where(matching_trial.limit(1).scalar_subquery().is_not(None))
 
 
-def _is_loose(campaign_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+def _is_imported(campaign_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     return ~sa.exists().where(campaigns.c.campaign_id == campaign_id)
+
+
+def wanted_dates(wanted: Filter, at: sa.ColumnElement[Any]) -> list[sa.ColumnElement[bool]]:
+    """Returns a filter's `since` and `until` as conditions on a column of times."""
+    return [*([at >= wanted.since] if wanted.since else []), *([at <= wanted.until] if wanted.until else [])]
+
+
+def read_campaigns(view: View, campaign_ids: Iterable[str]) -> list[CampaignRecord]:
+    """Returns the rows of those of these campaigns that have one. Imports have none."""
+    return view.rows(campaigns.select().where(campaigns.c.campaign_id.in_(campaign_ids)))
+
+
+def latest_campaigns(view: View, wanted: Filter, finished: bool = False) -> dict[str, CampaignRecord]:
+    """Returns each suite's newest campaign. With `finished`, it is the newest ordinary one that has ended."""
+    only = [campaigns.c.finished_at.is_not(None), campaigns.c.experiment.is_(None)] if finished else []
+    return {
+        row.suite: row for row in _newest_rows(view, campaigns, ("suite",), *wanted.visible(campaigns), *only)
+    }
+
+
+def latest_nights(view: View, wanted: Filter, within: timedelta) -> list[CaseStatistics]:
+    """Returns the last night of each history on each host, if it lies `within` its suite's newest night."""
+    summary, visible = case_statistics.c, wanted.visible(case_statistics)
+    newest = sa.select(summary.suite, sa.func.max(summary.started_at)).where(*visible)
+    windows = [
+        summary.suite.is_not_distinct_from(suite) & (summary.started_at >= at - within)
+        for suite, at in view.rows(newest.group_by(summary.suite))
+        if at
+    ]
+    return _newest_rows(view, case_statistics, ("history_id", "host"), *visible, sa.or_(sa.false(), *windows))
+
+
+def _newest_rows(
+    view: View, table: sa.Table, keys: tuple[str, ...], *only: sa.ColumnElement[bool]
+) -> list[Any]:
+    """Returns the newest row for each value of `keys`, the oldest of them first."""
+    age = sa.func.row_number().over(partition_by=[*table.c[keys]], order_by=table.c.started_at.desc())
+    ranked = sa.select(table, age.label("age")).where(*only).subquery()
+    return view.rows(sa.select(ranked).where(ranked.c.age == 1).order_by(ranked.c.started_at))
+
+
+def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict[str, datetime]:
+    """Returns the last night of each host or suite that used to run regularly and had stopped by `at`."""
+    summary = case_statistics.c
+    if wanted.values.keys() - {"suite", "host"}:
+        return {}
+    query = sa.select(summary[column], sa.func.max(summary.started_at)).where(
+        summary.started_at.between(at - 2 * _SILENCE_REMEMBERED, at + timedelta(days=1)),
+        summary[column].is_not(None),
+        *replace(wanted, without_sample=True).visible(case_statistics),
+        *(summary[name].in_(values) for name, values in wanted.values.items()),
+    )
+    nights: dict[str, dict[object, datetime]] = {}
+    rows = view.rows(query.group_by(summary[column], summary.campaign_id, summary.night))
+    for name, start in sorted((name, in_utc(start)) for name, start in rows):
+        nights.setdefault(name, {})[start.date()] = start
+    silent = {}
+    for name, by_date in nights.items():
+        if len(starts := list(by_date.values())) >= _FEWEST_REGULAR_NIGHTS:
+            usual_gap_s = median((later - start).total_seconds() for start, later in pairwise(starts))
+            if timedelta(seconds=0.9 * usual_gap_s) < at - starts[-1] < _SILENCE_REMEMBERED:
+                silent[name] = starts[-1]
+    return silent
+
+
+def read_changes(view: View, wanted: Filter, history_ids: Collection[str] | None = None) -> list[ChangeRow]:
+    """Returns the stored changes on the filter's hosts and dates, the newest first."""
+    query = changes.select().where(*wanted.visible(changes), *wanted_dates(wanted, changes.c.first_at))
+    if history_ids is not None:
+        query = query.where(changes.c.history_id.in_(history_ids))
+    rows = view.rows(query.order_by(changes.c.first_at.desc(), changes.c.change_id))
+    return [row for row in rows if wanted.has_host(row.host)]
+
+
+def read_sick_hosts(
+    view: View, wanted: Filter, history_ids: Collection[str] | None = None
+) -> list[SickHostRow]:
+    """Returns the stored signs of sickness on the filter's hosts and dates, the largest first."""
+    query = sick_hosts.select().where(
+        *wanted.visible(sick_hosts), *wanted_dates(replace(wanted, since=None), sick_hosts.c.first_at)
+    )
+    if history_ids is not None:
+        query = query.where(sick_hosts.c.history_id.in_(history_ids))
+    rows = view.rows(query.order_by(sa.func.abs(sick_hosts.c.change_pct).desc(), sick_hosts.c.change_id))
+    return [row for row in rows if wanted.has_host(row.host)]
+
+
+def job_of_change(view: View, change_id: str) -> str | None:
+    """Returns the job of a stored change, or None if the latest analysis has no such id."""
+    return next(
+        (row.job for row in view.rows(changes.select().where(changes.c.change_id == change_id))), None
+    )

@@ -1,41 +1,49 @@
-"""What needs attention after a night, worst first."""
+"""The lines of the table "Worst first": what needs attention after a night, and what to do about it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import pandas as pd
-import sqlalchemy as sa
+from croniter import croniter
 
-from benchfleet.errors import BadInput
+from benchfleet.campaign.storage import campaign_starts
+from benchfleet.clock import in_utc
+from benchfleet.errors import BadInput, located
 from benchfleet.results.causes import Cause, group_findings, middle_sized, way_in_words
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import machine_name, peers_in_words, step_in_words
-from benchfleet.results.views.nights import Night
-from benchfleet.stats.trials import as_text
-from benchfleet.store.warehouse import schema
-from benchfleet.store.warehouse.load import batched
-from benchfleet.store.warehouse.schema import DETAILS
-from benchfleet.suite.files import read_fleet
-from benchfleet.web.content import Cell, Link, Table, Tone
-from benchfleet.web.reading import gaps
-from benchfleet.web.reading.answers import tone_of
-from benchfleet.web.source import Source
-from benchfleet.web.wording import (
+from benchfleet.results.views.nights import Night, fallen_silent, latest_campaigns
+from benchfleet.results.views.trials import read_findings
+from benchfleet.schema.outcome import CampaignRecord
+from benchfleet.store.warehouse.rows import ChangeRow
+from benchfleet.suite.campaign import Campaign, CampaignRequest
+from benchfleet.suite.files import read_fleet, read_suite, suite_files
+from benchfleet.web.content import Cell, Columns, Link, Table, Tone
+from benchfleet.web.formatting import (
     VERDICT_TONES,
     counted,
     metric_name,
     name_of_case,
     some,
+    standing_in_words,
+    tone_of,
     with_short_hashes,
 )
+from benchfleet.web.source import Source
+
+# A scheduled campaign may start this late before it counts as missed.
+_GRACE = timedelta(minutes=30)
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
+    """One thing that needs attention."""
+
     kind: str
     tone: Tone
     what: str
@@ -45,47 +53,81 @@ class Item:
 
 
 def attention_table(items: Sequence[Item], title: str = "Worst first", name: str = "attention") -> Table:
-    return Table(
-        name,
-        title,
-        items,
-        {
-            "Kind": lambda item: Cell(item.kind, tone=item.tone),
-            "What": lambda item: Cell(item.what, link=item.link),
-            "Evidence, and what to do": lambda item: Cell(item.evidence, detail=item.remedy, is_prose=True),
-        },
-        most_shown=25,
-    )
+    """Returns the table of these items, in their order."""
+    columns: Columns = {
+        "Kind": lambda item: Cell(item.kind, tone=item.tone),
+        "What": lambda item: Cell(item.what, link=item.link),
+        "Evidence, and what to do": lambda item: Cell(item.evidence, detail=item.remedy, is_prose=True),
+    }
+    return Table(name, title, items, columns, most_shown=25)
 
 
-def of_campaigns(campaigns: Sequence[Any]) -> Iterator[Item]:
+def project_items(source: Source, wanted: Filter) -> Iterator[Item]:
+    """Yields the suites whose files are broken, and those with no campaign since they were last due."""
+    fleet = source.include / "fleet.yaml"
+    fleet_saved_s = fleet.stat().st_mtime if fleet.exists() else 0
+    paths = [path for path in suite_files(source.include) if path.exists()]
+    suites = [_checked_suite(path, path.stat().st_mtime, fleet_saved_s) for path in paths]
+    suites = [s for s in suites if s.name in wanted.values.get("suite", [s.name]) and source.may_see(s.name)]
+    for suite in (suite for suite in suites if suite.error):
+        yield Item("broken", "bad", f"The suite {suite.name} can't run", None, str(suite.error))
+    if not (scheduled := [suite for suite in suites if suite.schedule]):
+        return
+    starts = [(name, in_utc(row.started_at)) for name, row in latest_campaigns(source, wanted).items()]
+    starts += campaign_starts(source.results.store).values()
+    for suite in scheduled:
+        now = (datetime.now(UTC) - _GRACE).astimezone(ZoneInfo(suite.timezone))
+        due = croniter(suite.schedule, now).get_prev(datetime).astimezone(UTC)
+        # A suite that has never run is not late if its file was saved after it was due.
+        saved_at = datetime.fromtimestamp(suite.saved_s, UTC)
+        if max((at for name, at in starts if name == suite.name), default=saved_at) < due:
+            evidence = f"It was due at {due:%Y-%m-%d %H:%M} UTC, and has had no campaign since."
+            remedy = (
+                "Check that Airflow is up and that its DAG isn't paused. `benchfleet doctor` looks for both."
+            )
+            yield Item("missed", "bad", f"The suite {suite.name} didn't run", None, evidence, remedy)
+
+
+class _SuiteFile(NamedTuple):
+    name: str
+    saved_s: float
+    error: str | None = None
+    schedule: str | None = None
+    timezone: str = "UTC"
+
+
+@lru_cache(maxsize=1024)
+def _checked_suite(path: Path, saved_s: float, _fleet_saved_s: float) -> _SuiteFile:
+    """Reads a suite, and plans it if it is scheduled. The files' times keep the cache from going stale."""
+    name = path.stem
+    try:
+        suite = read_suite(path)
+        name = suite.name
+        if suite.schedule:
+            fleet = read_fleet(path.parents[1])
+            with located(path):
+                Campaign.plan(suite, path, fleet, CampaignRequest(), "", datetime.now(UTC), "check")
+    except BadInput as error:
+        return _SuiteFile(name, saved_s, str(error))
+    return _SuiteFile(name, saved_s, None, suite.schedule, suite.timezone)
+
+
+def campaign_items(campaigns: Sequence[CampaignRecord]) -> Iterator[Item]:
+    """Yields the campaigns that failed or left trials unfinished."""
     for row in campaigns:
         if evidence := row.problem or row.unfinished:
             kind, link = "failed" if row.problem else "unfinished", Link.to("campaign", id=row.campaign_id)
             yield Item(kind, "bad", f"Campaign {row.campaign_id}", link, evidence)
 
 
-def of_project(source: Source, wanted: Filter) -> Iterator[Item]:
-    """What is wrong now, whatever last night was."""
-    suites = gaps.suites_in_project(source, wanted)
-    for suite in (suite for suite in suites if suite.error):
-        yield Item("broken", "bad", f"The suite {suite.name} can't run", None, str(suite.error))
-    for name, due in gaps.missed(source, suites, datetime.now(UTC)):
-        evidence = f"It was due at {due:%Y-%m-%d %H:%M} UTC, and has had no campaign since."
-        remedy = "Check that Airflow is up and that its DAG isn't paused. `benchfleet doctor` looks for both."
-        yield Item("missed", "bad", f"The suite {name} didn't run", None, evidence, remedy)
-
-
-def of_silence(source: Source, wanted: Filter, night: Night) -> Iterator[Item]:
-    drained = set()
+def silence_items(source: Source, wanted: Filter, night: Night) -> Iterator[Item]:
+    """Yields the hosts and suites that used to run regularly and have stopped, unless they are drained."""
+    drained = []
     with suppress(BadInput):  # The fleet's page shows the error.
-        drained = {name for name, entry in read_fleet(source.include).hosts.items() if entry.drained}
-    for column in ("host", "suite"):
-        explained = {
-            *night.trials[column],
-            *(drained if column == "host" else (row.suite for row in night.campaigns)),
-        }
-        for name, last_at in gaps.silent(source, wanted, column, night.at).items():
+        drained = [name for name, entry in read_fleet(source.include).hosts.items() if entry.drained]
+    for column, excused in (("host", drained), ("suite", [row.suite for row in night.campaigns])):
+        explained = {*night.trials[column], *excused}
+        for name, last_at in fallen_silent(source, wanted, column, night.at).items():
             if name not in explained:
                 evidence = f"It used to run regularly, and has had no trial since {last_at:%Y-%m-%d}."
                 remedy = "If that is meant, mark it as drained in fleet.yaml." if column == "host" else None
@@ -93,11 +135,12 @@ def of_silence(source: Source, wanted: Filter, night: Night) -> Iterator[Item]:
                 yield Item("silent", "warning", f"The {column} {name}", link, evidence, remedy)
 
 
-def of_cause(cause: Cause) -> Item:
-    return _of_sick_host(cause) if cause.signs else _of_step(cause)
+def cause_item(cause: Cause) -> Item:
+    """Returns the line of a sick host, or of a step in one or more cases."""
+    return _sick_host_item(cause) if cause.signs else _step_item(cause)
 
 
-def _of_sick_host(cause: Cause) -> Item:
+def _sick_host_item(cause: Cause) -> Item:
     largest = cause.lead
     others = f" It shows in {counted(cause.cases, 'case')}." if cause.cases > 1 else ""
     move, peers = step_in_words(largest), peers_in_words(largest.metric, largest.peers_change_pct)
@@ -110,12 +153,12 @@ def _of_sick_host(cause: Cause) -> Item:
     )
     what = f"{machine_name(largest.host, largest.node)} is {some(sign.symptom for sign in cause.signs)}"
     way_out = "have the pool's scheduler drain it" if largest.node else "mark it as drained in fleet.yaml"
-    leads = _leads(cause.changes)
+    leads = _commonest_lead(cause.changes)
     remedy = f"{leads}Check its cooling and settings, or {way_out}. {_how_to_accept(cause)}"
     return Item("sick host", "bad", what, Link.to("fleet", host=largest.host), evidence, remedy)
 
 
-def _of_step(cause: Cause) -> Item:
+def _step_item(cause: Cause) -> Item:
     lead = cause.lead
     host = None if lead.scope == "fleet" else lead.host
     place = " on the fleet" if lead.scope == "fleet" else f" on {host}" if host else ""
@@ -123,18 +166,24 @@ def _of_step(cause: Cause) -> Item:
     moves = ", ".join(
         f"{metric_name(name)} {step_in_words(middle_sized(rows))}" for name, rows in cause.by_metric().items()
     )
-    state = ", accepted" if lead.accepted else ", provisional" if lead.provisional else ""
-    evidence = f"{moves} from {lead.first_at:%Y-%m-%d}{state}."
+    evidence = (
+        ", ".join(filter(None, [f"{moves} from {lead.first_at:%Y-%m-%d}", standing_in_words(lead)])) + "."
+    )
     if cause.cases > 1:
         evidence += f" These are the middle sizes, in {some(row.job for row in cause.changes)}."
     advice = "" if lead.accepted or lead.worse is False else _how_to_accept(cause)
     link = Link.to("history", case=lead.case_id, host=host)
     return Item(
-        way_in_words(lead), tone_of(lead), what + place, link, evidence, _leads(cause.changes) + advice
+        way_in_words(lead),
+        tone_of(lead),
+        what + place,
+        link,
+        evidence,
+        _commonest_lead(cause.changes) + advice,
     )
 
 
-def _leads(changes: Sequence[Any]) -> str:
+def _commonest_lead(changes: Sequence[ChangeRow]) -> str:
     leads = Counter(filter(None, (row.environment_changes for row in changes)))
     return "".join(f"Also changed: {with_short_hashes(words)}. " for words, _ in leads.most_common(1))
 
@@ -143,37 +192,25 @@ def _how_to_accept(cause: Cause) -> str:
     return f"If it is meant: `benchfleet accept {cause.lead.change_id}{' --all-cases' * (cause.cases > 1)}`"
 
 
-def of_findings(source: Source, trials: pd.DataFrame, verdict: str) -> Iterator[Item]:
-    """One for each distinct finding that gave trials this verdict, with the first such trial."""
-    table, own = DETAILS["findings"], trials[trials["verdict"] == verdict].set_index("trial_id")
-    query = sa.select(table, schema.trials.c.host).join(
-        schema.trials, schema.trials.c.trial_id == table.c.trial_id
-    )
-    query = query.where(table.c.verdict == verdict).order_by(table.c.trial_id)
-    batches = (query.where(table.c.trial_id.in_(ids)) for ids in batched(own.index, 5000))
-    for found in group_findings(row for batch in batches for row in source.rows(batch)):
-        rows, first = own[own.index.isin([finding.trial_id for finding in found])], found[0]
-        hosts = some(rows["host"].dropna())
-        what = f"{first.code}: {counted(len(rows), 'trial')} of {some(rows['job'])}"
-        is_alike = len({finding.evidence for finding in found}) == 1
-        yield Item(
-            verdict,
-            VERDICT_TONES[verdict],
-            what + (f" on {hosts}" if hosts else ""),
-            Link.to("trial", id=first.trial_id),
-            first.evidence if is_alike else f"In one of them: {first.evidence}",
-            first.remedy,
-        )
+def finding_items(source: Source, trials: pd.DataFrame, verdict: str) -> Iterator[Item]:
+    """Yields each distinct finding that gave trials this verdict, with a link to the first such trial."""
+    judged = trials[trials["verdict"] == verdict].set_index("trial_id")
+    for alike in group_findings(read_findings(source, judged.index, verdict)):
+        rows, first = judged[judged.index.isin([finding.trial_id for finding in alike])], alike[0]
+        what = f"{first.code}: {counted(len(rows), 'trial')} of {some(rows['job'])}{_on_hosts(rows)}"
+        evidence = "In one of them: " * any(row.evidence != first.evidence for row in alike) + first.evidence
+        link = Link.to("trial", id=first.trial_id)
+        yield Item(verdict, VERDICT_TONES[verdict], what, link, evidence, first.remedy)
 
 
-def of_unstable(nights: pd.DataFrame) -> Iterator[Item]:
-    for _, rows in nights[nights["unstable"]].groupby("case_id"):
-        first, hosts = next(rows.itertuples()), some(rows["host"])
-        yield Item(
-            "unstable",
-            "warning",
-            name_of_case(first) + (f" on {hosts}" if hosts else ""),
-            Link.to("history", case=as_text(first.case_id)),
-            "Its durations drift or split into groups, so it has no mean.",
-            "Look for what differs between its trials, such as a cache that fills.",
-        )
+def unstable_items(nights: pd.DataFrame) -> Iterator[Item]:
+    """Yields each case that has no mean on some host because its night was unstable."""
+    evidence = "Its durations drift or split into groups, so it has no mean."
+    remedy = "Look for what differs between its trials, such as a cache that fills."
+    for case_id, rows in nights[nights["unstable"]].groupby("case_id"):
+        what = name_of_case(next(rows.itertuples())) + _on_hosts(rows)
+        yield Item("unstable", "warning", what, Link.to("history", case=str(case_id)), evidence, remedy)
+
+
+def _on_hosts(rows: pd.DataFrame) -> str:
+    return f" on {hosts}" if (hosts := some(rows["host"])) else ""

@@ -4,28 +4,128 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
 from urllib.parse import quote
-
-import sqlalchemy as sa
 
 from benchfleet.backends.pool.allocations import QUEUE_LOG_PREFIX
 from benchfleet.campaign.dispatch import awaited_trial, needed_trials
 from benchfleet.campaign.storage import read_campaign
 from benchfleet.errors import BadInput, NotFound
 from benchfleet.results.raw_files import RawFiles
+from benchfleet.results.views.nights import read_campaigns
+from benchfleet.results.views.trials import campaign_trials, experiment_summaries
+from benchfleet.schema.measurement import Result
+from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.store.raw import trial_key
-from benchfleet.store.warehouse.schema import campaigns, experiments, trials
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign, Trial
-from benchfleet.web.content import Action, Block, Cell, Link, Log, Notice, Page, Table, Tiles
-from benchfleet.web.pages.tables import Columns
-from benchfleet.web.pages.trial import output_of
+from benchfleet.web.content import Action, Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
+from benchfleet.web.formatting import count, name_of_case, sample_notice, trial_cell, verdict_cell, when
+from benchfleet.web.pages.trial import output_log
 from benchfleet.web.source import Query, Run, Source, Visitor
-from benchfleet.web.wording import count, name_of_case, sample_notice, verdict_cell, when
 
-# MERGED running:
-# The part of a campaign's page that it has while it runs.
+
+def campaign_page(source: Source, query: Query) -> Page:
+    """Returns the page of the campaign that the query names by its `id`, or by Airflow's `dag` and `run`."""
+    run, campaign = _run_and_campaign(source, query)
+    campaign_id = campaign.id if campaign else query.one("id") or ""
+    record = next(iter(read_campaigns(source, [campaign_id])), None)
+    suite = campaign.suite.name if campaign else run.suite if run else record.suite if record else None
+    if suite is None or not source.may_see(suite):
+        asked = f"campaign {campaign_id!r}" if campaign_id else "campaign of this run"
+        raise NotFound(f"benchfleet has no {asked} that you may see")
+    loaded = campaign_trials(source, campaign_id)
+    is_active = bool(run and run.is_active)
+    blocks = list(_chosen_output(source, suite, campaign_id, query.one("trial")))
+    if run and is_active:
+        blocks += _running_blocks(source.visitor, run, query)
+    else:
+        blocks += _ending(source, run, record, loaded)
+    links = {"Its results": Link.to("", campaign=campaign_id)} if loaded else {}
+    if run:
+        links["Its run in Airflow"] = Link(f"../dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}")
+    is_whole = record and record.finished_at and not any(trial.status == "cancelled" for trial in loaded)
+    return Page(
+        f"Campaign {campaign_id}" if campaign_id else f"A campaign of {suite}",
+        [*sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
+        f"{'Running' if is_active else 'Not running'}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
+        links,
+        has_filters=False,
+        actions=list(_actions(source.visitor, run, None if is_whole else campaign)),
+        is_live=is_active,
+    )
+
+
+def _run_and_campaign(source: Source, query: Query) -> tuple[Run | None, Campaign | None]:
+    if run_id := query.one("run"):
+        run = source.visitor.run(query.one("dag") or "", run_id)
+        return run, run.campaign if run else None
+    with suppress(BadInput):  # A hand-written DAG's campaign has only its row.
+        campaign = read_campaign(source.results.store, query.one("id") or "")
+        dag_id, _, run_id = (campaign.runs or [""])[-1].partition("/")
+        return source.visitor.run(dag_id, run_id), campaign
+    return None, None
+
+
+def _ending(
+    source: Source, run: Run | None, record: CampaignRecord | None, loaded: list[Result]
+) -> Iterator[Block]:
+    if error := (run.error if run else None) or (record.problem or record.unfinished if record else None):
+        yield Notice(error, "bad")
+    if record is None or record.finished_at is None:
+        if not error:
+            yield Notice("It has not finished, and this Airflow is not running it.", "warning")
+        return
+    yield from map(Notice, experiment_summaries(source, record.campaign_id))
+    cancelled = sum(trial.status == "cancelled" for trial in loaded)
+    trusted = sum(trial.verdict == "trusted" for trial in loaded)
+    yield Tiles(
+        {
+            "Done": count(len(loaded) - cancelled),
+            "Trusted": count(trusted, "good"),
+            "Cancelled": count(cancelled, "warning"),
+            "Ended (UTC)": when(record.finished_at),
+        }
+    )
+
+
+def _chosen_output(source: Source, suite: str, campaign_id: str, trial_id: str | None) -> Iterator[Block]:
+    """Yields a trial's output from the store, which has it long before the warehouse has the trial."""
+    if trial_id and "/" not in trial_id and source.visitor.may("output", suite):
+        raw = RawFiles(source.results.store, trial_key(campaign_id, trial_id), trial_id)
+        with suppress(FileNotFoundError):
+            if reason := (trial := raw.measurement()).status_reason:
+                yield Notice(f"{name_of_case(trial)} on {trial.host}: {reason}", "bad")
+        logs = output_log(raw, f" of {trial_id}", folded=False)
+        yield next(logs, Notice(f"{trial_id} left no output."))
+
+
+def _actions(visitor: Visitor, run: Run | None, unfinished: Campaign | None) -> Iterator[Action]:
+    if run and run.is_active:
+        if visitor.may("cancel", run.suite):
+            path = f"dags/{run.dag_id}/dagRuns/{quote(run.run_id, safe='')}"
+            then = Link.to("campaign", dag=run.dag_id, run=run.run_id)
+            yield Action("Cancel", "PATCH", path, {"state": "failed"}, then)
+    elif (
+        unfinished
+        and visitor.may("resume", unfinished.suite.name)
+        and (dag_id := visitor.dag_of(unfinished.suite.name))
+    ):
+        run_id = f"resume__{unfinished.id}__{datetime.now(UTC):%Y%m%dT%H%M%S}"
+        body = {"dag_run_id": run_id, "logical_date": None, "conf": {"resume": unfinished.id}}
+        then = Link.to("campaign", dag=dag_id, run=run_id)
+        yield Action("Resume", "POST", f"dags/{dag_id}/dagRuns", body, then)
+
+
+def _trials_table(rows: list[Result]) -> Table:
+    columns: Columns = {
+        "Trial": trial_cell,
+        "Case": name_of_case,
+        "Host": lambda row: row.host,
+        "Start (UTC)": lambda row: when(row.started_at),
+        "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
+        "Verdict": lambda row: verdict_cell(row.verdict),
+    }
+    return Table("trials", "Trials in the warehouse", rows, columns, most_shown=30)
 
 
 @dataclass(frozen=True)
@@ -38,23 +138,19 @@ class _Lane:
     ended_early: str | None
 
 
-def running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]:
+def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]:
     if (campaign := run.campaign) is None:
         yield Notice(run.error, "bad") if run.error else Notice("It is being planned.")
         return
     lanes = [_lane(run, campaign, name) for name in campaign.lanes]
     busy = [lane for lane in lanes if lane.step]
     may_stop_early = campaign.experiment or not isinstance(campaign.suite.repetitions, int)
-    yield Tiles(
-        {
-            "Done": count(sum(lane.done for lane in lanes)),
-            "Running": count(len(busy)),
-            "To come": replace(
-                count(sum(lane.to_come for lane in lanes)), detail="at most" if may_stop_early else None
-            ),
-            "Time left": _time_left(run, campaign, lanes),
-        }
+    done, to_come = count(sum(lane.done for lane in lanes)), count(sum(lane.to_come for lane in lanes))
+    to_come, time_left = (
+        replace(to_come, detail="at most" if may_stop_early else None),
+        _time_left(run, campaign, lanes),
     )
+    yield Tiles({"Done": done, "Running": count(len(busy)), "To come": to_come, "Time left": time_left})
     if not any(lane.trial or lane.to_come for lane in lanes):
         yield Notice("Its trials have ended, and are being validated and loaded.")
     columns: Columns = {
@@ -63,32 +159,31 @@ def running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]:
         ),
         "Done": lambda lane: count(lane.done),
         "To come": lambda lane: count(lane.to_come),
-        "Trial": lambda lane: lane.trial and _name(lane.trial),
+        "Trial": lambda lane: lane.trial and _trial_name(lane.trial),
         "Now": lambda lane: _doing(visitor, lane),
     }
-    yield Table(
-        "lanes", "Hosts", lanes, columns, "Choose a host to see its output." if lanes[1:] else None, 30
-    )
+    caption = "Choose a host to see its output." if len(lanes) > 1 else None
+    yield Table("lanes", "Hosts", lanes, columns, caption, most_shown=30)
     shown = next((lane for lane in busy if query.one("lane") in (None, lane.name)), None)
     if shown and shown.trial and shown.step and visitor.may("output", run.suite):
-        lines = visitor.log(shown.trial, shown.step)
-        yield Log(
-            f"Output of {_name(shown.trial)} on {shown.name}", "\n".join(lines) or "None yet.", folded=False
-        )
+        output = "\n".join(visitor.log(shown.trial, shown.step)) or "None yet."
+        yield Log(f"Output of {_trial_name(shown.trial)} on {shown.name}", output, folded=False)
 
 
 def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
-    known, step = run.progress[name], run.steps.get(name)
+    progress, step = run.progress[name], run.steps.get(name)
     if campaign.experiment:
-        done, left = len(known.readings), campaign.trial_count - len(known.readings)
+        done, left = len(progress.readings), campaign.trial_count - len(progress.readings)
     else:
-        positions = [trial.position for trial in needed_trials(campaign, name, known)]
-        done = sum(position < known.next_position for position in positions) - len(known.waiting_for)
-        left = len(known.waiting_for) if known.ended_early else len(positions) - done
-    return _Lane(name, done, left - bool(step), awaited_trial(campaign, name, known), step, known.ended_early)
+        positions = [trial.position for trial in needed_trials(campaign, name, progress)]
+        done = sum(position < progress.next_position for position in positions) - len(progress.waiting_for)
+        left = len(progress.waiting_for) if progress.ended_early else len(positions) - done
+    return _Lane(
+        name, done, left - bool(step), awaited_trial(campaign, name, progress), step, progress.ended_early
+    )
 
 
-def _name(trial: Trial) -> str:
+def _trial_name(trial: Trial) -> str:
     case = case_name(None, trial.case.job.name, canonical_json(trial.case.parameters))
     return f"{case}, warm-up" if trial.set_aside == "warmup" else f"{case}, trial {trial.repetition}"
 
@@ -112,131 +207,3 @@ def _time_left(run: Run, campaign: Campaign, lanes: list[_Lane]) -> Cell:
         left_s = min(left_s, (campaign.deadline - datetime.now(UTC)).total_seconds())
     hours, minutes = divmod(max(round(left_s / 60), 1), 60)
     return Cell(f"{hours} h {minutes} min" if hours else f"{minutes} min", detail="at the pace so far")
-
-
-# MERGED campaign:
-# One campaign: how far it has got, what each host is doing, and the buttons to cancel and resume it.
-
-_TRIAL_COLUMNS = (
-    "trial_id",
-    "source",
-    "suite",
-    "job",
-    "parameters",
-    "host",
-    "started_at",
-    "status",
-    "status_reason",
-    "verdict",
-)
-
-
-def campaign_page(source: Source, query: Query) -> Page:
-    run, campaign = _find(source, query)
-    campaign_id = campaign.id if campaign else query.one("id") or ""
-    record = next(iter(source.rows(campaigns.select().where(campaigns.c.campaign_id == campaign_id))), None)
-    suite = campaign.suite.name if campaign else run.suite if run else record and record.suite
-    if suite is None or not source.visitor.may("results", suite):
-        asked = f"campaign {campaign_id!r}" if campaign_id else "campaign of this run"
-        raise NotFound(f"benchfleet has no {asked} that you may see")
-    own = sa.select(*(trials.c[name] for name in _TRIAL_COLUMNS)).where(trials.c.campaign_id == campaign_id)
-    loaded = source.rows(own.order_by(trials.c.verdict, trials.c.started_at))
-    is_active = bool(run and run.is_active)
-    blocks = list(_chosen_output(source, suite, campaign_id, query.one("trial")))
-    if run and is_active:
-        blocks += running_blocks(source.visitor, run, query)
-    else:
-        blocks += _ending(source, run, record, loaded)
-    links = {"Its results": Link.to("", campaign=campaign_id)} if loaded else {}
-    if run:
-        links["Its run in Airflow"] = Link(f"../dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}")
-    is_whole = record and record.finished_at and not any(trial.status == "cancelled" for trial in loaded)
-    return Page(
-        f"Campaign {campaign_id}" if campaign_id else f"A campaign of {suite}",
-        [*sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
-        f"{'Running' if is_active else 'Not running'}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
-        links,
-        has_filters=False,
-        actions=list(_actions(source, run, None if is_whole else campaign)),
-        is_live=is_active,
-    )
-
-
-def _find(source: Source, query: Query) -> tuple[Run | None, Campaign | None]:
-    if run_id := query.one("run"):
-        run = source.visitor.run(query.one("dag") or "", run_id)
-        return run, run.campaign if run else None
-    with suppress(BadInput):  # A hand-written DAG's campaign has only its row.
-        campaign = read_campaign(source.results.store, query.one("id") or "")
-        dag_id, _, run_id = (campaign.runs or [""])[-1].partition("/")
-        return source.visitor.run(dag_id, run_id), campaign
-    return None, None
-
-
-def _ending(source: Source, run: Run | None, record: Any, loaded: list[Any]) -> Iterator[Block]:
-    if error := (run and run.error) or (record and (record.problem or record.unfinished)):
-        yield Notice(error, "bad")
-    if record is None or record.finished_at is None:
-        if not error:
-            yield Notice("It has not finished, and this Airflow is not running it.", "warning")
-        return
-    for answer in source.rows(experiments.select().where(experiments.c.campaign_id == record.campaign_id)):
-        yield Notice(answer.summary)
-    cancelled = sum(trial.status == "cancelled" for trial in loaded)
-    trusted = sum(trial.verdict == "trusted" for trial in loaded)
-    yield Tiles(
-        {
-            "Done": count(len(loaded) - cancelled),
-            "Trusted": count(trusted, "good"),
-            "Cancelled": count(cancelled, "warning"),
-            "Ended (UTC)": when(record.finished_at),
-        }
-    )
-
-
-def _chosen_output(source: Source, suite: str, campaign_id: str, trial_id: str | None) -> Iterator[Block]:
-    """From the store, which has it long before the warehouse has the trial."""
-    if trial_id and "/" not in trial_id and source.visitor.may("output", suite):
-        raw = RawFiles(source.results.store, trial_key(campaign_id, trial_id), trial_id)
-        with suppress(FileNotFoundError):
-            if reason := (trial := raw.measurement()).status_reason:
-                yield Notice(f"{name_of_case(trial)} on {trial.host}: {reason}", "bad")
-        yield from list(output_of(raw, f" of {trial_id}", folded=False)) or [
-            Notice(f"{trial_id} left no output.")
-        ]
-
-
-def _actions(source: Source, run: Run | None, unfinished: Campaign | None) -> Iterator[Action]:
-    visitor = source.visitor
-    if run and run.is_active:
-        if visitor.may("cancel", run.suite):
-            path = f"dags/{run.dag_id}/dagRuns/{quote(run.run_id, safe='')}"
-            yield Action(
-                "Cancel",
-                "PATCH",
-                path,
-                {"state": "failed"},
-                Link.to("campaign", dag=run.dag_id, run=run.run_id),
-            )
-    elif (
-        unfinished
-        and visitor.may("resume", suite := unfinished.suite.name)
-        and (dag_id := visitor.dag_of(suite))
-    ):
-        run_id = f"resume__{unfinished.id}__{datetime.now(UTC):%Y%m%dT%H%M%S}"
-        body = {"dag_run_id": run_id, "logical_date": None, "conf": {"resume": unfinished.id}}
-        yield Action(
-            "Resume", "POST", f"dags/{dag_id}/dagRuns", body, Link.to("campaign", dag=dag_id, run=run_id)
-        )
-
-
-def _trials_table(rows: list[Any]) -> Table:
-    columns: Columns = {
-        "Trial": lambda row: Cell(row.trial_id, link=Link.to("trial", id=row.trial_id)),
-        "Case": name_of_case,
-        "Host": lambda row: row.host,
-        "Start (UTC)": lambda row: when(row.started_at),
-        "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
-        "Verdict": lambda row: verdict_cell(row.verdict),
-    }
-    return Table("trials", "Trials in the warehouse", rows, columns, most_shown=30)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from benchfleet.results.views.nights import SHOWN_METRICS
-from benchfleet.schema.metrics import PER_STEP_METRICS
+from benchfleet.results.views.trials import Limits, fields_to_compare, trials_to_compare
 from benchfleet.stats.compare.comparison import DEFAULT_METRICS, rates_in
 from benchfleet.stats.compare.matching import field_named, fields_of
 from benchfleet.stats.compare.outcomes import Comparison
@@ -21,6 +21,7 @@ from benchfleet.web.content import (
     Cell,
     Chart,
     Choice,
+    Columns,
     Link,
     Notice,
     Page,
@@ -28,145 +29,34 @@ from benchfleet.web.content import (
     Tone,
     Trace,
     axis,
+    chart_numbers,
     colour,
     figure,
-    numbers,
-    plain,
-    short,
+    label_text,
+    shortened,
 )
-from benchfleet.web.pages.tables import Columns, metric_choice
-from benchfleet.web.reading.compared import Limits, fields_to_compare, trials_to_compare
-from benchfleet.web.source import Query, Source, cut_notice
-from benchfleet.web.wording import (
+from benchfleet.web.formatting import (
     counted,
+    cut_notice,
     digits,
+    metric_choice,
     metric_label,
     metric_name,
     name_of_case,
     sample_notice,
     with_short_hashes,
 )
+from benchfleet.web.source import Query, Source
 
-# MERGED comparison:
-# Ratios with their intervals, and speed against energy or cost.
-
-OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
-MOST_PAIRS = 30
+_OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
+_MOST_PAIRS = 30
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star", "pentagon")
-
-
-def pair_names(rows: Sequence[Comparison]) -> list[tuple[str, str]]:
-    """Each row's sides and case. Rows that would share a name get the fields that tell them apart."""
-    names = [
-        (f"{row.value} against {row.baseline}", name_of_case(row) + (f" on {row.host}" if row.host else ""))
-        for row in rows
-    ]
-    values: dict[tuple[tuple[str, str], str], set[str]] = {}
-    for name, row in zip(names, rows, strict=True):
-        for field, value in row.like:
-            values.setdefault((name, field), set()).add(value)
-
-    def told_apart(name: tuple[str, str], row: Comparison) -> str:
-        own = [f"{field} {value or 'unknown'}" for field, value in row.like if len(values[name, field]) > 1]
-        return with_short_hashes(", ".join([name[1], *own]))
-
-    return [(name[0], told_apart(name, row)) for name, row in zip(names, rows, strict=True)]
-
-
-def ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[str, Any]:
-    """A line for each pair of sides, and a panel for each metric. All rows have a ratio."""
-    pairs = list(dict.fromkeys(name for name, _ in named))[:MOST_PAIRS]
-    metrics = list(dict.fromkeys(row.metric for _, row in named))
-    traces: list[Trace] = []
-    axes, shapes = {}, []
-    for number, metric in enumerate(metrics, 1):
-        domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
-        axes[f"xaxis{number}"] = axis(metric_name(metric), "(× baseline)", domain=domain, nticks=4)
-        one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
-        shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
-        traces += [
-            _ratio(row, pairs.index(name)) | {"xaxis": f"x{number}"}
-            for name, row in named
-            if row.metric == metric and name in pairs
-        ]
-    labels = [plain(short(sides, 70), short(case, 70)) for sides, case in pairs]
-    ticks = {"tickvals": list(range(len(pairs))), "ticktext": labels, "range": [len(pairs) - 0.5, -0.5]}
-    return figure(traces, 105 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
-
-
-def _ratio(row: Comparison, line: int) -> dict[str, Any]:
-    assert row.ratio and row.ratio_low and row.ratio_high
-    shade = TONE_COLOURS[OUTCOME_TONES.get(row.outcome, "plain")]
-    return {
-        "x": [row.ratio],
-        "y": [line],
-        "mode": "markers",
-        "marker": {"color": shade, "size": 9},
-        "error_x": {
-            "array": [row.ratio_high - row.ratio],
-            "arrayminus": [row.ratio - row.ratio_low],
-            "color": shade,
-        },
-        "hoverinfo": "text",
-        "text": [f"× {row.ratio:.3f} ({row.ratio_low:.3f} to {row.ratio_high:.3f}): {row.outcome}"],
-    }
-
-
-def speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]:
-    """A point for each trial, so nothing is averaged. `side` gives its colour, and its job its shape."""
-    jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
-    cases = trials.drop_duplicates("case_id").itertuples()
-    hovers = {row.case_id: plain(*textwrap.wrap(name_of_case(row), 60)) for row in cases}
-    symbols = {job: _SYMBOLS[number % len(_SYMBOLS)] for number, job in enumerate(jobs)}
-    speeds, prices, case_ids, trial_ids, job_names = (
-        trials[name].to_numpy() for name in (speed, price, "case_id", "trial_id", "job")
-    )
-    traces = [
-        {
-            "name": plain(short(str(side), 40)),
-            "mode": "markers",
-            "x": numbers(speeds[rows]),
-            "y": numbers(prices[rows]),
-            "text": [hovers[case_id] for case_id in case_ids[rows]],
-            "customdata": [Link.to("trial", id=trial_id).url for trial_id in trial_ids[rows]],
-            "marker": {
-                "color": colour(sides.index(side)),
-                "size": 10 if len(trials) < 300 else 5,
-                "opacity": 0.75,
-                "symbol": [symbols[job] for job in job_names[rows]],
-            },
-        }
-        for side, rows in trials.groupby("side", observed=True).indices.items()
-    ]
-    names = [
-        {"name": plain(short(job, 40)), "mode": "markers", "x": [None], "y": [None]}
-        | {"marker": {"color": GREY, "symbol": symbol, "size": 9}}
-        for job, symbol in symbols.items()
-    ]
-    return figure(
-        [*traces, *(names if 1 < len(jobs) <= len(_SYMBOLS) else [])],
-        380,
-        xaxis=_axis(trials, speed),
-        yaxis=_axis(trials, price),
-        showlegend=len(sides) <= 12,
-    )
-
-
-def _axis(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
-    label = metric_label(metric, trials["throughput_unit"].iloc[0])
-    if trials[metric].max() > 30 * trials[metric].min() > 0:
-        return axis(f"{label}, log scale", type="log", dtick=1)
-    return axis(label, rangemode="tozero")
-
-
-# MERGED comparison:
-# A comparison by any field, with speed against energy and cost.
-
 _PAGE_LIMITS = Limits()
 _MOST_POINTS = 1000
 
 
 def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS) -> Page:
+    """Returns the comparison by the query's field `by`, or else by the likeliest field that varies."""
     fields, ignore = fields_to_compare(source, query.wanted, limits), query.all("ignore")
     if not fields:
         return Page("Compare", [Notice("No trial matches these filters.")])
@@ -185,33 +75,31 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
     blocks: list[Block] = [*sample_notice(results["source"].unique()), *cut_notice(chosen.cut_at)]
     if chosen.narrowed_to:
         words = f"Too many trials for one page: this is only {', '.join(chosen.narrowed_to)}."
-        blocks.append(
-            Notice(f"{words} Filter to choose, or run `benchfleet compare`.", "warning", is_cut=True)
-        )
-    blocks += [*_ratios(rows), *_speed_charts(source, trials[trials["usable"]]), _table(rows)]
+        advice = "Filter to choose, or run `benchfleet compare`."
+        blocks.append(Notice(f"{words} {advice}", "warning", is_cut=True))
+    blocks += [*_ratios_chart(rows), *_speed_charts(source, trials[trials["usable"]]), _outcomes_table(rows)]
     counts = count_left_out(results)
     subtitle = (
         f"{counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
         f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
     )
+    baselines = {"": "automatic"} | {side: side for side in sorted(set(sides))}
     choices = [
         Choice("by", "Compare by", by, {name: name for name in (*fields, by)}),
-        Choice(
-            "baseline", "Baseline", baseline or "", {"": "automatic"} | {v: v for v in sorted(set(sides))}
-        ),
+        Choice("baseline", "Baseline", baseline or "", baselines),
         metric_choice(query, "speed, energy" if is_brief else "all", chosen.selection.every_metric),
         *(Choice("ignore", "Ignore", name) for name in ignore),
     ]
     return Page(f"Compare by {by}", blocks, subtitle, choices=choices)
 
 
-def _ratios(rows: Sequence[Comparison]) -> Iterator[Block]:
-    if with_ratio := [(name, row) for name, row in zip(pair_names(rows), rows, strict=True) if row.ratio]:
+def _ratios_chart(rows: Sequence[Comparison]) -> Iterator[Block]:
+    if with_ratio := [(name, row) for name, row in zip(_pair_names(rows), rows, strict=True) if row.ratio]:
         caption = (
             "Ratios of means with their 95% intervals. Green is better, red is worse, and grey is not shown "
-            f"to differ. Up to {MOST_PAIRS} pairs: the table has the rest, and those without a ratio."
+            f"to differ. Up to {_MOST_PAIRS} pairs: the table has the rest, and those without a ratio."
         )
-        yield Chart("Against the baseline", ratios_figure(with_ratio), caption, least_width_px=860)
+        yield Chart("Against the baseline", _ratios_figure(with_ratio), caption, least_width_px=860)
     else:
         yield Notice("These trials give no ratio. The table has their differences, or says why.")
 
@@ -227,13 +115,15 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
         per_sample = "gpu_energy_per_token_j"
     trials = trials if converted is None else converted
     has_one_rate = trials["throughput"].notna().all() and trials["throughput_unit"].nunique(dropna=False) == 1
-    is_any_stopped = trials["stopped_when_measured"].isin([True]).any()
-    has_no_duration = is_any_stopped or trials["duration_s"].isna().all()
-    speed = "throughput" if has_one_rate or has_no_duration else "duration_s"
-    energies = [*([per_sample] if speed == "throughput" else []), "gpu_energy_j", "cpu_energy_j"]
-    energy = next((name for name in energies if trials[name].notna().any()), "gpu_energy_j")
-    # A stopped trial has no totals, so its side would be missing from the chart.
-    cost = PER_STEP_METRICS["cost_usd"] if is_any_stopped else "cost_usd"
+    # A trial that the probe stopped has no totals, so its side would be missing from a chart of those.
+    speed = (
+        "throughput"
+        if has_one_rate
+        else _most_measured(trials, "duration_s", "throughput", "step_time_p50_s")
+    )
+    per_work = {"throughput": [per_sample], "step_time_p50_s": ["gpu_energy_per_step_j"]}.get(speed, [])
+    energies = (name for name in (*per_work, "gpu_energy_j", "cpu_energy_j") if trials[name].count())
+    energy, cost = next(energies, "gpu_energy_j"), _most_measured(trials, "cost_usd", "cost_per_step_usd")
     missing = []
     for price in (energy, cost):
         points = trials.dropna(subset=[speed, price])
@@ -246,14 +136,18 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
             missing.append(Notice(f"{metric_name(absent)} was not measured. {why}"))
             continue
         units = points["throughput_unit"].fillna("") if speed == "throughput" else [""] * len(points)
-        for _, own in points.groupby(pd.Series(units, index=points.index)):
+        for _, in_unit in points.groupby(pd.Series(units, index=points.index)):
             title = f"{metric_name(price)} against {metric_name(speed).lower()}"
-            shown = own.tail(_MOST_POINTS)
+            shown = in_unit.tail(_MOST_POINTS)
             caption = "One point for each trusted trial"
-            caption += "." if len(shown) == len(own) else f" among the newest {len(shown):,}."
+            caption += "." if len(shown) == len(in_unit) else f" among the newest {len(shown):,}."
             caption += " Each job does different work." if shown["job"].nunique() > 1 else ""
-            yield Chart(title, speed_figure(shown, speed, price), caption, half_width=True)
+            yield Chart(title, _speed_figure(shown, speed, price), caption, half_width=True)
     yield from missing
+
+
+def _most_measured(trials: pd.DataFrame, *metrics: str) -> str:
+    return max(metrics, key=lambda metric: trials[metric].count())
 
 
 def _in_one_unit(trials: pd.DataFrame) -> pd.DataFrame | None:
@@ -267,20 +161,20 @@ def _in_one_unit(trials: pd.DataFrame) -> pd.DataFrame | None:
     return trials.assign(throughput=converted.values, throughput_unit=converted.unit)
 
 
-def _table(rows: Sequence[Comparison]) -> Table:
-    cases = {id(row): case for row, (_, case) in zip(rows, pair_names(rows), strict=True)}
+def _outcomes_table(rows: Sequence[Comparison]) -> Table:
+    cases = {id(row): case for row, (_, case) in zip(rows, _pair_names(rows), strict=True)}
     columns: Columns = {
         "Case": lambda row: cases[id(row)],
         "Value": lambda row: Cell(row.value, detail=f"n={row.trials}"),
         "Baseline": lambda row: Cell(row.baseline or "", detail=f"n={row.baseline_trials}"),
         "Metric": lambda row: metric_label(row.metric, row.unit),
-        "Outcome": lambda row: Cell(row.outcome, tone=OUTCOME_TONES.get(row.outcome, "plain")),
-        "Mean": lambda row: _figure(row.mean),
-        "Baseline's mean": lambda row: _figure(row.baseline_mean),
-        "Ratio": lambda row: _figure(row.ratio, row.ratio_low, row.ratio_high),
+        "Outcome": lambda row: Cell(row.outcome, tone=_OUTCOME_TONES.get(row.outcome, "plain")),
+        "Mean": lambda row: _estimate(row.mean),
+        "Baseline's mean": lambda row: _estimate(row.baseline_mean),
+        "Ratio": lambda row: _estimate(row.ratio, row.ratio_low, row.ratio_high),
         **({"Difference": _difference} if any(row.difference is not None for row in rows) else {}),
-        "Adjusted p": lambda row: _figure(row.p_adjusted),
-        "A12": lambda row: _figure(row.a12),
+        "Adjusted p": lambda row: _estimate(row.p_adjusted),
+        "A12": lambda row: _estimate(row.a12),
         "Remarks": _remarks,
     }
     caption = (
@@ -290,19 +184,115 @@ def _table(rows: Sequence[Comparison]) -> Table:
     return Table("comparison", "Outcomes", rows, columns, caption, most_shown=100)
 
 
-def _figure(value: float | None, low: float | None = None, high: float | None = None) -> Cell:
+def _estimate(value: float | None, low: float | None = None, high: float | None = None) -> Cell:
     if value is None or low is None or high is None:
         return Cell("") if value is None else Cell(digits(value), value)
     return Cell(digits(value), value, detail=f"{digits(low)} to {digits(high)}", interval=(low, high))
 
 
 def _difference(row: Comparison) -> Cell:
-    return _figure(row.difference, row.difference_low, row.difference_high)
+    return _estimate(row.difference, row.difference_low, row.difference_high)
 
 
 def _remarks(row: Comparison) -> Cell:
     remarks = [f"Also differs: {'; '.join(row.also_differs)}"] if row.also_differs else []
-    remarks += (
-        [f"Left out as unstable: {counted(row.trials_unstable, 'trial')}"] if row.trials_unstable else []
-    )
+    if row.trials_unstable:
+        remarks.append(f"Left out as unstable: {counted(row.trials_unstable, 'trial')}")
     return Cell(row.reason or "", detail=with_short_hashes(" · ".join(remarks)) or None)
+
+
+def _pair_names(rows: Sequence[Comparison]) -> list[tuple[str, str]]:
+    """Returns each row's sides and case in words, with the fields that tell like-named rows apart."""
+    names = [
+        (f"{row.value} against {row.baseline}", name_of_case(row) + (f" on {row.host}" if row.host else ""))
+        for row in rows
+    ]
+    values: dict[tuple[tuple[str, str], str], set[str]] = {}
+    for name, row in zip(names, rows, strict=True):
+        for field, value in row.like:
+            values.setdefault((name, field), set()).add(value)
+
+    def told_apart(name: tuple[str, str], row: Comparison) -> str:
+        differing = [
+            f"{field} {value or 'unknown'}" for field, value in row.like if len(values[name, field]) > 1
+        ]
+        return with_short_hashes(", ".join([name[1], *differing]))
+
+    return [(name[0], told_apart(name, row)) for name, row in zip(names, rows, strict=True)]
+
+
+def _ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[str, Any]:
+    """Returns a line for each pair of sides, and a panel for each metric. Every row must have a ratio."""
+    pairs = list(dict.fromkeys(name for name, _ in named))[:_MOST_PAIRS]
+    metrics = list(dict.fromkeys(row.metric for _, row in named))
+    traces: list[Trace] = []
+    axes, shapes = {}, []
+    for number, metric in enumerate(metrics, 1):
+        domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
+        axes[f"xaxis{number}"] = axis(metric_name(metric), "(× baseline)", domain=domain, nticks=4)
+        one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
+        shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
+        traces += [
+            _ratio_trace(row, pairs.index(name)) | {"xaxis": f"x{number}"}
+            for name, row in named
+            if row.metric == metric and name in pairs
+        ]
+    labels = [label_text(shortened(sides, 70), shortened(case, 70)) for sides, case in pairs]
+    ticks = {"tickvals": list(range(len(pairs))), "ticktext": labels, "range": [len(pairs) - 0.5, -0.5]}
+    return figure(traces, 105 + 40 * len(pairs), yaxis=ticks, shapes=shapes, showlegend=False, **axes)
+
+
+def _ratio_trace(row: Comparison, line: int) -> dict[str, Any]:
+    assert row.ratio and row.ratio_low and row.ratio_high
+    shade = TONE_COLOURS[_OUTCOME_TONES.get(row.outcome, "plain")]
+    point = {"x": [row.ratio], "y": [line], "mode": "markers", "marker": {"color": shade, "size": 9}}
+    bar = {"array": [row.ratio_high - row.ratio], "arrayminus": [row.ratio - row.ratio_low], "color": shade}
+    hover = f"× {row.ratio:.3f} ({row.ratio_low:.3f} to {row.ratio_high:.3f}): {row.outcome}"
+    return point | {"error_x": bar, "hoverinfo": "text", "text": [hover]}
+
+
+def _speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any]:
+    """Returns a point for each trial, with its side's colour and its job's shape. Nothing is averaged."""
+    jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
+    cases = trials.drop_duplicates("case_id").itertuples()
+    hovers = {row.case_id: label_text(*textwrap.wrap(name_of_case(row), 60)) for row in cases}
+    symbols = {job: _SYMBOLS[number % len(_SYMBOLS)] for number, job in enumerate(jobs)}
+    speeds, prices, case_ids, trial_ids, job_names = (
+        trials[name].to_numpy() for name in (speed, price, "case_id", "trial_id", "job")
+    )
+    traces = [
+        {
+            "name": label_text(shortened(str(side), 40)),
+            "mode": "markers",
+            "x": chart_numbers(speeds[rows]),
+            "y": chart_numbers(prices[rows]),
+            "text": [hovers[case_id] for case_id in case_ids[rows]],
+            "customdata": [Link.to("trial", id=trial_id).url for trial_id in trial_ids[rows]],
+            "marker": {
+                "color": colour(sides.index(side)),
+                "size": 10 if len(trials) < 300 else 5,
+                "opacity": 0.75,
+                "symbol": [symbols[job] for job in job_names[rows]],
+            },
+        }
+        for side, rows in trials.groupby("side", observed=True).indices.items()
+    ]
+    names = [
+        {"name": label_text(shortened(job, 40)), "mode": "markers", "x": [None], "y": [None]}
+        | {"marker": {"color": GREY, "symbol": symbol, "size": 9}}
+        for job, symbol in symbols.items()
+    ]
+    return figure(
+        [*traces, *(names if 1 < len(jobs) <= len(_SYMBOLS) else [])],
+        380,
+        xaxis=_metric_axis(trials, speed),
+        yaxis=_metric_axis(trials, price),
+        showlegend=len(sides) <= 12,
+    )
+
+
+def _metric_axis(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
+    label = metric_label(metric, trials["throughput_unit"].iloc[0])
+    if trials[metric].max() > 30 * trials[metric].min() > 0:
+        return axis(f"{label}, log scale", type="log", dtick=1)
+    return axis(label, rangemode="tozero")

@@ -5,21 +5,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import sqlalchemy as sa
-
 from benchfleet.errors import BadInput
-from benchfleet.results.filters import Filter
 from benchfleet.results.messages import machine_name
-from benchfleet.stats.trials import as_text
-from benchfleet.store.warehouse.schema import campaigns, trials
+from benchfleet.results.views.nights import read_sick_hosts
+from benchfleet.results.views.trials import cases_on_hosts, host_trials
+from benchfleet.store.warehouse.rows import SickHostRow
 from benchfleet.suite.files import read_fleet
 from benchfleet.suite.fleet import Fleet, Host
-from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table
-from benchfleet.web.pages.tables import Columns
-from benchfleet.web.reading.answers import read_sick_hosts
-from benchfleet.web.reading.cases import cases_on_hosts
-from benchfleet.web.source import Query, Source, narrowed, newest_first
-from benchfleet.web.wording import (
+from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
+from benchfleet.web.formatting import (
     case_cell,
     counted,
     metric_label,
@@ -29,26 +23,27 @@ from benchfleet.web.wording import (
     some,
     when,
 )
+from benchfleet.web.source import Query, Source
 
-_RECORD = ("trial_id", "started_at", "gpu_name", "gpu_uuids", "driver_version", "cpu_name", "cpu_count")
 _RECENT_TRIALS = 50
 
 
 @dataclass(frozen=True)
-class _Row:
+class _HostRow:
+    """A host, its entry in fleet.yaml, the fields of `HostTrials`, and its signs of sickness."""
+
     name: str
     entry: Host | None
     recent: Sequence[Any]
-    """Its newest trials."""
-    not_run: Sequence[Any]
-    """The trials that it hasn't run since."""
-    signs: Sequence[Any]
+    not_run: Sequence[str | None]
+    signs: Sequence[SickHostRow]
 
     def latest(self, column: str) -> Any:
         return next((value for row in self.recent if (value := getattr(row, column)) is not None), None)
 
 
 def fleet_page(source: Source, query: Query) -> Page:
+    """Returns the page of the hosts that ran the matching trials, and of those in fleet.yaml."""
     wanted = query.wanted
     blocks: list[Block] = []
     try:
@@ -60,11 +55,10 @@ def fleet_page(source: Source, query: Query) -> Page:
     listed = fleet.hosts if wanted.values.keys() <= {"host"} else {}
     names = {row.host for row in cases if row.host} | set(filter(wanted.has_host, listed))
     signs = read_sick_hosts(source, wanted, {row.history_id for row in cases} if wanted.values else None)
-    with source.warehouse.reading() as connection:
-        rows = [
-            _row(connection, source.everything, name, fleet.all_hosts().get(name), signs)
-            for name in sorted(names)
-        ]
+    rows = [
+        _HostRow(name, fleet.all_hosts().get(name), *trials, [sign for sign in signs if sign.host == name])
+        for name, trials in host_trials(source, sorted(names), _RECENT_TRIALS).items()
+    ]
     rows.sort(key=lambda row: (not row.signs, not row.not_run, _health(row).tone != "warning"))
     columns: Columns = {
         "Host": lambda row: Cell(
@@ -75,7 +69,7 @@ def fleet_page(source: Source, query: Query) -> Page:
         "Health": _health,
         "State": _state,
         "GPUs in use": _gpus,
-        "CPU": lambda row: Cell(row.latest("cpu_name") or "not recorded", detail=_size(row)),
+        "CPU": lambda row: Cell(row.latest("cpu_name") or "not recorded", detail=_cpus_and_memory(row)),
         "Driver": lambda row: row.latest("driver_version"),
         "Kernel": lambda row: row.latest("kernel"),
         "Latest trial (UTC)": lambda row: (
@@ -93,36 +87,14 @@ def fleet_page(source: Source, query: Query) -> Page:
         Table("hosts", "Hosts", rows, columns, caption, 500),
     ]
     if not rows:
-        blocks.append(
-            Notice(
-                "No host matches these filters."
-                if wanted.values or wanted.since or wanted.until
-                else "The trials name no host, and fleet.yaml lists none."
-            )
-        )
+        is_filtered = wanted.values or wanted.since or wanted.until
+        no_host = "The trials name no host, and fleet.yaml lists none."
+        blocks.append(Notice("No host matches these filters." if is_filtered else no_host))
     subtitle = f"{counted(len(rows), 'host')}; {len({sign.host for sign in signs}):,} found sick."
     return Page("Fleet", [*blocks, _signs_table(signs)], subtitle)
 
 
-def _row(
-    connection: sa.Connection, among: Filter, name: str, entry: Host | None, signs: Sequence[Any]
-) -> _Row:
-    own = narrowed(among, host=[name]).conditions(connection)
-    record = sa.select(*(trials.c[column] for column in (*_RECORD, "memory_bytes", "kernel", "verdict")))
-    recent = connection.execute(newest_first(record.where(*own)).limit(_RECENT_TRIALS)).all()
-    undated = sa.select(trials.c.status_reason).join(
-        campaigns, campaigns.c.campaign_id == trials.c.campaign_id
-    )
-    undated = undated.where(*own, trials.c.started_at.is_(None)).order_by(campaigns.c.started_at.desc())
-    if recent:
-        undated = undated.where(
-            sa.func.coalesce(campaigns.c.finished_at, campaigns.c.started_at) > recent[0].started_at
-        )
-    not_run = connection.execute(undated).all()
-    return _Row(name, entry, recent, not_run, [sign for sign in signs if sign.host == name])
-
-
-def _health(row: _Row) -> Cell:
+def _health(row: _HostRow) -> Cell:
     trusted = sum(trial.verdict == "trusted" for trial in row.recent)
     detail = f"{trusted} of its newest {counted(len(row.recent), 'trial')} trusted"
     if row.signs:
@@ -135,13 +107,11 @@ def _health(row: _Row) -> Cell:
     return Cell("no sign of sickness", tone="plain", detail=detail)
 
 
-def _state(row: _Row) -> Cell:
+def _state(row: _HostRow) -> Cell:
     if row.entry and row.entry.drained:
         return Cell("drained", tone="warning", detail=row.entry.drained)
     if row.not_run:
-        return Cell(
-            f"{counted(len(row.not_run), 'trial')} not run", tone="bad", detail=as_text(row.not_run[0][0])
-        )
+        return Cell(f"{counted(len(row.not_run), 'trial')} not run", tone="bad", detail=row.not_run[0])
     if row.entry is None:
         return Cell("not in fleet.yaml")
     if hours := row.entry.hours:
@@ -150,20 +120,20 @@ def _state(row: _Row) -> Cell:
     return Cell("in use")
 
 
-def _gpus(row: _Row) -> str:
+def _gpus(row: _HostRow) -> str:
     cards = {uuid for trial in row.recent for uuid in (trial.gpu_uuids or "").split(",") if uuid}
     models = some(trial.gpu_name for trial in row.recent)
     return f"{len(cards)} × {models}" if cards and models else models or "none recorded"
 
 
-def _size(row: _Row) -> str:
+def _cpus_and_memory(row: _HostRow) -> str:
     cpus, memory_bytes = row.latest("cpu_count"), row.latest("memory_bytes")
     return ", ".join(
         filter(None, [cpus and counted(cpus, "CPU"), memory_bytes and f"{memory_bytes / 2**30:,.0f} GiB"])
     )
 
 
-def _signs_table(signs: Sequence[Any]) -> Table:
+def _signs_table(signs: Sequence[SickHostRow]) -> Table:
     columns: Columns = {
         "Host": lambda row: Cell(machine_name(row.host, row.node), detail=row.gpu_uuids),
         "Symptom": lambda row: Cell(row.symptom, tone="bad"),

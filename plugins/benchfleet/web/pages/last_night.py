@@ -4,26 +4,49 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import pandas as pd
 
 from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
 from benchfleet.results.causes import Cause, causes, still_standing
-from benchfleet.results.filters import Filter
-from benchfleet.results.views.nights import SHOWN_METRICS, Night, last_night
+from benchfleet.results.filters import SAMPLE_SOURCE, Filter
+from benchfleet.results.views.nights import (
+    SHOWN_METRICS,
+    Night,
+    last_night,
+    read_campaigns,
+    read_changes,
+    read_sick_hosts,
+)
+from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
-from benchfleet.store.warehouse.schema import campaigns
-from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table, Tiles
-from benchfleet.web.pages import attention
-from benchfleet.web.pages.tables import MEANS, Rows, level_columns, trials_table
-from benchfleet.web.reading.answers import read_changes, read_sick_hosts
-from benchfleet.web.reading.levels import levels
-from benchfleet.web.source import Query, Source, cut_notice
-from benchfleet.web.wording import SAMPLE_SOURCE, case_cell, count, counted, sample_notice, when
+from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table, Tiles
+from benchfleet.web.formatting import (
+    MEANS,
+    FrameRows,
+    case_cell,
+    count,
+    counted,
+    cut_notice,
+    level_columns,
+    night_levels,
+    sample_notice,
+    trials_table,
+    when,
+)
+from benchfleet.web.pages.attention import (
+    attention_table,
+    campaign_items,
+    cause_item,
+    finding_items,
+    project_items,
+    silence_items,
+    unstable_items,
+)
+from benchfleet.web.source import Query, Source
 
 _TITLE = "Last night"
 # A small change is found only many nights after it began.
@@ -32,60 +55,61 @@ _STALE = timedelta(hours=36)
 
 
 def last_night_page(source: Source, query: Query) -> Page:
+    """Returns the page of the latest night that the filters allow."""
     wanted = query.wanted
     is_latest = not (wanted.until or "campaign_id" in wanted.values)
-    of_project = list(attention.of_project(source, wanted)) if is_latest else []
+    suite_problems = list(project_items(source, wanted)) if is_latest else []
     if (night := last_night(source, wanted)) is None:
         notice = Notice("No trial with a date matches. History and Compare show undated ones.")
-        return Page(_TITLE, [notice, attention.attention_table(of_project)])
-    trials = with_nights(night.trials, source.warehouse.unstable_pct)
-    nights = levels(trials)
-    found = _causes(source, replace(wanted, since=None, until=None if is_latest else night.ended_at), night)
-    sick = [attention.of_cause(cause) for cause in found if cause.signs]
-    steps = [attention.of_cause(cause) for cause in found if not cause.signs]
+        return Page(_TITLE, [notice, attention_table(suite_problems)])
+    trials = with_nights(night.trials, source.results.warehouse.unstable_pct)
+    nights = night_levels(trials, SHOWN_METRICS)
+    night_causes = _causes(
+        source, replace(wanted, since=None, until=None if is_latest else night.ended_at), night
+    )
+    sick = [cause_item(cause) for cause in night_causes if cause.signs]
+    steps = [cause_item(cause) for cause in night_causes if not cause.signs]
     worse = [item for item in steps if item.kind == "worse"]
     items = [
-        *of_project,
-        *attention.of_campaigns(night.campaigns),
+        *suite_problems,
+        *campaign_items(night.campaigns),
         *sick,
         *worse,
-        *attention.of_silence(source, wanted, night),
-        *attention.of_findings(source, trials, "rejected"),
-        *attention.of_findings(source, trials, "suspect"),
-        *attention.of_unstable(nights),
+        *silence_items(source, wanted, night),
+        *finding_items(source, trials, "rejected"),
+        *finding_items(source, trials, "suspect"),
+        *unstable_items(nights),
         *(item for item in steps if item.kind != "worse"),
     ]
-    doubts = [*_running(source, wanted, night), *_stale(night)] if is_latest else _unfinished(night)
+    unfinished = _running(source, wanted) if is_latest else []
+    unfinished += [row.campaign_id for row in night.campaigns if row.finished_at is None]
+    doubts = [*map(_unfinished_notice, dict.fromkeys(unfinished)), *(_stale(night) if is_latest else ())]
     reasons = source.reasons(trials["reasons_id"].unique())
     columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
     nights = nights.sort_values(
         ["rejected", "suspect", "unstable", "job", "parameters", "host"], ascending=[False] * 3 + [True] * 3
     )
+    trusted_last = trials.sort_values("verdict", key=lambda verdicts: verdicts == "trusted", kind="stable")
     blocks: list[Block] = [
         *sample_notice(trials["source"].unique()),
         *cut_notice(night.cut_at),
         *doubts,
         _tiles(trials, len(worse), len(sick)),
-        attention.attention_table(items) if items or doubts else _all_clear(trials),
-        Table("cases", "What ran", Rows(nights), columns | level_columns(SHOWN_METRICS, reasons), MEANS, 20),
-        _campaigns_table(night.campaigns),
-        replace(
-            trials_table(
-                trials.sort_values("verdict", key=lambda v: v == "trusted", kind="stable"),
-                SHOWN_METRICS,
-                reasons,
-                with_case=True,
-            ),
-            folded=True,
+        attention_table(items) if items or doubts else _all_clear(trials),
+        Table(
+            "cases", "What ran", FrameRows(nights), columns | level_columns(SHOWN_METRICS, reasons), MEANS, 20
         ),
+        _campaigns_table(night.campaigns),
+        replace(trials_table(trusted_last, SHOWN_METRICS, reasons, with_case=True), folded=True),
     ]
     before = (night.at - NIGHT).strftime("%Y-%m-%dT%H:%M:%S")
-    return Page(_TITLE, blocks, _extent(night), {"The night before": query.link("", until=before)})
+    return Page(_TITLE, blocks, _subtitle(night), {"The night before": query.link("", until=before)})
 
 
 def before_any_result(source: Source) -> list[Block]:
-    items = list(attention.of_project(source, source.everything))
-    return [*_running(source, source.everything), attention.attention_table(items)]
+    """Returns what there is to say while the warehouse is empty: running campaigns and broken suites."""
+    items = list(project_items(source, source.everything))
+    return [*map(_unfinished_notice, _running(source, source.everything)), attention_table(items)]
 
 
 def _causes(source: Source, wanted: Filter, night: Night) -> list[Cause]:
@@ -97,49 +121,32 @@ def _causes(source: Source, wanted: Filter, night: Night) -> list[Cause]:
     return causes(changes.values(), read_sick_hosts(source, wanted, history_ids))
 
 
-def _extent(night: Night) -> str:
-    trials = night.trials
-    first = min(
-        [
-            night.at,
-            *(in_utc(row.started_at) for row in night.campaigns),
-            *trials["started_at"].nsmallest(1).dropna(),
-        ]
-    )
-    parts = [counted(trials["case_id"].nunique(), "case"), counted(trials["host"].nunique(), "host")]
-    ran = " on ".join(parts if trials["host"].notna().any() else parts[:1])
-    return f"From {first:%A %Y-%m-%d %H:%M} UTC: {ran}."
+def _subtitle(night: Night) -> str:
+    trials, starts = night.trials, [in_utc(row.started_at) for row in night.campaigns]
+    first = min([night.at, *starts, *trials["started_at"].nsmallest(1).dropna()])
+    hosts = f" on {counted(trials['host'].nunique(), 'host')}" if trials["host"].notna().any() else ""
+    return f"From {first:%A %Y-%m-%d %H:%M} UTC: {counted(trials['case_id'].nunique(), 'case')}{hosts}."
 
 
-def _running(source: Source, wanted: Filter, night: Night | None = None) -> list[Notice]:
-    """The store knows of a campaign from its start, and the warehouse only from its first load."""
+def _running(source: Source, wanted: Filter) -> list[str]:
+    """Returns the recent campaigns that have not finished. The store has them before the warehouse does."""
     starts: dict[str, tuple[str, datetime]] = {}
     with suppress(StoreUnavailable):
         starts = campaign_starts(source.results.store)
     recent = [
         campaign_id
         for campaign_id, (suite, at) in starts.items()
-        if datetime.now(UTC) - at < _STALE and suite in wanted.values.get("suite", [suite])
+        if datetime.now(UTC) - at < _STALE
+        and suite in wanted.values.get("suite", [suite])
+        and source.may_see(suite)
     ]
-    ended = campaigns.select().where(
-        campaigns.c.campaign_id.in_(recent), campaigns.c.finished_at.is_not(None)
-    )
-    ended_ids = {row.campaign_id for row in source.rows(ended)}
-    open_ids = [
-        one for one in recent if one not in ended_ids and source.visitor.may("results", starts[one][0])
-    ]
-    return _unfinished(night, open_ids)
+    finished = {row.campaign_id for row in read_campaigns(source, recent) if row.finished_at}
+    return [campaign_id for campaign_id in recent if campaign_id not in finished]
 
 
-def _unfinished(night: Night | None, more_ids: Sequence[str] = ()) -> list[Notice]:
-    ids = [row.campaign_id for row in (night.campaigns if night else ()) if row.finished_at is None]
-    return [
-        Notice(
-            f"Campaign {one} has not finished, so its figures are not complete.",
-            link=Link.to("campaign", id=one),
-        )
-        for one in dict.fromkeys([*more_ids, *ids])
-    ]
+def _unfinished_notice(campaign_id: str) -> Notice:
+    words = f"Campaign {campaign_id} has not finished, so its figures are not complete."
+    return Notice(words, link=Link.to("campaign", id=campaign_id))
 
 
 def _stale(night: Night) -> list[Notice]:
@@ -170,17 +177,13 @@ def _all_clear(trials: pd.DataFrame) -> Notice:
     return Notice(f"Every trial is trusted, and no slowdown or sick host was found. {limit}", "good")
 
 
-def _campaigns_table(rows: Sequence[Any]) -> Table:
-    return Table(
-        "campaigns",
-        "Campaigns",
-        rows,
-        {
-            "Campaign": lambda row: Cell(row.campaign_id, link=Link.to("campaign", id=row.campaign_id)),
-            "Started by": lambda row: row.started_by,
-            "Start (UTC)": lambda row: when(row.started_at),
-            "End (UTC)": lambda row: when(row.finished_at) if row.finished_at else "not finished",
-            "Planned trials": lambda row: count(row.planned_trials),
-            "Note": lambda row: row.note,
-        },
-    )
+def _campaigns_table(rows: Sequence[CampaignRecord]) -> Table:
+    columns: Columns = {
+        "Campaign": lambda row: Cell(row.campaign_id, link=Link.to("campaign", id=row.campaign_id)),
+        "Started by": lambda row: row.started_by,
+        "Start (UTC)": lambda row: when(row.started_at),
+        "End (UTC)": lambda row: when(row.finished_at) if row.finished_at else "not finished",
+        "Planned trials": lambda row: count(row.planned_trials),
+        "Note": lambda row: row.note,
+    }
+    return Table("campaigns", "Campaigns", rows, columns)

@@ -4,21 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import sqlalchemy as sa
-
-from benchfleet.errors import BenchfleetError, NotFound
+from benchfleet.errors import BenchfleetError
 from benchfleet.results.raw_files import RawFiles
-from benchfleet.results.timelines import read_lines
+from benchfleet.results.views.nights import read_campaigns
+from benchfleet.results.views.trials import exclusion_notes, find_trial, trial_details
 from benchfleet.schema.measurement import Result
 from benchfleet.schema.metrics import METRICS, own_metric
 from benchfleet.schema.raw_format import MEASUREMENT_FILE
 from benchfleet.store.warehouse.query import own_metrics_of
-from benchfleet.store.warehouse.schema import DETAILS, campaigns, exclusions, trials
-from benchfleet.web.content import Block, Cell, Chart, Link, Log, Notice, Page, Table, Tiles
-from benchfleet.web.pages.tables import Columns
-from benchfleet.web.pages.trial_charts import step_charts, timeline_figure
-from benchfleet.web.source import Query, Source
-from benchfleet.web.wording import (
+from benchfleet.web.content import Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
+from benchfleet.web.formatting import (
     VERDICT_TONES,
     byte_unit,
     count,
@@ -30,14 +25,11 @@ from benchfleet.web.wording import (
     verdict_cell,
     when,
 )
-
-# MERGED trial_tables:
-# The tables of a trial's page.
+from benchfleet.web.pages.trial_charts import step_charts, timeline_chart
+from benchfleet.web.source import Query, Source
 
 _SHOWN_ELSEWHERE = (*METRICS, "trial_id", "started_at", "verdict", "raw_uri", "airflow_path")
-_FIELDS = list(Result.model_fields)
-_HOST_FIRST = [*_FIELDS[_FIELDS.index("hostname") :], *_FIELDS[: _FIELDS.index("hostname")]]
-_OF_STEPS = {
+_STEP_TABLES = {
     ("steps", "Steps"): (
         "steps",
         "step_time_p50_s",
@@ -63,6 +55,85 @@ _OF_STEPS = {
     ),
 }
 """The metrics of each table, by its name and title."""
+_TILES = ("duration_s", "throughput", "gpu_energy_j", "gpu_power_mean_w", "cost_usd")
+_LOG_FILE, _LOG_BYTES = "output.log", 8000
+
+
+def trial_page(source: Source, query: Query) -> Page:
+    """Returns the page of the query's trial `id`, with the charts and the output of its `node`."""
+    trial = find_trial(source, query.one("id"))
+    details = trial_details(source, trial)
+    reasons = {metric: why for (_, metric), why in source.reasons([trial.reasons_id]).items()}
+    raw = RawFiles.of(source.results.store, trial)
+    nodes = details["node_results"]
+    shown = next((node for node in nodes if node.node == query.one("node")), nodes[0] if nodes else None)
+    of_node, whose = raw.of_node(shown.rank if shown else 0), f" on {shown.node}" if shown else ""
+    figures = {
+        metric_label(name, trial.throughput_unit): number(getattr(trial, name), reasons.get(name))
+        for name in _TILES
+    }
+    verdict = Cell(trial.verdict, tone=VERDICT_TONES[trial.verdict], detail=trial.status)
+    blocks = [
+        *sample_notice([trial.source]),
+        *_set_aside(source, trial),
+        Tiles({"Verdict": verdict, **figures}),
+        _findings_table(details["findings"]),
+        _own_metrics_table(own_metrics_of(source.results.warehouse, trial.trial_id), reasons),
+        _nodes_table(nodes, reasons),
+        *_as_far_as_readable(timeline_chart(source, of_node, trial, details["phases"], reasons, whose)),
+        *_as_far_as_readable(step_charts(of_node, whose)),
+        *_step_tables(trial, reasons),
+        _phases_table(details["phases"], reasons),
+        _gpus_table(details["gpus"], reasons),
+        _record_table(trial),
+        _preparation_table(details["preparation"]),
+        _metrics_table(trial, reasons),
+    ]
+    if source.visitor.may("output", trial.suite or ""):
+        blocks += [
+            *_as_far_as_readable(_raw_files_table(raw, trial)),
+            *_as_far_as_readable(output_log(of_node, whose)),
+        ]
+    links = {"The case's history": Link.to("history", case=trial.case_id)}
+    if read_campaigns(source, [trial.campaign_id]):
+        links["Its campaign"] = Link.to("campaign", id=trial.campaign_id)
+    if trial.airflow_path:
+        links["Airflow's log"] = Link(f"../{quote(trial.airflow_path, safe='/%')}")
+    started = trial.started_at and f"{when(trial.started_at).text} UTC"
+    subtitle = " · ".join(filter(None, [f"Trial {trial.trial_id}", trial.host, trial.gpu_name, started]))
+    return Page(name_of_case(trial), blocks, subtitle, links, has_filters=False)
+
+
+def _set_aside(source: Source, trial: Result) -> Iterator[Block]:
+    if trial.set_aside:
+        notes = " ".join(exclusion_notes(source, trial))
+        yield Notice(f"It joins no history or statistic: {trial.set_aside}. {notes}", "warning")
+
+
+def _as_far_as_readable(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Yields the blocks until a raw file fails, since what the warehouse has is still worth showing."""
+    try:
+        yield from blocks
+    except (BenchfleetError, OSError, ValueError, KeyError) as error:
+        yield Notice(f"A raw file can't be read: {error}", "warning")
+
+
+def _raw_files_table(raw: RawFiles, trial: Result) -> Iterator[Block]:
+    names = raw.names()
+    sizes = raw.measurement().files if MEASUREMENT_FILE in names else {}
+    if deleted := [name for name in sizes if "/" not in name and name not in names]:
+        yield Notice(f"No longer in the store: {', '.join(deleted)}.")
+    columns: Columns = {
+        "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
+        "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
+    }
+    yield Table("files", "Raw files", sorted({*names, *sizes} - set(deleted)), columns)
+
+
+def output_log(raw: RawFiles, whose: str, folded: bool = True) -> Iterator[Block]:
+    """Yields the end of a trial's output, if it has any. `whose` ends its title."""
+    if _LOG_FILE in raw.names():
+        yield Log(f"The end of {_LOG_FILE}{whose}", raw.tail(_LOG_FILE, _LOG_BYTES), folded)
 
 
 def _findings_table(rows: Sequence[Any]) -> Table:
@@ -80,17 +151,17 @@ def _phases_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     for row in rows:
         by_name.setdefault(row.phase, []).append(row)
 
-    def total(own: Sequence[Any], column: str) -> Cell:
-        values = [getattr(row, column) for row in own]
+    def total(repeats: Sequence[Any], column: str) -> Cell:
+        values = [getattr(row, column) for row in repeats]
         why = reasons.get(column, "It could not be divided among the phases.")
         return number(None if None in values else sum(values), why)
 
     columns: Columns = {
-        "Phase": lambda own: own[0].phase,
-        "Times": lambda own: count(len(own)),
-        "Duration (s)": lambda own: total(own, "duration_s"),
-        "GPU energy (J)": lambda own: total(own, "gpu_energy_j"),
-        "CPU energy (J)": lambda own: total(own, "cpu_energy_j"),
+        "Phase": lambda repeats: repeats[0].phase,
+        "Times": lambda repeats: count(len(repeats)),
+        "Duration (s)": lambda repeats: total(repeats, "duration_s"),
+        "GPU energy (J)": lambda repeats: total(repeats, "gpu_energy_j"),
+        "CPU energy (J)": lambda repeats: total(repeats, "cpu_energy_j"),
     }
     return Table("phases", "Phases", list(by_name.values()), columns)
 
@@ -134,14 +205,13 @@ def _gpus_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     return Table("gpus", "GPUs", rows, {**by_node, **columns})
 
 
-def _record_table(trial: Any) -> Table:
-    names = [
-        name for name in _HOST_FIRST if name not in _SHOWN_ELSEWHERE and getattr(trial, name) is not None
-    ]
+def _record_table(trial: Result) -> Table:
+    fields = [name for name in Result.model_fields if name not in _SHOWN_ELSEWHERE]
+    host_start = fields.index("hostname")
+    names = [name for name in fields[host_start:] + fields[:host_start] if getattr(trial, name) is not None]
     columns: Columns = {"Column": lambda name: name, "Value": lambda name: str(getattr(trial, name))}
-    return Table(
-        "record", "The host's record, and the case", names, columns, most_shown=len(names), folded=True
-    )
+    title = "The host's record, and the case"
+    return Table("record", title, names, columns, most_shown=len(names), folded=True)
 
 
 def _preparation_table(rows: Sequence[Any]) -> Table:
@@ -153,19 +223,17 @@ def _preparation_table(rows: Sequence[Any]) -> Table:
     return Table("preparation", "How the host was prepared", rows, columns, folded=True)
 
 
-def _own_metrics_tables(rows: Sequence[Any], reasons: Mapping[str, str]) -> list[Table]:
+def _own_metrics_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     columns: Columns = {
         "Metric": lambda row: row.name,
         "Value": lambda row: number(row.value, reasons.get(own_metric(row.name).name)),
         "Unit": lambda row: row.unit,
     }
-    return (
-        [Table("own-metrics", "The job's own metrics", rows, columns, most_shown=len(rows))] if rows else []
-    )
+    return Table("own-metrics", "The job's own metrics", rows, columns, most_shown=len(rows))
 
 
-def _step_tables(trial: Any, reasons: Mapping[str, str]) -> list[Table]:
-    """Only for a trial whose steps were timed: any other would have a column of the same reason."""
+def _step_tables(trial: Result, reasons: Mapping[str, str]) -> list[Table]:
+    """Returns no table if the steps were not timed, since every row would give the same reason."""
 
     def value(name: str) -> Cell:
         figure = getattr(trial, name)
@@ -178,138 +246,14 @@ def _step_tables(trial: Any, reasons: Mapping[str, str]) -> list[Table]:
     has_steps = trial.steps or trial.step_time_p50_s
     return [
         Table(name, title, metrics, columns, half_width=True)
-        for (name, title), metrics in (_OF_STEPS.items() if has_steps else ())
+        for (name, title), metrics in (_STEP_TABLES.items() if has_steps else ())
     ]
 
 
-def _metrics_table(trial: Any, reasons: Mapping[str, str]) -> Table:
+def _metrics_table(trial: Result, reasons: Mapping[str, str]) -> Table:
     columns: Columns = {
         "Column": lambda name: name,
         "Value": lambda name: number(getattr(trial, name), reasons.get(name)),
         "Meaning": lambda name: Cell(Result.model_fields[name].description or "", is_prose=True),
     }
     return Table("metrics", "Every metric", list(METRICS), columns, most_shown=len(METRICS), folded=True)
-
-
-# MERGED trial:
-# One trial: its figures, findings, timeline, steps, the host's record and its raw files.
-
-_TILES = ("duration_s", "throughput", "gpu_energy_j", "gpu_power_mean_w", "cost_usd")
-# Each panel's label, and the metric whose reason explains its absence.
-_PANELS = {
-    "power_w": ("Power (W)", "gpu_energy_integrated_j"),
-    "temp_c": ("Temperature (°C)", "gpu_temp_max_c"),
-    "util_pct": ("Utilisation (%)", "gpu_util_mean_pct"),
-    "throughput": ("Throughput", "throughput"),
-}
-_LOG_FILE, _LOG_BYTES = "output.log", 8000
-
-
-def find_trial(source: Source, trial_id: str | None) -> Any:
-    if not (found := source.rows(trials.select().where(trials.c.trial_id == (trial_id or "")))):
-        raise NotFound(f"the warehouse has no trial {trial_id!r}; choose one from Last night or History")
-    return found[0]
-
-
-def trial_page(source: Source, query: Query) -> Page:
-    trial = find_trial(source, query.one("id"))
-    with source.warehouse.reading() as connection:
-        details = {
-            name: connection.execute(
-                table.select().where(table.c.trial_id == trial.trial_id).order_by(table.c.position)
-            ).all()
-            for name, table in DETAILS.items()
-        }
-    reasons = {metric: why for (_, metric), why in source.reasons([trial.reasons_id]).items()}
-    raw = RawFiles.of(source.results.store, trial)
-    nodes = details["node_results"]
-    shown = next((node for node in nodes if node.node == query.one("node")), nodes[0] if nodes else None)
-    of_node, whose = raw.of_node(shown.rank if shown else 0), f" on {shown.node}" if shown else ""
-    figures = {
-        metric_label(name, trial.throughput_unit): number(getattr(trial, name), reasons.get(name))
-        for name in _TILES
-    }
-    verdict = Cell(trial.verdict, tone=VERDICT_TONES[trial.verdict], detail=trial.status)
-    blocks = [
-        *sample_notice([trial.source]),
-        *_set_aside(source, trial),
-        Tiles({"Verdict": verdict, **figures}),
-        _findings_table(details["findings"]),
-        *_own_metrics_tables(own_metrics_of(source.warehouse, trial.trial_id), reasons),
-        *([_nodes_table(nodes, reasons)] if nodes else []),
-        *_as_far_as_readable(_timeline(source, of_node, trial, details["phases"], reasons, whose)),
-        *_as_far_as_readable(step_charts(of_node, whose)),
-        *_step_tables(trial, reasons),
-        _phases_table(details["phases"], reasons),
-        _gpus_table(details["gpus"], reasons),
-        _record_table(trial),
-        _preparation_table(details["preparation"]),
-        _metrics_table(trial, reasons),
-    ]
-    if source.visitor.may("output", trial.suite or ""):
-        blocks += [*_as_far_as_readable(_files(raw, trial)), *_as_far_as_readable(output_of(of_node, whose))]
-    links = {"The case's history": Link.to("history", case=trial.case_id)}
-    if source.rows(campaigns.select().where(campaigns.c.campaign_id == trial.campaign_id)):
-        links["Its campaign"] = Link.to("campaign", id=trial.campaign_id)
-    if trial.airflow_path:
-        links["Airflow's log"] = Link(f"../{quote(trial.airflow_path, safe='/%')}")
-    started = trial.started_at and f"{when(trial.started_at).text} UTC"
-    subtitle = " · ".join(filter(None, [f"Trial {trial.trial_id}", trial.host, trial.gpu_name, started]))
-    return Page(name_of_case(trial), blocks, subtitle, links, has_filters=False)
-
-
-def _set_aside(source: Source, trial: Any) -> Iterator[Block]:
-    if trial.set_aside:
-        own = sa.func.coalesce(exclusions.c.trial_id, trial.trial_id) == trial.trial_id
-        rows = source.rows(exclusions.select().where(exclusions.c.campaign_id == trial.campaign_id, own))
-        notes = " ".join(row.note for row in rows)
-        yield Notice(f"It joins no history or statistic: {trial.set_aside}. {notes}", "warning")
-
-
-def _as_far_as_readable(blocks: Iterator[Block]) -> Iterator[Block]:
-    """What the warehouse has is worth showing even when the store fails."""
-    try:
-        yield from blocks
-    except (BenchfleetError, OSError, ValueError, KeyError) as error:
-        yield Notice(f"A raw file can't be read: {error}", "warning")
-
-
-def _files(raw: RawFiles, trial: Any) -> Iterator[Block]:
-    names = raw.names()
-    sizes = raw.measurement().files if MEASUREMENT_FILE in names else {}
-    if deleted := [name for name in sizes if "/" not in name and name not in names]:
-        yield Notice(f"No longer in the store: {', '.join(deleted)}.")
-    columns: Columns = {
-        "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
-        "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
-    }
-    yield Table("files", "Raw files", sorted({*names, *sizes} - set(deleted)), columns)
-
-
-def output_of(raw: RawFiles, whose: str, folded: bool = True) -> Iterator[Block]:
-    if _LOG_FILE in raw.names():
-        yield Log(f"The end of {_LOG_FILE}{whose}", raw.tail(_LOG_FILE, _LOG_BYTES), folded)
-
-
-def _timeline(
-    source: Source, raw: RawFiles, trial: Any, phases: Sequence[Any], reasons: Mapping[str, str], whose: str
-) -> Iterator[Block]:
-    damaged: list[str] = []
-    lines = read_lines(source.warehouse, raw, damaged=damaged)
-    for name in damaged:
-        yield Notice(f"A raw file can't be read, so the timeline lacks its lines: {name}", "warning")
-    if not lines:
-        missing = "readings" if raw.names() else "raw files"
-        yield Notice(f"There is no timeline{whose}: the store has no {missing} of it.")
-        return
-    labels = {name: label for name, (label, _) in _PANELS.items() if any(of == name for of, _ in lines)}
-    remarks = [
-        f"{label}: not measured over time. {reasons.get(metric, '')}"
-        for name, (label, metric) in _PANELS.items()
-        if name not in labels and not damaged
-    ]
-    if "throughput" in labels:
-        labels["throughput"] = metric_label("throughput", trial.throughput_unit)
-    if any(line.is_thinned for line in lines.values()):
-        remarks.append("Thinned to the highest and lowest reading of each stretch; the raw files have all.")
-    yield Chart(f"Timeline{whose}", timeline_figure(lines, labels, phases), " ".join(remarks))

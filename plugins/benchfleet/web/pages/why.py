@@ -1,22 +1,24 @@
 """What explains the difference between two trials, or a change."""
 
 from benchfleet.errors import BadInput
-from benchfleet.results.filters import Filter
+from benchfleet.results.views.nights import job_of_change
+from benchfleet.results.views.trials import find_trial
 from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.raw_format import TRACE_FILE
-from benchfleet.store.warehouse.schema import changes
-from benchfleet.web.content import Block, Cell, Link, Notice, Page, Table
-from benchfleet.web.pages.tables import Columns
-from benchfleet.web.pages.trial import find_trial
-from benchfleet.web.source import Query, Source, narrowed
-from benchfleet.web.wording import name_of_case, number, sample_notice
+from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
+from benchfleet.web.formatting import name_of_case, number, sample_notice
+from benchfleet.web.source import Query, Source
 
 _CAPTION = "Times are in seconds. Rows without a share are leads: they differ, at a cost that isn't known."
 
 
 def why_page(source: Source, query: Query) -> Page:
+    """Returns the page for the query's `change`, or for its trials `a` and `b`."""
     if change_id := query.one("change"):
-        before, after = sides_of_change(source.results, change_id, _around(source, change_id))
+        # Knowing the change's job spares the analysis of every other job.
+        job = job_of_change(source, change_id)
+        among = source.everything.narrowed(job=[job]) if job else source.everything
+        before, after = sides_of_change(source.results, change_id, among)
     elif (a := query.one("a")) and (b := query.one("b")):
         before, after = (
             TrialEvidence.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b)
@@ -44,12 +46,6 @@ def why_page(source: Source, query: Query) -> Page:
         if side.profile:
             links[f"The trace {when}, for Perfetto"] = Link.to("raw", id=side.trial.trial_id, name=TRACE_FILE)
     return Page(f"Why: {name_of_case(after.trial)}", blocks, links=links, has_filters=False)
-
-
-def _around(source: Source, change_id: str) -> Filter:
-    """An id that the latest analysis has spares the analysis of every other job."""
-    rows = source.rows(changes.select().where(changes.c.change_id == change_id))
-    return narrowed(source.everything, job=[rows[0].job]) if rows else source.everything
 
 
 def _cell(value: object) -> Cell | None:

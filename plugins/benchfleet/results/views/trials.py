@@ -1,0 +1,224 @@
+"""Trial by trial: one trial, a campaign's, a host's, the cases that they belong to, and those to compare."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.sql.util import ClauseAdapter
+
+from benchfleet.errors import NotFound
+from benchfleet.results.filters import NO_VALUE, Filter
+from benchfleet.results.selection import Selection
+from benchfleet.results.views.view import View, newest_first
+from benchfleet.schema.measurement import Result
+from benchfleet.stats.compare.matching import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
+from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
+from benchfleet.store.warehouse.histories import with_other_names
+from benchfleet.store.warehouse.load import batched
+from benchfleet.store.warehouse.schema import (
+    DETAILS,
+    campaigns,
+    case_statistics,
+    exclusions,
+    experiments,
+    trials,
+)
+from benchfleet.suite.base import case_name
+
+LIKELIEST_FIELDS = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")
+"""The columns that people most often compare by."""
+_CASE_NAMES = ("suite", "job", "parameters", "source")
+_HARDWARE = ("gpu_name", "gpu_uuids", "driver_version", "cpu_name", "cpu_count", "memory_bytes", "kernel")
+
+
+def find_trial(view: View, trial_id: str | None) -> Any:
+    """Returns a trial's row, which has the fields of `Result` and `reasons_id`."""
+    if not (rows := view.rows(trials.select().where(trials.c.trial_id == (trial_id or "")))):
+        raise NotFound(f"the warehouse has no trial {trial_id!r}; choose one from Last night or History")
+    return rows[0]
+
+
+def trial_details(view: View, trial: Result) -> dict[str, list[Any]]:
+    """Returns the rows of each list in a trial's measurement, such as `findings` and `phases`."""
+    return {
+        name: view.rows(table.select().where(table.c.trial_id == trial.trial_id).order_by(table.c.position))
+        for name, table in DETAILS.items()
+    }
+
+
+def exclusion_notes(view: View, trial: Result) -> list[str]:
+    """Returns the notes of the exclusions that name a trial or its campaign."""
+    is_named = sa.func.coalesce(exclusions.c.trial_id, trial.trial_id) == trial.trial_id
+    query = exclusions.select().where(exclusions.c.campaign_id == trial.campaign_id, is_named)
+    return [row.note for row in view.rows(query)]
+
+
+def read_findings(view: View, trial_ids: Iterable[str], verdict: str) -> Iterator[Any]:
+    """Yields the findings that gave these trials a verdict, each with its `trial_id` and `host`."""
+    findings = DETAILS["findings"]
+    query = sa.select(findings, trials.c.host).join(trials, trials.c.trial_id == findings.c.trial_id)
+    query = query.where(findings.c.verdict == verdict).order_by(findings.c.trial_id)
+    for batch in batched(trial_ids, 5000):
+        yield from view.rows(query.where(findings.c.trial_id.in_(batch)))
+
+
+def count_trials(view: View, wanted: Filter) -> int:
+    """Returns how many trials match."""
+    return int(view.rows(sa.select(sa.func.count(trials.c.trial_id)).where(*view.conditions(wanted)))[0][0])
+
+
+def campaign_trials(view: View, campaign_id: str) -> list[Result]:
+    """Returns the names and endings of a campaign's trials, the least trusted first."""
+    names = ("trial_id", *_CASE_NAMES, "host", "started_at", "status", "status_reason", "verdict")
+    query = sa.select(*trials.c[names]).where(trials.c.campaign_id == campaign_id)
+    return view.rows(query.order_by(trials.c.verdict, trials.c.started_at))
+
+
+def experiment_summaries(view: View, campaign_id: str) -> list[str]:
+    """Returns the answer of an experiment in words, or nothing for another campaign."""
+    return [row.summary for row in view.rows(experiments.select().filter_by(campaign_id=campaign_id))]
+
+
+class HostTrials(NamedTuple):
+    """What a host has lately run, and what it hasn't."""
+
+    recent: Sequence[Any]
+    """The id, start, verdict and hardware of its newest trials, the newest first."""
+    not_run: Sequence[str | None]
+    """Why each trial that was due since then never started."""
+
+
+def host_trials(view: View, hosts: Iterable[str], most: int) -> dict[str, HostTrials]:
+    """Returns each host's `most` newest trials, and those that it hasn't run since."""
+    dated = newest_first(sa.select(*trials.c[("trial_id", "started_at", "verdict", *_HARDWARE)]))
+    undated = sa.select(trials.c.status_reason).join(
+        campaigns, campaigns.c.campaign_id == trials.c.campaign_id
+    )
+    undated = undated.where(trials.c.started_at.is_(None)).order_by(campaigns.c.started_at.desc())
+    due_at = sa.func.coalesce(campaigns.c.finished_at, campaigns.c.started_at)
+    matching, by_host = view.conditions(view.everything), {}
+    with view.results.warehouse.reading() as connection:
+        for host in hosts:
+            on_host = [*matching, trials.c.host == host]
+            recent = connection.execute(dated.where(*on_host).limit(most)).all()
+            is_later = due_at > recent[0].started_at if recent else sa.true()
+            by_host[host] = HostTrials(recent, connection.scalars(undated.where(*on_host, is_later)).all())
+    return by_host
+
+
+class CaseOnHost(NamedTuple):
+    """How often a case has run on one host, in one history."""
+
+    case_id: str
+    history_id: str
+    tuning: str | None
+    host: str | None
+    trials: int
+    trusted_trials: int
+    last_at: datetime | None
+    suite: str | None
+    job: str
+    parameters: str
+    source: str
+
+
+def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
+    """Returns the counts of the matching trials, for each case, history and host."""
+    totals: tuple[sa.ColumnElement[int], ...]
+    conditions = view.conditions(wanted)
+    fields = {SHORT_NAMES.get(name, name) for name in wanted.values}
+    if wanted.since or wanted.until or fields & (set(trials.c.keys()) - set(case_statistics.c.keys())):
+        table, totals = trials, (sa.func.count(), sa.func.count().filter(trials.c.verdict == "trusted"))
+    else:  # The nights' summaries are far fewer than the trials.
+        table, adapter = case_statistics, ClauseAdapter(case_statistics, adapt_on_names=True)
+        conditions = [adapter.traverse(condition) for condition in conditions]
+        totals = tuple(sa.func.sum(sa.cast(table.c[n], sa.Integer)) for n in ("trials", "trusted_trials"))
+    keys = table.c["case_id", "history_id", "tuning", "host"]
+    counts = (
+        sa.select(*keys, *totals, sa.func.max(table.c.started_at)).where(*conditions).group_by(*keys).cte()
+    )
+    # The names are looked up once a case: grouping by four more texts takes longer than the counting.
+    summary = case_statistics.alias()
+    first = sa.select(summary).where(summary.c.case_id == counts.c.case_id).order_by(summary.c.started_at)
+    lookups = (first.with_only_columns(summary.c[name]).limit(1).label(name) for name in _CASE_NAMES)
+    names = sa.select(counts.c.case_id, *lookups).group_by(counts.c.case_id).subquery()
+    named = sa.select(counts, *names.c[_CASE_NAMES]).join(names, names.c.case_id == counts.c.case_id)
+    with view.results.warehouse.reading() as connection:
+        return list(map(CaseOnHost._make, connection.execute(named)))
+
+
+def histories_of(view: View, wanted: Filter, case_id: str) -> tuple[list[str], Filter]:
+    """Returns the histories that a case has been in, one for each tuning, and a filter for their cases."""
+    summary = case_statistics.c
+    rows = view.rows(sa.select(summary.job, summary.history_id).where(summary.case_id == case_id).distinct())
+    history_ids = [row.history_id for row in rows]
+    with view.results.warehouse.reading() as connection:
+        jobs = with_other_names(connection, {row.job for row in rows})
+        wanted = wanted.with_other_job_names(connection)
+    query = sa.select(summary.case_id).where(summary.job.in_(jobs), summary.history_id.in_(history_ids))
+    case_ids = [row.case_id for row in view.rows(query.distinct())]
+    return history_ids, wanted.narrowed(case_id=case_ids or [case_id])
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much one page compares. A side is the trials of one case and host that share a value."""
+
+    trials: int = 2000
+    sides: int = 60
+    sides_with_every_metric: int = 20
+    """Each side costs a test for every metric."""
+    campaigns: int = 8
+
+
+class Compared(NamedTuple):
+    """The trials that a page compares, and how they were narrowed to keep within its limits."""
+
+    selection: Selection
+    narrowed_to: list[str]
+    cut_at: datetime | None
+    has_many_sides: bool
+
+
+def fields_to_compare(view: View, wanted: Filter, limits: Limits) -> dict[str, bool]:
+    """Returns each field of the newest trials, the likeliest first, and whether it varies within a job."""
+    results = view.newest(wanted, COLUMNS, limits.trials // 2)[0].trials
+    if results.empty:
+        return {}
+    fields = fields_of(prepare_trials(results))
+    varies = (fields.groupby(["suite", "job"]).nunique() > 1).any().to_dict()
+    stated = [name for name in fields.columns if (fields[name] != UNSET).any()]
+    parameters = [name for name in stated if name not in COLUMNS]
+    order = [*(name for name in LIKELIEST_FIELDS if name in stated), *parameters, "campaign_id", *stated]
+    return {name: bool(varies.get(name)) for name in order}
+
+
+def trials_to_compare(view: View, wanted: Filter, by: str, ignore: Sequence[str], limits: Limits) -> Compared:
+    """Returns the matching trials, or as many as the limits allow.
+
+    It narrows to the newest trial's job, host and case in turn, which keeps like trials together.
+    """
+    by, narrowed_to = SHORT_NAMES.get(by, by), []
+    fields = [name for name in ("job", "host") if name not in (by, *COMES_WITH.get(by, ()), *ignore)]
+    if by in (*HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY) and not ignore:
+        fields.append("case_id")
+    sides = newest_first(sa.select(*trials.c["suite", "job", "parameters", "host", "case_id"]))
+    for field in (name for name in fields if len(wanted.values.get(name, ())) != 1):
+        rows = view.rows(sides.where(*view.conditions(wanted)).limit(limits.trials + 1))
+        if len(rows) <= limits.trials and len(set(rows)) <= limits.sides:
+            break
+        value = getattr(rows[0], field) or NO_VALUE
+        wanted = wanted.narrowed(**{field: [value]})
+        narrowed_to.append(f"case {case_name(*rows[0][:3])}" if field == "case_id" else f"{field} {value}")
+    selection, cut_at = view.newest(wanted, (*COLUMNS, "reasons_id"), limits.trials)
+    results = selection.trials
+    if by == "campaign_id":  # Every night adds another.
+        ordered = results.sort_values("started_at", ascending=False)["campaign_id"].unique()
+        if len(ordered) > limits.campaigns:
+            results = results[results["campaign_id"].isin(ordered[: limits.campaigns])]
+            narrowed_to.append(f"the newest {limits.campaigns} campaigns")
+    side_count = len(results.drop_duplicates(list({"case_id", "host", by} & set(results.columns))))
+    selection.trials = results
+    return Compared(selection, narrowed_to, cut_at, side_count > limits.sides_with_every_metric)

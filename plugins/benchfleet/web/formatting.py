@@ -1,0 +1,250 @@
+"""How names, numbers, nights and trials are shown, wherever more than one page has them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import pandas as pd
+
+from benchfleet.clock import in_utc
+from benchfleet.results.filters import SAMPLE_SOURCE
+from benchfleet.results.messages import move_in_words
+from benchfleet.results.views.view import Reasons
+from benchfleet.schema.metrics import metric_named
+from benchfleet.stats.trials import as_text, fact_column, summarise_nights, why_not_judged
+from benchfleet.store.warehouse.rows import ChangeRow
+from benchfleet.suite.base import case_name
+from benchfleet.web.content import Cell, Choice, Columns, Link, Notice, Table, Tone
+from benchfleet.web.source import Query
+
+MEANS = "Means of the trusted trials, with their 95% intervals."
+CUT_SHORT = "The probe stopped the job once it was measured, so only its steps are judged."
+VERDICT_TONES: dict[str, Tone] = {"rejected": "bad", "suspect": "warning", "trusted": "good"}
+
+
+def metric_name(metric: str) -> str:
+    """Returns a metric's name for people. A job's own metric keeps the name that it printed."""
+    definition = metric_named(metric)
+    return definition.name if definition.is_own else definition.label
+
+
+def _states_its_unit(metric: str) -> bool:
+    """Returns whether each trial states the metric's unit."""
+    return metric == "throughput" or metric_named(metric).is_own
+
+
+def metric_label(metric: str, stated_unit: Any = None) -> str:
+    """Returns a metric's name with its unit."""
+    unit = (_states_its_unit(metric) and as_text(stated_unit)) or metric_named(metric).unit
+    name = metric_name(metric)
+    return f"{name} ({unit})" if unit and not name.endswith(" per second") else name
+
+
+def digits(value: float) -> str:
+    """Returns a number with four significant digits, or with all that stand before its decimal point."""
+    if value == 0 or 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    if 1e-6 <= abs(value) < 1000:
+        return f"{value:.{3 - math.floor(math.log10(abs(value)))}f}".rstrip("0").rstrip(".")
+    return f"{value:.4g}"
+
+
+def byte_unit(size_bytes: float) -> tuple[str, int]:
+    """Returns the largest unit of which this is at least one, and that unit's size in bytes."""
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next((unit for unit in units if abs(size_bytes) >= unit[1]), ("bytes", 1))
+
+
+def number(value: Any, why: str | None = None, detail: str | None = None) -> Cell:
+    """Returns the cell of a measured value. A missing one says “not measured”, and `why`."""
+    if pd.isna(value):
+        return Cell("not measured", why=why or "No reason was recorded.")
+    return Cell(digits(value), float(value), detail=detail)
+
+
+def count(value: int, tone: Tone | None = None) -> Cell:
+    """Returns the cell of a count. The tone applies only above zero."""
+    return Cell(f"{value:,}", int(value), tone=tone if value else None)
+
+
+def percent(value: float, metric: str, tone: Tone | None = None) -> Cell:
+    """Returns the cell of a metric's change, in percent or for a share in points."""
+    return Cell(move_in_words(metric, value), float(value), tone=tone)
+
+
+def counted(number: int, noun: str) -> str:
+    """Returns a number and its noun, as in “1 trial” and “2 trials”."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[Any], most: int = 3) -> str:
+    """Returns the `most` commonest names, and how many more there are."""
+    counts = Counter(filter(None, map(as_text, names)))
+    ordered = sorted(counts, key=lambda name: (-counts[name], name))
+    return ", ".join(ordered[:most]) + (f" and {len(ordered) - most:,} more" if len(ordered) > most else "")
+
+
+def with_short_hashes(words: str) -> str:
+    """Returns the text with each long hash cut to ten digits."""
+    return re.sub(r"\b([0-9a-f]{10})[0-9a-f]{22,}\b", r"\1…", words)
+
+
+def when(moment: Any, link: Link | None = None) -> Cell:
+    """Returns the cell of a time, in UTC."""
+    if pd.isna(moment):
+        return Cell("no date", "", link)
+    return Cell(f"{in_utc(moment):%Y-%m-%d %H:%M}", in_utc(moment).isoformat(), link)
+
+
+def name_of_case(row: Any) -> str:
+    """Returns the name of the case of any row that has a suite, a job and parameters."""
+    return case_name(
+        as_text(row.suite), as_text(row.job), as_text(row.parameters), as_text(getattr(row, "tuning", None))
+    )
+
+
+def case_cell(row: Any, host: Any = None) -> Cell:
+    """Returns a case's name, which leads to its history."""
+    return Cell(name_of_case(row), link=Link.to("history", case=row.case_id, host=as_text(host)))
+
+
+def trial_cell(row: Any) -> Cell:
+    """Returns a trial's id, which leads to its page."""
+    return Cell(row.trial_id, link=Link.to("trial", id=row.trial_id))
+
+
+def verdict_cell(verdict: str) -> Cell:
+    """Returns a verdict in its colour."""
+    return Cell(verdict, tone=VERDICT_TONES[verdict])
+
+
+def sample_notice(sources: Iterable[Any]) -> list[Notice]:
+    """Returns a notice that a page shows the sample, if that is among its trials' sources."""
+    words = (
+        "Suites, hosts and campaigns whose names start with “sample” are benchfleet's sample, not your "
+        "results. Those with “simulated” in their names were never measured. "
+        "`benchfleet sample --remove` takes them all out."
+    )
+    return [Notice(words)] if SAMPLE_SOURCE in set(sources) else []
+
+
+def cut_notice(cut_at: datetime | None) -> list[Notice]:
+    """Returns a warning that the trials before `cut_at` are left out, if any are."""
+    if cut_at is None:
+        return []
+    words = f"There are too many trials for one page. Those before {cut_at:%Y-%m-%d %H:%M} UTC are left out"
+    return [Notice(f"{words}: filter to see them.", "warning", is_cut=True)]
+
+
+def tone_of(change: ChangeRow) -> Tone:
+    """Returns the colour of a change."""
+    return "plain" if change.accepted or change.worse is None else "bad" if change.worse else "good"
+
+
+def standing_in_words(change: ChangeRow) -> str | None:
+    """Returns what a reader must know of a change besides its size, if anything."""
+    return "accepted" if change.accepted else "provisional" if change.provisional else None
+
+
+def metric_choice(query: Query, usual: str, every_metric: Sequence[str]) -> Choice:
+    """Returns the form's list of metrics. `usual` names what is shown when none is chosen."""
+    options = {"": usual} | {name: metric_name(name) for name in every_metric}
+    return Choice("metric", "Metric", query.one("metric") or "", options)
+
+
+def night_levels(trials: pd.DataFrame, metrics: Iterable[str]) -> pd.DataFrame:
+    """Returns `summarise_nights` with each night's names, start, mean start and number of nodes."""
+    nights, by_night = summarise_nights(trials, map(metric_named, metrics)), trials.groupby("night")
+    names = trials.iloc[nights["row"]].set_axis(nights.index).drop(columns=nights.columns, errors="ignore")
+    starts = by_night["started_at"]
+    return nights.join(names).assign(
+        started_at=starts.min(), middle_at=starts.mean(), distinct_nodes=by_night["nodes"].nunique()
+    )
+
+
+def level_columns(metrics: Sequence[str], reasons: Reasons) -> Columns:
+    """Returns the columns for rows of `night_levels`: the counts by verdict, and each metric's mean."""
+    return {
+        "Trusted": lambda row: count(row.trusted),
+        "Suspect": lambda row: count(row.suspect, "warning"),
+        "Rejected": lambda row: count(row.rejected, "bad"),
+        **{_heading(metric): partial(_level, metric, reasons) for metric in metrics},
+    }
+
+
+def _level(metric: str, reasons: Reasons, row: Any) -> Cell:
+    if row.unstable:
+        return Cell("unstable", why="The durations drift or split into groups, so a mean would mislead.")
+    if not row.trusted:
+        return Cell("no mean", why="None of the trials is trusted.")
+    column = metric_named(metric).column
+    if getattr(row, f"{column} mixed", False):
+        return Cell("no mean", why="The trials' units differ.")
+    margin, trials = getattr(row, f"{column} margin"), getattr(row, f"{column} trials")
+    interval = None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
+    few = f"(n={trials})" if trials < max(2, row.trusted) else None
+    detail = " ".join(filter(None, [interval, _unit(metric, row), few]))
+    mean = getattr(row, column)
+    cell = _number(mean, metric, reasons, row, detail)
+    return cell if pd.isna(margin) else replace(cell, interval=(float(mean - margin), float(mean + margin)))
+
+
+def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons, with_case: bool) -> Table:
+    """Returns the table of these trials, with a column for each metric."""
+    columns: Columns = {
+        "Trial": trial_cell,
+        **({"Case": case_cell} if with_case else {}),
+        "Host": lambda row: as_text(row.host),
+        **({"Nodes": lambda row: as_text(row.nodes)} if trials["nodes"].notna().any() else {}),
+        "Start (UTC)": lambda row: when(row.started_at),
+        "Status": lambda row: as_text(row.status) or "not recorded",
+        "Verdict": lambda row: verdict_cell(row.verdict),
+        **{_heading(metric): partial(_value, metric, reasons) for metric in metrics},
+    }
+    return Table("trials", "Trials", FrameRows(trials), columns, most_shown=30)
+
+
+def _value(metric: str, reasons: Reasons, row: Any) -> Cell:
+    value = getattr(row, metric_named(metric).column)
+    return _number(value, metric, reasons, row, _unit(metric, row))
+
+
+def _number(value: Any, metric: str, reasons: Reasons, row: Any, detail: str | None) -> Cell:
+    if pd.isna(value) and why_not_judged(metric, row.stopped_when_measured):
+        return Cell("not judged", why=CUT_SHORT)
+    return number(value, reasons.get((row.reasons_id, metric)), detail)
+
+
+def _heading(metric: str) -> str:
+    return metric_name(metric) if _states_its_unit(metric) else metric_label(metric)
+
+
+def _unit(metric: str, row: Any) -> str | None:
+    definition = metric_named(metric)
+    return (
+        (as_text(getattr(row, fact_column(definition, "unit"))) or definition.unit)
+        if _states_its_unit(metric)
+        else None
+    )
+
+
+class FrameRows(Sequence[Any]):
+    """A DataFrame's rows as objects, made only when a slice of them is asked for."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __getitem__(self, rows: Any) -> Any:
+        # A metric's name need not be an identifier, as `itertuples` would have it.
+        frame = self._frame.iloc[rows]
+        values = frame.itertuples(index=False, name=None)
+        return [SimpleNamespace(**dict(zip(frame.columns, row, strict=True))) for row in values]
