@@ -98,6 +98,7 @@ def test_a_campaigns_load_rejects_a_trial_that_a_formula_fails_on(home, real_tri
     ingest.load(batch.trials)
     assert_blamed_on_us(batch.trials[0])
     assert home.rows("SELECT verdict, throughput, gpu_energy_j FROM results") == [("rejected", None, None)]
+    assert home.rows("SELECT code FROM trial_findings WHERE expectation_column IS NOT NULL") == []
 
 
 @pytest.mark.parametrize("formula", ["timeline.Timeline.host_j", "phases.Phases.add"])

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from benchfleet.cli.analyse import compare
 from benchfleet.cli.terminal import Format
 from benchfleet.schema.raw_format import decode, decode_as, encode
 from benchfleet.schema.record import Record
+from benchfleet.trial.figures.findings import make_finding
 from tests.campaign.plans import planned_campaign
 from tests.fakes.host_tree import host_tree
 from tests.ingest.homes import collect, contents, correct_a_formula, expect
@@ -81,9 +83,11 @@ def test_a_folder_of_the_first_release_loses_its_verdict_and_keeps_its_hosts_fin
     for name in ("record.json", "events.jsonl"):
         (folder / name).unlink()
         del trial.files[name]
-    seen = trial.findings[-1].model_copy(update={"code": "stranger_on_gpu", "verdict": "suspect"})
+    seen = make_finding("stranger_on_gpu", f"GPU 0 also ran a process: {trial.findings[-1].evidence}")
     trial.format_version, trial.findings = 1, [seen, *trial.findings]
-    (folder / "measurement.json").write_bytes(encode(trial))
+    content = trial.model_dump(mode="json", exclude={"findings": {"__all__": {"expectation_column"}}})
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    (folder / "measurement.json").write_text(json.dumps(content | {"checksum": checksum}))
     home.take("measurement", folder, **NAMES)
     assert home.rows("SELECT code FROM findings") == [("stranger_on_gpu",)]
     assert home.rows("SELECT verdict, throughput FROM results") == [("suspect", 5)]

@@ -43,7 +43,7 @@ class Expectations:
 
     def __init__(self, include: Path, store: Callable[[], Store], overrule: bool) -> None:
         self._include, self._store, self._overrule = include.resolve(), store, overrule
-        self._read_project_once = cache(_read_project)
+        self._project_at = cache(_read_project)
         self._judged_elsewhere: Counter[Path] = Counter()
         self._trials_with_kept_findings = 0
 
@@ -75,30 +75,27 @@ class Expectations:
 
     def _judge(self, batch: Batch, earlier: "EarlierFindings | None") -> None:
         key = batch.expectations_key
-        recorded = (
-            self._recorded_project(key) if key and not (batch.just_measured or self._overrule) else None
-        )
+        follows_record = not (batch.just_measured or self._overrule)
+        recorded = self._recorded_project(key) if key and follows_record else None
         # Trials that came in outside any project go to the first project that judges them.
         is_adopted = recorded and recorded.is_shipped and recorded.include != self._include
         owner = None if is_adopted else recorded
         if owner is None:
-            project = self._read_project_once(self._include)
+            project = self._project_at(self._include)
         else:
-            project = self._read_project_once(owner.include) if _is_readable(owner.include) else owner
+            project = self._project_at(owner.include) if _is_readable(owner.include) else owner
         _validator(project).validate(batch.trials)
         if project.include != self._include:
             self._judged_elsewhere[project.include] += len(batch.trials)
         kept = 0
         if earlier and owner is None:
-            kept = sum(
-                self._keep_earlier_findings(trial, earlier.of(trial), project) for trial in batch.trials
-            )
+            kept = sum(self._keep_findings(trial, earlier.of(trial), project) for trial in batch.trials)
             self._trials_with_kept_findings += kept
         # Record this project as the batch's owner only if it has every expectation that judged the batch.
         if key and not kept and project != recorded:
             self._store().write(key, project.model_dump_json(indent=1).encode())
 
-    def _keep_earlier_findings(self, trial: Measurement, earlier: list[Finding], project: Project) -> bool:
+    def _keep_findings(self, trial: Measurement, earlier: list[Finding], project: Project) -> bool:
         """Adds earlier findings whose rule this project doesn't have, and returns whether it added any."""
         current = {(finding.code, finding.verdict) for finding in trial.findings}
         kept = [f for f in earlier if (f.code, f.verdict) not in current and not self._has_rule(f, project)]
@@ -112,9 +109,7 @@ class Expectations:
             return any(path.name in finding.evidence for path in project.rules)
         # Every project starts with copies of the shipped rules, so those don't show whose a trial is.
         shipped = [
-            rule
-            for suite in self._read_project_once(_NO_PROJECT).rules.values()
-            for rule in suite.expectations
+            rule for suite in self._project_at(_NO_PROJECT).rules.values() for rule in suite.expectations
         ]
         rules = (rule for suite in project.rules.values() for rule in suite.expectations)
         return any(rule.could_give(finding) for rule in rules if rule not in shipped)

@@ -7,7 +7,7 @@ from statistics import median
 from benchfleet.schema.measurement import Finding, Measurement, Verdict
 from benchfleet.stats.nights import MEASURED_SOURCE, node_set
 
-COLD_FIRST_CODE = "cold_first_trial"
+_COLD_FIRST = "cold_first_trial"
 COLD_FIRST_TRIALS = 6
 """Only a case's earliest trials on a machine decide, so that a campaign's later ones change nothing."""
 # Beyond an ordinary slow trial, which is no fault of being first.
@@ -40,16 +40,15 @@ def find_cold_firsts(measurements: Sequence[Measurement]) -> None:
     That happens when it compiles kernels or fills caches for them. A warm-up trial never gets the finding.
     """
     for trial in measurements:
-        trial.findings = [finding for finding in trial.findings if finding.code != COLD_FIRST_CODE]
+        trial.findings = [finding for finding in trial.findings if finding.code != _COLD_FIRST]
     for group in _peer_groups(trial for trial in measurements if trial.started_at and trial.duration_s):
-        first, *later = sorted(
-            group, key=lambda trial: (trial.started_at, trial.repetition or 0, trial.trial_id)
-        )
+        group.sort(key=lambda trial: (trial.started_at, trial.repetition or 0, trial.trial_id))
+        first, *later = group
         others = [trial for trial in later[: COLD_FIRST_TRIALS - 1] if _finished(trial)]
         if first.source in _VERDICTS and _finished(first) and (evidence := _evidence(first, others)):
             verdict = _VERDICTS[first.source]
             first.findings.append(
-                Finding(code=COLD_FIRST_CODE, verdict=verdict, evidence=evidence, remedy=_REMEDY)
+                Finding(code=_COLD_FIRST, verdict=verdict, evidence=evidence, remedy=_REMEDY)
             )
 
 

@@ -16,6 +16,7 @@ from benchfleet.quality.peers import find_cold_firsts, set_outlier_ratios
 from benchfleet.quality.rules import Rule, RuleSuite, read_rules
 from benchfleet.schema.measurement import Finding, Measurement, Result, verdict_of
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX
+from benchfleet.trial.figures.findings import FORMULA_FAILED
 
 _REMEDIES = {
     "failed": "Read the job's output in output.log.",
@@ -56,7 +57,9 @@ class Validator:
         frame = _frame(measurements, {name for suite in self._rules.values() for name in suite.columns})
         failures = [failure for path in self._rules for failure in self._failures(path, frame)]
         for row, finding in failures:
-            measurements[row].findings.append(finding)
+            # Figures that our own error left NULL are not judged: the findings would outlast its correction.
+            if all(earlier.code != FORMULA_FAILED for earlier in measurements[row].findings):
+                measurements[row].findings.append(finding)
         for trial in measurements:
             if trial.status not in ("succeeded", None):
                 evidence = trial.status_reason or f"The trial's status is {trial.status}."
@@ -107,9 +110,8 @@ def _frame(measurements: Sequence[Measurement], columns: Iterable[str]) -> pd.Da
 def _exception_message(info: Any) -> str | None:
     # One entry for the expectation, or one for each metric that it needed.
     entries = [info] if not info or "raised_exception" in info else info.values()
-    return next(
-        (entry["exception_message"] for entry in entries if entry and entry["raised_exception"]), None
-    )
+    messages = (entry["exception_message"] for entry in entries if entry and entry["raised_exception"])
+    return next(messages, None)
 
 
 def _evidence(rule: Rule, frame: pd.DataFrame, row: int, observed: dict[str, Any]) -> str:

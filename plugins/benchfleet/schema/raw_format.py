@@ -26,7 +26,7 @@ JOB_SAMPLES = "job_samples.parquet"
 SAMPLE_FILES = (GPU_SAMPLES, HOST_SAMPLES, JOB_SAMPLES)
 """On the host each is a CSV file of the same stem, its spool. It becomes Parquet when it is collected."""
 NODES_FOLDER = "nodes"
-Checked = TypeVar("Checked", Measurement, Record)
+_Checked = TypeVar("_Checked", Measurement, Record)
 _GROWS_WITH_THE_JOB = {"phases", "epochs", "environment", "files"}
 # How version 0.1.0 worded a failed expectation. It stays as it is, whatever later versions write.
 _OLD_EVIDENCE = re.compile(r"(?:The batch|([\w./-]+)(?: and [\w./-]+)*) (?:is|gave) .*; expected ", re.DOTALL)
@@ -60,7 +60,7 @@ def decode(data: bytes, uri: str) -> Measurement:
     return decode_as(Measurement, data, uri)
 
 
-def decode_as(kind: type[Checked], data: bytes, uri: str) -> Checked:
+def decode_as(kind: type[_Checked], data: bytes, uri: str) -> _Checked:
     """Returns the measurement or record in a file's bytes. Raises as `decode` does."""
     try:
         content = json.loads(data)

@@ -116,9 +116,7 @@ def _fitted_j(ticks: Sequence[Tick], curve: PowerCurve) -> list[float]:
         )
         for tick in ticks
     }
-    steps = [
-        (_uncertainty_w(curve, start_s) * (end_s - start_s)) ** 2 for start_s, end_s in pairwise(times_s)
-    ]
+    steps = [(_uncertainty_w(curve, from_s) * (to_s - from_s)) ** 2 for from_s, to_s in pairwise(times_s)]
     # Where the counter shows what the readings missed, such as a short burst, they are trusted less.
     for left, right in pairwise(sorted(seen)):
         expected = _SURPRISE_DEVIATIONS**2 * (seen[left][1] + seen[right][1])

@@ -142,9 +142,8 @@ def counter_ticks(readings: Iterable[Reading], tick_s: float) -> CounterTicks:
     for value_j, same in groupby(readings, key=lambda reading: reading[1]):
         times_s = [at_s for at_s, _ in same]
         if seen and value_j < seen[-1].value_j:
-            return CounterTicks(
-                fault=f"The energy counter fell from {seen[-1].value_j:.0f} J to {value_j:.0f} J."
-            )
+            fault = f"The energy counter fell from {seen[-1].value_j:.0f} J to {value_j:.0f} J."
+            return CounterTicks(fault=fault)
         if (still_s := max(still_s, times_s[-1] - times_s[0])) > _STUCK_AFTER_S:
             return CounterTicks(fault=f"The energy counter stood still for {still_s:.1f} s.")
         seen.append(_HeldValue(times_s[0], times_s[-1], value_j))

@@ -159,10 +159,8 @@ def known_precision(label: str | None) -> str | None:
     # A format that has no peak here, as in `bf16-int8`, must not leave the wider one to stand for it.
     if any(re.fullmatch(r"mx|\w*(fp6|int\d|nf4)|w\da\d+", word) for word in words):
         return None
-    precisions = (
-        name for name, spelt in _SPELLINGS.items() if any(re.fullmatch(spelt, word) for word in words)
-    )
-    return next(precisions, None)
+    named = (name for name, spelt in _SPELLINGS.items() if any(re.fullmatch(spelt, word) for word in words))
+    return next(named, None)
 
 
 def peak_flops_per_s(gpu_name: str | None, precision: str | None) -> float | None:

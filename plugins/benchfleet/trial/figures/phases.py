@@ -172,7 +172,7 @@ class Repeats:
         self.restart: str | None = None
         self.repeated_step: int | None = None
         """The first step whose samples were reported twice."""
-        self.counts = SampleCounts()
+        self.counts = _SampleCounts()
         self._epoch: int | None = None
         self._step: int | None = None
         self._longest_gap_steps = 0
@@ -211,7 +211,7 @@ class Repeats:
         self._counted_epoch, self._counted_step = self._epoch, step
 
 
-class SampleCounts:
+class _SampleCounts:
     """A job's successive counts of samples, which may be a running total or counts of new ones."""
 
     def __init__(self) -> None:

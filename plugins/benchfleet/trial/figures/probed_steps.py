@@ -32,7 +32,7 @@ _LEAST_NOISE_RATIO = 6
 _LEAST_LEAK_BYTES, _LEAST_LEAK_SHARE = 16 * 2**20, 0.02
 _MOST_UNEVEN_RATIO = 4
 _QUARTERS = 4
-NOT_LOADED = "No process of the job loaded the probe and imported PyTorch, JAX or Keras."
+_NOT_LOADED = "No process of the job loaded the probe and imported PyTorch, JAX or Keras."
 _NO_UPDATE = (
     "No weights were updated. If the job only runs its model, give it `mode: inference`, "
     "or `measure --mode inference`."
@@ -148,9 +148,8 @@ class ProbedSteps:
         why = why_gave_up(self._ranks, "memory") or "No allocator of GPU memory was seen."
         rates.put("gpu_allocated_peak_bytes", max(peaks_bytes) or None, why)
         growth = self._gpu_growth and self._gpu_growth.bytes_per_step
-        rates.put(
-            "gpu_allocated_growth_bytes_per_step", growth, _TOO_FEW_READINGS if max(peaks_bytes) else why
-        )
+        why = _TOO_FEW_READINGS if max(peaks_bytes) else why
+        rates.put("gpu_allocated_growth_bytes_per_step", growth, why)
 
     def _host_growth(self) -> _Growth | None:
         """Returns the growth of host memory, from the host's readings if they are enough.
@@ -170,9 +169,8 @@ class ProbedSteps:
         by_rank = [_growth_of(_readings(steps, "memory_bytes")) for _, steps in self._ranks]
         if not (growths := list(filter(None, by_rank))) or len(growths) < len(by_rank):
             return None
-        return _Growth(
-            sum(growth.bytes_per_step for growth in growths), any(growth.is_leak for growth in growths)
-        )
+        rates_bytes, leaks = zip(*growths)
+        return _Growth(sum(rates_bytes), any(leaks))
 
     def _recompilations(self) -> float:
         """Returns how many steps compiled after the warm-up, which is capped as noise can lengthen it."""
@@ -236,7 +234,7 @@ class ProbedSteps:
 
 def _why_untimed(ranks: Sequence[Rank], record: Record) -> str | None:
     if record.probe_sha256 is None:
-        return NOT_LOADED
+        return _NOT_LOADED
     if not ranks:
         return _NO_INFERENCE if record.described.mode == "inference" else _NO_UPDATE
     if len({rank.rank for rank in ranks}) < len(ranks):
@@ -271,9 +269,8 @@ def _spans_s(steady: rule.SteadyState) -> list[tuple[float, float]]:
     last_number = None
     for step in (step for step in steady.window if step.is_unbroken and step.pause not in steady.left_out):
         goes_on = step.number - step.steps == last_number
-        spans_s.append(
-            (spans_s.pop()[0] if goes_on else step.ended_s - step.time_s * step.steps, step.ended_s)
-        )
+        start_s = spans_s.pop()[0] if goes_on else step.ended_s - step.time_s * step.steps
+        spans_s.append((start_s, step.ended_s))
         last_number = step.number
     longest = sorted(spans_s, key=lambda span_s: span_s[0] - span_s[1])[:_MOST_SPANS]
     return sorted((start_s, end_s) for start_s, end_s in longest if end_s - start_s >= _SHORTEST_SPAN_S)

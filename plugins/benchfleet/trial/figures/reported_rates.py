@@ -15,6 +15,7 @@ from benchfleet.trial.figures.steady_rates import SteadyRates
 _MAX_DISTINCT_VALUES = 20_000
 _FIRST_ROUNDING_DIGITS = 6
 _MEDIANS = ("tokens_per_s", "step_time_s", "flops_per_step", "tokens_per_s_per_gpu", "flops_per_s_per_gpu")
+_PHASE_ORDER: tuple[PhaseName, ...] = ("train", "inference", "setup")
 RATE_KEYS = (*_MEDIANS, "tokens", "compute_precision", "peak_flops_per_s")
 # Lines that arrive closer together than this were buffered, and their times say nothing.
 _SHORTEST_TIMED_S = 0.05
@@ -142,12 +143,7 @@ class ReportedRates:
 
     def steady_rates(self, gpu_count: int | None, phases: Phases) -> SteadyRates:
         """Returns the medians of training, or else of inference, or else of reports outside any phase."""
-        work = (
-            self._work.get("train")
-            or self._work.get("inference")
-            or self._work.get("setup")
-            or _PhaseReports()
-        )
+        work = next((self._work[phase] for phase in _PHASE_ORDER if phase in self._work), _PhaseReports())
         spans_s = [] if phases.why_unplaced else work.spans_s
         timed_s = sum(end_s - start_s for start_s, end_s in spans_s)
         step_s = work.median("step_time_s")

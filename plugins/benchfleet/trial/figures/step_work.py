@@ -67,9 +67,8 @@ def add_flops(rates: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
     except Unknowable as error:
         why = str(error)
     total = sum(flops.values())
-    rates.precision = next(
-        (name for name in _FASTEST_FIRST if flops[name] > _LEAST_FLOPS_SHARE * total), None
-    )
+    main_precisions = (name for name in _FASTEST_FIRST if flops[name] > _LEAST_FLOPS_SHARE * total)
+    rates.precision = next(main_precisions, None)
     rates.put("flops_per_step", None if why else _rounded(total), f"{why} State flops_per_step.")
 
 

@@ -75,9 +75,8 @@ class HuggingFace(BarParser):
         while (kind := self._training) and kind.windows:
             rate, resumes = kind.take_window()
             self._steps_per_s.add(rate)
-            events.append(
-                Event(throughput=rate, throughput_unit="steps/s", step_time_s=1 / rate, resumes=resumes)
-            )
+            event = Event(throughput=rate, throughput_unit="steps/s", step_time_s=1 / rate, resumes=resumes)
+            events.append(event)
         return events
 
     def _tokens_per_s(self, logs: dict[str, float]) -> float | None:

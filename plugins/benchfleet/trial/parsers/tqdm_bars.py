@@ -74,7 +74,7 @@ class _Moment(NamedTuple):
     """The error that has added up since the bar began."""
 
 
-class TimedBar:
+class _Bar:
     """Follows one bar from its first drawing. If it is not `smoothed`, its rate is the mean so far."""
 
     def __init__(self, first: Drawing, smoothed: bool) -> None:
@@ -136,9 +136,8 @@ class TimedBar:
         smoothed_s = self._smoothed_steps / rate
         took_s, self._smoothed_s = (smoothed_s - kept * self._smoothed_s) / _SMOOTHING, smoothed_s
         error_s = smoothed_s * rate_error
-        self._smoothed = _Moment(
-            done, before.at_s + took_s, error_s * kept / _SMOOTHING, before.drift_s + error_s
-        )
+        at_s, drift_s = before.at_s + took_s, before.drift_s + error_s
+        self._smoothed = _Moment(done, at_s, error_s * kept / _SMOOTHING, drift_s)
         return self._smoothed
 
 
@@ -146,7 +145,7 @@ class BarKind:
     """The bars that have the same label and unit, such as every epoch's bar of training."""
 
     def __init__(self, first: Drawing, smoothed: bool) -> None:
-        self.bar = TimedBar(first, smoothed)
+        self.bar = _Bar(first, smoothed)
         self.windows: deque[float] = deque(maxlen=_MOST_WAITING_WINDOWS)
         """The rates that have not been reported yet."""
         self.was_paused = False
@@ -183,7 +182,7 @@ class BarParser(Parser):
         if (kind := self.kinds.pop(key, None)) is None:
             kind = BarKind(drawing, self.are_smoothed)
         elif _starts_again(kind.bar.last, drawing):
-            kind.bar, kind.was_paused = TimedBar(drawing, self.are_smoothed), True
+            kind.bar, kind.was_paused = _Bar(drawing, self.are_smoothed), True
         self.kinds[key] = kind
         if len(self.kinds) > _MOST_KINDS:
             del self.kinds[next(iter(self.kinds))]

@@ -78,9 +78,8 @@ def select_gpus(
                 f"the job asks for {requested} GPU(s), and this host offers {len(ids)}{why}"
             )
     else:
-        ids = list(
-            dict.fromkeys(gpu_id for name in requested for gpu_id in _ids_named(name, usable, required=True))
-        )
+        named = (gpu_id for name in requested for gpu_id in _ids_named(name, usable, required=True))
+        ids = list(dict.fromkeys(named))
     cards = [usable[gpu_id] for gpu_id in ids]
     for card in cards:
         if isinstance(card, int):
