@@ -75,6 +75,10 @@ class Fleet:
     def task(self, run, task_id):
         return self.api.get(f"{run.path}/taskInstances/{task_id}")
 
+    def tasks_given_up(self, host):
+        """Returns how many tasks a host's worker has ended because it could not reach Airflow's API."""
+        return self.celery.services[host].output_since_start().count("Too many failed heartbeats")
+
     def trials(self, suite):
         return rows(
             self.settings, f"SELECT * FROM results WHERE suite = '{suite}' ORDER BY host, repetition, job"

@@ -2,7 +2,6 @@
 back, and the next trial runs. One module, because its tests share one fleet, in any order."""
 
 import json
-import time
 from dataclasses import replace
 from operator import itemgetter
 
@@ -11,6 +10,7 @@ import pytest
 from benchfleet.airflow import names
 from benchfleet.airflow.client import CampaignRun
 from tests.fakes.host_tree import governors_of
+from tests.fleet.harness import HOSTS
 from tests.scheduler.project import rows, wait_for
 
 
@@ -123,21 +123,24 @@ def test_a_job_outlives_its_killed_worker(fleet):
     fleet.assert_hosts_are_clean("killed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "services", [["api-server"], ["api-server", "scheduler", "triggerer"]], ids=["api", "all"]
 )
-def test_jobs_outlive_two_minutes_without_airflow(fleet, services):
+def test_jobs_outlive_an_outage_of_airflow_that_ends_their_tasks(fleet, services):
     suite = f"away-{len(services)}"
     run = fleet.start(suite, fleet.project.job(suite, "gated"))
-    fleet.started(suite, 2)
+    jobs = fleet.started(suite, 2)
+    ended_before = {host: fleet.tasks_given_up(host) for host in HOSTS}
     try:
         for service in services:
             fleet.celery.kill(service)
-        time.sleep(120)
+        wait_for(
+            lambda: all(fleet.tasks_given_up(host) > ended_before[host] for host in HOSTS),
+            "each worker to end its task",
+        )
     finally:
         fleet.celery.start(*services)
-    assert len(fleet.project.survivors(suite)) == 2
+    assert set(fleet.project.survivors(suite)) == {job["pid"] for job in jobs}
     fleet.project.open_gate(suite)
 
     assert fleet.end_of(run) == "success"
@@ -146,7 +149,6 @@ def test_jobs_outlive_two_minutes_without_airflow(fleet, services):
     fleet.assert_hosts_are_clean(suite)
 
 
-@pytest.mark.slow
 def test_the_store_and_the_warehouse_down_and_a_truncated_raw_file(fleet):
     run = fleet.start("outage", fleet.project.job("outage", "gated"), repetitions=2, hosts=["a"])
     [first] = fleet.started("outage", 1)
