@@ -4,7 +4,7 @@ import shutil
 import pytest
 from pytest import approx
 
-from benchfleet.importers.mlperf_power import node_energy_j
+from benchfleet.importers.mlperf import node_energy_j
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.connection import Warehouse

@@ -1,20 +1,188 @@
-"""The rows of a CSV file, as the fields of trials."""
+"""Reading the rows of a CSV file as the fields of trials."""
 
+import csv
 import json
+import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, tzinfo
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, TextIO, get_args
 
+from benchfleet.clock import in_utc
 from benchfleet.errors import suggest
 from benchfleet.importers.base import BadFile, ImportOptions, Messages
-from benchfleet.importers.csv_cells import NO_VALUE, date_order_of, decimal_mark_of, read_number, read_time
-from benchfleet.importers.csv_table import REQUIRED, Table, is_garbled, wrong_encoding
 from benchfleet.schema.measurement import EnergyMethod, Result, Status, Verdict
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, METRICS, MOST_OWN_METRICS, is_own_name
 from benchfleet.suite.base import canonical_json
+
+# MERGED csv_cells:
+# Numbers and times as people and spreadsheets write them. What could mean two things is refused.
+
+NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "[n/a]", "null", "none", "-"})
+_SPACES = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_WITH_MARK = {
+    ".": re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?"),
+    ",": re.compile(r"[-+]?(\d{1,3}(\.\d{3})+|\d*)(,\d*)?([eE][-+]?\d+)?"),
+}
+_COMPACT_ISO = re.compile(r"\d{8}([T ].+)?")
+_YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4})(?!\d)")
+_DATE_AND_TIME = re.compile(
+    r"(.+?)(?:(?:,? +|T)(\d{1,2})(:[\d:.]+) ?([AP]M)? ?(Z|UTC|GMT|[-+][\d:]+)?)?", re.I
+)
+_DATE_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+
+
+def decimal_mark_of(text: str) -> str | None:
+    """The mark that this number proves, if it proves one."""
+    marks = [mark for mark, pattern in _WITH_MARK.items() if pattern.fullmatch(_SPACES.sub("", text))]
+    return marks[0] if len(marks) == 1 else None
+
+
+def read_number(text: str, file_mark: str | None) -> float:
+    if file_mark == "." and "_" not in text:
+        try:
+            if math.isfinite(number := float(text)):
+                return number
+        except ValueError:
+            pass
+    digits = _SPACES.sub("", text)
+    mark = decimal_mark_of(digits) or file_mark
+    if mark is None and _EITHER_MARK.fullmatch(digits):
+        raise ValueError("that could be thousands or decimals; give --decimal point or --decimal comma")
+    mark = mark or "."
+    if _WITH_MARK[mark].fullmatch(digits):
+        with suppress(ValueError):
+            number = float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
+            if math.isfinite(number):
+                return number
+    raise ValueError("expected a finite number, without a unit")
+
+
+def date_order_of(text: str) -> str | None:
+    """The order that this date proves, if it proves one."""
+    if not (parts := _YEAR_LAST.match(text)):
+        return None
+    if int(parts[3]) > 12:
+        return "mdy"
+    return "dmy" if int(parts[1]) > 12 or parts[2] == "." else None
+
+
+def read_time(text: str, file_order: str | None, timezone: tzinfo) -> datetime:
+    if text[4:5] == "-" or _COMPACT_ISO.fullmatch(text):
+        with suppress(ValueError):
+            return in_utc(datetime.fromisoformat(text), timezone)
+    if re.fullmatch(r"\d{10}(\.\d+)?", text):
+        return datetime.fromtimestamp(float(text), UTC)
+    if (parts := _DATE_AND_TIME.fullmatch(text)) and (day := _read_date(parts[1], file_order)):
+        hour = int(parts[2] or 0)
+        if parts[4]:
+            hour = hour % 12 + 12 * (parts[4].upper() == "PM")
+        zone = "Z" if (parts[5] or "").isalpha() else parts[5] or ""
+        return in_utc(
+            datetime.combine(day, time.fromisoformat(f"{hour:02}{parts[3] or ':00'}{zone}")), timezone
+        )
+    raise ValueError("expected a date and time such as 2024-01-31 02:00:00")
+
+
+def _read_date(text: str, file_order: str | None) -> date | None:
+    if parts := _YEAR_LAST.fullmatch(text):
+        first, second = int(parts[1]), int(parts[3])
+        order = file_order or date_order_of(text)
+        if order is None and first != second:
+            raise ValueError("the day or the month could be first; give --date-order dmy or --date-order mdy")
+        day, month = (first, second) if order == "dmy" else (second, first)
+        return date(int(parts[4]), month, day)
+    for form in _DATE_FORMATS:
+        with suppress(ValueError):
+            return datetime.strptime(re.sub(r"[\s/.,-]+", " ", text), form).replace(tzinfo=UTC).date()
+    return None
+
+
+# MERGED csv_table:
+# Finding the table in a CSV file: its separator, its header and its rows.
+
+REQUIRED = ("job", "started_at")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    encoding: str | None
+    separator: str
+    header_line: int
+    columns: list[str]
+
+    @classmethod
+    def find(cls, path: Path, encoding: str | None) -> Self:
+        try:
+            with _open(path, encoding) as file:
+                top = list(islice(file, _HEADER_WITHIN_LINES))
+        except UnicodeError:
+            raise BadFile(path, 1, wrong_encoding(encoding)) from None
+        if "\0" in "".join(top[:1]):
+            raise BadFile(path, 1, wrong_encoding(encoding))
+        candidates = [
+            cls(path, encoding, separator, number, [_column_name(cell) for cell in cells])
+            for number, line in enumerate(top, 1)
+            for separator in _SEPARATORS
+            for cells in csv.reader(
+                [line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True
+            )
+        ]
+        if not candidates:
+            raise BadFile(path, 1, "the file is empty")
+        table = max(candidates, key=lambda table: len(set(REQUIRED) & set(table.columns)))
+        if missing := [name for name in REQUIRED if name not in table.columns]:
+            cause = f"the header has no column {' or '.join(missing)}"
+            if encoding or is_garbled("".join(top)):
+                cause += f", or {wrong_encoding(encoding)}"
+            raise BadFile(path, table.header_line, cause)
+        while not table.columns[-1]:
+            table.columns.pop()
+        return table
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row that isn't empty, with the line that it starts on."""
+        with _open(self.path, self.encoding) as file:
+            lines = islice(file, self.header_line, None)
+            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+            number = self.header_line + 1
+            try:
+                for cells in reader:
+                    if any(stripped := [cell.strip() for cell in cells]):
+                        yield number, stripped
+                    number = self.header_line + reader.line_num + 1
+            except csv.Error as error:
+                raise BadFile(self.path, number, f"{error}; check the quotes in this row") from None
+
+
+def is_garbled(text: str) -> bool:
+    return "\N{REPLACEMENT CHARACTER}" in text or "\0" in text
+
+
+def wrong_encoding(encoding: str | None) -> str:
+    return f"this is not {encoding or 'UTF-8'} text; give the file's --encoding, such as cp1252 or utf-16"
+
+
+def _open(path: Path, encoding: str | None) -> TextIO:
+    return path.open(encoding=encoding or "utf-8-sig", errors="replace", newline="")
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"\W+", "_", cell.lower()).strip("_")
+
+
+# MERGED csv_rows:
+# The rows of a CSV file, as the fields of trials.
 
 _SET_BY_THE_IMPORT = ("case_id", "history_id", "timeout_variables", "source", "raw_uri", "airflow_path")
 _TYPES = {name: get_args(field.annotation) for name, field in Result.model_fields.items()}

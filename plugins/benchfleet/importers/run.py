@@ -1,23 +1,52 @@
 """One import: read the files, keep them in the store, and ingest them."""
 
+import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from benchfleet.errors import BadInput, suggest
-from benchfleet.importers import csv_trials, measurement
-from benchfleet.importers.base import ImportedTrial, ImportOptions, Messages, files_under
-from benchfleet.importers.campaigns import place_in_campaign
-from benchfleet.importers.formats import FORMATS
+from benchfleet.importers import csv_trials, green_ai, measurement, mlperf, report_json, tensorflow_logs
+from benchfleet.importers.base import ImportedTrial, ImportOptions, Messages, Reader, files_under
 from benchfleet.importers.stored import Shelf
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.measurement import Measurement
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.store.warehouse.load import loaded_rows
+from benchfleet.suite.base import digest
+
+# MERGED formats:
+# The formats that `benchfleet import` reads.
+
+
+@dataclass(frozen=True)
+class Format:
+    files: str
+    """How its files are named, for the message when there are none."""
+    read: Reader | None = None
+    """None for the two formats that make their own batches."""
+    options: tuple[str, ...] = ()
+    """Those that it takes, of the options that only some formats do."""
+
+
+FORMATS = {
+    "measurement": Format("measurement.json", options=("suite", "job")),
+    "csv": Format("*.csv or *.tsv", options=("mode", "encoding")),
+    "green-ai": Format("MODEL_FRAMEWORK_perf_N.txt", green_ai.read, ("mode",)),
+    "lambda": Format("HOST.logs/SETTINGS/MODEL-BATCH/throughput/N", tensorflow_logs.read_lambda),
+    "mlperf": Format("result_*.txt", mlperf.read),
+    "cat": Format("log-MODEL-bsN-epN-DEPLOYMENT-DATE.txt", tensorflow_logs.read_cat),
+    "report-json": Format("PLATFORM-report.json", report_json.read),
+}
+
+
+# MERGED run:
+# One import: read the files, keep them in the store, and ingest them.
 
 
 @dataclass
@@ -107,3 +136,37 @@ def _other_trial_ids(warehouse: Warehouse) -> set[str]:
         return set(
             connection.scalars(sa.select(schema.trials.c.trial_id).where(schema.trials.c.source != "csv"))
         )
+
+
+# MERGED campaigns:
+# Giving the trials of each imported folder their campaign.
+
+_CASE = ("case_id", "job", "model", "parameters", "mode")
+
+
+def place_in_campaign(trials: Sequence[Measurement], warehouse: Warehouse, options: ImportOptions) -> None:
+    """A folder that was imported before keeps its campaign, though it has grown, moved or been renamed."""
+    known = loaded_rows(warehouse, trials, "campaign_id", "host", "repetition", *_CASE)
+    earlier = [known[trial.trial_id] for trial in trials if trial.trial_id in known]
+    new_campaign_id = f"{trials[0].source}-{digest(trials[0].trial_id, 12)}"
+    hosts = {trial.host: known[trial.trial_id]["host"] for trial in trials if trial.trial_id in known}
+    cases = {
+        trial.case_id: known[trial.trial_id]
+        for trial in trials
+        if trial.trial_id in known and _says_more(known[trial.trial_id]["parameters"], trial.parameters)
+    }
+    for trial in trials:
+        before = known.get(trial.trial_id, {})
+        trial.campaign_id = (before or next(iter(earlier), {})).get("campaign_id", new_campaign_id)
+        trial.host = options.host or before.get("host") or hosts.get(trial.host) or trial.host
+        if case := cases.get(trial.case_id):
+            for name in _CASE:
+                setattr(trial, name, case[name])
+        if before and len(earlier) == len(trials):  # Part of a folder would count its trials from 1 again.
+            trial.repetition = before["repetition"]
+
+
+def _says_more(earlier: str, now: str) -> bool:
+    """Folders' names hold parameters, which a copy elsewhere has lost."""
+    before, after = json.loads(earlier), json.loads(now)
+    return len(before) > len(after) and all(before.get(name) == value for name, value in after.items())

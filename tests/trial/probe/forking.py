@@ -41,7 +41,7 @@ def _run(own, folder, rank):
     os.chdir(folder)
     if own.ranks:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(own.ranks))
-    if attach := sys.modules.get("benchfleet_probe.attach"):
+    if attach := sys.modules.get("benchfleet_probe.recorder"):
         (recorder,) = attach._recorders
         recorder.options.update(own.options)
         recorder.log.folder = folder

@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 from pytest import approx
 
-from benchfleet.trial.probe.inside import framework, timeline
-from benchfleet.trial.probe.inside.kinds import Kinds
-from benchfleet.trial.probe.inside.log import Log
+from benchfleet.trial.probe.inside import framework
+from benchfleet.trial.probe.inside import log as timeline
+from benchfleet.trial.probe.inside.log import Kinds, Log
 from benchfleet.trial.probe.inside.steps import EVALUATION, OpenStep
 from benchfleet.trial.probe.reading import step_series
 from tests.quality.verdicts import codes

@@ -216,7 +216,7 @@ def catches_everything():
 
 @script(stop_after_steps=5)
 def cleans_up_slowly():
-    sys.modules["benchfleet_probe.stopping"]._IDLE_S = 1
+    sys.modules["benchfleet_probe.recorder"]._IDLE_S = 1
     threading.Thread(target=threading.Event().wait).start()
     try:
         train(model := mlp())

@@ -56,7 +56,7 @@ def _import_framework(module: Any, execute: Callable[[], None]) -> None:
             spec: Any = importlib.util.spec_from_file_location(name, start)
             sys.modules[name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[name])
-        importlib.import_module(name + ".attach").attach(module.__name__, _FOLDER, _imports.importers)
+        importlib.import_module(name + ".recorder").attach(module.__name__, _FOLDER, _imports.importers)
     except Exception as error:
         sys.stderr.write(f"benchfleet: the probe can't follow this version of {module.__name__}: {error!r}\n")
 

@@ -1,15 +1,26 @@
-"""One process's lines for the host, and the guard that keeps the probe's faults from the job."""
+"""One process's log for the host."""
 
 from __future__ import annotations
 
 import json
+import math
+import os
 import sys
+import time
 import traceback
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from random import Random
 from typing import IO, Any
 from uuid import uuid4
+
+from .framework import Framework, Moment
+from .steps import PAUSES, RARE_KIND, Extent, FlopCount, OpenStep, Size, Step, read
+
+# MERGED log:
+# One process's lines for the host, and the guard that keeps the probe's faults from the job.
 
 
 class Unknowable(Exception):
@@ -59,3 +70,278 @@ class Log:
             yield
         except Exception as error:
             self.failed(part, error)
+
+
+# MERGED kinds:
+# Numbering the kinds of step, and choosing the steps whose FLOPs are counted.
+
+MOST_COUNTS = 12
+_MOST_KINDS = 64
+_STEPS_PER_COUNT = 7
+# A model can change within, as when its layers are unfrozen, and still be given the same shapes.
+_RECOUNTS = (60, 600, 6_000, 60_000)
+_NEGLIGIBLE_SHARE = 0.02
+
+
+class Kinds:
+    """The kinds of step so far, each of which makes the same calls with the same shapes, and their FLOPs.
+
+    Counting can slow a step, and must begin before the step shows its kind. So the second and third steps are
+    counted, which are warm-up anyway, and those in `_RECOUNTS`. A kind that has no count is expected again
+    after as many steps as last lay between two of it.
+    """
+
+    def __init__(self, log: Log, is_counting: bool) -> None:
+        self._log, self._is_counting = log, is_counting
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._last_seen: dict[int, int] = {}
+        self._expected: dict[int, int] = {}
+        self._uncounted: Counter[int] = Counter()
+        self._flops: dict[int, float] = {}
+        self._counts = self._last_counted = self._last_uncounted = 0
+        self._varies_within_a_kind = False
+
+    def add(self, seen: OpenStep, stage: str, number: int, steps: int) -> int:
+        """Returns the kind of a step that has ended, and logs its FLOPs if they were counted."""
+        if (kind := self._numbers.get((stage, seen.signature))) is None:
+            kind = len(self._numbers) if len(self._numbers) < _MOST_KINDS else RARE_KIND
+            if kind != RARE_KIND:
+                self._numbers[stage, seen.signature] = kind
+        if seen.flops is not None:
+            self._last_counted = number
+            self._add_count(kind, seen, steps)
+        elif kind not in self._flops and number > 1:
+            self._uncounted[kind] += steps
+            if kind in self._last_seen:
+                self._expected[kind] = 2 * number - self._last_seen[kind]
+            elif self._last_uncounted == number - 1:  # New kinds keep coming, so any step will do.
+                self._expected[kind] = number + 1
+            self._last_seen[kind] = self._last_uncounted = number
+        return kind
+
+    def is_due(self, number: int) -> bool:
+        """Returns whether the step with this number should be counted, in the midst of the measured steps."""
+        if number <= 3:
+            return number > 1 and self._can_count()
+        is_wanted = self._varies_within_a_kind or number in _RECOUNTS or number in self._expected.values()
+        return is_wanted and self._counts < 2 + number // _STEPS_PER_COUNT and self._can_count()
+
+    def lack_counts(self, steps: int) -> bool:
+        """Returns whether more counts would make the FLOPs of this many steps better known."""
+        has_gaps = not self._counts or sum(self._uncounted.values()) > _NEGLIGIBLE_SHARE * steps
+        is_stale = steps > self._last_counted + 2 * _STEPS_PER_COUNT
+        return (has_gaps or is_stale or self._varies_within_a_kind) and self._can_count()
+
+    def _can_count(self) -> bool:
+        return self._is_counting and self._counts < MOST_COUNTS and "flops" not in self._log.unknown
+
+    def _add_count(self, kind: int, seen: OpenStep, steps: int) -> None:
+        is_new = kind != RARE_KIND and kind not in self._flops
+        if (
+            self._counts >= MOST_COUNTS and not is_new
+        ):  # A source that knows them for free tells every step's.
+            return
+        flops = {precision: count / steps for precision, count in (seen.flops or {}).items()}
+        total = sum(flops.values())
+        if kind in self._flops and not math.isclose(total, self._flops[kind], rel_tol=0.01):
+            self._varies_within_a_kind = True
+        if kind != RARE_KIND:
+            self._flops[kind] = total
+            self._uncounted.pop(kind, None)
+            self._expected.pop(kind, None)
+        self._counts += 1
+        extent = Extent(seen.calls / steps, seen.elements / steps, seen.pairs / steps)
+        self._log.write({"counted": FlopCount(kind, flops, extent)})
+
+
+# MERGED timeline:
+# Steps on their way to the log. Each waits here until the device has finished it.
+
+_SINGLE_STEPS = 2_000
+# After those, a line of the log stands for this share of the time so far. A million steps take about 3,000
+# more lines, and a billion 6,500.
+_BLOCK_SHARE = 1 / 500
+_SAMPLED_TIMES = 8
+_FLUSH_EVERY_S, _FLUSH_EVERY_STEPS = 1.0, 64
+# Memory is read after each such share of the time so far, within these limits.
+_MEMORY_SHARE, _MEMORY_SOONEST_S, _MEMORY_LATEST_S = 1 / 20, 0.05, 1.0
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class Timeline:
+    def __init__(self, log: Log, keeps_steps: bool) -> None:
+        self.written: list[Step] = []
+        """Empty, unless it was asked to keep them."""
+        self._log, self._keeps_steps = log, keeps_steps
+        self._waiting: deque[tuple[Any, ...]] = deque()
+        self._blocks: dict[tuple[str | None, str], _Block] = {}
+        self._random = Random(0)  # The job's own random numbers must stay as they were.
+        self._last: Moment | None = None
+        self._first_s = self._last_s = self._block_began_s = self._flushed_s = self._memory_due_s = 0.0
+        self._closed = self._gpu_peak_bytes = self._logged_gpu_peak_bytes = 0
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+
+    def add(
+        self, framework: Framework, seen: OpenStep, number: int, steps: int, stage: str, kind: int
+    ) -> None:
+        """Ends a step now, or several that the job took in one call."""
+        ended = framework.now()
+        if self._last is None:
+            framework.catch_up()  # Once, to tie the device's clock to the host's.
+            self._last = ended
+            self._first_s = self._last_s = time.monotonic()
+        memory: tuple[int | None, int | None] = (None, None)
+        if ended.asked_s >= self._memory_due_s:
+            interval_s = _MEMORY_SHARE * (ended.asked_s - self._first_s)
+            self._memory_due_s = ended.asked_s + min(max(interval_s, _MEMORY_SOONEST_S), _MEMORY_LATEST_S)
+            memory = self._memory_bytes(framework)
+        self._waiting.append((ended, framework, seen, number, steps, stage, kind, memory))
+        if ended.asked_s - self._flushed_s > _FLUSH_EVERY_S or not number % _FLUSH_EVERY_STEPS:
+            self.flush()
+
+    def flush(self, patience_s: float = 0, is_last: bool = False) -> None:
+        """Writes the steps that the device has finished, or finishes within this time."""
+        deadline_s, lines = time.monotonic() + patience_s, []
+        while self._waiting:
+            if self._waiting[0][0].has_passed():
+                lines += self._close(*self._waiting.popleft())
+            elif time.monotonic() < deadline_s:
+                time.sleep(0.001)
+            else:
+                break
+        if is_last:
+            lines += self._end_blocks()
+        if self._keeps_steps:
+            self.written += lines
+        self._log.write(*({"timed": step} for step in lines))
+        if self._gpu_peak_bytes > self._logged_gpu_peak_bytes:
+            self._logged_gpu_peak_bytes = self._gpu_peak_bytes
+            self._log.write({"gpu_allocated_peak_bytes": self._gpu_peak_bytes})
+        self._flushed_s = time.monotonic()
+
+    def read_gpu_peak(self, framework: Framework) -> None:
+        self._memory_bytes(framework)
+
+    def _memory_bytes(self, framework: Framework) -> tuple[int | None, int | None]:
+        """Returns what the process has allocated on the host, without mapped files, and on its GPU."""
+        try:
+            _, resident, of_files, *_ = os.pread(self._statm, 128, 0).split()
+            on_gpu, peak = framework.gpu_allocated_bytes() or (None, 0)
+        except Exception as error:
+            self._log.failed("memory", error)
+            return None, None
+        self._gpu_peak_bytes = max(self._gpu_peak_bytes, peak)  # The job may reset the allocator's own.
+        return (int(resident) - int(of_files)) * _PAGE_BYTES, on_gpu
+
+    def _close(
+        self,
+        ended: Moment,
+        framework: Framework,
+        seen: OpenStep,
+        number: int,
+        steps: int,
+        stage: str,
+        kind: int,
+        memory: tuple[int | None, int | None],
+    ) -> list[Step]:
+        """Adds a finished step to its block. Returns the lines that are complete with it."""
+        began = self._last or ended
+        time_s = 0 if began is ended else ended.since_s(began)
+        # The two clocks drift apart. The step can't have ended before it was asked for, or after now.
+        self._last, self._last_s = ended, min(max(self._last_s + time_s, ended.asked_s), time.monotonic())
+        pause = min(seen.pauses, key=PAUSES.index) if seen.pauses else None
+        if (block := self._blocks.get((pause, stage))) is None:
+            block = self._blocks[pause, stage] = _Block(number - steps, self._random)
+        block.add(number, self._last_s, time_s, steps, kind, memory)
+        block.add_work(seen, began, ended, steps, self._log)
+        if began is not ended:
+            framework.recycle(began)
+        self._closed += 1
+        is_long = self._last_s - self._block_began_s >= _BLOCK_SHARE * (self._last_s - self._first_s)
+        return self._end_blocks() if is_long or self._closed <= _SINGLE_STEPS else []
+
+    def _end_blocks(self) -> list[Step]:
+        blocks, self._blocks, self._block_began_s = self._blocks, {}, self._last_s
+        return sorted(block.line(pause, stage) for (pause, stage), block in blocks.items())
+
+
+class _Block:
+    """Sums over neighbouring steps that have the same pause and stage."""
+
+    def __init__(self, steps_before: int, random: Random) -> None:
+        self._steps_before, self._random = steps_before, random
+        self._number = self._steps = self._added = self._losses = 0
+        self._ended_s = self._time_s = self._wait_s = self._lag_s = self._resumed_s = self._loss = 0.0
+        self._model: list[float] = [0, 0, 0]
+        self._loader: list[float] = [0, 0, 0]
+        self._extent: list[float] = [0, 0, 0]
+        self._kinds: dict[int, float] = {}
+        self._times_s: list[float] = []
+        self._memory: tuple[int | None, int | None] = (None, None)
+
+    def add(
+        self, number: int, ended_s: float, time_s: float, steps: int, kind: int, memory: tuple[Any, Any]
+    ) -> None:
+        self._number, self._ended_s = number, ended_s
+        self._added += 1
+        self._steps += steps
+        self._time_s += time_s
+        self._kinds[kind] = self._kinds.get(kind, 0) + steps
+        if memory[0] is not None:
+            self._memory = memory
+        # Reservoir sampling: every step so far is as likely as any other to be in the list.
+        if self._added <= _SAMPLED_TIMES:
+            self._times_s.append(time_s / steps)
+        elif (place := int(self._random.random() * self._added)) < _SAMPLED_TIMES:
+            self._times_s[place] = time_s / steps
+
+    def add_work(self, seen: OpenStep, began: Moment, ended: Moment, steps: int, log: Log) -> None:
+        self._extent[0] += seen.calls
+        self._extent[1] += seen.elements
+        self._extent[2] += seen.pairs
+        part = "sizes"
+        try:
+            for sums, batches in ((self._model, seen.model), (self._loader, seen.loader)):
+                for samples, tokens, positions in batches:
+                    sums[0] += samples
+                    sums[1] += read(tokens)
+                    sums[2] += positions
+            part = "waits"
+            for before, after in seen.waits:
+                self._wait_s += after.since_s(before)
+            for moment in seen.reached.values():
+                self._lag_s += moment.since_s(began)
+            if seen.resumed:
+                self._resumed_s += ended.since_s(seen.resumed)
+            part = "loss"
+            if seen.losses:
+                self._loss += steps * sum(read(loss) * factor for loss, factor in seen.losses)
+                self._losses += steps
+        except Exception as error:
+            log.failed(part, error)
+
+    def line(self, pause: str | None, stage: str) -> Step:
+        def each(total: float) -> float:
+            return total if self._steps == 1 else float(f"{total / self._steps:.9g}")
+
+        loss = self._loss / self._losses if self._losses else None
+        return Step(
+            self._number,
+            round(self._ended_s, 6),
+            round(each(self._time_s), 9),
+            self._steps,
+            pause,
+            stage,
+            self._kinds,
+            Size(*map(each, self._model)),
+            Size(*map(each, self._loader)),
+            Extent(*map(each, self._extent)),
+            round(each(self._wait_s), 7),
+            round(each(self._lag_s), 7),
+            # JSON has no such numbers, so they are written as the words that `float` reads.
+            loss if loss is None or math.isfinite(loss) else str(loss),  # type: ignore[arg-type]
+            *self._memory,
+            [float(f"{time_s:.6g}") for time_s in self._times_s] if self._added > 1 else (),
+            self._number - self._steps_before == self._steps,
+            round(each(self._resumed_s), 7),
+        )

@@ -1,9 +1,11 @@
-"""Joining the parts that follow a JAX job. Attaching starts no backend, since many jobs only import JAX."""
+"""Starting JAX's source."""
 
 from __future__ import annotations
 
 import functools
 import sys
+from operator import getitem
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,12 +13,15 @@ import jax
 from jax import stages
 from jax._src import api
 from jax._src.core import trace_state_clean
+from jax.tree_util import tree_flatten
 
 from ..log import Unknowable
 from ..recorder import Recorder
 from ..steps import CHECKPOINT
-from .functions import Calls, Gradient, Jitted
-from .job import Job
+from .job import Call, Job
+
+# MERGED source:
+# Joining the parts that follow a JAX job. Attaching starts no backend, since many jobs only import JAX.
 
 _SAVERS = {
     "orbax.checkpoint": ("Checkpointer.save", "AsyncCheckpointer.save"),
@@ -104,3 +109,147 @@ def _watch_checkpoints(recorder: Recorder, names: tuple[str, ...], module: Any) 
     for name in names:
         *classes, function = name.split(".")
         recorder.pause_at(functools.reduce(getattr, classes, module), function, CHECKPOINT)
+
+
+# MERGED functions:
+# The stand-ins that the job gets for its jitted and differentiated functions.
+
+_MOST_SIGNATURES = 1_000
+
+
+class StandIn:
+    """Has the attributes and class of the function that it stands for, and is pickled as that function."""
+
+    __slots__ = ("__dict__", "__weakref__", "_function", "_job")
+
+    def __init__(self, job: Job, function: Any) -> None:
+        self._job, self._function, self.__dict__ = job, function, function.__dict__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getitem, ((self._function,), 0)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+class Jitted(StandIn):
+    __slots__ = ("_calls",)
+
+    def __init__(self, job: Job, function: Any) -> None:
+        super().__init__(job, function)
+        self._calls = Calls(job, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not trace_state_clean():
+            return self._function(*args, **kwargs)
+        return self._calls.make(self._function, args, kwargs)
+
+
+class Gradient(StandIn):
+    """Of `grad` or `value_and_grad`, which is a step where nothing traces it."""
+
+    __slots__ = ("_has_aux", "_has_value", "_places")
+
+    def __init__(self, job: Job, function: Any, has_value: bool, argnums: Any, has_aux: bool) -> None:
+        super().__init__(job, function)
+        self._has_value, self._has_aux = has_value, has_aux
+        self._places = list(argnums) if hasattr(argnums, "__iter__") else [argnums]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not trace_state_clean():
+            return self._function(*args, **kwargs)
+        self._job.between_steps()
+        results = self._function(*args, **kwargs)
+        with self._job.recorder.log.guarding("steps"):
+            places = [place % len(args) for place in self._places]
+            others = [argument for place, argument in enumerate(args) if place not in places]
+            value, gradients = results if self._has_value else (None, results)
+            loss = value[0] if value is not None and self._has_aux else value
+            self._job.differentiated([args[place] for place in places], (others, kwargs), loss, gradients)
+        return results
+
+
+class Calls:
+    """Tells which computation each call of one function ran. By then, tracing it is only a look-up.
+
+    That is still too slow for every step. So calls are told apart by only the arguments that have varied.
+    """
+
+    def __init__(self, job: Job, function: Any, traced: Any = None) -> None:
+        """`traced` is for a function that was compiled ahead of time, and so has one computation."""
+        self._job, self._traced = job, traced
+        info = getattr(function, "_jit_info", None)
+        self._static = {*getattr(info, "static_argnums", ()), *getattr(info, "static_argnames", ())}
+        self._cache_size = getattr(function, "_cache_size", int)
+        self._first: dict[Any, Any] | None = None
+        self._varying: list[Any] = []
+        self._known: dict[Any, Call] = {}
+        self._cached, self._takes_steps, self._has_failed = -1, False, False
+
+    def make(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        job = self._job
+        if self._takes_steps or self._first is None:
+            job.between_steps()
+        compilations = job.compilations
+        results = function(*args, **kwargs)
+        if self._has_failed or job.recorder.is_forked or jax.config.jax_disable_jit:
+            return results
+        try:
+            is_known = self._cached == self._cache_size() and compilations == job.compilations
+            call = self._known.get(self._key(args, kwargs)) if is_known else None
+            job.called(call or self._learn(function, args, kwargs, results), (args, kwargs), results)
+        except Exception as error:
+            self._has_failed = True
+            job.recorder.log.failed("steps", error)
+        return results
+
+    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._varying:
+            return None
+        given: dict[Any, Any] = dict((*enumerate(args), *kwargs.items()))
+        return tuple([self._described(name, given.get(name), len(args)) for name in self._varying])
+
+    def _is_static(self, name: Any, count: int) -> bool:
+        return name in self._static or (isinstance(name, int) and name - count in self._static)
+
+    def _described(self, name: Any, argument: Any, count: int) -> Any:
+        if self._is_static(name, count):
+            return argument
+        leaves, structure = tree_flatten(argument)
+        return structure, *[getattr(leaf, "shape", ()) for leaf in leaves]
+
+    def _learn(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: Any) -> Call:
+        given: dict[Any, Any] = dict((*enumerate(args), *kwargs.items()))
+        described = {name: self._described(name, argument, len(args)) for name, argument in given.items()}
+        first = self._first = self._first or described
+        varying = [name for name in {**first, **described} if first.get(name) != described.get(name)]
+        if (new := [name for name in varying if name not in self._varying]) or len(
+            self._known
+        ) > _MOST_SIGNATURES:
+            self._varying += new
+            self._known.clear()
+        dynamic = {name: None if self._is_static(name, len(args)) else value for name, value in given.items()}
+        arguments = (
+            tuple(dynamic[place] for place in range(len(args))),
+            {name: dynamic[name] for name in kwargs},
+        )
+        call = Call(self._job, self._traced or function.trace(*args, **kwargs), arguments, results)
+        self._known[self._key(args, kwargs)], self._cached = call, self._cache_size()
+        self._takes_steps |= call.is_step
+        return call

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 from jax._src.core import trace_state_clean
 
-from ..jax.leaves import Rows
+from ..jax.computation import Rows
 from ..jax.source import jobs
 from ..recorder import Recorder
-from .backend import Backend, Work
+from .source import Backend, Work
 
 
 class OnJax(Backend):

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import torch
 
-from ..pytorch.counting import FlopCounter
+from ..pytorch.flops import FlopCounter
 from ..pytorch.framework import Torch
 from ..pytorch.hooks import is_traced
 from ..recorder import Recorder
-from .backend import Backend, Work
+from .source import Backend, Work
 
 
 class OnTorch(Backend):

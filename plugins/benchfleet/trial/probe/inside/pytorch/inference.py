@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..rollouts import Decoding
+from ..batches import Decoding
 from .hooks import Handling
-from .job import Job
-from .models import Model, Models, unwrapped
+from .models import Job, Model, Models, unwrapped
 
 
 class Inference:

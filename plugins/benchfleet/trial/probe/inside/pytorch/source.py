@@ -1,26 +1,34 @@
-"""Joining the parts that follow a PyTorch job, and watching for its compiling and its checkpoints."""
+"""Starting PyTorch's source."""
 
 from __future__ import annotations
 
 import functools
+import math
+import re
 import sys
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
+from torch import distributed, nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..batches import BatchReader
+from ..framework import Moment
+from ..log import Unknowable
 from ..recorder import Recorder
-from ..steps import CHECKPOINT
-from .counting import FlopCounter
-from .graphs import Graphs
+from ..steps import CHECKPOINT, EPOCH_START, EVALUATION, OpenStep
+from .flops import FlopCounter
+from .framework import is_in_group
 from .hooks import Handling, Hook, hide_from_compiler, ignore
 from .inference import Inference
-from .job import Job
-from .loaders import Loaders
-from .models import Models, inherited_call
-from .parallelism import Parallelism
-from .training import Training
+from .models import Job, Models, inherited_call
+from .training import MOST_BATCHES, Training
+
+# MERGED source:
+# Joining the parts that follow a PyTorch job, and watching for its compiling and its checkpoints.
 
 
 def attach(recorder: Recorder) -> None:
@@ -126,3 +134,257 @@ def _watch_profiler(job: Job) -> None:
         yield
 
     job.hook(prepares, "profile").patch(torch.autograd.profiler.profile, "_prepare_trace")
+
+
+# MERGED loaders:
+# DataLoaders: how long the job waits for them, what they give, and where an epoch starts.
+
+# A wait that the GPU spends on earlier work costs nothing, and only stamps on the GPU can tell. They take
+# time too, so they are made only for a while after a wait that was long enough to matter.
+_LONG_WAIT_S, _STAMPED_WAITS = 0.002, 200
+
+
+class Loaders:
+    def __init__(self, job: Job) -> None:
+        self._job, self._recorder = job, job.recorder
+        self._reader = BatchReader(job.framework.fetch)
+        self._training_sets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._last_set = 0
+        self._is_loading = self._is_described = self._batches_come_first = False
+        self._waits_to_stamp = 2
+        job.hook(self._fetches, "waits").patch(_BaseDataLoaderIter, "__next__")
+
+    def _fetches(self, batches: Any) -> Handling:
+        job = self._job
+        if self._is_loading or job.is_in_backward or not job.is_watched():
+            return
+        step = self._recorder.step
+        if not self._feeds_steps(batches._dataset):
+            step.pauses.add(EVALUATION)
+            return
+        # A loader that is made anew from each round of rollouts starts no epoch: those rollouts are training.
+        # Nor does one that a pipeline makes for each request.
+        if batches._num_yielded == 0 and not (job.has_rollouts or self._recorder.is_inference):
+            step.pauses.add(EPOCH_START)
+        is_stamped = self._waits_to_stamp > 0 and not job.framework.is_capturing
+        asked = job.framework.now() if is_stamped else Moment()
+        self._is_loading = True
+        try:
+            batch = yield
+        finally:
+            self._is_loading = False
+        if len(step.waits) < MOST_BATCHES:
+            given = job.framework.now() if is_stamped else Moment()
+            step.waits.append((asked, given))
+            is_long = given.asked_s - asked.asked_s > _LONG_WAIT_S
+            self._waits_to_stamp = _STAMPED_WAITS if is_long else self._waits_to_stamp - 1
+            step.loader.append(self._size(batches, batch))
+
+    def _feeds_steps(self, dataset: Any) -> bool:
+        """Data read without gradients is for evaluation, unless rollouts needed it for the first step."""
+        if self._recorder.is_inference:
+            return True
+        if torch.is_grad_enabled() or not self._recorder.steps:
+            if id(dataset) != self._last_set and hasattr(dataset, "__weakref__"):
+                self._last_set, self._training_sets[id(dataset)] = id(dataset), dataset
+            return True
+        return id(dataset) in self._training_sets
+
+    def _size(self, batches: Any, batch: Any) -> tuple[Any, Any, Any]:
+        array = self._reader.main_array(batch)
+        # Where the model is given the mask, reading it here too would only cost time.
+        size = (0, 0, 0) if array is None else self._reader.size(batch, array, not self._job.has_mask)
+        asked_for = getattr(batches._index_sampler, "batch_size", None) or 1
+        if not self._is_described:
+            self._is_described = True
+            self._job.log.write({"loader": {"collates": asked_for > 1, "workers": batches._num_workers}})
+        # A batch can be a graph, or have time as its first dimension.
+        self._batches_come_first |= size[0] == asked_for
+        if asked_for > 1 and not self._batches_come_first:
+            return _indexes_in_batch(batches, asked_for), size[1], size[2]
+        return size
+
+
+def _indexes_in_batch(batches: Any, batch_size: int) -> int:
+    """Returns how many items a loader collated into its latest batch. An epoch's last may have fewer."""
+    indexes = getattr(batches._index_sampler, "sampler", None)
+    if not isinstance(indexes, Sized):
+        return batch_size
+    left = len(indexes) - (batches._num_yielded - 1) * batch_size
+    return int(left if 0 < left < batch_size else batch_size)
+
+
+# MERGED graphs:
+# CUDA graphs. What a step would have reported is noted while it is captured, and reported at each replay.
+
+
+class Graphs:
+    def __init__(self, job: Job) -> None:
+        self._job, self._recorder = job, job.recorder
+        self._captured: weakref.WeakKeyDictionary[Any, tuple[OpenStep, list[Callable[[], None]]]]
+        self._captured = weakref.WeakKeyDictionary()
+        self._interrupted: tuple[OpenStep, float] | None = None
+        job.hook(self._capture_begins).patch(torch.cuda.CUDAGraph, "capture_begin")
+        job.hook(self._capture_ends).patch(torch.cuda.CUDAGraph, "capture_end")
+        job.hook(self._replays).patch(torch.cuda.CUDAGraph, "replay")
+
+    def _capture_begins(self, graph: Any, *_: Any, **__: Any) -> Handling:
+        job = self._job
+        self._captured.pop(graph, None)
+        # A graph within a model's call, such as the compiler's, is only a faster way to make that call.
+        is_outermost = job.is_watched() and not job.is_in_model and not job.is_in_backward
+        if is_outermost:
+            job.between_steps()
+        yield
+        job.framework.is_capturing = job.framework.writes_unseen = True
+        if is_outermost:
+            self._interrupted, self._recorder.step = (self._recorder.step, time.monotonic()), OpenStep()
+            job.on_replay = []
+            if not self._recorder.is_inference:
+                job.counter.enter(is_capturing=True)
+
+    def _capture_ends(self, graph: Any, *_: Any, **__: Any) -> Handling:
+        job = self._job
+        job.framework.is_capturing = False
+        if self._interrupted and job.on_replay is not None:
+            job.counter.end()
+            job.counter.leave()
+            self._captured[graph], job.on_replay = (self._recorder.step, job.on_replay), None
+            (self._recorder.step, began_s), self._interrupted = self._interrupted, None
+            self._recorder.compiled(time.monotonic() - began_s)
+        yield
+
+    def _replays(self, graph: Any) -> Handling:
+        job = self._job
+        if not (job.is_in_backward or job.is_watched()):
+            return
+        captured, actions = self._captured.get(graph) or (None, [])
+        is_outermost = not (job.is_in_model or job.is_in_backward)
+        if is_outermost:
+            job.begin_pass()
+        step = self._recorder.step
+        if step.flops is not None:
+            with job.log.guarding("flops"):
+                _add_flops(step.flops, captured)
+        yield
+        if self._recorder.is_inference and is_outermost:
+            job.counter.leave()
+        if captured and is_outermost:
+            step.add_step(captured)
+            job.depth += 1
+            try:
+                for action in actions:
+                    action()
+            finally:
+                job.depth -= 1
+            job.between_steps()
+
+
+def _add_flops(flops: dict[str, float], captured: OpenStep | None) -> None:
+    if captured is None or captured.flops is None:
+        raise Unknowable("The step replays a CUDA graph that couldn't be counted when it was captured.")
+    for precision, count in captured.flops.items():
+        flops[precision] = flops.get(precision, 0) + count
+
+
+# MERGED parallelism:
+# What share of a rank's batches is its own, where ranks that hold parts of one model see the same data.
+
+_DATA_DIMENSION = re.compile("dp|data|^ep$|expert")
+
+
+class Parallelism:
+    """A batch is counted where it enters the model, and once among the ranks that it enters together."""
+
+    def __init__(self, job: Job, models: Models) -> None:
+        self.engine: Any = None
+        """DeepSpeed's, once it has taken a step."""
+        self._job, self._models = job, models
+        self._stages: dict[int, Any] = {}
+        job.framework.more_facts.append(self._facts)
+
+    def stage_runs(self, stage: Any, *_: Any, **__: Any) -> Handling:
+        """Handles a forward pass of a stage of PyTorch's own pipelines."""
+        self._stages[stage.stage_index] = stage
+        self._job.loss_factor = 1 / (stage.chunks or 1)
+        yield
+
+    def _facts(self) -> dict[str, Any]:
+        if not is_in_group() or distributed.get_world_size() == 1:
+            return {}
+        with self._job.log.guarding("sizes"):
+            roots = [model.callee() for model in self._models.known.values() if model.weights]
+            modules = [module for root in roots if root is not None for module in root.modules()]
+            if (layout := self._layout(modules)) is None:
+                return {"weights_sum": _weights_sum(modules)}
+            is_first_stage, with_same_batch, with_same_samples = layout
+            share = is_first_stage / with_same_batch
+            return {"share": [share / with_same_samples, share, share]}
+        return {}
+
+    def _layout(self, modules: list[Any]) -> tuple[bool, int, int] | None:
+        """Returns None where no library says how the ranks divide the work.
+
+        Otherwise it returns whether data enters at this rank, how many ranks get each batch whole, and among
+        how many each sequence is divided.
+        """
+        ranks = distributed.get_world_size()
+        megatron: Any = sys.modules.get("megatron.core.parallel_state")
+        if megatron and megatron.model_parallel_is_initialized():
+            return (
+                megatron.get_pipeline_model_parallel_rank() == 0,
+                megatron.get_tensor_model_parallel_world_size(),
+                megatron.get_context_parallel_world_size(),
+            )
+        if engine := self.engine:
+            stages, sequence_ranks = (
+                getattr(engine, "num_stages", 1),
+                getattr(engine, "sequence_parallel_size", 1),
+            )
+            with_same_batch = 1 if sequence_ranks > 1 else ranks // (stages * engine.dp_world_size)
+            return getattr(engine, "stage_id", 0) == 0, with_same_batch, sequence_ranks
+        tensor_ranks, sequence_ranks = max(_tensor_ranks(modules), default=1), _sequence_ranks(modules)
+        if self._stages or tensor_ranks > 1:
+            return not self._stages or 0 in self._stages, tensor_ranks, sequence_ranks
+        for module in modules:
+            if isinstance(group := getattr(module, "process_group", None), distributed.ProcessGroup):
+                # These are DDP and the first FSDP, whose hybrid form also replicates across nodes.
+                across_nodes = getattr(module, "_inter_node_pg", None)
+                return True, ranks // (group.size() * (across_nodes.size() if across_nodes else 1)), 1
+        is_replicated = self._job.recorder.is_inference or any(map(_is_sharded, modules))
+        return (True, 1, sequence_ranks) if is_replicated else None
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return type(module).__name__.startswith("FSDP")
+
+
+def _distributed_weights(modules: list[Any]) -> Iterator[Any]:
+    return (p for module in modules for p in module.parameters(recurse=False) if hasattr(p, "device_mesh"))
+
+
+def _tensor_ranks(modules: list[Any]) -> Iterator[int]:
+    """Yields the sizes of the tensor-parallel groups, which are the last dimension of a weight's mesh."""
+    yield from (vars(module).get("_tp_size") or 1 for module in modules)  # Transformers sets this.
+    is_sharded = any(map(_is_sharded, modules))
+    for weight in _distributed_weights(modules):
+        mesh, placements = weight.device_mesh, weight.placements
+        is_only_sharded = is_sharded and all(placement.is_replicate() for placement in placements[:-1])
+        # Experts are divided among ranks that each have data of their own.
+        if not is_only_sharded and not _DATA_DIMENSION.search((mesh.mesh_dim_names or [""])[-1]):
+            yield mesh.size(-1)
+
+
+def _sequence_ranks(modules: list[Any]) -> int:
+    for weight in _distributed_weights(modules):
+        root = getattr(weight.device_mesh, "_get_root_mesh", lambda: None)() or weight.device_mesh
+        sizes = dict(zip(root.mesh_dim_names or (), root.shape))
+        return int(sizes.get("cp", 1) * sizes.get("sp", 1))
+    return 1
+
+
+def _weights_sum(modules: list[Any]) -> float | None:
+    """Returns a number that is the same on ranks which hold copies of one model."""
+    weights = [weight.detach() for module in modules for weight in module.parameters(recurse=False)]
+    total = sum(float(weight.sum(dtype=torch.float32)) for weight in weights)
+    return total if weights and math.isfinite(total) else None
