@@ -1,7 +1,7 @@
-"""What the importers share."""
+"""What all importers share: the user's options, messages about bad files, and making a trial."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
@@ -19,7 +19,7 @@ from benchfleet.suite.case import case_id
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """What the user knows and the files don't say."""
+    """The options of an import: what the user knows and the files don't say."""
 
     host: str | None = None
     mode: Literal["train", "inference"] | None = None
@@ -33,17 +33,20 @@ class ImportOptions:
 
 @dataclass
 class Messages:
+    """The problems and notices that an import has for its user."""
+
     problems: list[str] = field(default_factory=list)
     """Files and rows that were left out."""
     notices: list[str] = field(default_factory=list)
 
     def notice(self, text: str) -> None:
+        """Adds a notice, unless it is there already."""
         if text not in self.notices:
             self.notices.append(text)
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
-        """A bad file becomes a problem, so that the files beside it still load."""
+        """Returns a context in which a bad file becomes a problem, so that the files beside it still load."""
         try:
             yield
         except (BadFile, DamagedFile, NewerFormat) as error:
@@ -58,27 +61,26 @@ class Messages:
 
 
 class BadFile(BadInput):
+    """An error at one line of an imported file."""
+
     def __init__(self, path: Path, line: int, cause: object) -> None:
         super().__init__(f"{path}, line {max(line, 1)}: {cause}")
 
 
 @dataclass(frozen=True)
 class ImportedTrial:
-    """One trial, with the files that it was read from by the names that they are kept under."""
+    """A trial that an importer has read, with its source files by their names in the store."""
 
     measurement: Measurement
     files: Mapping[str, Path]
     folder: Path
-    """The trials of one folder are one campaign."""
-
-
-Reader = Callable[[Path, ImportOptions, Messages], Iterator[ImportedTrial]]
+    """The folder that it was found in. The trials of one folder are one campaign."""
 
 
 def new_trial(
     source: str, identity: object, job: str, parameters: dict[str, Any], **fields: Any
 ) -> Measurement:
-    """`identity` is what tells this trial from any other. It holds no path, because files move."""
+    """Returns a trial whose id is a digest of `identity`. That must hold no path, because files move."""
     suite = fields.pop("suite", source)
     parameters = {name: value for name, value in parameters.items() if value is not None}
     labels = {name: value for name, value in parameters.items() if name in Result.model_fields}
@@ -94,9 +96,9 @@ def new_trial(
     )
 
 
-def files_under(path: Path, name: str) -> list[Path]:
-    """The files whose whole name matches, in the order that people count them: 2 before 10."""
-    pattern = re.compile(name, re.I)
+def files_under(path: Path, name_pattern: str) -> list[Path]:
+    """Returns the files at or below a path whose whole name matches, in natural order: 2 before 10."""
+    pattern = re.compile(name_pattern, re.I)
     files = [
         file
         for file in (path.rglob("*") if path.is_dir() else [path])
@@ -106,5 +108,5 @@ def files_under(path: Path, name: str) -> list[Path]:
 
 
 def read_lines(path: Path) -> list[str]:
-    """A log can hold any bytes that its job printed."""
+    """Returns a text file's lines. Bad bytes are replaced, since a log holds whatever its job printed."""
     return path.read_text(encoding="utf-8-sig", errors="replace").replace("\0", "").split("\n")

@@ -1,4 +1,4 @@
-"""Trials from CSV files with the columns of `results`, in bounded memory however many there are."""
+"""Making trials of CSV files with the columns of `results`, in bounded memory however many there are."""
 
 import hashlib
 import json
@@ -21,18 +21,10 @@ from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.suite.base import canonical_json
 from benchfleet.suite.case import case_id
 
-LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper")
+_LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper")
 _NAMES = ("suite", "job", "host", "model", "framework", "precision", "wrapper")
-_IDENTITY = (
-    "case_id",
-    "campaign_id",
-    "trial_id",
-    "host",
-    "repetition",
-    "gpu_name",
-    "gpu_uuids",
-    "driver_version",
-)
+_HARDWARE = ("gpu_name", "gpu_uuids", "driver_version")
+_IDENTITY = ("case_id", "campaign_id", "trial_id", "host", "repetition", *_HARDWARE)
 _COLLECTIONS = {
     name: type(field.default)
     for name, field in Measurement.model_fields.items()
@@ -45,9 +37,10 @@ BATCH_TRIALS = 10_000
 def read_batches(
     files: Sequence[Path], options: ImportOptions, messages: Messages, other_trial_ids: Container[str]
 ) -> Iterator[list[Measurement]]:
-    """A case's trials on one host in one campaign stay in one batch, because they are validated together.
+    """Yields the files' trials in batches, with a case's trials on one host in one campaign in one batch.
 
-    `other_trial_ids` are in the warehouse from other sources: an export of them is not imported beside them.
+    Those are validated together. Rows with one of `other_trial_ids`, which the warehouse has from other
+    sources, are an export of those trials and are passed over.
     """
     # A nameless SQLite database sorts on disk, and deletes itself.
     with closing(sqlite3.connect("")) as spool:
@@ -56,9 +49,8 @@ def read_batches(
         for number, path in enumerate(files):
             with messages.reading(path), spool:
                 rows = _new_rows(path, options, messages, other_trial_ids, names)
-                spool.executemany(
-                    "INSERT INTO spool VALUES (?, ?, ?, ?)", (_spooled(number, row) for row in rows)
-                )
+                spooled = (_spooled(number, row) for row in rows)
+                spool.executemany("INSERT INTO spool VALUES (?, ?, ?, ?)", spooled)
         _notice_near_names(names, messages)
         batch: list[Measurement] = []
         ordered = spool.execute("SELECT * FROM spool ORDER BY peers, identity, file, rowid")
@@ -78,17 +70,17 @@ def _new_rows(
     other_trial_ids: Container[str],
     names: set[tuple[str, str]],
 ) -> Iterator[dict[str, Any]]:
-    given = {name: value for name, value in (("host", options.host), ("mode", options.mode)) if value}
+    defaults = {name: value for name, value in (("host", options.host), ("mode", options.mode)) if value}
     for fields in read_rows(path, options, messages):
         if fields.get("trial_id") in other_trial_ids:
             messages.notice(f"{path}: rows whose trial_id is already in the warehouse were passed over")
         else:
             names.update((column, fields[column]) for column in _NAMES if column in fields)
-            yield given | fields
+            yield defaults | fields
 
 
 def _spooled(file: int, fields: dict[str, Any]) -> tuple[str, str, int, bytes]:
-    labels = tuple(map(fields.get, LABELS))
+    labels = tuple(map(fields.get, _LABELS))
     case = _case(fields.get("suite"), fields["job"], fields.get("parameters", "{}"), labels)
     fields["case_id"], fields["parameters"] = case
     started_at = fields["started_at"]
@@ -105,17 +97,17 @@ def _spooled(file: int, fields: dict[str, Any]) -> tuple[str, str, int, bytes]:
 
 
 @lru_cache(maxsize=65_536)
-def _case(suite: str | None, job: str, given: str, labels: tuple[Any, ...]) -> tuple[str, str]:
-    named = {name: label for name, label in zip(LABELS, labels, strict=True) if label is not None}
-    parameters = named | json.loads(given)
+def _case(suite: str | None, job: str, parameters_json: str, labels: tuple[Any, ...]) -> tuple[str, str]:
+    named = {name: label for name, label in zip(_LABELS, labels, strict=True) if label is not None}
+    parameters = named | json.loads(parameters_json)
     return case_id(suite, job, parameters), canonical_json(parameters)
 
 
 def _trials(peers: Iterator[tuple[str, str, int, bytes]], messages: Messages) -> Iterator[Measurement]:
-    for identity, alike in groupby(peers, key=itemgetter(1)):
+    for identity, same_identity in groupby(peers, key=itemgetter(1)):
         # Within a file each row is a trial. A later file repeats or corrects an earlier one.
         trials: dict[int, dict[str, Any]] = {}
-        for _, rows in groupby(alike, key=itemgetter(2)):
+        for _, rows in groupby(same_identity, key=itemgetter(2)):
             trials |= enumerate(marshal.loads(row[3]) for row in rows)
         if len(trials) > 1 and trials[0] == trials[1]:
             messages.notice("some rows are exact repeats of others; each was imported as a trial")
@@ -139,7 +131,7 @@ def _trial(fields: dict[str, Any], key: str) -> Measurement:
 
 
 def _notice_near_names(names: set[tuple[str, str]], messages: Messages) -> None:
-    """Each spelling has a history of its own, which a slip of the keyboard must not start unnoticed."""
+    """Warns of names that differ only in case or form, since each spelling starts a history of its own."""
     first_spelling: dict[tuple[str, str], str] = {}
     for column, name in sorted(names):
         folded = unicodedata.normalize("NFKC", _COLOUR_CODE.sub("", name)).casefold().rstrip(".")

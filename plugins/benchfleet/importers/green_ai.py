@@ -1,4 +1,4 @@
-"""Green AI's `measurements_MODE/MODEL_FRAMEWORK_perf_N.txt` and `…_nvidia_smi_N.txt`."""
+"""The Green AI study's `measurements_MODE/MODEL_FRAMEWORK_perf_N.txt` and `…_nvidia_smi_N.txt`."""
 
 import math
 import re
@@ -30,6 +30,7 @@ _JOB_ERROR = re.compile(r"Traceback \(most recent|docker: Error|Workload failed|
 
 
 def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
+    """Yields a trial for each perf file, with its GPU's energy from the nvidia-smi file beside it."""
     runs: dict[tuple[Path, str, str, int], dict[str, Path]] = {}
     chosen = set(files_under(path, _NAME))
     for file in files_under(path if path.is_dir() else path.parent, _NAME):

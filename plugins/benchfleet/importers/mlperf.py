@@ -1,4 +1,4 @@
-"""MLPerf Training's results."""
+"""MLPerf Training's `results/SYSTEM/BENCHMARK/result_*.txt`, with `scaling.json` and `power/` beside them."""
 
 import json
 import math
@@ -26,14 +26,16 @@ from benchfleet.schema.measurement import Epoch, Finding, Measurement
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.parsers.mlperf import Entry, MlPerf, is_number, read_entries
 
-# MERGED mlperf:
-# MLPerf Training's `results/SYSTEM/BENCHMARK/result_*.txt`, with `scaling.json` and `power/` beside them.
-
 _LOG_NAME = r"result.*\.(txt|log)"
+_UNMETERED_SHARE = 0.05  # How much of a run may lack power readings.
+# A meter's first and last readings can each miss the run's ends by one interval.
+_UNMETERED_INTERVALS = 2
 
 
 @dataclass
-class Run:
+class _Run:
+    """One attempt at an MLPerf run, as its log tells it."""
+
     path: Path
     settings: dict[str, Any] = field(default_factory=dict)
     """The first value of each key."""
@@ -43,11 +45,12 @@ class Run:
     converged: bool = False
     evaluations: list[Event] = field(default_factory=list)
     attempts: int = 1
-    """In the file, of which this is one."""
+    """How many attempts its file holds."""
 
 
 def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
-    folders: dict[Path, list[Run]] = defaultdict(list)
+    """Yields a trial for each result log. The logs of one folder are the repetitions of one case."""
+    folders: dict[Path, list[_Run]] = defaultdict(list)
     for log in files_under(path, _LOG_NAME) if path.is_dir() else [path]:
         if log.parent.parent.name != "power":
             with messages.reading(log):
@@ -59,14 +62,14 @@ def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[Imp
             yield from _trials(folder, runs, _scaling_factor(folder / "scaling.json"), messages)
 
 
-def _read_run(path: Path) -> Run:
-    """The logger appends, so a file can hold several attempts at its run."""
-    attempts, parser = [Run(path)], MlPerf()
-    for number, entry in entries_in(path):
+def _read_run(path: Path) -> _Run:
+    """Returns a log's first attempt that ended, or else its last. The logger appends each attempt."""
+    attempts, parser = [_Run(path)], MlPerf()
+    for number, entry in _entries_in(path):
         try:
             for event in parser.events_of(entry):
                 if event.restart:
-                    attempts.append(Run(path))
+                    attempts.append(_Run(path))
                 _add_event(attempts[-1], event)
         except ValueError as error:
             raise BadFile(path, number, error) from None
@@ -83,7 +86,7 @@ def _read_run(path: Path) -> Run:
     return run
 
 
-def _add_event(run: Run, event: Event) -> None:
+def _add_event(run: _Run, event: Event) -> None:
     if event.clock == "start":
         run.start = event.time
     elif event.clock == "stop":
@@ -105,7 +108,7 @@ def _scaling_factor(path: Path) -> float | None:
 
 
 def _trials(
-    folder: Path, runs: list[Run], scaling_factor: float | None, messages: Messages
+    folder: Path, runs: list[_Run], scaling_factor: float | None, messages: Messages
 ) -> Iterator[ImportedTrial]:
     # A folder is one case, though a run that died early logs none of its settings.
     settings = {key: value for run in reversed(runs) for key, value in run.settings.items()}
@@ -143,7 +146,7 @@ def _trials(
             yield ImportedTrial(trial, files, folder)
 
 
-def _outcome(run: Run) -> dict[str, Any]:
+def _outcome(run: _Run) -> dict[str, Any]:
     started = run.start or run.first_time
     target = run.settings.get("eval_target")
     by_epoch = {event.epoch: event.accuracy for event in run.evaluations if event.epoch is not None}
@@ -179,7 +182,7 @@ def _add_energy(trial: Measurement, logs: list[Path], nodes: int, messages: Mess
     with messages.reading(logs[0].parent):
         try:
             trial.system_energy_j = sum(node_energy_j(log, trial.duration_s) for log in metered)
-        except PartlyMetered as error:
+        except _PartlyMetered as error:
             trial.unmeasured["system_energy_j"] = str(error)
     if metered != logs and trial.system_energy_j is not None:
         evidence = "The switches' power logs hold estimates, and only the nodes' metered energy is counted."
@@ -189,19 +192,11 @@ def _add_energy(trial: Measurement, logs: list[Path], nodes: int, messages: Mess
         )
 
 
-# MERGED mlperf_power:
-# A run's energy, from the MLPerf power log of one node.
-
-_UNMETERED_SHARE = 0.05
-# A meter's first and last readings can each miss the run's ends by one interval.
-_UNMETERED_INTERVALS = 2
+class _PartlyMetered(Exception):
+    """A power log covers too little of its run to be scaled to the whole."""
 
 
-class PartlyMetered(Exception):
-    """Scaling the readings to the whole run would guess at too much of it."""
-
-
-def entries_in(path: Path) -> Iterator[tuple[int, Entry]]:
+def _entries_in(path: Path) -> Iterator[tuple[int, Entry]]:
     for number, line in enumerate(read_lines(path), 1):
         try:
             yield from ((number, entry) for entry in read_entries(line))
@@ -210,12 +205,13 @@ def entries_in(path: Path) -> Iterator[tuple[int, Entry]]:
 
 
 def node_energy_j(path: Path, run_s: float) -> float:
+    """Returns a node's energy over a run by MLPerf's formula: its power log's, scaled to `run_s`."""
     start_s = stop_s = None
     efficiency, readings, number = 1.0, [], 1
-    for number, entry in entries_in(path):
+    for number, entry in _entries_in(path):
         if entry.key == "power_measurement_start":
             if start_s and readings and entry.time and entry.time >= readings[-1][0] > start_s:
-                raise PartlyMetered(f"{path.name} holds more than one measurement.")
+                raise _PartlyMetered(f"{path.name} holds more than one measurement.")
             start_s = start_s or entry.time
         elif entry.key == "power_measurement_stop":
             stop_s = stop_s or entry.time
@@ -243,11 +239,9 @@ def node_energy_j(path: Path, run_s: float) -> float:
     metered_s = sum(min(interval_s, max(slack_s, _UNMETERED_SHARE * run_s)) for interval_s in intervals_s)
     span_s = max(run_s, stop_s - start_s)
     if span_s - metered_s > max(min(slack_s, span_s / 4), _UNMETERED_SHARE * span_s):
-        raise PartlyMetered(f"{path.name} has readings for {metered_s:.0f} s of {span_s:.0f} s.")
+        raise _PartlyMetered(f"{path.name} has readings for {metered_s:.0f} s of {span_s:.0f} s.")
     # MLPerf's formula counts the time after the last reading as 0 W, which is fair only if it is short.
     if stop_s - readings[-1][0] > slack_s:
         stop_s = readings[-1][0]
-    energy_j = sum(
-        power_w * interval_s for (_, power_w), interval_s in zip(readings, intervals_s, strict=True)
-    )
+    energy_j = sum(power_w * time_s for (_, power_w), time_s in zip(readings, intervals_s, strict=True))
     return energy_j * run_s / (stop_s - start_s) * efficiency

@@ -16,6 +16,7 @@ _GLOBAL_BATCH_SIZE = 32  # Fixed in the script.
 
 
 def read(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
+    """Yields a trial for each report, on the host that its file is named after."""
     for file in files_under(path, f".*{_SUFFIX}") if path.is_dir() else [path]:
         with messages.reading(file):
             trial = _trial(json.loads(file.read_bytes()))
@@ -33,8 +34,8 @@ def _trial(report: Any) -> Measurement:
     machine = " ".join(f"{report.get('gpuinfo', '')}, {report.get('systeminfo', '')}".split())
 
     def listed(label: str, value: str = r".*?(?=, |,?\s*$)") -> str | None:
-        found = re.search(rf"{re.escape(label)} *: *({value})", machine)
-        return found[1] if found else None
+        match = re.search(rf"{re.escape(label)} *: *({value})", machine)
+        return match[1] if match else None
 
     gpu_count, memory_kib = int(listed("Attached GPUs", r"\d+") or 0), listed("MemTotal", r"\d+")
     trial = new_trial(
@@ -85,7 +86,7 @@ def _epochs(lines: list[Any]) -> Iterator[Epoch]:
 
 
 def _number(value: Any, where: str) -> float | None:
-    """None for what the script leaves empty or writes as a bare NaN."""
+    """Returns a number, or None for what the script leaves empty or writes as a bare NaN."""
     try:
         number = math.nan if value in (None, "") else float(str(value))
     except ValueError:

@@ -1,4 +1,8 @@
-"""Two studies' saved output of TensorFlow programs: Lambda's and CaT's."""
+"""The saved output of TensorFlow programs, as Lambda's benchmarks and the CaT study lay it out.
+
+lambda   HOST.logs/DATA-UPDATE-PRECISION-Ngpus…/MODEL-BATCH/throughput/N, with thermal/N beside it
+cat      MODEL-bsN-epN-DEPLOYMENT-DATE/, with log-….txt and info-….txt in it
+"""
 
 import math
 import re
@@ -23,10 +27,7 @@ from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.parsers.base import EventReader, Parser
 from benchfleet.trial.parsers.tensorflow import TfCnnBenchmarks, TfOfficial
 
-# MERGED lambda_logs:
-# Lambda's `HOST.logs/DATA-UPDATE-PRECISION-Ngpus…/MODEL-BATCH/throughput/N`, with `thermal/N` beside it.
-
-_FOLDERS = re.compile(
+_LAMBDA_FOLDERS = re.compile(
     r"(?P<data>[a-z]+)-(?P<update>\w+)-(?P<precision>\w+)-(?P<gpus>\d+)gpus"
     r"(?P<distortions>-distortions)?(?P<inference>-inference)?/(?P<model>.+)-(?P<batch_size>\d+)"
 )
@@ -34,9 +35,20 @@ _DEVICE = re.compile(r"device: \d+, name: (.+?), pci bus id")
 _STEP_TIME = re.compile(r"images/sec: .* (\d{10})\s*$", re.M)
 _TIMES_AND_RATES = re.compile(r"\d\d:\d\d:\d\d\.\d+|\b\d{10}\b|images/sec: \S+")
 _THERMAL_ROW = re.compile(r"(\d{10}), *[^,]*,(.*)")
+_CAT_LOG_NAME = (
+    r"log-((?P<model>.+)-bs(?P<batch>\d+)-ep(?P<epochs>\d+)-(?P<tracer>.+)-(?P<date>[\d_]+-[\d_]+))\.txt"
+)
+_GPU_ROW = re.compile(r"(\d+) ?%, .*, (\d+) ?MiB")
+_MARGIN_S = 10  # CaT's readings of the GPUs start this long before the job, and end this long after it.
+_LARGEST_KEPT_BYTES = 100_000_000
+# Not "ran out of memory": the allocator warns of that in runs that go on to finish.
+_OUT_OF_MEMORY = re.compile(
+    r"ResourceExhaustedError|Resource exhausted: |RESOURCE_EXHAUSTED|OOM when allocating"
+)
 
 
 def read_lambda(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
+    """Yields a trial for each of Lambda's throughput logs, with its host's metadata and temperatures."""
     for log in files_under(path, r"\d+"):
         if log.parent.name != "throughput":
             continue
@@ -57,13 +69,13 @@ def read_lambda(path: Path, options: ImportOptions, messages: Messages) -> Itera
 
 
 def _lambda_trial(log: Path, lines: list[str]) -> Measurement:
-    if not (case := _FOLDERS.fullmatch("/".join(log.parts[-4:-2]))):
+    if not (case := _LAMBDA_FOLDERS.fullmatch("/".join(log.parts[-4:-2]))):
         raise ValueError("expected folders named like syn-replicated-fp32-1gpus/resnet50-64 above this log")
     text = "\n".join(lines)
     if not re.search(r"tensorflow|images/sec|Traceback|Error", text, re.I):
         raise BadFile(log, 1, "this is not the output of tf_cnn_benchmarks")
     parser = TfCnnBenchmarks()
-    progress = replay(parser, log, lines)
+    report = _job_report(parser, log, lines)
     batch_size, gpu_count = int(case["batch_size"]), int(case["gpus"])
     if parser.global_batch_size not in (None, batch_size * gpu_count):
         number = next(number for number, line in enumerate(lines, 1) if "Batch size:" in line)
@@ -85,16 +97,16 @@ def _lambda_trial(log: Path, lines: list[str]) -> Measurement:
         parameters,
         model=case["model"],
         framework="tensorflow",
-        framework_version=progress.framework_version,
+        framework_version=report.framework_version,
         repetition=int(log.name),
         started_at=datetime.fromtimestamp(int(first_step[1]), UTC) if first_step else None,
         gpu_name=", ".join(sorted(set(_DEVICE.findall(text)))) or None,
     )
-    if progress.marks and progress.marks[-1].phase == "teardown":
+    if report.marks and report.marks[-1].phase == "teardown":
         trial.status = "succeeded"
-        record_progress(trial, progress)
+        _record_report(trial, report)
     else:
-        record_failure(trial, lines, "The log ends without `total images/sec`.")
+        _record_failure(trial, lines, "The log ends without `total images/sec`.")
     return trial
 
 
@@ -115,7 +127,7 @@ def _add_metadata(trial: Measurement, path: Path) -> None:
 
 
 def _add_thermal(trial: Measurement, path: Path) -> None:
-    """Its throughput column starts with the previous run's figure, and is not read."""
+    """Adds the start and the highest temperature. The file's throughput is the previous run's at first."""
     rows = []
     for number, line in enumerate(read_lines(path), 1):
         if row := _THERMAL_ROW.match(line):
@@ -126,29 +138,16 @@ def _add_thermal(trial: Measurement, path: Path) -> None:
         return
     trial.started_at = datetime.fromtimestamp(rows[0][0], UTC)
     if (listed := max(len(cells) for _, cells in rows)) != trial.gpu_count:
-        trial.unmeasured["gpu_temp_max_c"] = (
-            f"The thermal log lists {listed} GPUs, and not which of them ran."
-        )
+        reason = f"The thermal log lists {listed} GPUs, and not which of them ran."
+        trial.unmeasured["gpu_temp_max_c"] = reason
         return
-    temperatures_c = (
-        float(cell) for _, cells in rows for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)
-    )
-    trial.gpu_temp_max_c = max(temperatures_c, default=None)
-
-
-# MERGED cat:
-# CaT's `MODEL-bsN-epN-DEPLOYMENT-DATE/` folders, each with its `log-….txt` and `info-….txt`.
-
-_LOG_NAME = (
-    r"log-((?P<model>.+)-bs(?P<batch>\d+)-ep(?P<epochs>\d+)-(?P<tracer>.+)-(?P<date>[\d_]+-[\d_]+))\.txt"
-)
-_GPU_ROW = re.compile(r"(\d+) ?%, .*, (\d+) ?MiB")
-_MARGIN_S = 10
-_LARGEST_KEPT_BYTES = 100_000_000
+    readings = (cell for _, cells in rows for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell))
+    trial.gpu_temp_max_c = max(map(float, readings), default=None)
 
 
 def read_cat(path: Path, options: ImportOptions, messages: Messages) -> Iterator[ImportedTrial]:
-    for log in files_under(path, _LOG_NAME):
+    """Yields a trial for each of CaT's logs, with its GPUs' use and its host from the files beside it."""
+    for log in files_under(path, _CAT_LOG_NAME):
         with messages.reading(log):
             trial = _cat_trial(log, options)
             for telemetry in log.parent.glob("nvidia-smi-*.csv"):
@@ -162,7 +161,7 @@ def read_cat(path: Path, options: ImportOptions, messages: Messages) -> Iterator
 
 
 def _cat_trial(log: Path, options: ImportOptions) -> Measurement:
-    name = re.fullmatch(_LOG_NAME, log.name, re.I)
+    name = re.fullmatch(_CAT_LOG_NAME, log.name, re.I)
     assert name is not None
     lines = read_lines(log)
     text = "\n".join(lines)
@@ -189,12 +188,12 @@ def _cat_trial(log: Path, options: ImportOptions) -> Measurement:
     )
     finished = "Run stats:" in text
     if elapsed is None:
-        record_failure(trial, lines, "The log ends without ELAPSED TIME.")
+        _record_failure(trial, lines, "The log ends without ELAPSED TIME.")
     elif not finished and re.search(r"Traceback \(most recent|ResourceExhaustedError", text):
-        record_failure(trial, lines, "The log ends in an error.")
+        _record_failure(trial, lines, "The log ends in an error.")
     else:
         trial.status, trial.duration_s = "succeeded" if finished else None, float(elapsed[1])
-        record_progress(trial, replay(TfOfficial(), log, lines))
+        _record_report(trial, _job_report(TfOfficial(), log, lines))
     if wrapper == "catstrace":
         trial.findings.append(_prompt_finding(parsed=any(log.parent.glob("catstrace-*"))))
     return trial
@@ -211,7 +210,7 @@ def _prompt_finding(parsed: bool) -> Finding:
 
 
 def _add_gpu_use(trial: Measurement, path: Path) -> None:
-    """The file has a row a second for each of the host's GPUs, with neither the time nor the GPU."""
+    """Adds utilisation and memory from a file with a row a second for each GPU, and no time or GPU in it."""
     rows = [row for line in read_lines(path) if (row := _GPU_ROW.fullmatch(line.strip()))]
     gpus = trial.gpu_count or 0
     during = rows[_MARGIN_S * gpus : -_MARGIN_S * gpus]
@@ -231,45 +230,32 @@ def _files_kept(log: Path, messages: Messages) -> Iterator[Path]:
             messages.notice(f"{file}: over 100 MB, so it was not copied to the store")
 
 
-# MERGED tensorflow_log:
-# What importers read from a TensorFlow program's saved output.
-
-# Not "ran out of memory": the allocator warns of that in runs that go on to finish.
-_OUT_OF_MEMORY = re.compile(
-    r"ResourceExhaustedError|Resource exhausted: |RESOURCE_EXHAUSTED|OOM when allocating"
-)
-
-
-def replay(parser: Parser, path: Path, lines: list[str]) -> JobReport:
-    reader, progress = EventReader(parser), JobReport()
+def _job_report(parser: Parser, path: Path, lines: list[str]) -> JobReport:
+    reader, report = EventReader(parser), JobReport()
     for number, text in enumerate(lines, 1):
         try:
             for event in (event for line in reader.lines(f"{text}\n") for event in reader.events(line)):
                 if event.throughput is not None and not math.isfinite(event.throughput):
                     raise ValueError(f"the throughput is {event.throughput}")
-                progress.add(event, None)
+                report.add(event, None)
         except ValueError as error:
             raise BadFile(path, number, error) from None
-    return progress
+    return report
 
 
-def record_progress(trial: Measurement, progress: JobReport) -> None:
-    if throughput := progress.throughput(None):
+def _record_report(trial: Measurement, report: JobReport) -> None:
+    if throughput := report.throughput(None):
         trial.throughput, trial.throughput_method = throughput.value, throughput.method
         trial.throughput_unit, trial.throughput_outlier_ratio = throughput.unit, throughput.outlier_ratio
     else:
-        trial.unmeasured["throughput"] = progress.why_no_throughput
-    trial.samples, trial.loss, trial.accuracy = (
-        progress.samples,
-        progress.scores.loss,
-        progress.scores.accuracy,
-    )
-    if progress.scores.loss_diverged:
+        trial.unmeasured["throughput"] = report.why_no_throughput
+    trial.samples, trial.loss, trial.accuracy = report.samples, report.scores.loss, report.scores.accuracy
+    if report.scores.loss_diverged:
         trial.unmeasured["loss"] = "The last loss in the log is not a number."
-    trial.findings += (make_finding(*doubt) for doubt in findings_of_report(progress, ParseStats(), None))
+    trial.findings += (make_finding(*doubt) for doubt in findings_of_report(report, ParseStats(), None))
 
 
-def record_failure(trial: Measurement, lines: list[str], reason: str) -> None:
+def _record_failure(trial: Measurement, lines: list[str], reason: str) -> None:
     out_of_memory = next((line.strip()[:300] for line in lines if _OUT_OF_MEMORY.search(line)), None)
     trial.status = "out_of_memory" if out_of_memory else "failed"
     trial.status_reason = out_of_memory or reason

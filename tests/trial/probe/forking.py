@@ -37,16 +37,16 @@ def script(mode="train", ranks=None, devices=("cpu", "cuda"), **options):
     return register
 
 
-def _run(own, folder, rank):
+def _run(entry, folder, rank):
     os.chdir(folder)
-    if own.ranks:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(own.ranks))
-    if attach := sys.modules.get("benchfleet_probe.recorder"):
-        (recorder,) = attach._recorders
-        recorder.options.update(own.options)
+    if entry.ranks:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(entry.ranks))
+    if probe := sys.modules.get("benchfleet_probe.recorder"):
+        (recorder,) = probe._recorders
+        recorder.options.update(entry.options)
         recorder.log.folder = folder
     try:
-        own.function()
+        entry.function()
     finally:
         told["losses"] = [float(loss) for loss in told["losses"]]
         Path(f"told-{rank}.json").write_text(json.dumps(told))
@@ -55,14 +55,14 @@ def _run(own, folder, rank):
 def main():
     has_probe = "benchfleet_probe" in sys.modules
     for name in (name for name in _SCRIPTS if name in (sys.argv[4:] or _SCRIPTS)):
-        own = _SCRIPTS[name]
+        entry = _SCRIPTS[name]
         # Without the probe, nothing would end a script that it is meant to stop.
-        if own.mode != sys.argv[3] or DEVICE not in own.devices or (own.options and not has_probe):
+        if entry.mode != sys.argv[3] or DEVICE not in entry.devices or (entry.options and not has_probe):
             continue
         (folder := Path(sys.argv[1], name)).mkdir(parents=True)
-        (folder / "options.json").write_text(json.dumps(own.options))
+        (folder / "options.json").write_text(json.dumps(entry.options))
         ranks = [
-            get_context("fork").Process(target=_run, args=(own, folder, n)) for n in range(own.ranks or 1)
+            get_context("fork").Process(target=_run, args=(entry, folder, n)) for n in range(entry.ranks or 1)
         ]
         for process in ranks:
             process.start()

@@ -6,9 +6,8 @@ import tracemalloc
 import pytest
 from pytest import approx
 
-from benchfleet.trial.probe.inside import framework
-from benchfleet.trial.probe.inside import log as timeline
-from benchfleet.trial.probe.inside.log import Kinds, Log
+from benchfleet.trial.probe.inside.framework import Framework
+from benchfleet.trial.probe.inside.log import Log, StepKinds, Timeline
 from benchfleet.trial.probe.inside.steps import EVALUATION, OpenStep
 from benchfleet.trial.probe.reading import step_series
 from tests.quality.verdicts import codes
@@ -27,24 +26,26 @@ class Clock:
 @pytest.mark.heavy
 def test_every_step_of_a_long_run_counts_in_a_small_log_and_memory_that_does_not_grow(tmp_path, monkeypatch):
     clock, log, used_bytes = Clock(), Log(tmp_path), {}
-    for module in (framework, timeline):
-        monkeypatch.setattr(module, "time", clock)
+    for module in ("framework", "log"):
+        monkeypatch.setattr(f"benchfleet.trial.probe.inside.{module}.time", clock)
     log.open({"rank": 0})
-    steps, kinds = timeline.Timeline(log, keeps_steps=False), Kinds(log, is_counting=True)
+    timeline, kinds = Timeline(log, keeps_steps=False), StepKinds(log, is_counting=True)
     for number in range(1, STEPS + 1):
-        (seen := OpenStep()).model.append((8, 0, 0))
-        seen.add_call("model", (8, number), 8)  # No two steps have the same shape.
+        (step := OpenStep()).model.append((8, 0, 0))
+        step.add_call("model", (8, number), 8)  # No two steps have the same shape.
         clock.now_s += 0.1 if number > 0.9 * STEPS else 0.001
         if number % 1000 == 0:
             clock.now_s += 5
-            seen.pauses.add(EVALUATION)
-        steps.add(framework.Framework(), seen, number, 1, "", kinds.add(seen, "", number, 1))
+            step.pauses.add(EVALUATION)
+        step.number = number
+        kinds.add(step)
+        timeline.add(Framework(), step)
         if number == STEPS - 20_000:
             tracemalloc.start()
         if number in (STEPS - 16_000, STEPS - 32):
             used_bytes[number] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    steps.flush(is_last=True)
+    timeline.flush(is_last=True)
     assert max(used_bytes.values()) < 100_000
 
     lines = next(tmp_path.glob("*.jsonl")).read_text() + json.dumps({"steps": STEPS}) + "\n"

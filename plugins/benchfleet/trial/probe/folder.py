@@ -1,4 +1,4 @@
-"""The probe's folder in a trial's own, which containers mount too: filled before the job, and read after."""
+"""The folder by which the probe reaches a job's Python, and by which its log comes back."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _LARGEST_TRACE_BYTES = 50e6
 
 
 class ProbeFolder:
+    """The folder `.probe` in a trial's folder, which containers mount too."""
+
     def __init__(self, trial_dir: Path, probe: Probe | None, mode: str | None = None) -> None:
         self.options = None if probe is None else probe.model_dump(exclude_none=True)
         self._mode, self._is_in_use = mode, False
@@ -26,6 +28,7 @@ class ProbeFolder:
         self._out = self.path / "out"
 
     def fill(self) -> None:
+        """Copies the probe and its options into the folder, if the job is to be probed."""
         if self.options is None:
             return
         self._is_in_use = True
@@ -40,19 +43,22 @@ class ProbeFolder:
             path.chmod(0o1777 if path == self._out else 0o755)
 
     def env(self, python_path: Callable[[], str | None]) -> dict[str, str]:
-        """`python_path` tells what the job would have had. Commands before and after it get no probe."""
+        """Returns the variables that load the probe, between `fill` and `collect`, and otherwise none.
+
+        `python_path` returns the PYTHONPATH that the job would have had.
+        """
         if not self._is_in_use:
             return {}
         return {"PYTHONPATH": os.pathsep.join(filter(None, (str(self.path), python_path())))}
 
     def collect(self, folder: Path) -> None:
-        """Writes no probe.jsonl if no process loaded the probe."""
+        """Joins the processes' logs as `probe.jsonl` in `folder`, if any process loaded the probe."""
         self._is_in_use = False
         if not (self._out / "attached").exists():
             return
-        own_files = [path for path in sorted(self._out.iterdir()) if path.is_file() and not path.is_symlink()]
+        files = [path for path in sorted(self._out.iterdir()) if path.is_file() and not path.is_symlink()]
         with (folder / PROBE_FILE).open("wb") as collected:
-            for path in own_files:
+            for path in files:
                 if path.suffix == ".jsonl":
                     # A process that was killed can leave half a line.
                     with path.open("rb") as lines, suppress(ValidationError):

@@ -19,22 +19,23 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 
 
-class Imports:
-    """A finder that finds nothing itself. It only lets the probe act when certain modules are imported."""
+class ImportWatcher:
+    """An import finder that finds nothing itself, and lets the probe act when certain modules load."""
 
     def __init__(self) -> None:
         self.importers: dict[str, Importer] = {}
-        """By a module's name. Each is given the module, and the function that runs its code."""
-        self._asking: set[str] = set()
+        """By module name, what to call at its import. It gets the module, and what runs its code."""
+        self._being_found: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.importers or name in self._asking:
+        """Returns a watched module's usual spec, with a loader that calls the module's importer."""
+        if name not in self.importers or name in self._being_found:
             return None
-        self._asking.add(name)
+        self._being_found.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            self._asking.discard(name)
+            self._being_found.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
             loader, execute = spec.loader, spec.loader.exec_module
 
@@ -61,7 +62,7 @@ def _import_framework(module: Any, execute: Callable[[], None]) -> None:
         sys.stderr.write(f"benchfleet: the probe can't follow this version of {module.__name__}: {error!r}\n")
 
 
-_imports = Imports()
+_imports = ImportWatcher()
 _imports.importers.update(dict.fromkeys(("torch", "jax", "keras"), _import_framework))
 sys.meta_path.insert(0, _imports)
 

@@ -1,4 +1,4 @@
-"""What a model is given."""
+"""What a model is given: the samples and tokens in a batch, and whether its call is a rollout."""
 
 from __future__ import annotations
 
@@ -12,17 +12,14 @@ from typing import Any
 
 from .steps import EVALUATION, GENERATING
 
-# MERGED batches:
-# The samples and tokens in a batch, whichever framework its arrays belong to.
-
-_DEEPEST, _WIDEST = 4, 8
+_MAX_DEPTH, _MAX_WIDTH = 4, 8
 _ID_NAMES = ("input_ids", "token_ids")
-_FIRST_LOOKS, _LOOK_EVERY = 8, 32
+_FIRST_LOOKS, _LOOK_EVERY = 8, 32  # The batches that are searched for padding, until some is found.
 _SHORTEST_PADDING = 3
 
 
 class BatchReader:
-    """Reads the batches of one model or loader. Searching each would slow a short step, so it remembers."""
+    """A reader of one model's or loader's batches. For speed, it remembers where their arrays are."""
 
     def __init__(self, fetch: Callable[[Any], Any], argument_names: Sequence[str] = ()) -> None:
         """`fetch` starts copying an array to the host, and returns what later gives it to NumPy, or None.
@@ -52,6 +49,7 @@ class BatchReader:
         return self._search(batch)
 
     def samples(self, batch: Any, array: Any) -> int:
+        """Returns how many samples are in a batch with this main array."""
         if self._is_list:
             return len(reduce(getitem, (self._path or ())[:-1], batch))
         if self._dimensions == 1 and "float" in str(array.dtype):
@@ -69,10 +67,8 @@ class BatchReader:
             return samples, positions, positions
         if self.has_mask and (mask := self._mask(batch, array)) is not None and (get := self._fetch(mask)):
             return samples, lambda: (get() != 0).sum(), positions
-        is_due = (
-            self._padding_id is not None or self._batches <= _FIRST_LOOKS or not self._batches % _LOOK_EVERY
-        )
-        if is_due and (get := self._fetch(array)):
+        is_due = self._batches <= _FIRST_LOOKS or not self._batches % _LOOK_EVERY
+        if (is_due or self._padding_id is not None) and (get := self._fetch(array)):
             return samples, lambda: positions - self._padding(get()), positions
         return samples, positions, positions
 
@@ -95,11 +91,11 @@ class BatchReader:
         return _trailing(rows[:, ::-1] if self._pads_left else rows, self._padding_id)
 
     def _search(self, batch: Any) -> Any:
-        if not (found := list(_arrays(batch, ()))):
+        if not (arrays := list(_arrays(batch, ()))):
             return None
-        names = {(0, place): name for place, name in enumerate(self._argument_names)}
-        named = {names.get(path, path[-1:] and path[-1]): (path, array) for path, array in reversed(found)}
-        first = next((entry for entry in found if len(entry[1].shape) > 1), found[0])
+        names = {(0, index): name for index, name in enumerate(self._argument_names)}
+        named = {names.get(path, path[-1:] and path[-1]): (path, array) for path, array in reversed(arrays)}
+        first = next((entry for entry in arrays if len(entry[1].shape) > 1), arrays[0])
         path, array = next((named[name] for name in _ID_NAMES if name in named), first)
         self._path, self._type, self._dimensions = path, type(array), len(array.shape)
         self.is_text = self._dimensions == 2 and bool(re.search("int(16|32|64)", str(array.dtype)))
@@ -115,6 +111,7 @@ class BatchReader:
 
 
 def _padding_id(rows: Any) -> int | None:
+    """Returns the id that ends some row in a run, if nine in ten of its uses are at the rows' ends."""
     ends_in_run = (rows[:, -_SHORTEST_PADDING:] == rows[:, -1:]).all(1)
     if rows.shape[1] <= _SHORTEST_PADDING or not ends_in_run.any():
         return None
@@ -123,7 +120,7 @@ def _padding_id(rows: Any) -> int | None:
 
 
 def _trailing(rows: Any, padding_id: int) -> int:
-    """A row of nothing else is a benchmark's constant input. `argmax` gives it no padding."""
+    """Returns how many of this id end the rows. A row of nothing else is constant input, and has none."""
     return int((rows != padding_id)[:, ::-1].argmax(1).sum())
 
 
@@ -133,23 +130,20 @@ def _is_image(value: Any) -> bool:
 
 def _arrays(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(value, (Mapping, list, tuple)):
-        if len(path) < _DEEPEST:
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:_WIDEST]):
+        if len(path) < _MAX_DEPTH:
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:_MAX_WIDTH]):
                 yield from _arrays(item, (*path, key))
     elif hasattr(type(value), "dtype") and not getattr(value, "is_nested", False) and len(value.shape):
         # Keras builds a model by calling its layers with placeholders, whose batch has no size.
         yield from [] if value.shape[0] is None else [(path, value)]
 
 
-# MERGED rollouts:
-# Telling the rollouts of reinforcement learning from evaluation, which runs the model in the same way.
-
 _LEAST_CALLS = 3
 _ENVIRONMENT_LIBRARIES = ("gymnasium", "gym", "torchrl")
 
 
-class Decoding:
-    """Notices a model that is given text one token longer at each call, or only the latest token."""
+class DecodingDetector:
+    """A detector of decoding: calls with text one token longer each time, or only the latest token."""
 
     def __init__(self) -> None:
         self.is_seen = False
@@ -157,44 +151,47 @@ class Decoding:
         self._run = 0
 
     def add(self, shape: Sequence[int]) -> None:
-        """Takes the rows and length of a call's token ids."""
+        """Notes the rows and length of a call's token ids."""
         goes_on = shape[0] == self._shape[0] and shape[1] in (1, self._shape[1] + 1)
         self._shape, self._run = shape, self._run + 1 if goes_on else 0
         self.is_seen |= self._run >= 2
 
 
-class Rollouts:
-    """Rollouts must come before the first update, which learns from them, and they take many calls in turn.
+class RolloutDetector:
+    """A detector of reinforcement learning's rollouts, which call the model as evaluation does.
 
-    Those calls decode text, or act on fewer samples than an update gets. Evaluation before the first update
-    does neither, unless it generates text too, and `steady` tells that apart by how seldom it comes.
+    Rollouts come before the first update, and take many calls in turn. Those calls decode text, or act on
+    fewer samples than an update gets. Evaluation before the first update does neither, unless it generates
+    text too, and `steady` tells that apart by how seldom it comes.
     """
 
     def __init__(self) -> None:
-        self._decoding = Decoding()
+        self._decoding = DecodingDetector()
         self._calls: Counter[int] = Counter()
         self._unloaded_calls: Counter[int] = Counter()
-        self._samples: set[int] | None = None
+        self._rollout_sizes: set[int] | None = None
         self._has_environment = False
 
     def add_call(self, samples: int, ids_shape: Sequence[int] | None, follows_loader: bool = False) -> None:
         """Notes a call of a model without gradients. Only those before the first update matter."""
-        if self._samples is None:
+        if self._rollout_sizes is None:
             self._calls[samples] += 1
             self._unloaded_calls[samples] += not follows_loader
             if ids_shape:
                 self._decoding.add(ids_shape)
 
     def begin_training(self, samples: float) -> None:
-        """Is called at the first update, with the samples of one of its batches."""
-        if self._samples is None:
+        """Decides at the first update which sizes of call are rollouts. `samples` is its batch's size."""
+        if self._rollout_sizes is None:
             self._has_environment = any(name in sys.modules for name in _ENVIRONMENT_LIBRARIES)
             calls = self._calls if self._decoding.is_seen else self._unloaded_calls
             is_any_size = self._decoding.is_seen or self._has_environment
-            self._samples = {n for n in calls if calls[n] >= _LEAST_CALLS and (is_any_size or n < samples)}
+            self._rollout_sizes = {
+                n for n in calls if calls[n] >= _LEAST_CALLS and (is_any_size or n < samples)
+            }
 
     def pause_of(self, samples: int) -> str | None:
         """Returns the pause of a call that looks like evaluation, or None if it surely is a rollout."""
-        if samples not in (self._samples or ()):
+        if samples not in (self._rollout_sizes or ()):
             return EVALUATION
         return None if self._has_environment else GENERATING

@@ -1,4 +1,4 @@
-"""One process's log for the host."""
+"""One process's log for the host: its file, and the counts of FLOPs and the timed steps that go into it."""
 
 from __future__ import annotations
 
@@ -13,151 +13,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from uuid import uuid4
 
 from .framework import Framework, Moment
 from .steps import PAUSES, RARE_KIND, Extent, FlopCount, OpenStep, Size, Step, read
 
-# MERGED log:
-# One process's lines for the host, and the guard that keeps the probe's faults from the job.
-
-
-class Unknowable(Exception):
-    """A figure can't be known. The message is the reason that users are given."""
-
-
-class Log:
-    """Only a process that takes a step gets a file. Until then, its lines wait in memory."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.unknown: set[str] = set()
-        """The parts of the probe that have given up."""
-        self._file: IO[bytes] | None = None
-        self._waiting: list[dict[str, Any]] = []
-
-    def open(self, first_line: dict[str, Any]) -> None:
-        # Unbuffered, so that nothing is lost to a kill or written twice by a forked child.
-        self._file = (self.folder / f"{uuid4().hex}.jsonl").open("wb", buffering=0)
-        self.write(first_line, *self._waiting)
-
-    def write(self, *lines: dict[str, Any]) -> None:
-        if self._file is None:
-            self._waiting += lines
-        elif lines:
-            with suppress(OSError):
-                self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-
-    def give_up(self, part: str, reason: str) -> None:
-        if part not in self.unknown:
-            self.unknown.add(part)
-            self.write({"unknown": {part: reason}})
-
-    def failed(self, part: str, error: Exception) -> None:
-        if isinstance(error, Unknowable):
-            self.give_up(part, str(error))
-        elif part not in self.unknown:
-            sys.stderr.write(f"benchfleet: the job goes on without the probe's {part}:\n")
-            traceback.print_exc()
-            # Only the output is masked, and a message can quote a secret.
-            self.give_up(part, f"The probe met a {type(error).__name__}, which output.log shows.")
-
-    @contextmanager
-    def guarding(self, part: str) -> Iterator[None]:
-        """Makes an error cost only this part. What runs in every step catches its own, which is faster."""
-        try:
-            yield
-        except Exception as error:
-            self.failed(part, error)
-
-
-# MERGED kinds:
-# Numbering the kinds of step, and choosing the steps whose FLOPs are counted.
+if TYPE_CHECKING:
+    _Memory = tuple[int | None, int | None]  # The bytes on the host and on the GPU, where they were read.
 
 MOST_COUNTS = 12
 _MOST_KINDS = 64
 _STEPS_PER_COUNT = 7
 # A model can change within, as when its layers are unfrozen, and still be given the same shapes.
-_RECOUNTS = (60, 600, 6_000, 60_000)
+_RECOUNTED_STEPS = (60, 600, 6_000, 60_000)
 _NEGLIGIBLE_SHARE = 0.02
-
-
-class Kinds:
-    """The kinds of step so far, each of which makes the same calls with the same shapes, and their FLOPs.
-
-    Counting can slow a step, and must begin before the step shows its kind. So the second and third steps are
-    counted, which are warm-up anyway, and those in `_RECOUNTS`. A kind that has no count is expected again
-    after as many steps as last lay between two of it.
-    """
-
-    def __init__(self, log: Log, is_counting: bool) -> None:
-        self._log, self._is_counting = log, is_counting
-        self._numbers: dict[tuple[str, int], int] = {}
-        self._last_seen: dict[int, int] = {}
-        self._expected: dict[int, int] = {}
-        self._uncounted: Counter[int] = Counter()
-        self._flops: dict[int, float] = {}
-        self._counts = self._last_counted = self._last_uncounted = 0
-        self._varies_within_a_kind = False
-
-    def add(self, seen: OpenStep, stage: str, number: int, steps: int) -> int:
-        """Returns the kind of a step that has ended, and logs its FLOPs if they were counted."""
-        if (kind := self._numbers.get((stage, seen.signature))) is None:
-            kind = len(self._numbers) if len(self._numbers) < _MOST_KINDS else RARE_KIND
-            if kind != RARE_KIND:
-                self._numbers[stage, seen.signature] = kind
-        if seen.flops is not None:
-            self._last_counted = number
-            self._add_count(kind, seen, steps)
-        elif kind not in self._flops and number > 1:
-            self._uncounted[kind] += steps
-            if kind in self._last_seen:
-                self._expected[kind] = 2 * number - self._last_seen[kind]
-            elif self._last_uncounted == number - 1:  # New kinds keep coming, so any step will do.
-                self._expected[kind] = number + 1
-            self._last_seen[kind] = self._last_uncounted = number
-        return kind
-
-    def is_due(self, number: int) -> bool:
-        """Returns whether the step with this number should be counted, in the midst of the measured steps."""
-        if number <= 3:
-            return number > 1 and self._can_count()
-        is_wanted = self._varies_within_a_kind or number in _RECOUNTS or number in self._expected.values()
-        return is_wanted and self._counts < 2 + number // _STEPS_PER_COUNT and self._can_count()
-
-    def lack_counts(self, steps: int) -> bool:
-        """Returns whether more counts would make the FLOPs of this many steps better known."""
-        has_gaps = not self._counts or sum(self._uncounted.values()) > _NEGLIGIBLE_SHARE * steps
-        is_stale = steps > self._last_counted + 2 * _STEPS_PER_COUNT
-        return (has_gaps or is_stale or self._varies_within_a_kind) and self._can_count()
-
-    def _can_count(self) -> bool:
-        return self._is_counting and self._counts < MOST_COUNTS and "flops" not in self._log.unknown
-
-    def _add_count(self, kind: int, seen: OpenStep, steps: int) -> None:
-        is_new = kind != RARE_KIND and kind not in self._flops
-        if (
-            self._counts >= MOST_COUNTS and not is_new
-        ):  # A source that knows them for free tells every step's.
-            return
-        flops = {precision: count / steps for precision, count in (seen.flops or {}).items()}
-        total = sum(flops.values())
-        if kind in self._flops and not math.isclose(total, self._flops[kind], rel_tol=0.01):
-            self._varies_within_a_kind = True
-        if kind != RARE_KIND:
-            self._flops[kind] = total
-            self._uncounted.pop(kind, None)
-            self._expected.pop(kind, None)
-        self._counts += 1
-        extent = Extent(seen.calls / steps, seen.elements / steps, seen.pairs / steps)
-        self._log.write({"counted": FlopCount(kind, flops, extent)})
-
-
-# MERGED timeline:
-# Steps on their way to the log. Each waits here until the device has finished it.
-
-_SINGLE_STEPS = 2_000
+_SINGLE_STEPS = 2_000  # Each of the first steps has a line of its own.
 # After those, a line of the log stands for this share of the time so far. A million steps take about 3,000
 # more lines, and a billion 6,500.
 _BLOCK_SHARE = 1 / 500
@@ -168,12 +39,141 @@ _MEMORY_SHARE, _MEMORY_SOONEST_S, _MEMORY_LATEST_S = 1 / 20, 0.05, 1.0
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
+class Unknowable(Exception):
+    """A figure can't be known. The message is the reason that users are given."""
+
+
+def no_formula_for(operation: str) -> str:
+    """Returns the reason that users are given when a step runs an operation whose FLOPs can't be counted."""
+    return f"The step runs {operation}, whose FLOPs are not known."
+
+
+class Log:
+    """One process's file of JSON lines. Only a process that takes a step gets one: until then, lines wait."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unknown: set[str] = set()
+        """The parts of the probe that have given up."""
+        self._file: IO[bytes] | None = None
+        self._waiting: list[dict[str, Any]] = []
+
+    def open(self, first_line: dict[str, Any]) -> None:
+        """Creates the file, and writes this line and those that have waited."""
+        # Unbuffered, so that nothing is lost to a kill or written twice by a forked child.
+        self._file = (self.folder / f"{uuid4().hex}.jsonl").open("wb", buffering=0)
+        self.write(first_line, *self._waiting)
+
+    def write(self, *lines: dict[str, Any]) -> None:
+        """Appends these lines. A failure to write is ignored, since it must not harm the job."""
+        if self._file is None:
+            self._waiting += lines
+        elif lines:
+            with suppress(OSError):
+                self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+
+    def give_up(self, part: str, reason: str) -> None:
+        """Records why a part of the probe, such as `flops`, can't give figures. The first reason stands."""
+        if part not in self.unknown:
+            self.unknown.add(part)
+            self.write({"unknown": {part: reason}})
+
+    def failed(self, part: str, error: Exception) -> None:
+        """Gives a part of the probe up because of an error. An unexpected one is printed too."""
+        if isinstance(error, Unknowable):
+            self.give_up(part, str(error))
+        elif part not in self.unknown:
+            sys.stderr.write(f"benchfleet: the job goes on without the probe's {part}:\n")
+            traceback.print_exc()
+            # Only the output is masked, and a message can quote a secret.
+            self.give_up(part, f"The probe met a {type(error).__name__}, which output.log shows.")
+
+    @contextmanager
+    def guarding(self, part: str) -> Iterator[None]:
+        """Returns a context in which an error costs only this part. Per-step code uses the faster `try`."""
+        try:
+            yield
+        except Exception as error:
+            self.failed(part, error)
+
+
+class StepKinds:
+    """The kinds of step so far, and their FLOPs. Steps of a kind make the same calls with the same shapes.
+
+    Counting can slow a step, and must begin before the step shows its kind. So the second and third steps are
+    counted, which are warm-up anyway, and those in `_RECOUNTED_STEPS`. A kind that has no count is expected
+    again after as many steps as last lay between two of it.
+    """
+
+    def __init__(self, log: Log, is_counting: bool) -> None:
+        self._log, self._is_counting = log, is_counting
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._last_seen: dict[int, int] = {}
+        self._expected: dict[int, int] = {}
+        self._uncounted: Counter[int] = Counter()
+        self._flops: dict[int, float] = {}
+        self._counts = self._last_counted = self._last_uncounted = 0
+        self._flops_vary = False  # Two steps of one kind have had different FLOPs.
+
+    def add(self, step: OpenStep) -> None:
+        """Gives a step that has ended its kind, and logs its FLOPs if they were counted."""
+        number, key = step.number, (step.stage, step.signature)
+        if key not in self._numbers and len(self._numbers) < _MOST_KINDS:
+            self._numbers[key] = len(self._numbers)
+        step.kind = kind = self._numbers.get(key, RARE_KIND)
+        if step.flops is not None:
+            self._last_counted = number
+            self._add_count(kind, step, step.steps)
+        elif kind not in self._flops and number > 1:
+            self._uncounted[kind] += step.steps
+            if kind in self._last_seen:
+                self._expected[kind] = 2 * number - self._last_seen[kind]
+            elif self._last_uncounted == number - 1:  # New kinds keep coming, so any step will do.
+                self._expected[kind] = number + 1
+            self._last_seen[kind] = self._last_uncounted = number
+
+    def is_due(self, number: int) -> bool:
+        """Returns whether the step with this number should be counted, in the midst of the measured steps."""
+        if number <= 3:
+            return number > 1 and self._can_count()
+        is_useful = self._flops_vary or number in _RECOUNTED_STEPS or number in self._expected.values()
+        return is_useful and self._counts < 2 + number // _STEPS_PER_COUNT and self._can_count()
+
+    def need_counts(self, steps: int) -> bool:
+        """Returns whether more counts would make the FLOPs of this many steps better known."""
+        has_gaps = not self._counts or sum(self._uncounted.values()) > _NEGLIGIBLE_SHARE * steps
+        is_stale = steps > self._last_counted + 2 * _STEPS_PER_COUNT
+        return (has_gaps or is_stale or self._flops_vary) and self._can_count()
+
+    def _can_count(self) -> bool:
+        return self._is_counting and self._counts < MOST_COUNTS and "flops" not in self._log.unknown
+
+    def _add_count(self, kind: int, step: OpenStep, steps: int) -> None:
+        is_new = kind != RARE_KIND and kind not in self._flops
+        # A source that knows the FLOPs for free tells those of every step.
+        if self._counts >= MOST_COUNTS and not is_new:
+            return
+        flops = {precision: count / steps for precision, count in (step.flops or {}).items()}
+        total = sum(flops.values())
+        if kind in self._flops and not math.isclose(total, self._flops[kind], rel_tol=0.01):
+            self._flops_vary = True
+        if kind != RARE_KIND:
+            self._flops[kind] = total
+            self._uncounted.pop(kind, None)
+            self._expected.pop(kind, None)
+        self._counts += 1
+        extent = Extent(step.calls / steps, step.elements / steps, step.pairs / steps)
+        self._log.write({"counted": FlopCount(kind, flops, extent)})
+
+
 class Timeline:
+    """A queue of ended steps, each of which is timed and logged once the device has finished it."""
+
     def __init__(self, log: Log, keeps_steps: bool) -> None:
         self.written: list[Step] = []
-        """Empty, unless it was asked to keep them."""
+        """The steps in the log so far, if `keeps_steps` is set."""
         self._log, self._keeps_steps = log, keeps_steps
-        self._waiting: deque[tuple[Any, ...]] = deque()
+        self._waiting: deque[tuple[Moment, Framework, OpenStep, _Memory]] = deque()
         self._blocks: dict[tuple[str | None, str], _Block] = {}
         self._random = Random(0)  # The job's own random numbers must stay as they were.
         self._last: Moment | None = None
@@ -181,22 +181,20 @@ class Timeline:
         self._closed = self._gpu_peak_bytes = self._logged_gpu_peak_bytes = 0
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
-    def add(
-        self, framework: Framework, seen: OpenStep, number: int, steps: int, stage: str, kind: int
-    ) -> None:
-        """Ends a step now, or several that the job took in one call."""
+    def add(self, framework: Framework, step: OpenStep) -> None:
+        """Queues a step that ends now."""
         ended = framework.now()
         if self._last is None:
             framework.catch_up()  # Once, to tie the device's clock to the host's.
             self._last = ended
             self._first_s = self._last_s = time.monotonic()
-        memory: tuple[int | None, int | None] = (None, None)
+        memory: _Memory = (None, None)
         if ended.asked_s >= self._memory_due_s:
             interval_s = _MEMORY_SHARE * (ended.asked_s - self._first_s)
             self._memory_due_s = ended.asked_s + min(max(interval_s, _MEMORY_SOONEST_S), _MEMORY_LATEST_S)
-            memory = self._memory_bytes(framework)
-        self._waiting.append((ended, framework, seen, number, steps, stage, kind, memory))
-        if ended.asked_s - self._flushed_s > _FLUSH_EVERY_S or not number % _FLUSH_EVERY_STEPS:
+            memory = self.read_memory_bytes(framework)
+        self._waiting.append((ended, framework, step, memory))
+        if ended.asked_s - self._flushed_s > _FLUSH_EVERY_S or not step.number % _FLUSH_EVERY_STEPS:
             self.flush()
 
     def flush(self, patience_s: float = 0, is_last: bool = False) -> None:
@@ -213,17 +211,14 @@ class Timeline:
             lines += self._end_blocks()
         if self._keeps_steps:
             self.written += lines
-        self._log.write(*({"timed": step} for step in lines))
+        self._log.write(*({"timed": line} for line in lines))
         if self._gpu_peak_bytes > self._logged_gpu_peak_bytes:
             self._logged_gpu_peak_bytes = self._gpu_peak_bytes
             self._log.write({"gpu_allocated_peak_bytes": self._gpu_peak_bytes})
         self._flushed_s = time.monotonic()
 
-    def read_gpu_peak(self, framework: Framework) -> None:
-        self._memory_bytes(framework)
-
-    def _memory_bytes(self, framework: Framework) -> tuple[int | None, int | None]:
-        """Returns what the process has allocated on the host, without mapped files, and on its GPU."""
+    def read_memory_bytes(self, framework: Framework) -> _Memory:
+        """Returns the process's memory on the host, without mapped files, and on its GPU. Notes the peak."""
         try:
             _, resident, of_files, *_ = os.pread(self._statm, 128, 0).split()
             on_gpu, peak = framework.gpu_allocated_bytes() or (None, 0)
@@ -233,27 +228,17 @@ class Timeline:
         self._gpu_peak_bytes = max(self._gpu_peak_bytes, peak)  # The job may reset the allocator's own.
         return (int(resident) - int(of_files)) * _PAGE_BYTES, on_gpu
 
-    def _close(
-        self,
-        ended: Moment,
-        framework: Framework,
-        seen: OpenStep,
-        number: int,
-        steps: int,
-        stage: str,
-        kind: int,
-        memory: tuple[int | None, int | None],
-    ) -> list[Step]:
+    def _close(self, ended: Moment, framework: Framework, step: OpenStep, memory: _Memory) -> list[Step]:
         """Adds a finished step to its block. Returns the lines that are complete with it."""
         began = self._last or ended
         time_s = 0 if began is ended else ended.since_s(began)
         # The two clocks drift apart. The step can't have ended before it was asked for, or after now.
         self._last, self._last_s = ended, min(max(self._last_s + time_s, ended.asked_s), time.monotonic())
-        pause = min(seen.pauses, key=PAUSES.index) if seen.pauses else None
-        if (block := self._blocks.get((pause, stage))) is None:
-            block = self._blocks[pause, stage] = _Block(number - steps, self._random)
-        block.add(number, self._last_s, time_s, steps, kind, memory)
-        block.add_work(seen, began, ended, steps, self._log)
+        pause = min(step.pauses, key=PAUSES.index) if step.pauses else None
+        if (block := self._blocks.get((pause, step.stage))) is None:
+            block = self._blocks[pause, step.stage] = _Block(step.number - step.steps, self._random)
+        block.add_time(step, self._last_s, time_s, memory)
+        block.add_work(step, began, ended, self._log)
         if began is not ended:
             framework.recycle(began)
         self._closed += 1
@@ -277,71 +262,73 @@ class _Block:
         self._extent: list[float] = [0, 0, 0]
         self._kinds: dict[int, float] = {}
         self._times_s: list[float] = []
-        self._memory: tuple[int | None, int | None] = (None, None)
+        self._memory: _Memory = (None, None)
 
-    def add(
-        self, number: int, ended_s: float, time_s: float, steps: int, kind: int, memory: tuple[Any, Any]
-    ) -> None:
-        self._number, self._ended_s = number, ended_s
+    def add_time(self, step: OpenStep, ended_s: float, time_s: float, memory: _Memory) -> None:
+        """Adds a step's time, kind and reading of memory."""
+        self._number, self._ended_s, steps = step.number, ended_s, step.steps
         self._added += 1
         self._steps += steps
         self._time_s += time_s
-        self._kinds[kind] = self._kinds.get(kind, 0) + steps
+        self._kinds[step.kind] = self._kinds.get(step.kind, 0) + steps
         if memory[0] is not None:
             self._memory = memory
         # Reservoir sampling: every step so far is as likely as any other to be in the list.
         if self._added <= _SAMPLED_TIMES:
             self._times_s.append(time_s / steps)
-        elif (place := int(self._random.random() * self._added)) < _SAMPLED_TIMES:
-            self._times_s[place] = time_s / steps
+        elif (index := int(self._random.random() * self._added)) < _SAMPLED_TIMES:
+            self._times_s[index] = time_s / steps
 
-    def add_work(self, seen: OpenStep, began: Moment, ended: Moment, steps: int, log: Log) -> None:
-        self._extent[0] += seen.calls
-        self._extent[1] += seen.elements
-        self._extent[2] += seen.pairs
+    def add_work(self, step: OpenStep, began: Moment, ended: Moment, log: Log) -> None:
+        """Adds a step's batches, waits and loss. An error in reading one costs only that part."""
+        self._extent[0] += step.calls
+        self._extent[1] += step.elements
+        self._extent[2] += step.pairs
         part = "sizes"
         try:
-            for sums, batches in ((self._model, seen.model), (self._loader, seen.loader)):
+            for sums, batches in ((self._model, step.model), (self._loader, step.loader)):
                 for samples, tokens, positions in batches:
                     sums[0] += samples
                     sums[1] += read(tokens)
                     sums[2] += positions
             part = "waits"
-            for before, after in seen.waits:
+            for before, after in step.waits:
                 self._wait_s += after.since_s(before)
-            for moment in seen.reached.values():
+            for moment in step.reached.values():
                 self._lag_s += moment.since_s(began)
-            if seen.resumed:
-                self._resumed_s += ended.since_s(seen.resumed)
+            if step.resumed:
+                self._resumed_s += ended.since_s(step.resumed)
             part = "loss"
-            if seen.losses:
-                self._loss += steps * sum(read(loss) * factor for loss, factor in seen.losses)
-                self._losses += steps
+            if step.losses:
+                self._loss += step.steps * step.loss()
+                self._losses += step.steps
         except Exception as error:
             log.failed(part, error)
 
     def line(self, pause: str | None, stage: str) -> Step:
-        def each(total: float) -> float:
+        """Returns the mean of its steps, as a line of the log."""
+
+        def per_step(total: float) -> float:
             return total if self._steps == 1 else float(f"{total / self._steps:.9g}")
 
         loss = self._loss / self._losses if self._losses else None
         return Step(
             self._number,
             round(self._ended_s, 6),
-            round(each(self._time_s), 9),
+            round(per_step(self._time_s), 9),
             self._steps,
             pause,
             stage,
             self._kinds,
-            Size(*map(each, self._model)),
-            Size(*map(each, self._loader)),
-            Extent(*map(each, self._extent)),
-            round(each(self._wait_s), 7),
-            round(each(self._lag_s), 7),
+            Size(*map(per_step, self._model)),
+            Size(*map(per_step, self._loader)),
+            Extent(*map(per_step, self._extent)),
+            round(per_step(self._wait_s), 7),
+            round(per_step(self._lag_s), 7),
             # JSON has no such numbers, so they are written as the words that `float` reads.
             loss if loss is None or math.isfinite(loss) else str(loss),  # type: ignore[arg-type]
             *self._memory,
             [float(f"{time_s:.6g}") for time_s in self._times_s] if self._added > 1 else (),
             self._number - self._steps_before == self._steps,
-            round(each(self._resumed_s), 7),
+            round(per_step(self._resumed_s), 7),
         )

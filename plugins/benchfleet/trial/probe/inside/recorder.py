@@ -1,4 +1,4 @@
-"""The recorder, which all sources report their steps to."""
+"""The recorder, which all sources report their steps to, and which stops the job once it is measured."""
 
 from __future__ import annotations
 
@@ -14,182 +14,66 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-from .batches import Rollouts
+from .batches import RolloutDetector
 from .framework import Framework
-from .log import MOST_COUNTS, Kinds, Log, Timeline
+from .log import MOST_COUNTS, Log, StepKinds, Timeline
 from .steady import error_pct, steady_state
-from .steps import COMPILING, OpenStep, read
-
-# MERGED stopping:
-# Deciding that a job has been measured, and ending it at the same step on every rank.
-
-TRACE_FILE = "trace.json.gz"
-_FIRST_LOOK = 25
-_SHORTEST_S = 2.0  # For the energy's sake.
-_LONGEST_S = 600.0
-_PROFILED_STEPS, _LONGEST_PROFILE_S = 3, 5.0
-_MOST_EXITS, _MOST_TRIES_TO_LEAVE = 3, 60
-_IDLE_S, _LONGEST_EXIT_S = 30, 600
-
-
-class StoppingRule:
-    """Every rank looks at the same steps, and takes the first rank's word."""
-
-    def __init__(self, options: Mapping[str, Any], timeline: Timeline) -> None:
-        self._most_steps = options.get("stop_after_steps") or float("inf")
-        self._within_pct, self._timeline = options.get("stop_within_pct", 0), timeline
-        self._next_look = _FIRST_LOOK if self._within_pct else float("inf")
-
-    def is_met(self, steps: int, framework: Framework) -> bool:
-        if steps >= self._most_steps:
-            return True
-        if steps < self._next_look:
-            return False
-        self._next_look = max(steps + 10, steps * 6 // 5)
-        return framework.agree(f"measured/{steps}", self._is_precise)
-
-    def _is_precise(self) -> bool:
-        self._timeline.flush(patience_s=0.002)
-        steady = steady_state(self._timeline.written).steps
-        timed_s = sum(step.time_s * step.steps for step in steady)
-        return timed_s >= _LONGEST_S or (timed_s >= _SHORTEST_S and error_pct(steady) <= self._within_pct)
-
-
-class Inspection:
-    """What follows the last measured step: a profile, the counts of FLOPs that are lacking, and the exit."""
-
-    def __init__(self, log: Log, kinds: Kinds, measured_steps: int) -> None:
-        self.is_counting = False
-        self.steps = 0
-        """Since the last measured one."""
-        self._log, self._kinds, self._measured_steps = log, kinds, measured_steps
-        self._stop_profile: Any = None
-        self._profile_began: tuple[int, float] | None = None
-        self._tries_to_leave = 0
-        self._exits: list[SystemExit] = []
-
-    def go_on(self, framework: Framework) -> None:
-        """Is called between two steps. Raises SystemExit once nothing is left to look at."""
-        if self._exits:
-            return self._exit_again()
-        with self._log.guarding("profile"):
-            self._profile(framework)
-        if self.steps < _PROFILED_STEPS:
-            return None
-        self.is_counting = False
-        if self.steps < _PROFILED_STEPS + MOST_COUNTS and not self._tries_to_leave:
-            with self._log.guarding("stopping"):
-                self.is_counting = framework.agree(
-                    f"count/{self.steps}", lambda: self._kinds.lack_counts(self._measured_steps)
-                )
-        return None if self.is_counting else self._exit(framework)
-
-    def abandon(self) -> None:
-        stop, self._stop_profile = self._stop_profile, None
-        if stop:
-            stop(False)
-
-    def _profile(self, framework: Framework) -> None:
-        if self._profile_began is None:
-            self._profile_began = self.steps, time.monotonic()
-            if framework.place()[0] == 0 and self.steps < _PROFILED_STEPS:
-                self._stop_profile = framework.start_profile(self._log.folder / TRACE_FILE)
-        elif self._stop_profile:
-            first_step, began_s = self._profile_began
-            if self.steps >= _PROFILED_STEPS or time.monotonic() - began_s > _LONGEST_PROFILE_S:
-                stop, self._stop_profile = self._stop_profile, None
-                stop(True)
-                self._log.write({"profiled_steps": self.steps - first_step})
-
-    def _exit(self, framework: Framework) -> None:
-        """Exits as `sys.exit` would, so that the job's `finally` blocks run and its loaders' workers end."""
-        self._tries_to_leave += 1
-        with self._log.guarding("stopping"):
-            if framework.leave_together() is False and self._tries_to_leave < _MOST_TRIES_TO_LEAVE:
-                return
-        self._log.write({"is_inspected": True})
-        watchdog = threading.Thread(
-            target=self._end_leftovers, args=[threading.current_thread()], daemon=True
-        )
-        watchdog.start()
-        self._exits.append(SystemExit(0))
-        raise self._exits[-1]
-
-    def _exit_again(self) -> None:
-        """Stops a job that caught the exit and trains on. Steps within its `finally` blocks are let be."""
-        error = sys.exc_info()[1]
-        while error and error not in self._exits:
-            error = error.__context__
-        if error:
-            return
-        if len(self._exits) >= _MOST_EXITS:
-            self._force_exit(f"It caught {_MOST_EXITS} exits, and trained on.")
-        self._exits.append(SystemExit(0))
-        raise self._exits[-1]
-
-    def _end_leftovers(self, training: threading.Thread) -> None:
-        """Ends a process that other threads keep alive, which the code after its loop would have stopped.
-
-        The training thread has as long as it likes. The others have as long as they keep writing.
-        """
-        training.join()
-        written, idle_s = None, 0
-        for _ in range(_LONGEST_EXIT_S):
-            time.sleep(1)
-            before, written = written, _bytes_written()
-            idle_s = idle_s + 1 if written == before else 0
-            if idle_s >= _IDLE_S:
-                self._force_exit(
-                    f"Its script had ended, and what kept it alive wrote nothing for {_IDLE_S} s."
-                )
-        self._force_exit(f"Its script had ended, and it was still running {_LONGEST_EXIT_S} s later.")
-
-    def _force_exit(self, reason: str) -> None:
-        self._log.write({"forced_exit": reason})
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(0)
-
-
-def _bytes_written() -> list[str]:
-    """Returns the process's line `wchar` from /proc, which some sandboxes lack."""
-    counters = Path("/proc/self/io")
-    return (
-        [line for line in counters.read_text().splitlines() if "wchar" in line] if counters.exists() else []
-    )
-
-
-# MERGED recorder:
-# The one idea of a step, which every source reports to.
+from .steps import COMPILING, OpenStep
 
 _MOST_UNCOUNTED_CALLS = 3
 _FACTS_AT_STEP = 3  # By then the job has compiled its model and chosen its settings.
+_TRACE_FILE = "trace.json.gz"
+_FIRST_CHECKED_STEP = 25
+# The limits of the steady time that is measured. A shorter one would give too few readings of energy.
+_SHORTEST_S, _LONGEST_S = 2.0, 600.0
+_PROFILED_STEPS, _LONGEST_PROFILE_S = 3, 5.0
+_MOST_EXITS, _MOST_TRIES_TO_LEAVE = 3, 60
+_IDLE_S, _LONGEST_EXIT_S = 30, 600
+_SOURCES = {"torch": ".pytorch.source", "jax": ".jax.source", "keras": ".keras.source"}
+_recorders: list[Recorder] = []
+
+
+def attach(framework: str, folder: str, importers: dict[str, Any]) -> None:
+    """Starts this framework's source. All the sources of a process share one recorder."""
+    if not _recorders:
+        _recorders.append(Recorder(Path(folder), importers))
+        Path(folder, "out/attached").open("a").close()
+    importlib.import_module(_SOURCES[framework], __package__).attach(_recorders[0])
+
+
+def patch(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    """Replaces a function or method by a handler, which is given the original and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs)
+
+    setattr(owner, name, patched)
 
 
 class Recorder:
-    """A source adds what it sees to `step`, and calls `end_step`.
+    """One process's recorder of steps, which all its sources share.
 
-    It then calls `between_steps` at the next point where the job could safely exit. It does neither unless
-    `is_here`.
+    A source adds what it sees to `step`, and calls `end_step`. It then calls `between_steps` at the next
+    point where the job could safely exit. It does neither unless `is_here`.
     """
 
     def __init__(self, folder: Path, importers: dict[str, Any]) -> None:
         self.options: dict[str, Any] = json.loads((folder / "options.json").read_text())
         self.is_inference = self.options.get("mode") == "inference"
         self.log = Log(folder / "out")
-        self.step, self.rollouts = OpenStep(), Rollouts()
+        self.step, self.rollouts = OpenStep(), RolloutDetector()
         self.steps, self._steps_at_once = 0, 1
         self.has_peers = self.is_forked = False
         self.is_claimed = False
-        """A library that runs on a framework is reporting the steps, so that framework's source must not."""
+        """Whether Keras is reporting the steps, in which case the source of its backend must not."""
         self.inspection: Inspection | None = None
         """Set once the job has been measured."""
         self.importers = importers
-        """Those of `sitecustomize`, by which a source learns that a module is being imported."""
+        """The importers of `sitecustomize`, by which a source learns that a module is being imported."""
         self.before_closing: list[Callable[[], None]] = []
-        self._kinds = Kinds(self.log, is_counting="flops_per_step" not in self.options)
+        self._kinds = StepKinds(self.log, is_counting="flops_per_step" not in self.options)
         self._timeline: Timeline | None = None
         self._thread: threading.Thread | None = None
         self._has_new_step = self._has_facts = False
@@ -201,11 +85,11 @@ class Recorder:
         """Calls the action with this module, now or when it is imported. An error costs only `part`."""
 
         def importer(module: Any, execute: Callable[[], None]) -> None:
-            earlier(module, execute)
+            earlier_importer(module, execute)
             with self.log.guarding(part):
                 action(module)
 
-        earlier = self.importers.get(name, lambda _, execute: execute())
+        earlier_importer = self.importers.get(name, lambda _, execute: execute())
         if name in sys.modules:
             with self.log.guarding(part):
                 action(sys.modules[name])
@@ -214,14 +98,12 @@ class Recorder:
 
     def pause_at(self, owner: Any, name: str, pause: str) -> None:
         """Makes each call of this function or method give the open step this pause."""
-        function = getattr(owner, name)
 
-        @functools.wraps(function)
-        def pausing(*args: Any, **kwargs: Any) -> Any:
+        def pausing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             self.step.pauses.add(pause)
             return function(*args, **kwargs)
 
-        setattr(owner, name, pausing)
+        patch(owner, name, pausing)
 
     def is_here(self) -> bool:
         """Returns whether this is the process and the thread that take the steps, as far as is known."""
@@ -232,13 +114,10 @@ class Recorder:
 
     def stepped_elsewhere(self) -> None:
         """Notes a step that was taken where `is_here` is false."""
-        if not self.inspection:
-            who = (
-                "A forked process takes steps too."
-                if self.is_forked
-                else "Several threads take steps at once."
-            )
-            self.log.give_up("steps", who)
+        if not self.inspection and self.is_forked:
+            self.log.give_up("steps", "A forked process takes steps too.")
+        elif not self.inspection:
+            self.log.give_up("steps", "Several threads take steps at once.")
 
     @property
     def wants_flops(self) -> bool:
@@ -267,26 +146,31 @@ class Recorder:
     def add_untimed_step(self) -> None:
         """Counts the open step as the job's last, where its end was not seen. The device has finished it."""
         self.steps += 1
-        if losses := self.step.losses:
-            self.log.write({"last_loss": str(sum(read(loss) * factor for loss, factor in losses))})
+        if self.step.losses:
+            self.log.write({"last_loss": str(self.step.loss())})
 
     def end_step(self, framework: Framework, stage: str = "", steps: int = 1) -> None:
         """Ends the open step. It may be several steps, which the job took in one call."""
-        seen, self.step = self.step, OpenStep()
+        step, self.step = self.step, OpenStep()
         self.steps, self._steps_at_once = self.steps + steps, steps
+        step.number, step.steps, step.stage = self.steps, steps, stage
         self._has_new_step, self._thread = True, threading.current_thread()
         try:
-            timeline = self._timeline or self._begin(framework, seen)
-            kind = self._kinds.add(seen, stage, self.steps, steps)
+            timeline = self._timeline or self._begin(framework, step)
+            self._kinds.add(step)
             if self.inspection:
                 self.inspection.steps += 1
                 return
             if "steps" not in self.log.unknown:
-                timeline.add(framework, seen, self.steps, steps, stage, kind)
-            if self._compile_s > self._logged_compile_s or (
-                self.steps >= _FACTS_AT_STEP and not self._has_facts
-            ):
-                self._write_facts(framework)
+                timeline.add(framework, step)
+            if self._compile_s > self._logged_compile_s:
+                # A job that compiles in every step must not write a line in each.
+                self._logged_compile_s = 1.1 * self._compile_s
+                self.log.write({"compile_s": self._compile_s})
+            if self.steps >= _FACTS_AT_STEP and not self._has_facts:
+                self._has_facts = True
+                with self.log.guarding("settings"):
+                    self.log.write(framework.facts())
             if self._rule.is_met(self.steps, framework):
                 self.inspection = Inspection(self.log, self._kinds, self.steps)
                 framework.catch_up()
@@ -295,37 +179,27 @@ class Recorder:
             self.log.failed("steps", error)
 
     def between_steps(self, framework: Framework) -> None:
-        """Lets a job that has been measured be looked into, and raises SystemExit when that is done."""
+        """Advances the inspection of a measured job, and raises SystemExit when that is done."""
         if self._has_new_step:
             self._has_new_step = False
             if self.inspection:
-                self.inspection.go_on(framework)
+                self.inspection.advance(framework)
 
     def _begin(self, framework: Framework, first: OpenStep) -> Timeline:
-        rank, ranks = framework.place()
+        rank, ranks = framework.rank_and_count()
         self.has_peers = ranks > 1
         self.rollouts.begin_training(first.model[0][0] if first.model else 0)
         self.log.open({"rank": rank, "ranks": ranks, "compile_s": 0})
         self._timeline = Timeline(self.log, keeps_steps="stop_within_pct" in self.options)
-        self._rule = StoppingRule(self.options, self._timeline)
+        self._rule = _StoppingRule(self.options, self._timeline)
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` forked.
         Finalize(None, self._close, [framework], exitpriority=100)
         return self._timeline
 
-    def _write_facts(self, framework: Framework) -> None:
-        if self._compile_s > self._logged_compile_s:
-            # A job that compiles in every step must not write a line in each.
-            self._logged_compile_s = 1.1 * self._compile_s
-            self.log.write({"compile_s": self._compile_s})
-        if self.steps >= _FACTS_AT_STEP and not self._has_facts:
-            self._has_facts = True
-            with self.log.guarding("settings"):
-                self.log.write(framework.facts())
-
     def _finish(self, framework: Framework, is_measured: bool) -> None:
         assert self._timeline
         self.log.write({"steps": self.steps, "is_measured": is_measured, "compile_s": self._compile_s})
-        self._timeline.read_gpu_peak(framework)
+        self._timeline.read_memory_bytes(framework)
         self._timeline.flush(patience_s=2, is_last=True)
 
     def _close(self, framework: Framework) -> None:
@@ -339,7 +213,7 @@ class Recorder:
                 self._finish(framework, is_measured=False)
 
     def _after_fork(self) -> None:
-        """A child of a process that has taken steps, such as a loader's worker, is left alone.
+        """Leaves alone the child of a process that has taken steps, such as a loader's worker.
 
         It must never free what it inherited: freeing a CUDA event or pinned memory there aborts it. So the
         recorder gets a reference that is never given back, and outlives even the interpreter's exit.
@@ -351,16 +225,127 @@ class Recorder:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
-# MERGED attach:
-# Starting the source of each framework that the job imports.
+class _StoppingRule:
+    """The rule for when a job has been measured. Ranks check at the same steps, and the first decides."""
 
-_SOURCES = {"torch": ".pytorch.source", "jax": ".jax.source", "keras": ".keras.source"}
-_recorders: list[Recorder] = []
+    def __init__(self, options: Mapping[str, Any], timeline: Timeline) -> None:
+        self._most_steps = options.get("stop_after_steps") or float("inf")
+        self._within_pct, self._timeline = options.get("stop_within_pct", 0), timeline
+        self._next_check = _FIRST_CHECKED_STEP if self._within_pct else float("inf")
+
+    def is_met(self, steps: int, framework: Framework) -> bool:
+        """Returns whether the job has taken enough steps, or its mean step time is precise enough."""
+        if steps >= self._most_steps:
+            return True
+        if steps < self._next_check:
+            return False
+        self._next_check = max(steps + 10, steps * 6 // 5)
+        return framework.agree(f"measured/{steps}", self._is_precise)
+
+    def _is_precise(self) -> bool:
+        self._timeline.flush(patience_s=0.002)
+        steady = steady_state(self._timeline.written).steps
+        timed_s = sum(step.time_s * step.steps for step in steady)
+        return timed_s >= _LONGEST_S or (timed_s >= _SHORTEST_S and error_pct(steady) <= self._within_pct)
 
 
-def attach(framework: str, folder: str, importers: dict[str, Any]) -> None:
-    """Starts this framework's source. All the sources of a process share one recorder."""
-    if not _recorders:
-        _recorders.append(Recorder(Path(folder), importers))
-        Path(folder, "out/attached").open("a").close()
-    importlib.import_module(_SOURCES[framework], __package__).attach(_recorders[0])
+class Inspection:
+    """The phase after the last measured step: a profile, any missing counts of FLOPs, and the exit."""
+
+    def __init__(self, log: Log, kinds: StepKinds, measured_steps: int) -> None:
+        self.is_counting = False
+        self.steps = 0
+        """The steps taken since the last measured one."""
+        self._log, self._kinds, self._measured_steps = log, kinds, measured_steps
+        self._stop_profile: Any = None
+        self._profile_began: tuple[int, float] | None = None
+        self._tries_to_leave = 0
+        self._exits: list[SystemExit] = []
+
+    def advance(self, framework: Framework) -> None:
+        """Does what is due between two steps. Raises SystemExit once nothing is left to inspect."""
+        if self._exits:
+            return self._exit_again()
+        with self._log.guarding("profile"):
+            self._profile(framework)
+        if self.steps < _PROFILED_STEPS:
+            return None
+        self.is_counting = False
+        if self.steps < _PROFILED_STEPS + MOST_COUNTS and not self._tries_to_leave:
+            with self._log.guarding("stopping"):
+                self.is_counting = framework.agree(
+                    f"count/{self.steps}", lambda: self._kinds.need_counts(self._measured_steps)
+                )
+        return None if self.is_counting else self._exit(framework)
+
+    def abandon(self) -> None:
+        """Stops the profiler, if it is running, and writes no trace."""
+        stop, self._stop_profile = self._stop_profile, None
+        if stop:
+            stop(False)
+
+    def _profile(self, framework: Framework) -> None:
+        if self._profile_began is None:
+            self._profile_began = self.steps, time.monotonic()
+            if framework.rank_and_count()[0] == 0 and self.steps < _PROFILED_STEPS:
+                self._stop_profile = framework.start_profile(self._log.folder / _TRACE_FILE)
+        elif self._stop_profile:
+            first_step, began_s = self._profile_began
+            if self.steps >= _PROFILED_STEPS or time.monotonic() - began_s > _LONGEST_PROFILE_S:
+                stop, self._stop_profile = self._stop_profile, None
+                stop(True)
+                self._log.write({"profiled_steps": self.steps - first_step})
+
+    def _exit(self, framework: Framework) -> None:
+        """Exits as `sys.exit` would, so that the job's `finally` blocks run and its loaders' workers end."""
+        self._tries_to_leave += 1
+        with self._log.guarding("stopping"):
+            if framework.leave_together() is False and self._tries_to_leave < _MOST_TRIES_TO_LEAVE:
+                return
+        self._log.write({"is_inspected": True})
+        threading.Thread(target=self._end_leftovers, args=[threading.current_thread()], daemon=True).start()
+        self._exits.append(SystemExit(0))
+        raise self._exits[-1]
+
+    def _exit_again(self) -> None:
+        """Stops a job that caught the exit and trains on. Steps within its `finally` blocks are let be."""
+        error = sys.exc_info()[1]
+        while error and error not in self._exits:
+            error = error.__context__
+        if error:
+            return
+        if len(self._exits) >= _MOST_EXITS:
+            self._force_exit(f"It caught {_MOST_EXITS} exits, and trained on.")
+        self._exits.append(SystemExit(0))
+        raise self._exits[-1]
+
+    def _end_leftovers(self, training: threading.Thread) -> None:
+        """Ends a process that other threads keep alive, which the code after its loop would have stopped.
+
+        The training thread has as long as it likes. The others have as long as they keep writing.
+        """
+        training.join()
+        written, idle_s = None, 0
+        for _ in range(_LONGEST_EXIT_S):
+            time.sleep(1)
+            before, written = written, _bytes_written()
+            idle_s = idle_s + 1 if written == before else 0
+            if idle_s >= _IDLE_S:
+                reason = f"Its script had ended, and what kept it alive wrote nothing for {_IDLE_S} s."
+                self._force_exit(reason)
+        self._force_exit(f"Its script had ended, and it was still running {_LONGEST_EXIT_S} s later.")
+
+    def _force_exit(self, reason: str) -> None:
+        self._log.write({"forced_exit": reason})
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(0)
+
+
+def _bytes_written() -> list[str]:
+    """Returns the process's line `wchar` from /proc, which some sandboxes lack."""
+    counters = Path("/proc/self/io")
+    lines = counters.read_text().splitlines() if counters.exists() else []
+    return [line for line in lines if "wchar" in line]

@@ -1,4 +1,4 @@
-"""Which steps count. The probe stops by this rule, and the host works its figures out by it.
+"""The rule for which steps are steady. The probe stops by it, and the host works out its figures by it.
 
 A rate is work over wall-clock time, across whole cycles of the steady state. Time is left out only when it
 has a name.
@@ -29,25 +29,29 @@ _LEAST_TOLERANCE, _BATCH_TOLERANCE = 0.05, 0.1
 _LEAST_UNPAUSED_SHARE = _LEAST_STAGE_SHARE = 0.25
 # Generating that comes every few steps is rollouts. Samples that are only shown come far more seldom.
 _LEAST_UNPAUSED_SHARES = {COUNTING: 0, GENERATING: 0.975}
+_NEVER_RESUMED = (COMPILING, COUNTING, GENERATING)  # These can fall anywhere in a step.
 _SLOW_RATIO = 1.5
-_BLOCKS, _T_95 = 10, 2.262
+_BLOCKS, _T_95 = 10, 2.262  # Student's t for a two-sided 95% interval, with nine degrees of freedom.
 
 
 class SteadyState(NamedTuple):
+    """One rank's steps after the warm-up, and which of them rates are taken from."""
+
     window: Sequence[Step] = ()
     """Every step from the end of the warm-up."""
     steps: Sequence[Step] = ()
-    """Those that rates are taken from. Each is weighted to stand for the paused steps of its kind too."""
+    """The steps that rates come from. Each is weighted to stand for the paused steps of its kind too."""
     left_out: Sequence[str] = ()
     """The pauses that are left out. Any other is in most steps, and so counts as part of them."""
 
     @property
     def step_s(self) -> float:
+        """The mean time of a steady step."""
         return mean_per_step(self.steps, lambda step: step.time_s)
 
     @property
     def paused_s(self) -> dict[str, float]:
-        """How much longer than steady steps the steps with each pause took."""
+        """The time lost to each pause: how much longer its steps took than steady ones."""
         paused_s, step_s = dict.fromkeys(self.left_out, 0.0), self.step_s
         for step in self.window:
             if step.pause in paused_s:
@@ -57,7 +61,7 @@ class SteadyState(NamedTuple):
     def among(self, timed: Sequence[Step]) -> Sequence[Step]:
         """Returns the steady steps of any rank of the same job."""
         first, last = (self.window[0].number, self.window[-1].number) if self.window else (1, 0)
-        return _standing_in([step for step in timed if first <= step.number <= last], self.left_out)
+        return _reweighted([step for step in timed if first <= step.number <= last], self.left_out)
 
 
 def with_shared_pauses(by_rank: Sequence[Sequence[Step]]) -> list[list[Step]]:
@@ -81,7 +85,7 @@ def steady_state(timed: Sequence[Step]) -> SteadyState:
     warm = _after_warm_up(_at_full_batch(unpaused))
     last = steps[-1] if warm[-1] is unpaused[-1] else warm[-1]
     window = _whole_cycles([step for step in steps if warm[0].number <= step.number <= last.number], left_out)
-    return SteadyState(window, _standing_in(window, left_out), left_out)
+    return SteadyState(window, _reweighted(window, left_out), left_out)
 
 
 def main_stage(steps: Sequence[Step]) -> Sequence[Step]:
@@ -91,8 +95,8 @@ def main_stage(steps: Sequence[Step]) -> Sequence[Step]:
     """
     lasting = _lasting(usual_times_s(steps, lambda step: step.stage))
     main = next((step.stage for step in reversed(steps) if step.stage in lasting), None)
-    places = [place for place, step in enumerate(steps) if step.stage == main]
-    return steps[places[0] : places[-1] + 1] if places else ()
+    indexes = [index for index, step in enumerate(steps) if step.stage == main]
+    return steps[indexes[0] : indexes[-1] + 1] if indexes else ()
 
 
 def usual_times_s(steps: Sequence[Step], key: Callable[[Step], Any]) -> dict[Any, float]:
@@ -109,7 +113,7 @@ def usual_times_s(steps: Sequence[Step], key: Callable[[Step], Any]) -> dict[Any
 
 
 def error_pct(steps: Sequence[Step]) -> float:
-    """Returns half of the mean's 95% interval. It is taken between blocks, as neighbours are alike."""
+    """Returns half of the mean step time's 95% interval, by batch means, as neighbours are correlated."""
     size = len(steps) // _BLOCKS
     if size < 2:
         return float("inf")
@@ -142,6 +146,7 @@ def _late(steps: Sequence[Step]) -> Sequence[Step]:
 
 
 def _lasting(times_s: dict[Any, float]) -> list[Any]:
+    """Returns the names of the groups that took at least a quarter as long as the longest."""
     least_s = _LEAST_STAGE_SHARE * max(times_s.values(), default=0)
     return [name for name, time_s in times_s.items() if time_s >= least_s]
 
@@ -171,9 +176,9 @@ def _at_full_batch(steps: Sequence[Step]) -> Sequence[Step]:
 
 
 def _fits(steps: Sequence[Step], least: float, most: float) -> list[bool]:
-    return [
-        least * (1 - _BATCH_TOLERANCE) <= _samples(step) <= most * (1 + _BATCH_TOLERANCE) for step in steps
-    ]
+    """Returns whether each step's samples are within these limits, give or take the tolerance."""
+    least, most = least * (1 - _BATCH_TOLERANCE), most * (1 + _BATCH_TOLERANCE)
+    return [least <= _samples(step) <= most for step in steps]
 
 
 def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
@@ -202,7 +207,7 @@ def _whole_cycles(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[S
     return cut if is_regular and any(step.pause not in left_out for step in cut) else window
 
 
-def _standing_in(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[Step]:
+def _reweighted(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[Step]:
     """Returns the steps that rates are taken from, in the same mix of kinds as the whole window has.
 
     An unpaused step is weighted to stand for the paused ones of its kind. A paused step that is like no other
@@ -211,21 +216,15 @@ def _standing_in(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[St
     unpaused = [step for step in window if step.pause not in left_out]
     usual = count_kinds(unpaused).keys() - {RARE_KIND}
     wait_s = mean_per_step(unpaused, lambda step: step.wait_s) if unpaused else 0
-    kept = [
-        step._replace(time_s=step.resumed_s + wait_s, wait_s=wait_s, pause=None, times_s=())
-        if step.pause in left_out
-        else step
-        for step in window
-        if step.pause not in left_out
-        or (
-            step.resumed_s
-            and step.pause not in (COMPILING, COUNTING, GENERATING)
-            and usual.isdisjoint(step.kinds)
-        )
-    ]
-    of_window, of_kept = count_kinds(window), count_kinds(kept)
+    kept = []
+    for step in window:
+        if step.pause not in left_out:
+            kept.append(step)
+        elif step.resumed_s and step.pause not in _NEVER_RESUMED and usual.isdisjoint(step.kinds):
+            kept.append(step._replace(time_s=step.resumed_s + wait_s, wait_s=wait_s, pause=None, times_s=()))
+    in_window, in_kept = count_kinds(window), count_kinds(kept)
     weighted = []
     for step in kept:
-        kinds = {kind: count * of_window[kind] / of_kept[kind] for kind, count in step.kinds.items()}
+        kinds = {kind: count * in_window[kind] / in_kept[kind] for kind, count in step.kinds.items()}
         weighted.append(step._replace(steps=sum(kinds.values()), kinds=kinds))
     return weighted

@@ -1,9 +1,9 @@
-"""A step: while the job takes it, and as the log keeps it."""
+"""A step in its two forms: open while the job takes it, and finished as the log keeps it."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 # The only reasons for which a rate leaves time out. A step with several is given the first.
@@ -20,6 +20,8 @@ RARE_KIND = -1
 
 
 class Size(NamedTuple):
+    """The amount of data in a step's batches."""
+
     samples: float = 0
     tokens: float = 0
     positions: float = 0
@@ -31,13 +33,13 @@ class Extent(NamedTuple):
 
     calls: float = 0
     elements: float = 0
-    """In the input."""
+    """The elements in the inputs."""
     pairs: float = 0
-    """Of elements within one sample, which attention's work grows with."""
+    """The pairs of elements within each sample, which attention's work grows with."""
 
 
 class FlopCount(NamedTuple):
-    """The FLOPs of one step."""
+    """The FLOPs of one counted step, with its kind and the extent of its inputs."""
 
     kind: int
     flops_by_precision: dict[str, float]
@@ -45,14 +47,14 @@ class FlopCount(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step, from the end of the one before. In a long run it is the mean of several that are alike."""
+    """One step, timed from the end of the one before. In a long run it is the mean of several alike."""
 
     number: int
-    """Of the last of them."""
+    """Its number, or that of the last step that it stands for."""
     ended_s: float
     time_s: float
     steps: float = 1
-    """How many it stands for."""
+    """How many steps it stands for."""
     pause: str | None = None
     stage: str = ""
     """Tells apart the models that one script trains or runs, one after another."""
@@ -71,19 +73,22 @@ class Step(NamedTuple):
     """What this process had allocated in the host's memory. It isn't read at every short step."""
     gpu_allocated_bytes: float | None = None
     times_s: Sequence[float] = ()
-    """Of a few of several steps, taken at random, for percentiles."""
+    """A random sample of the times of the steps that it stands for, for percentiles."""
     is_unbroken: bool = True
-    """No other step came between them."""
+    """Whether the steps that it stands for are consecutive."""
     resumed_s: float = 0
     """How long a step took from its first forward pass, if its pause came before that."""
 
 
 class OpenStep:
-    """What sources have seen since the last step ended.
+    """The step in progress: all that sources have seen since the last one ended.
 
     A device runs behind its program. So a count of tokens, or a loss, can be a function that is called once
     the device has finished the step.
     """
+
+    # The recorder sets these as the step ends. It may be several steps, which the job took in one call.
+    number, steps, stage, kind = 0, 1, "", RARE_KIND
 
     def __init__(self) -> None:
         self.model: list[tuple[Any, Any, Any]] = []
@@ -99,7 +104,7 @@ class OpenStep:
         self.resumed: Any = None
         """The moment of its first forward pass, if a pause came before that."""
         self.flops: dict[str, float] | None = None
-        """By precision, if they were counted."""
+        """Its FLOPs by precision, or None if they are not counted."""
         self.signature = 0
         """A hash of its calls and their shapes."""
         self.calls = self.elements = self.pairs = 0
@@ -115,8 +120,18 @@ class OpenStep:
             self.elements += elements
             self.pairs += elements * elements // samples
 
+    def add_flops(self, flops_by_precision: Mapping[str, float]) -> None:
+        """Adds to the step's FLOPs, which makes it a counted step."""
+        self.flops = flops = self.flops or {}
+        for precision, count in flops_by_precision.items():
+            flops[precision] = flops.get(precision, 0) + count
+
+    def loss(self) -> float:
+        """Returns the step's loss. The device must have finished the step."""
+        return sum(read(loss) * factor for loss, factor in self.losses)
+
     def begin_evaluation(self) -> None:
-        """Notes a call of the model for evaluation. What loaders have just given was for that."""
+        """Notes a call of the model for evaluation, and forgets the batches that were loaded for it."""
         self.pauses.add(EVALUATION)
         if not self.signature:
             self.loader, self.waits = [], []
@@ -131,7 +146,7 @@ class OpenStep:
 
 
 def read(value: Any) -> float:
-    """Returns a number of an `OpenStep` that the device has finished."""
+    """Returns an `OpenStep`'s number, calling it if it is a function. The device must have finished."""
     return float(value() if callable(value) else value)
 
 
@@ -146,21 +161,21 @@ def mean_per_step(steps: Iterable[Step], value: Callable[[Step], float]) -> floa
 def weighted_quantile(weighted: Iterable[tuple[float, float]], share: float) -> float:
     """Returns the value that has this share of the weight below it. Each pair is a value and its weight."""
     pairs = sorted(weighted)
-    left = share * sum(weight for _, weight in pairs)
-    for place, (value, weight) in enumerate(pairs[:-1]):
-        left -= weight
-        if abs(left) < 1e-9:
-            return (value + pairs[place + 1][0]) / 2
-        if left < 0:
+    weight_left = share * sum(weight for _, weight in pairs)
+    for index, (value, weight) in enumerate(pairs[:-1]):
+        weight_left -= weight
+        if abs(weight_left) < 1e-9:
+            return (value + pairs[index + 1][0]) / 2
+        if weight_left < 0:
             return value
     return pairs[-1][0]
 
 
 def time_quantile_s(steps: Iterable[Step], share: float) -> float:
+    """Returns a quantile of the time of one step, such as the median for a share of 0.5."""
     samples = ((step.times_s or [step.time_s], step.steps) for step in steps)
-    return weighted_quantile(
-        ((time_s, count / len(times_s)) for times_s, count in samples for time_s in times_s), share
-    )
+    weighted = ((time_s, count / len(times_s)) for times_s, count in samples for time_s in times_s)
+    return weighted_quantile(weighted, share)
 
 
 def count_kinds(steps: Iterable[Step]) -> dict[int, float]:

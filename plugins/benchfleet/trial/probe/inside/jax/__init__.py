@@ -1,1 +1,1 @@
-"""The source of a JAX job's steps."""
+"""The source of a JAX job's steps. `source` starts its parts."""

@@ -1,4 +1,4 @@
-"""Making steps of a JAX job's top-level calls."""
+"""Making steps of a JAX job's top-level calls: updates, micro-batches, rollouts and evaluation."""
 
 from __future__ import annotations
 
@@ -16,15 +16,19 @@ from ..batches import BatchReader
 from ..framework import Moment
 from ..recorder import Recorder
 from ..steps import EVALUATION, OpenStep, Size
-from .computation import Batch, Computation, Leaf, Tokens
-from .framework import Jax, local_part
-
-# MERGED job:
-# Making steps of a JAX job's top-level calls.
+from .computation import Batch, Computation, LeafPath, TokenCounter
+from .framework import JaxFramework, local_part
 
 # With these, a call without gradients gathers the experience that the model is trained on.
 _REINFORCEMENT_LIBRARIES = ("gymnasium", "gym", "gymnax", "brax", "envpool")
 _LARGEST_MARKER = 10_000
+# A script that only times its gradients never updates. Past either of these, a job is taken for one.
+_PATIENCE_CALLS, _PATIENCE_S = 256, 30
+_MOST_MICRO_BATCHES = 4_096
+_SINGLES_UNTIL_TRUSTED = 3
+_MOST_KEPT_VALUES, _LARGEST_READ = 200_000, 1_000_000
+_COMPARED_VALUES = 1_000
+_LEAST_ROLLOUT_SHARE = 0.25
 
 
 class Call:
@@ -41,11 +45,11 @@ class Call:
         self.is_step = computation.has_gradients
         if job.recorder.is_inference:
             self.is_step = computation.has_products and not computation.has_gradients
-        self.marker = None if computation.marker_place is None else Leaf(results, computation.marker_place)
-        place = computation.reference_place
-        self.reference = None if place is None else Leaf(arguments, place)
-        self.tokens = Tokens(job.readers, batch, arguments) if batch and batch.length else None
-        self.has_loss = computation.loss_place is not None
+        marker, reference = computation.marker_index, computation.reference_index
+        self.marker = None if marker is None else LeafPath(results, marker)
+        self.reference = None if reference is None else LeafPath(arguments, reference)
+        self.tokens = TokenCounter(job.readers, batch, arguments) if batch and batch.length else None
+        self.has_loss = computation.loss_index is not None
         donates = any(info.donated for info in tree_leaves(traced.args_info))
         self.copies_marker = donates and not self.has_loss
         """The job may donate the marker to a later call, before the device has finished this one."""
@@ -54,24 +58,21 @@ class Call:
         self.processes = jax.process_count() if is_shared else 1
         self.flops = {precision: count / self.processes for precision, count in computation.flops.items()}
         self.matrices = {shape[-2:] for shape in computation.weights}
-        self._static = {
-            name for name, value in (*enumerate(arguments[0]), *arguments[1].items()) if value is None
-        }
+        named = (*enumerate(arguments[0]), *arguments[1].items())
+        self._static = {name for name, value in named if value is None}
 
     def without_static(self, arguments: Any) -> Any:
         """Returns the `(args, kwargs)` whose leaves are the computation's inputs."""
         args, kwargs = arguments
-        return (
-            [value for place, value in enumerate(args) if place not in self._static],
-            {name: value for name, value in kwargs.items() if name not in self._static},
-        )
+        dynamic_args = [value for index, value in enumerate(args) if index not in self._static]
+        return dynamic_args, {name: value for name, value in kwargs.items() if name not in self._static}
 
 
 class Job:
-    """Calls that take gradients at the same weights are a step. Where two models take turns, one leads."""
+    """The source of a JAX job's steps. Calls that take gradients at the same weights are one step."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.framework = recorder, Jax()
+        self.recorder, self.framework = recorder, JaxFramework()
         self.computations: WeakKeyDictionary[Any, Computation] = WeakKeyDictionary()
         self.readers: dict[Any, BatchReader] = defaultdict(
             lambda: BatchReader(lambda rows: rows.fetch(self.framework))
@@ -82,18 +83,18 @@ class Job:
         self._matrices: set[tuple[int, ...]] = set()
         self._processes = 1
         self._tracing_s = 0.0
-        self._accumulation, self._feeding = Accumulation(recorder, self.framework), Feeding()
-        self._feeders: set[int] | None = None
+        self._accumulation, self._rollout_results = _Accumulation(recorder, self.framework), _RolloutResults()
+        self._rollouts: set[int] | None = None
         """The signatures of the computations that surely are rollouts. It is None until training begins."""
         recorder.before_closing += [self._accumulation.release, self.framework.clock.stop]
 
     def between_steps(self) -> None:
-        """Is called before a step. After one, the job holds only the weights that it has just donated."""
+        """Lets the recorder stop the job. It comes before a call, since the call may donate the weights."""
         if not self.recorder.is_claimed and self.recorder.is_here():
             self.recorder.between_steps(self.framework)
 
-    def timed(self, event: str, duration_secs: float, **_: Any) -> None:
-        """Is told of all that JAX times. Tracing counts as compiling only once a compilation follows it."""
+    def note_duration(self, event: str, duration_secs: float, **_: Any) -> None:
+        """Handles each duration that JAX reports. Tracing counts as compiling once a compilation follows."""
         if "/compile/" in event and not self.framework.is_compiling_own:
             self._tracing_s += duration_secs
             if "backend_compile" in event:
@@ -103,6 +104,7 @@ class Job:
                     self.recorder.compiled(time_s)
 
     def called(self, call: Call, arguments: Any, results: Any) -> None:
+        """Notes a finished call of a jitted function, with its `(args, kwargs)` and its results."""
         recorder, computation = self.recorder, call.computation
         if not recorder.is_here():
             if call.is_step:
@@ -118,7 +120,7 @@ class Job:
             self._ran_without_gradients(call, computation.batch, results)
 
     def differentiated(self, weights: Any, others: Any, loss: Any, gradients: Any) -> None:
-        """Is told of gradients taken without `jit`. The other arguments are the batch, if they agree."""
+        """Notes gradients taken without `jit`. The other arguments are the batch, if their lengths agree."""
         recorder = self.recorder
         if recorder.is_claimed or recorder.is_inference:
             return None
@@ -139,22 +141,21 @@ class Job:
             recorder.step.model.append((len(arrays[0]), 0, 0))
         results = [leaf for leaf in tree_leaves(gradients) if isinstance(leaf, jax.Array)]
         self.framework.marker = results[0] if results else None
-        if self._feeders is None:
+        if self._rollouts is None:
             self._begin_training(batch, others)
-        is_wanted = self._accumulation.wants_weights(stage, updates=False)
-        return self._accumulation.add(_arrays(tree_leaves(weights)) if is_wanted else ())
+        needs_weights = self._accumulation.wants_weights(stage, updates=False)
+        return self._accumulation.add(_arrays(tree_leaves(weights)) if needs_weights else ())
 
     def _ran_without_gradients(self, call: Call, batch: Batch, results: Any) -> None:
-        """A rollout is part of the step that follows it, and evaluation is a pause."""
+        """Notes a call without gradients. A rollout is part of the next step, and evaluation is a pause."""
         recorder, computation = self.recorder, call.computation
-        if self._feeders is None:
+        if self._rollouts is None:
             recorder.rollouts.add_call(batch.samples, (batch.samples, batch.length) if batch.length else None)
             with recorder.log.guarding("rollouts"):
-                self._feeding.add_call(computation, results)
+                self._rollout_results.add_call(computation, results)
         elif call.matrices & self._matrices:
-            is_rollout = computation.signature in self._feeders or any(
-                name in sys.modules for name in _REINFORCEMENT_LIBRARIES
-            )
+            has_environment = not sys.modules.keys().isdisjoint(_REINFORCEMENT_LIBRARIES)
+            is_rollout = computation.signature in self._rollouts or has_environment
             if pause := None if is_rollout else recorder.rollouts.pause_of(batch.samples):
                 recorder.step.pauses.add(pause)
             if pause != EVALUATION:
@@ -162,16 +163,16 @@ class Job:
                 recorder.step.add_call(computation.signature)
 
     def _begin_training(self, batch: Batch | None, arguments: Any) -> None:
-        self._feeders = set()
+        self._rollouts = set()
         if batch:
             with self.recorder.log.guarding("rollouts"):
-                self._feeders = self._feeding.feeders_of(batch, arguments)
+                self._rollouts = self._rollout_results.rollouts_of(batch, arguments)
 
     def _add_work(self, call: Call) -> None:
         if call.computation.unknown_flops:
             self.recorder.log.give_up("flops", call.computation.unknown_flops)
         else:
-            add_flops(self.recorder.step, call.flops)
+            self.recorder.step.add_flops(call.flops)
 
     def _step(self, call: Call, arguments: Any, results: Any) -> None:
         step, computation, batch = self.recorder.step, call.computation, call.computation.batch
@@ -182,10 +183,10 @@ class Job:
                 step.losses.append((self.framework.fetch_mean(marker), 1))
             # A large result that was kept until the next call would raise the job's peak of memory.
             if call.copies_marker or marker.size > _LARGEST_MARKER:
-                marker = self.framework.lasting(marker)
+                marker = self.framework.lasting_marker(marker)
             self.framework.marker = call.last_marker = marker
         elif call.reference:
-            self.framework.marker = self.framework.lasting(call.reference.within(arguments))
+            self.framework.marker = self.framework.lasting_marker(call.reference.within(arguments))
         if not self._leads(computation.stage):
             return step.add_call(computation.signature)
         self._matrices |= call.matrices
@@ -195,19 +196,17 @@ class Job:
                 step.model.append(call.tokens.size(arguments) if call.tokens else (batch.samples, 0, 0))
             except Exception as error:
                 self.recorder.log.failed("sizes", error)
-        if self._feeders is None:
+        if self._rollouts is None:
             self._begin_training(batch, arguments)
         weights = []
-        if (
-            self._accumulation.wants_weights(computation.stage, computation.updates)
-            and computation.steps == 1
-        ):
+        needs_weights = self._accumulation.wants_weights(computation.stage, computation.updates)
+        if needs_weights and computation.steps == 1:
             leaves = tree_leaves(call.without_static(arguments))
-            weights = _arrays([leaves[place] for place in computation.trained_places])
+            weights = _arrays([leaves[index] for index in computation.trained_indexes])
         return self._accumulation.add(weights, computation.steps)
 
     def _leads(self, stage: str) -> bool:
-        """Returns whether a call of this model ends a step. One leads that is called twice in one step."""
+        """Returns whether a call of this model ends a step. A follower that is called twice takes over."""
         if stage != self._leader and self._leader is not None and stage not in self._followers:
             self._followers.add(stage)
             return False
@@ -216,30 +215,14 @@ class Job:
         return True
 
 
-def _arrays(leaves: list[Any]) -> list[Any]:
-    return [leaf for leaf in leaves if isinstance(leaf, (jax.Array, np.ndarray))]
+class _Accumulation:
+    """A joiner of the calls that take gradients at the same weights, which are one step's micro-batches.
 
-
-def _is_key(array: Any) -> bool:
-    return "key" in str(array.dtype) or (array.shape == (2,) and array.dtype == "uint32")
-
-
-# MERGED accumulation:
-# Joining the calls that take gradients at the same weights, which are the micro-batches of one step.
-
-# A script that only times its gradients never updates. Past either of these, a job is taken for one.
-_PATIENCE_CALLS, _PATIENCE_S = 256, 30
-_MOST_MICRO_BATCHES = 4_096
-_SINGLES_UNTIL_TRUSTED = 3
-
-
-class Accumulation:
-    """Only the next call shows whether the weights have changed. Until then a call is held, with its moment.
-
+    Only the next call shows whether the weights have changed, so until then a call is held, with its moment.
     Nothing is held until the same weights have come twice, so a model's first call always ends a step.
     """
 
-    def __init__(self, recorder: Recorder, framework: Jax) -> None:
+    def __init__(self, recorder: Recorder, framework: JaxFramework) -> None:
         self._recorder, self._framework = recorder, framework
         self._held: list[tuple[OpenStep, Moment]] = []
         self._begin("")
@@ -248,7 +231,7 @@ class Accumulation:
         self._stage = stage
         self._weights: list[Any] = []
         self._calls = self._longest = self._singles = 0
-        """The calls at these weights, the most at any earlier ones, and the latest updates after only one."""
+        """Calls at these weights, the most calls at any earlier ones, and one-call updates in a row."""
 
     def wants_weights(self, stage: str, updates: bool) -> bool:
         """Returns whether `add` needs this call's weights. Finding them takes time, which most jobs save."""
@@ -259,7 +242,7 @@ class Accumulation:
         return not is_settled and (not updates or bool(self._weights))
 
     def add(self, weights: Sequence[Any], steps: int = 1) -> None:
-        """Takes the open step as a call that was given these arrays. Without any, the call is whole steps."""
+        """Takes the open step as one call, made at these weights. With none given, it is whole steps."""
         recorder, framework = self._recorder, self._framework
         if not weights:
             self.release()
@@ -276,7 +259,7 @@ class Accumulation:
         return None
 
     def release(self) -> None:
-        """Ends the held calls, where no update was seen after them. Unless they fit a step, each is one."""
+        """Ends the held calls that no update has followed: as one step if they fit one, else one each."""
         if self._held:
             held, self._held = self._held, []
             for calls in [held] if self._calls <= self._longest else [[call] for call in held]:
@@ -307,32 +290,17 @@ class Accumulation:
             whole.pauses |= step.pauses
             whole.losses += [(loss, factor / with_loss) for loss, factor in step.losses]
             if step.flops is not None:
-                add_flops(whole, step.flops)
+                whole.add_flops(step.flops)
         later, recorder.step, self._framework.ended = recorder.step, whole, calls[-1][1]
         recorder.end_step(self._framework, self._stage)
         recorder.step, self._framework.ended = later, None
 
 
-def add_flops(step: OpenStep, flops: dict[str, float]) -> None:
-    if step.flops is None:
-        step.flops = dict(flops)
-    else:
-        for precision, count in flops.items():
-            step.flops[precision] = step.flops.get(precision, 0) + count
+class _RolloutResults:
+    """The results of calls without gradients, kept to see which of them the first update learns from.
 
-
-# MERGED feeding:
-# Finding the calls without gradients whose results the first update learns from.
-
-_MOST_KEPT_VALUES, _LARGEST_READ = 200_000, 1_000_000
-_COMPARED_VALUES = 1_000
-_LEAST_SHARE = 0.25
-
-
-class Feeding:
-    """Results pass through NumPy and buffers on their way, so they are known again by their exact values.
-
-    Reading them waits for the device, and is only done up to the first update.
+    Results pass through NumPy and buffers on their way, so they are recognised by their exact values. Reading
+    them waits for the device, and is only done up to the first update.
     """
 
     def __init__(self) -> None:
@@ -340,28 +308,29 @@ class Feeding:
         self._kept = 0
 
     def add_call(self, computation: Computation, results: Any) -> None:
+        """Keeps the values that a call predicted, up to a limit."""
         if self._kept < _MOST_KEPT_VALUES:
             leaves = tree_leaves(results)
-            for values in _telling_values(leaves[place] for place in computation.predicted_places):
+            for values in _distinctive_values(leaves[index] for index in computation.predicted_indexes):
                 if len(values := values[: _MOST_KEPT_VALUES - self._kept]):
                     self._results[computation.signature].append(values)
                     self._kept += len(values)
 
-    def feeders_of(self, batch: Batch, arguments: Any) -> set[int]:
+    def rollouts_of(self, batch: Batch, arguments: Any) -> set[int]:
         """Returns the signatures of the computations that gave much of any one array of this batch."""
         results, self._results = self._results, defaultdict(list)
         leading = batch.shape[: batch.axis + 1]
         leaves = tree_leaves(arguments) if results else []
-        arrays = _telling_values(leaf for leaf in leaves if np.shape(leaf)[: len(leading)] == leading)
+        arrays = _distinctive_values(leaf for leaf in leaves if np.shape(leaf)[: len(leading)] == leading)
         given = [values[:_COMPARED_VALUES] for values in arrays]
         return {
             signature
             for signature, parts in results.items()
-            if any(np.isin(values, np.concatenate(parts)).mean() >= _LEAST_SHARE for values in given)
+            if any(np.isin(values, np.concatenate(parts)).mean() >= _LEAST_ROLLOUT_SHARE for values in given)
         }
 
 
-def _telling_values(arrays: Iterable[Any]) -> Iterable[Any]:
+def _distinctive_values(arrays: Iterable[Any]) -> Iterable[Any]:
     """Yields each array's values that chance would not repeat: those that need all the bits of a float32."""
     for array in arrays:
         is_gone = hasattr(array, "is_deleted") and (array.is_deleted() or not array.is_fully_addressable)
@@ -369,3 +338,11 @@ def _telling_values(arrays: Iterable[Any]) -> Iterable[Any]:
             values = np.array(array if array.size <= _LARGEST_READ else (), "float32").ravel()
             if len(values := values[values.view("uint32") & 0xFFF != 0]):
                 yield values
+
+
+def _arrays(leaves: list[Any]) -> list[Any]:
+    return [leaf for leaf in leaves if isinstance(leaf, (jax.Array, np.ndarray))]
+
+
+def _is_key(array: Any) -> bool:
+    return "key" in str(array.dtype) or (array.shape == (2,) and array.dtype == "uint32")

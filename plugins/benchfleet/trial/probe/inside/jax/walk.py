@@ -1,4 +1,8 @@
-"""One pass over a jaxpr."""
+"""One pass over a jaxpr, which finds its products and follows its axes, losses and gradients.
+
+Every axis of the computation's inputs has a label, which is one bit. An array's `Axes` give, for each of its
+axes, the labels of the inputs' axes that it runs along.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,19 @@ from math import prod
 from operator import mul, or_
 from typing import Any, NamedTuple, Sequence  # noqa: UP035 (Python 3.8 can't subscript that of collections.abc.)
 
-# MERGED walk:
-# One pass over a jaxpr, which finds its products and follows its axes, losses and gradients.
+from ..framework import precision_name
+from ..log import no_formula_for
 
 _COPIES = frozenset(
     {"convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy", "stop_gradient", "pvary"}
 )
 _SUMS = frozenset({"reduce_sum", "psum", "psum2", "psum_invariant"})
+Axes = Sequence[int]
+_OPAQUE = re.compile(
+    r"pallas|hi_primitive|ffi_call|custom_call|custom_partitioning|triton|cudnn|scaled_|^te_|^rnn_|bcoo_dot|bcsr_dot"
+)
+"""Matches the primitives that may multiply matrices, and have no formula."""
+_ALGORITHMS = {"BF16": "bf16", "F16": "fp16", "TF32": "tf32", "F32": "fp32", "F64": "fp64", "ANY": "fp8"}
 
 
 class Value(NamedTuple):
@@ -31,13 +41,15 @@ class Value(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """A scan that takes a whole batch in each of its turns."""
+
     length: int
     scanned: int
     """The labels of the axes that it runs along."""
 
 
 class Scope(NamedTuple):
-    """Where an equation is."""
+    """The loops and transformations that an equation is within."""
 
     times: int = 1
     """How often it runs, over all devices. It is 0 where that depends on the data."""
@@ -50,20 +62,27 @@ class Scope(NamedTuple):
 
 
 class Product(NamedTuple):
+    """A matrix product, convolution or attention that a jaxpr runs."""
+
     equation: Any
     flops: int
     scope: Scope
     kept: Axes
+    """The axes of its result."""
     contracted: int
+    """The labels of the axes that it sums over."""
     follows_gradients: bool
-    """It may be the optimiser's work."""
+    """It comes after the gradients, and so may be the optimiser's work."""
 
     @property
     def is_forward(self) -> bool:
+        """Whether it is part of the model's forward pass."""
         return not (self.scope.is_backward or self.follows_gradients)
 
 
 class Walk:
+    """What one pass over a jaxpr finds: its products, its embeddings, and what is known of its outputs."""
+
     def __init__(self, jaxpr: Any) -> None:
         self.products: list[Product] = []
         self.lookups: list[tuple[Axes, tuple[int, ...]]] = []
@@ -75,22 +94,22 @@ class Walk:
         self.updates = 1
         """How many times it updates its weights, as far as its scans show."""
         self.has_gradients = False
-        self.unknown: str | None = None
-        """Why its FLOPs can't be known."""
+        self.unknown_flops: str | None = None
+        """Why its FLOPs can't be known, or None if they can."""
         self._labels = self._scalars = self._backward_equations = 0
         self.inputs = [Value(self._new_axes(variable), _is_float(variable)) for variable in jaxpr.invars]
         self.outputs = self._run(jaxpr, self.inputs, Scope())
 
     def _new_axes(self, variable: Any) -> Axes:
         first, self._labels = self._labels, self._labels + len(shape_of(variable))
-        return [1 << place for place in range(first, self._labels)]
+        return [1 << index for index in range(first, self._labels)]
 
     def _run(self, jaxpr: Any, inputs: Sequence[Value], outer: Scope) -> list[Value]:
         # A literal can't be hashed, so variables are found by their identity.
         values = dict(zip(map(id, jaxpr.invars), inputs))
 
         def read(variable: Any) -> Value:
-            return values.get(id(variable)) or _blank(variable)
+            return values.get(id(variable)) or _unknown_value(variable)
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, list(map(read, equation.invars)), _scope_of(equation, outer))
@@ -101,21 +120,18 @@ class Walk:
         name = equation.primitive.name
         self.has_gradients |= scope.is_backward
         self._backward_equations += scope.is_backward
-        if OPAQUE.search(name):
-            self.unknown = f"The step runs {name}, whose FLOPs are not known."
+        if _OPAQUE.search(name):
+            self.unknown_flops = no_formula_for(name)
         elif name == "scan":
             return self._scan(equation, operands, scope)
-        elif (bodies := list(_bodies(equation))) and (
-            results := self._call(equation, bodies, operands, scope)
-        ):
+        elif results := self._call(equation, operands, scope):
             return results
         results = [self._result(equation, operands, variable, scope) for variable in equation.outvars]
         axes = [operand.axes for operand in operands]
-        if (flops := flops_of(equation)) is not None and not scope.is_recomputed:
+        if (flops := _flops_of(equation)) is not None and not scope.is_recomputed:
             is_late = self.has_gradients and not scope.is_differentiated
-            self.products.append(
-                Product(equation, flops, scope, results[0].axes, contracted_by(equation, axes), is_late)
-            )
+            contracted = _contracted_by(equation, axes)
+            self.products.append(Product(equation, flops, scope, results[0].axes, contracted, is_late))
         elif name == "gather" and _is_float(equation.invars[0]) and not scope.is_backward:
             self.lookups.append((axes[1], shape_of(equation.invars[1])))
             self.looks_up_in_turns |= scope.is_in_loop
@@ -135,17 +151,19 @@ class Walk:
             loss = -loss
         elif name not in _COPIES:
             loss = 0
-        axes = axes_after(equation, [operand.axes for operand in operands], shape)
+        axes = _axes_after(equation, [operand.axes for operand in operands], shape)
         return Value(
-            axes if len(axes) == len(shape) else _blank(variable).axes,
+            axes if len(axes) == len(shape) else _unknown_value(variable).axes,
             scalars | abs(loss),
             loss,
             scope.is_backward or any(operand.is_from_gradient for operand in operands),
         )
 
-    def _call(self, equation: Any, bodies: list[Any], operands: list[Value], scope: Scope) -> list[Value]:
+    def _call(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
         """Walks the jaxprs within an equation. Returns its results, if one of those gives them."""
         name, params = equation.primitive.name, equation.params
+        if not (bodies := list(_bodies(equation))):
+            return []
         if name == "shard_map":
             manual = params.get("newly_manual_axes") or params.get("manual_axes") or params["mesh"].shape
             scope = scope._replace(times=scope.times * prod(params["mesh"].shape[axis] for axis in manual))
@@ -153,7 +171,7 @@ class Walk:
                 lengths = zip(operand.axes, shape_of(outer), shape_of(inner))
                 self.mapped |= union(labels for labels, whole, part in lengths if whole > part == 1)
         elif name == "while":
-            scope, bodies = scope._replace(times=0, is_in_loop=True), [_open(params["body_jaxpr"])]
+            scope, bodies = scope._replace(times=0, is_in_loop=True), [_bare_jaxpr(params["body_jaxpr"])]
         results: list[Value] = []
         first, costs = len(self.products), set()
         for body in bodies:
@@ -165,25 +183,23 @@ class Walk:
             outputs = self._run(body, given if fits else (), scope)
             costs.add(sum(product.flops * product.scope.times for product in self.products[first:]))
             if fits and _ranks(body.outvars) == _ranks(equation.outvars):
-                results = [
-                    max(both, key=lambda value: value.is_from_gradient)
-                    for both in zip(outputs, results or outputs)
-                ]
+                pairs = zip(outputs, results or outputs)
+                results = [max(pair, key=lambda value: value.is_from_gradient) for pair in pairs]
         if name == "cond" and len(costs) > 1:
-            self.unknown = "The step has branches that differ in their FLOPs."
+            self.unknown_flops = "The step has branches that differ in their FLOPs."
         return results
 
     def _scan(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
-        """Versions of JAX differ in how they name the carried operands, so those are told by their ranks."""
-        body, length = _open(equation.params["jaxpr"]), equation.params["length"]
+        """Walks a scan, and returns its results. Carries are told by rank, as JAX's names for them vary."""
+        body, length = _bare_jaxpr(equation.params["jaxpr"]), equation.params["length"]
         carries = sum(a == b for a, b in zip(_ranks(body.outvars), _ranks(equation.outvars)))
         whole = sum(a == b for a, b in zip(_ranks(body.invars), _ranks(equation.invars)))
         inputs = operands[:whole] + [value._replace(axes=value.axes[1:]) for value in operands[whole:]]
-        own_labels = []
-        for place in range(whole - carries, whole):
-            own = self._new_axes(body.invars[place])
-            inputs[place] = inputs[place]._replace(axes=[a | b for a, b in zip(inputs[place].axes, own)])
-            own_labels.append(union(own))
+        carried_labels = []
+        for index in range(whole - carries, whole):
+            fresh = self._new_axes(body.invars[index])
+            inputs[index] = inputs[index]._replace(axes=[a | b for a, b in zip(inputs[index].axes, fresh)])
+            carried_labels.append(union(fresh))
         first, backward_before, outer_updates = len(self.products), self._backward_equations, self.updates
         self.updates = 1
         outputs = self._run(body, inputs, scope._replace(times=scope.times * length, is_in_loop=True))
@@ -197,21 +213,20 @@ class Walk:
         # A scan that only accumulates gradients carries them, but never multiplies a batch by them.
         multiplied = union(product.contracted for product in self.products[first:] if product.is_forward)
         updates = trains and any(
-            own & multiplied and out.is_from_gradient for own, out in zip(own_labels, outputs)
+            labels & multiplied and out.is_from_gradient for labels, out in zip(carried_labels, outputs)
         )
         self.updates = max(outer_updates, self.updates * length if updates else 1)
         return outputs[:carries] + [value._replace(axes=(0, *value.axes)) for value in outputs[carries:]]
 
 
 def _scope_of(equation: Any, outer: Scope) -> Scope:
-    """JAX names each equation after the transformations that made it."""
+    """Returns an equation's scope. JAX names each equation after the transformations that made it."""
     for part in equation.source_info.name_stack.stack:
         if part.name == "rematted_computation":
             outer = outer._replace(is_recomputed=True)
         elif part.name in ("jvp", "transpose") and type(part).__name__ == "Transform":
-            outer = outer._replace(
-                is_differentiated=True, is_backward=outer.is_backward or part.name != "jvp"
-            )
+            is_backward = outer.is_backward or part.name != "jvp"
+            outer = outer._replace(is_differentiated=True, is_backward=is_backward)
     return outer
 
 
@@ -219,10 +234,10 @@ def _bodies(equation: Any) -> Iterator[Any]:
     for param in equation.params.values():
         for value in param if isinstance(param, (tuple, list)) else [param]:
             if hasattr(value, "eqns"):
-                yield _open(value)
+                yield _bare_jaxpr(value)
 
 
-def _open(jaxpr: Any) -> Any:
+def _bare_jaxpr(jaxpr: Any) -> Any:
     return jaxpr if hasattr(jaxpr, "invars") else jaxpr.jaxpr
 
 
@@ -230,7 +245,7 @@ def _ranks(variables: Sequence[Any]) -> list[int]:
     return [len(shape_of(variable)) for variable in variables]
 
 
-def _blank(variable: Any) -> Value:
+def _unknown_value(variable: Any) -> Value:
     return Value([0] * len(shape_of(variable)))
 
 
@@ -238,34 +253,24 @@ def _is_float(variable: Any) -> bool:
     return "float" in getattr(getattr(variable.aval, "dtype", None), "name", "")
 
 
-# MERGED axes:
-# Where the axes of an operation's operands are in its result.
-#
-# Every axis of a computation's inputs has a label, which is one bit. An array's axes are a tuple with, for
-# each, the labels of the inputs' axes that it runs along.
-
-Axes = Sequence[int]
-
-
 def union(labels: Iterable[int]) -> int:
+    """Returns all these labels as one set of bits."""
     return reduce(or_, labels, 0)
 
 
 def shape_of(variable: Any) -> tuple[int, ...]:
+    """Returns the shape of a jaxpr's variable, which is empty if it is no array."""
     return tuple(getattr(variable.aval, "shape", ()))
 
 
-def axes_after(equation: Any, operands: Sequence[Axes], shape: Sequence[int]) -> Axes:
+def _axes_after(equation: Any, operands: Sequence[Axes], shape: Sequence[int]) -> Axes:
     """Returns the axes of an equation's result, which has this shape."""
     name, params, first = equation.primitive.name, equation.params, operands[0] if operands else ()
     if name == "dot_general":
         (left, right), (left_batch, right_batch) = params["dimension_numbers"]
         shared = [first[a] | operands[1][b] for a, b in zip(left_batch, right_batch)]
-        return (
-            *shared,
-            *_without(first, (*left, *left_batch)),
-            *_without(operands[1], (*right, *right_batch)),
-        )
+        rows, columns = _without(first, (*left, *left_batch)), _without(operands[1], (*right, *right_batch))
+        return (*shared, *rows, *columns)
     if name == "conv_general_dilated":
         inputs, _, outputs = params["dimension_numbers"]
         return _placed({outputs[0]: first[inputs[0]]}, shape)
@@ -278,10 +283,10 @@ def axes_after(equation: Any, operands: Sequence[Axes], shape: Sequence[int]) ->
         return _reshaped(first, shape_of(equation.invars[0]), shape)
     if name == "gather":
         return _gathered(equation, first, operands[1], shape)
-    if name == "squeeze" or (
-        name.startswith(("reduce", "arg")) and "axes" in params and len(shape) < len(first)
-    ):
-        return _without(first, params["dimensions" if name == "squeeze" else "axes"])
+    if name == "squeeze":
+        return _without(first, params["dimensions"])
+    if name.startswith(("reduce", "arg")) and "axes" in params and len(shape) < len(first):
+        return _without(first, params["axes"])
     if name == "unstack":
         return _without(first, [params["axis"]])
     if name == "stack":
@@ -295,7 +300,7 @@ def axes_after(equation: Any, operands: Sequence[Axes], shape: Sequence[int]) ->
     return axes
 
 
-def contracted_by(equation: Any, operands: Sequence[Axes]) -> int:
+def _contracted_by(equation: Any, operands: Sequence[Axes]) -> int:
     """Returns the labels of the axes that a product sums over."""
     name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
     if name == "dot_general":
@@ -314,7 +319,7 @@ def _placed(by_axis: dict[int, int], shape: Sequence[int]) -> Axes:
 
 
 def _reshaped(axes: Axes, before: Sequence[int], after: Sequence[int]) -> Axes:
-    """An axis gets the labels of those that it was merged from, or split from."""
+    """Returns the axes after a reshape. Each has the labels of those that it was merged or split from."""
     old, new = ([1, *accumulate(shape, mul)] for shape in (before, after))
     result = [
         union(labels for labels, a, b in zip(axes, old, old[1:]) if max(a, start) < min(b, end))
@@ -326,7 +331,7 @@ def _reshaped(axes: Axes, before: Sequence[int], after: Sequence[int]) -> Axes:
 
 
 def _gathered(equation: Any, table: Axes, indices: Axes, shape: Sequence[int]) -> Axes:
-    """The result has the axes of the indices, and those of the table that are taken whole."""
+    """Returns the axes after a gather: those of the indices, and those of the table that are taken whole."""
     numbers, lengths = equation.params["dimension_numbers"], shape_of(equation.invars[0])
     whole = [labels * (a == b) for labels, a, b in zip(table, lengths, equation.params["slice_sizes"])]
     dropped = (*numbers.collapsed_slice_dims, *getattr(numbers, "operand_batching_dims", ()))
@@ -334,30 +339,18 @@ def _gathered(equation: Any, table: Axes, indices: Axes, shape: Sequence[int]) -
     return _placed({**dict(picked), **dict(zip(numbers.offset_dims, _without(whole, dropped)))}, shape)
 
 
-# MERGED flops:
-# The FLOPs of JAX's primitives: matrix products, convolutions and cuDNN's attention.
-
-OPAQUE = re.compile(
-    r"pallas|hi_primitive|ffi_call|custom_call|custom_partitioning|triton|cudnn|scaled_|^te_|^rnn_|bcoo_dot|bcsr_dot"
-)
-"""Matches the primitives that may multiply matrices, and have no formula."""
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
-_PRECISIONS.update(float8="fp8", float4="fp4")
-_ALGORITHMS = {"BF16": "bf16", "F16": "fp16", "TF32": "tf32", "F32": "fp32", "F64": "fp64", "ANY": "fp8"}
-
-
-def flops_of(equation: Any) -> int | None:
+def _flops_of(equation: Any) -> int | None:
     """Returns the FLOPs of an equation that is a product, and None for any other."""
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         (_, contracted), (_, batched) = params["dimension_numbers"]
-        return _product(equation, (*contracted, *batched))
+        return _product_flops(equation, (*contracted, *batched))
     if name == "ragged_dot_general":  # Each row meets only its own group.
         numbers = params["ragged_dot_dimension_numbers"]
         (_, contracted), (_, batched) = numbers.dot_dimension_numbers
-        return _product(equation, (*contracted, *batched, *numbers.rhs_group_dimensions))
+        return _product_flops(equation, (*contracted, *batched, *numbers.rhs_group_dimensions))
     if name == "conv_general_dilated":
-        return _convolution(equation)
+        return _convolution_flops(equation)
     if name.startswith("dot_product_attention"):
         query, key = (variable.aval for variable in equation.invars[:2])
         has_heads_first = getattr(params["layout"], "value", params["layout"])
@@ -372,22 +365,17 @@ def precision_of(equation: Any, has_tf32: bool) -> str:
     if algorithm := _ALGORITHMS.get(asked.partition("_")[0]):
         return algorithm
     widest = max((variable.aval.dtype for variable in equation.invars[:2]), key=lambda dtype: dtype.itemsize)
-    if (dtype := str(widest).partition("_")[0]) == "float32" and has_tf32 and asked != "HIGHEST":
-        return "tf32"
-    return _PRECISIONS.get(dtype, dtype)
+    precision = precision_name(widest)
+    return "tf32" if precision == "fp32" and has_tf32 and asked != "HIGHEST" else precision
 
 
-def _product(equation: Any, shared_axes: tuple[int, ...]) -> int:
+def _product_flops(equation: Any, shared_axes: tuple[int, ...]) -> int:
     left, right = (variable.aval for variable in equation.invars[:2])
     return int(2 * left.size * prod(n for axis, n in enumerate(right.shape) if axis not in shared_axes))
 
 
-def _convolution(equation: Any) -> int:
-    """One that enlarges its input, as a gradient's does, isn't charged for the zeros that it pads with."""
-    inputs, kernel, outputs = (
-        [variable.aval.shape[axis] for axis in order]
-        for variable, order in zip(
-            (*equation.invars, *equation.outvars), equation.params["dimension_numbers"]
-        )
-    )
+def _convolution_flops(equation: Any) -> int:
+    """Returns a convolution's FLOPs, without the zeros that pad an enlarged input, as in a gradient."""
+    orders = zip((*equation.invars, *equation.outvars), equation.params["dimension_numbers"])
+    inputs, kernel, outputs = ([variable.aval.shape[axis] for axis in order] for variable, order in orders)
     return int(2 * prod(outputs[:2]) * min(prod(inputs[2:]), prod(outputs[2:])) * prod(kernel[1:]))

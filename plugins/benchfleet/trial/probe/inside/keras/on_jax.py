@@ -16,6 +16,8 @@ from .source import Backend, Work
 
 
 class OnJax(Backend):
+    """Keras's backend on JAX."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._jax = jobs[0].framework
         super().__init__(recorder, self._jax)
@@ -40,15 +42,14 @@ class OnJax(Backend):
     def fetch(self, array: Any) -> Callable[[], Any] | None:
         if isinstance(array, Rows):
             return array.fetch(self._jax)
-        return (
-            self._jax.fetch(array) if getattr(array, "is_fully_addressable", True) or not array.ndim else None
-        )
+        is_readable = getattr(array, "is_fully_addressable", True) or not array.ndim
+        return self._jax.fetch(array) if is_readable else None
 
     def is_traced(self, array: Any) -> bool:
         return not trace_state_clean()
 
     def _mark(self, outputs: Any) -> None:
-        """Keras donates its state, and never its logs or its predictions."""
+        """Times the step by one of these outputs. Keras donates its state, but never logs or predictions."""
         with self.recorder.log.guarding("steps"):
             arrays = (leaf for leaf in jax.tree_util.tree_leaves(outputs) if isinstance(leaf, jax.Array))
             self._jax.marker = next(arrays, None)
@@ -67,6 +68,3 @@ class OnJax(Backend):
 
 def _unstacked(array: Any) -> Rows:
     return Rows(array, (array.shape[0] * array.shape[1], *array.shape[2:]))
-
-
-backend = OnJax

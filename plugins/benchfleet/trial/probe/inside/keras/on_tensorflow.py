@@ -1,4 +1,4 @@
-"""Keras on TensorFlow."""
+"""Keras on TensorFlow. Steps are timed on the host, and their FLOPs are read from the traced graph."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..framework import Framework
-from ..log import Unknowable
+from ..framework import Framework, precision_name
+from ..log import Unknowable, no_formula_for
 from ..recorder import Recorder
 from .source import Backend, Work
 
-# MERGED on_tensorflow:
-# Keras on TensorFlow. Steps are timed on the host, and their FLOPs are read from the traced graph.
-
 _EXACT_IN_FLOAT32 = 2**24
+_OPAQUE = re.compile(r"RNN|LSTM|GRU|MatMul|Conv[23]?D|XlaCallModule|XlaDot|XlaConv")
+_CONVOLUTIONS = re.compile(r"(Conv[23]D|DepthwiseConv2dNative)(Backprop(Input|Filter)(V2)?)?")
+_BODIES = ("f", "body", "then_branch", "else_branch")
 
 
-class TensorFlow(Framework):
+class _TensorFlowFramework(Framework):
+    """The recorder's adapter for TensorFlow."""
+
     def gpu_allocated_bytes(self) -> tuple[int, int] | None:
         if not tf.config.list_logical_devices("GPU"):
             return None
@@ -38,13 +40,13 @@ class TensorFlow(Framework):
 
 
 class OnTensorFlow(Backend):
-    """Keras's function takes its batch from an iterator, so the batch is seen one level further in."""
+    """Keras's backend on TensorFlow. Its functions take an iterator, so a batch is seen further in."""
 
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder, TensorFlow())
+        super().__init__(recorder, _TensorFlowFramework())
         self._work: Work | None = None
         self._flops: dict[Any, dict[str, float]] = {}
-        """For each sample, by the graph's function and the shape of a sample."""
+        """The FLOPs of one sample, by the graph's function and the shape of a sample."""
         trainer = sys.modules["keras.src.backend.tensorflow.trainer"]
         owner = getattr(trainer, "Trainer", None) or trainer.TensorFlowTrainer
         if convert := getattr(owner, "_autoconvert_optionals", None):
@@ -93,7 +95,7 @@ class OnTensorFlow(Backend):
         return results
 
     def _add_flops(self, function: Any, batches: list[Any], is_new: bool) -> None:
-        """For a second size of batch Keras traces with the size unknown, so FLOPs are kept per sample."""
+        """Adds a call's FLOPs. They are kept per sample, since a retraced graph has no batch size."""
         step = self.recorder.step
         # A step has FLOPs only if those of each of its micro-batches are known.
         earlier, step.flops = step.flops if step.calls else {}, None
@@ -104,25 +106,20 @@ class OnTensorFlow(Backend):
         if not all(len(shape) and shape[0] for shape in shapes):
             return
         key, samples = (id(function), *shapes[0][1:]), sum(shape[0] for shape in shapes)
-        if is_new and (
-            flops := flops_of_graph(function._list_all_concrete_functions()[-1].graph, _uses_tf32())
-        ):
+        graph = function._list_all_concrete_functions()[-1].graph if is_new else None
+        if is_new and (flops := _graph_flops(graph, _uses_tf32())):
             self._flops[key] = {precision: count / samples for precision, count in flops.items()}
-        if (each := self._flops.get(key)) and earlier is not None:
-            step.flops = {
-                name: earlier.get(name, 0) + each.get(name, 0) * samples for name in {*earlier, *each}
-            }
+        if (per_sample := self._flops.get(key)) and earlier is not None:
+            step.flops = earlier
+            step.add_flops({precision: count * samples for precision, count in per_sample.items()})
 
     def _run_in_graph(self, model: Any, function: Any, args: tuple[Any, ...], work: Work) -> Any:
-        """The batches of one execution never reach Python, so they are counted by Keras's own counters."""
-        self.recorder.log.give_up(
-            "flops", "With `steps_per_execution`, TensorFlow's graph has no fixed shapes."
-        )
+        """Runs several steps in one graph. Their batches never reach Python, so it reads Keras's counters."""
+        reason = "With `steps_per_execution`, TensorFlow's graph has no fixed shapes."
+        self.recorder.log.give_up("flops", reason)
         before = self._counters(model)
         results = function(*args)
-        steps, work.samples = (
-            max(0, after - earlier) for earlier, after in zip(before, self._counters(model))
-        )
+        steps, work.samples = (max(0, new - old) for old, new in zip(before, self._counters(model)))
         work.steps = steps or model.steps_per_execution
         return results
 
@@ -138,32 +135,17 @@ class OnTensorFlow(Backend):
 
 def _uses_tf32() -> bool:
     gpus = tf.config.list_physical_devices("GPU")
-    capability = (
-        tf.config.experimental.get_device_details(gpus[0]).get("compute_capability") if gpus else None
-    )
-    return bool(
-        capability and capability[0] >= 8 and tf.config.experimental.tensor_float_32_execution_enabled()
-    )
+    details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
+    major = (details.get("compute_capability") or (0,))[0]
+    return bool(major >= 8 and tf.config.experimental.tensor_float_32_execution_enabled())
 
 
-backend = OnTensorFlow
-
-
-# MERGED graph_flops:
-# The FLOPs of a TensorFlow graph: matrix products and convolutions.
-
-_OPAQUE = re.compile(r"RNN|LSTM|GRU|MatMul|Conv[23]?D|XlaCallModule|XlaDot|XlaConv")
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
-_CONVOLUTIONS = re.compile(r"(Conv[23]D|DepthwiseConv2dNative)(Backprop(Input|Filter)(V2)?)?")
-_BODIES = ("f", "body", "then_branch", "else_branch")
-
-
-def flops_of_graph(graph: Any, uses_tf32: bool) -> Counter[str] | None:
-    """Returns them by precision, or None if its shapes aren't fixed. Raises Unknowable."""
+def _graph_flops(graph: Any, uses_tf32: bool) -> Counter[str] | None:
+    """Returns a graph's FLOPs by precision, or None if its shapes aren't fixed. Raises Unknowable."""
     flops: Counter[str] = Counter()
-    for operation in _needed(graph):
+    for operation in _needed_operations(graph):
         for name in (name for name in _BODIES if name in operation.node_def.attr):
-            inner = flops_of_graph(graph._get_function(operation.get_attr(name).name).graph, uses_tf32)
+            inner = _graph_flops(graph._get_function(operation.get_attr(name).name).graph, uses_tf32)
             if name != "f" and (inner is None or inner):
                 raise Unknowable("The step multiplies within a loop or a branch of its graph.")
             if inner is None:
@@ -174,12 +156,12 @@ def flops_of_graph(graph: Any, uses_tf32: bool) -> Counter[str] | None:
         except (TypeError, ValueError):  # A length is None, or the rank is unknown.
             return None
         if count:
-            precision = _PRECISIONS.get(dtype := operation.outputs[0].dtype.name, dtype)
+            precision = precision_name(operation.outputs[0].dtype.name)
             flops["tf32" if uses_tf32 and precision == "fp32" else precision] += count
     return flops
 
 
-def _needed(graph: Any) -> set[Any]:
+def _needed_operations(graph: Any) -> set[Any]:
     """Returns the operations that run. A graph also has gradients that nothing uses, such as its input's."""
     needed, waiting = set(), [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
     while waiting:
@@ -193,26 +175,22 @@ def _flops_of(operation: Any) -> int:
     kind, convolution = operation.type, _CONVOLUTIONS.fullmatch(operation.type)
     if not (convolution or kind == "Einsum" or re.fullmatch(r"(Batch)?MatMul(V\d)?", kind)):
         if _OPAQUE.search(kind):
-            raise Unknowable(f"The step runs {kind}, whose FLOPs are not known.")
+            raise Unknowable(no_formula_for(kind))
         return 0
-    inputs, output = (
-        [tensor.shape.as_list() for tensor in operation.inputs],
-        operation.outputs[0].shape.as_list(),
-    )
+    inputs = [tensor.shape.as_list() for tensor in operation.inputs]
+    output = operation.outputs[0].shape.as_list()
     if convolution:
         # The forward pass's result, or its gradient, has a sum over the kernel in each element.
-        kernel, result = (
-            output if convolution[3] == "Filter" else inputs[1],
-            inputs[2] if convolution[2] else output,
-        )
+        kernel = output if convolution[3] == "Filter" else inputs[1]
+        result = inputs[2] if convolution[2] else output
         return int(2 * prod(result) * prod(kernel[:2] if kind.startswith("Depthwise") else kernel[:-1]))
     if kind == "Einsum":
-        return _einsum(operation.get_attr("equation").decode(), inputs, output)
+        return _einsum_flops(operation.get_attr("equation").decode(), inputs, output)
     is_transposed = operation.get_attr("transpose_a" if kind == "MatMul" else "adj_x")
     return int(2 * prod(output) * inputs[0][-2 if is_transposed else -1])
 
 
-def _einsum(equation: str, inputs: list[list[int]], output: list[int]) -> int:
+def _einsum_flops(equation: str, inputs: list[list[int]], output: list[int]) -> int:
     given, _, result = equation.partition("->")
     if len(inputs) < 2:
         return 0

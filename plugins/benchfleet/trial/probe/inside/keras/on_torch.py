@@ -9,15 +9,17 @@ import keras
 import torch
 
 from ..pytorch.flops import FlopCounter
-from ..pytorch.framework import Torch
+from ..pytorch.framework import TorchFramework
 from ..pytorch.hooks import is_traced
 from ..recorder import Recorder
 from .source import Backend, Work
 
 
 class OnTorch(Backend):
+    """Keras's backend on PyTorch."""
+
     def __init__(self, recorder: Recorder) -> None:
-        self._torch = Torch()
+        self._torch = TorchFramework()
         super().__init__(recorder, self._torch)
         self._counter = FlopCounter(recorder, self._is_models_work)
 
@@ -58,10 +60,6 @@ class OnTorch(Backend):
         return bool(is_traced() or torch._C._get_tracing_state() or getattr(array, "is_meta", False))
 
     def _is_models_work(self) -> bool:
-        """In training, other products without gradients belong to the optimiser."""
-        return (
-            self.recorder.is_inference or torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
-        )
-
-
-backend = OnTorch
+        """Returns whether an operator that runs now is the model's, and not the optimiser's."""
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        return self.recorder.is_inference or torch.is_grad_enabled() or is_in_backward

@@ -1,1 +1,1 @@
-"""The source of PyTorch's steps: `source` joins its parts."""
+"""The source of a PyTorch job's steps. `source` starts its parts."""

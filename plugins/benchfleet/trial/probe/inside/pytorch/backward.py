@@ -1,4 +1,4 @@
-"""What the probe reads at a backward pass."""
+"""What the probe reads at a backward pass: the loss, and whether the job has updated its weights by hand."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from torch import nn
 from .hooks import Handling
 from .models import Job
 
-# MERGED losses:
-# A step's loss: the sum of what it gave to `backward`, without the scale that fp16 needs.
-
 _MOST_LOSSES = 1_000
 _DEEPEST_SCALE, _LEAST_FIRST_SCALE = 3, 128
 _SCALING_LIBRARIES = ("deepspeed.runtime.engine", "megatron.core", "apex.amp")
 _SCALING_NODES = ("MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "ToCopyBackward0")
+_COMPARED_VALUES = 1024
+_PASSES_PER_SEARCH = 8
 
 
-class Losses:
-    """Every library scales a loss by multiplying it, last of all, by a large power of two.
+class LossReader:
+    """A reader of the losses that a job gives to `backward`, without the scale that fp16 needs.
 
-    So in a job that has such a library, the scale is read from the loss's graph. Once one has been seen, it
-    may shrink to any power of two.
+    Every library scales a loss by multiplying it, last of all, by a large power of two. So in a job that has
+    such a library, the scale is read from the loss's graph. Once one has been seen, it may shrink to any
+    power of two.
     """
 
     def __init__(self, job: Job) -> None:
@@ -37,11 +37,12 @@ class Losses:
         self._has_scaler = self._is_scaled = False
 
     def scaler_is_made(self, scaler: Any, *_: Any, **__: Any) -> Handling:
+        """Handles `GradScaler.__init__`, and notes whether the scaler is enabled."""
         yield
         self._has_scaler |= bool(scaler._enabled)
 
     def add(self, loss: torch.Tensor) -> None:
-        """Is called before the backward pass, which frees what the graph has saved."""
+        """Adds a loss to the open step. It must come before the backward pass, which frees the graph."""
         if loss.numel() != 1:  # A pipeline's earlier stages are given gradients, and have no loss.
             return
         may_be_scaled = self._has_scaler or not sys.modules.keys().isdisjoint(_SCALING_LIBRARIES)
@@ -68,15 +69,15 @@ class Losses:
     def _add(self, loss: torch.Tensor, multiplier: Any) -> None:
         losses, fetch = self._job.recorder.step.losses, self._job.framework.fetch
         if len(losses) >= _MOST_LOSSES:
-            return None
+            return
         try:
             value, scale = fetch(loss), None if multiplier is None else fetch(multiplier)
         except Exception as error:
-            return self._job.log.failed("loss", error)
+            self._job.log.failed("loss", error)
+            return
         if value:
             unscaled = functools.partial(self._unscaled, value, scale) if scale else value
             losses.append((unscaled, self._job.loss_factor))
-        return None
 
     def _unscaled(self, value: Any, multiplier: Any) -> float:
         scale = float(multiplier())
@@ -86,23 +87,16 @@ class Losses:
 
 
 def _number_if_on_cpu(factor: Any) -> Any:
-    """A Python number that PyTorch has wrapped in a tensor can't be passed through the FLOPs' counter."""
+    """Returns a CPU tensor as a number. One that wraps a Python number can't pass the FLOP counter."""
     with torch._C._DisableTorchDispatch():
         return factor.item() if isinstance(factor, torch.Tensor) and factor.is_cpu else factor
 
 
-# MERGED by_hand:
-# Noticing that a job with no optimiser has updated its weights, by watching one of them.
-
-_COMPARED_VALUES = 1024
-_PASSES_PER_SEARCH = 8
-
-
 class UpdatesByHand:
-    """An update shows as a new version of the weight, or as a gradient that has been cleared.
+    """A detector of updates in a job that has no optimiser, which watches one of its weights.
 
-    Writing through `.data` leaves neither sign. Only while the job has shown none are values compared, since
-    that waits for the device.
+    An update shows as a new version of the weight, or as a cleared gradient. Writing through `.data` leaves
+    neither sign. Values are compared only while the job has shown none, since that waits for the device.
     """
 
     def __init__(self) -> None:
@@ -125,11 +119,12 @@ class UpdatesByHand:
         self._passes_without_update = 0 if has_updated else self._passes_without_update + 1
         # The job may have gone on to another model.
         is_stale = self._passes_without_update % _PASSES_PER_SEARCH == _PASSES_PER_SEARCH - 1
-        if loss is not None and (weight is None or is_stale) and (found := _a_weight_of(loss)) is not None:
-            self._weight, self.stage = weakref.ref(found), f"by hand, {tuple(found.shape)}"
+        if loss is not None and (weight is None or is_stale) and (nearest := _a_weight_of(loss)) is not None:
+            self._weight, self.stage = weakref.ref(nearest), f"by hand, {tuple(nearest.shape)}"
         return has_updated
 
     def after_backward(self) -> None:
+        """Remembers the state of the weight, for the next call of `has_updated` to compare with."""
         if (weight := self._weight and self._weight()) is not None:
             self._version, self._had_gradient = weight._version, weight.grad is not None
             is_plain = type(weight) in (nn.Parameter, torch.Tensor) and weight.untyped_storage().size() > 0
@@ -138,7 +133,7 @@ class UpdatesByHand:
 
 
 def _some_values(weight: torch.Tensor) -> torch.Tensor:
-    """Returns them as bits, so that a NaN equals itself."""
+    """Returns evenly spaced values of a weight as bytes, so that a NaN equals itself."""
     count = min(weight.numel(), _COMPARED_VALUES)
     return weight.detach().as_strided([count, 1], [weight.numel() // count, 1]).view(torch.uint8)
 

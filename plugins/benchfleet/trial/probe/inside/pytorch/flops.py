@@ -1,4 +1,4 @@
-"""Counting a step's FLOPs at PyTorch's dispatcher."""
+"""Counting a step's FLOPs at PyTorch's dispatcher: products, convolutions, attention and recurrent layers."""
 
 from __future__ import annotations
 
@@ -13,24 +13,31 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from ..log import Unknowable
+from ..framework import precision_name
+from ..log import Unknowable, no_formula_for
 from ..recorder import Recorder
 from ..steps import COUNTING, OpenStep
 from .framework import has_compiled, uses_tf32
 from .hooks import Handling, Hook
-
-# MERGED counting:
-# Counting the FLOPs of the steps that the recorder asks for, by watching PyTorch's dispatcher.
 
 # Under `inference_mode` these arrive whole, where otherwise autograd would have taken them apart.
 _COMPOSITES = re.compile(
     r"(linear|(linalg_)?matmul|einsum|tensordot|conv(_transpose)?\dd|_convolution_mode|lstm|gru|rnn_\w+"
     r"|(lstm|gru)_cell|scaled_dot_product_attention)\."
 )
+# For each matrix product, the index of its first factor among its arguments.
+_FIRST_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "grouped_mm_fallback"), 0),
+}
+_HEAVY = re.compile(r"rnn|lstm|gru|attention|attn|_mm|addmm|matmul|gemm|conv\dd|linear$|transformer")
+_LIGHT = re.compile(r"_thnn_fused|flatten_weight|_fused_sdp_choice|all_?reduce|all_?gather|all_?to_?all")
+_LIGHT_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d.*|fsdp|_dtensor|torchvision|symm_mem")
 
 
 class FlopCounter(TorchDispatchMode):
-    """Adds to the open step's `flops`. Unlike PyTorch's counter, it leaves out work that is done twice."""
+    """A dispatch mode that adds to the open step's FLOPs. Unlike PyTorch's, it omits recomputed work."""
 
     supports_higher_order_operators = True
 
@@ -47,22 +54,21 @@ class FlopCounter(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise, code that meets this mode once is never compiled again."""
+        """Returns True, or else code that meets this mode once would never be compiled again."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operator would import the compiler, which takes seconds."""
+        """Returns False, or else the first operator would import the compiler, which takes seconds."""
         return False
 
     def enter(self, is_capturing: bool) -> None:
-        """Is called as a step or a pass begins. The first call in a step decides whether it is counted."""
+        """Starts counting as a step or a pass begins. The first call in a step decides if it is counted."""
         step = self._recorder.step
         if step is not self._decided_for:
             self._decided_for = step
-            if self._recorder.wants_flops or (
-                is_capturing and "flops_per_step" not in self._recorder.options
-            ):
+            counts_graph = is_capturing and "flops_per_step" not in self._recorder.options
+            if self._recorder.wants_flops or counts_graph:
                 with self._log.guarding("flops"):
                     self._begin(step)
         if step.flops is None or self.is_entered:
@@ -78,7 +84,7 @@ class FlopCounter(TorchDispatchMode):
             Hook(self._log, "flops", self._triton_runs).patch(jit.JITFunction, "run")
 
     def leave(self) -> None:
-        """Stops watching, if that can be done here: `inference_mode` and other modes must nest with ours."""
+        """Stops counting, if that can be done here: `inference_mode` and other modes must nest with ours."""
         if not self.is_entered or _get_current_dispatch_mode() is not self:
             return
         if torch.is_inference_mode_enabled() == self._was_in_inference_mode:
@@ -88,25 +94,29 @@ class FlopCounter(TorchDispatchMode):
                 sys.modules["triton.runtime.jit"].JITFunction.run, self._triton_run = self._triton_run, None
 
     def end(self) -> None:
-        """Is called as a step ends. Compiled code that has run in it hid its work."""
-        if self._recorder.step.flops is not None and has_compiled() and not self._eager_stance:
+        """Discards the count of a step that is ending, if compiled code has hidden some of its work."""
+        if self._recorder.step.flops is not None and self._runs_compiled():
             self._recorder.step.flops = None
 
     def make_way_for_compiler(self) -> None:
-        """Is called before compiled code, which would hide its work, and stay slow if it met this mode."""
-        if not has_compiled():  # Otherwise `_begin` knows.
+        """Stops counting before compiled code, which would hide its work and stay slow after this mode."""
+        if not has_compiled():  # Once anything has been compiled, `_begin` allows for it.
             self._decided_for, self._recorder.step.flops = self._recorder.step, None
             self.leave()
 
     def restore_compiling(self) -> None:
+        """Lets compiled code run again, if it was made to run eagerly to be counted."""
         if self._eager_stance:
             stance, self._eager_stance = self._eager_stance, None
             stance.__exit__(None, None, None)
 
+    def _runs_compiled(self) -> bool:
+        return has_compiled() and not self._eager_stance
+
     def _begin(self, step: OpenStep) -> None:
         if "transformer_engine_torch" in sys.modules:
             raise Unknowable("Transformer Engine's kernels can't be counted.")
-        if has_compiled() and not self._eager_stance:
+        if self._runs_compiled():
             # Run as written, a compiled model rounds differently and needs more memory, so that comes last.
             if not self._recorder.inspection:
                 return
@@ -117,10 +127,10 @@ class FlopCounter(TorchDispatchMode):
         step.flops = {}
 
     def _triton_runs(self, kernel: Any, *_: Any, **__: Any) -> Handling:
-        """Triton's kernels bypass the dispatcher."""
-        is_counted = self._recorder.step.flops is not None and not (has_compiled() and not self._eager_stance)
+        """Gives up at a Triton kernel that seems to multiply matrices, since it bypasses the dispatcher."""
+        is_counted = self._recorder.step.flops is not None and not self._runs_compiled()
         if is_counted and any(sign in kernel.src for sign in ("dot(", "attn", "attention")):
-            raise without_formula(kernel.fn.__name__)
+            raise Unknowable(no_formula_for(kernel.fn.__name__))
         yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,25 +149,22 @@ class FlopCounter(TorchDispatchMode):
         out = operator(*args, **kwargs or {})
         # DTensor runs each new operator once more on fake tensors, to learn its result's shape.
         is_real = not any(kind.__name__ == "FakeTensor" for kind in types)
-        if (flops := self._recorder.step.flops) is not None and is_real and self._is_models_work():
+        if (step := self._recorder.step).flops is not None and is_real and self._is_models_work():
             try:
-                if (count := flops_of(operator, args, kwargs or {}, out)) and not _is_recomputed():
-                    precision = precision_of(operator, args)
-                    flops[precision] = flops.get(precision, 0) + count
+                if (count := _flops_of(operator, args, kwargs or {}, out)) and not _is_recomputed():
+                    step.add_flops({_precision_of(operator, args): count})
             except Exception as error:
                 self._log.failed("flops", error)
         return out
 
 
 def _is_composite(operator: Any) -> bool:
-    key = "CompositeImplicitAutograd"
-    return operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-        operator.name(), key
-    )
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return operator.namespace == "aten" and has_kernel(operator.name(), "CompositeImplicitAutograd")
 
 
 def _is_recomputed() -> bool:
-    """Checkpointing runs forward passes again within the backward pass."""
+    """Returns whether activation checkpointing is repeating a forward pass within the backward pass."""
     is_in_backward = torch._C._current_graph_task_id() != -1
     frame: Any = sys._getframe() if is_in_backward and torch.is_grad_enabled() else None
     while frame and "checkpoint" not in frame.f_code.co_filename.rpartition("/")[2]:
@@ -165,27 +172,12 @@ def _is_recomputed() -> bool:
     return frame is not None
 
 
-# MERGED flops:
-# The FLOPs of PyTorch's operators: matrix products, convolutions, attention and recurrent layers.
-
-_FIRST_FACTOR = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
-    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1),
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "grouped_mm_fallback"), 0),
-}
-_HEAVY = re.compile(r"rnn|lstm|gru|attention|attn|_mm|addmm|matmul|gemm|conv\dd|linear$|transformer")
-_LIGHT = re.compile(r"_thnn_fused|flatten_weight|_fused_sdp_choice|all_?reduce|all_?gather|all_?to_?all")
-_LIGHT_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d.*|fsdp|_dtensor|torchvision|symm_mem")
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
-_PRECISIONS.update(float8="fp8", float4="fp4")
-
-
-def flops_of(operator: Any, args: Any, kwargs: Any, out: Any) -> int:
+def _flops_of(operator: Any, args: Any, kwargs: Any, out: Any) -> int:
     """Returns an operator's FLOPs. Raises Unknowable for one that may be heavy and has no formula."""
     name = operator.__name__.partition(".")[0].rstrip("_")
     if name in _FIRST_FACTOR:
-        return _product(*args[_FIRST_FACTOR[name] :][:2])
-    if operator.namespace == "aten" and (flops := _layer(name, args, out)) is not None:
+        return _product_flops(*args[_FIRST_FACTOR[name] :][:2])
+    if operator.namespace == "aten" and (flops := _layer_flops(name, args, out)) is not None:
         return flops
     if not any(isinstance(argument, (torch.Tensor, list, tuple)) for argument in args):
         return 0
@@ -195,25 +187,19 @@ def flops_of(operator: Any, args: Any, kwargs: Any, out: Any) -> int:
     formulas = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
     if operator.namespace not in ("aten", "higher_order") and operator.overloadpacket in formulas:
         return int(formulas[operator.overloadpacket](*args, **kwargs, out_val=out))
-    raise without_formula(f"{operator.namespace}::{name}")
+    raise Unknowable(no_formula_for(f"{operator.namespace}::{name}"))
 
 
-def without_formula(name: str) -> Unknowable:
-    return Unknowable(f"The step runs {name}, whose FLOPs are not known.")
-
-
-def precision_of(operator: Any, args: Any) -> str:
+def _precision_of(operator: Any, args: Any) -> str:
     """Returns the precision in which an operator that has FLOPs multiplies."""
     factor = [argument for argument in args[:2] if isinstance(argument, torch.Tensor)][-1]
-    dtype = str(factor.dtype).rpartition(".")[2].partition("_")[0]
+    precision = precision_name(factor.dtype)
     by_cudnn = "convolution" in operator.__name__ or "rnn" in operator.__name__
-    if dtype == "float32" and factor.is_cuda and uses_tf32(convolution=by_cudnn):
-        return "tf32"
-    return _PRECISIONS.get(dtype, dtype)
+    return "tf32" if precision == "fp32" and factor.is_cuda and uses_tf32(by_cudnn) else precision
 
 
-def _product(left: Any, right: Any) -> int:
-    """Where only one factor of a grouped product has groups, each row or column meets only one of them."""
+def _product_flops(left: Any, right: Any) -> int:
+    """Returns a matrix product's FLOPs. If only one factor has groups, a row or column meets only one."""
     if left.layout != torch.strided:
         return int(2 * left._nnz() * right.shape[-1])
     rows = left.shape[-2] if left.dim() > 1 else 1
@@ -222,7 +208,7 @@ def _product(left: Any, right: Any) -> int:
     return int(2 * rows * depth * columns * (left.shape[0] if left.dim() == right.dim() == 3 else 1))
 
 
-def _layer(name: str, args: Any, out: Any) -> int | None:
+def _layer_flops(name: str, args: Any, out: Any) -> int | None:
     if name in ("convolution", "_convolution"):
         return _convolution(args[0], args[1], out, is_transposed=args[6])
     if name == "convolution_backward":  # Once for the input's gradient, and once for the weights'.

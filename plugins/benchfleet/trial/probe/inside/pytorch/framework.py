@@ -1,4 +1,4 @@
-"""PyTorch's clock, memory, profiler and ranks."""
+"""PyTorch's clock, memory, profiler and ranks, and copying its tensors to the host without waiting."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from torch._utils import _flatten_dense_tensors
 from ..framework import Framework, Moment
 from ..log import Unknowable
 
-# MERGED transfer:
-# Bringing losses and masks from a GPU to the host, many at a time, without waiting for the GPU.
-#
-# One more operator in each step would cost a short step half a percent. So tensors are only held, and steps
-# share one copy to the host.
-
 _TRANSFERS_TO_TRUST = 3
+_PATIENCE = timedelta(seconds=120)
+_LEAVING_PATIENCE_S = 10
 
 
-class Transfer:
-    """The job may overwrite a tensor before it is sent. They are cloned until it has been seen not to."""
+class _Transfer:
+    """One copy to the host of many steps' losses and masks, which never waits for the GPU.
 
-    def __init__(self, earlier: Transfer | None = None) -> None:
+    One more operator in each step would cost a short step half a percent, so tensors are only held until
+    then. The job may overwrite one meanwhile, so they are cloned until it has been seen not to.
+    """
+
+    def __init__(self, earlier: _Transfer | None = None) -> None:
         self.is_sent = self.has_arrived = False
         self._unchanged_transfers: float = earlier._unchanged_transfers if earlier else 0
         self._tensors: dict[torch.dtype, list[torch.Tensor]] = {}
@@ -41,7 +41,7 @@ class Transfer:
         self._done: Any = None
 
     def add(self, tensor: torch.Tensor, changes_unseen: bool) -> Callable[[], Any]:
-        """Returns what gives the tensor's present values, once they have arrived.
+        """Adds a tensor. Returns a function that gives its present values, once they have arrived.
 
         `changes_unseen` is for a tensor that may be overwritten without getting a new version.
         """
@@ -56,12 +56,12 @@ class Transfer:
         return functools.partial(self._values, dtype, start, end, held.shape)
 
     def poll(self, stream: Any) -> bool:
-        """Sends it if need be, and returns whether it has arrived, after all earlier work on that stream."""
+        """Starts the copy if need be, after that stream's earlier work. Returns whether it has arrived."""
         if not self.is_sent:
             self._send(stream)
         if not self.has_arrived and self._done.query():
             self.has_arrived = True
-            self._on_host = {dtype: as_numpy(flat) for dtype, flat in self._on_host.items()}
+            self._on_host = {dtype: _as_numpy(flat) for dtype, flat in self._on_host.items()}
         return self.has_arrived
 
     def _send(self, stream: Any) -> None:
@@ -77,25 +77,13 @@ class Transfer:
         return flat[start:end].reshape(shape) if len(shape) > 1 else flat[start]
 
 
-def as_numpy(tensor: torch.Tensor) -> Any:
-    """Returns a copy of a tensor on the host. NumPy has no bfloat16."""
-    return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
-
-
-# MERGED framework:
-# PyTorch's clock, memory, profiler and ranks, as the recorder needs them.
-
-_PATIENCE = timedelta(seconds=120)
-_LEAVING_PATIENCE_S = 10
-
-
-class CudaMoment(Moment):
-    """A GPU runs behind its program, so it stamps the time itself."""
+class _CudaMoment(Moment):
+    """A point in a GPU's work, timed by a CUDA event, since a GPU runs behind its program."""
 
     __slots__ = ("device", "event", "stream", "transfer")
     stream: Any
-    transfer: Transfer
-    """Of what was fetched before this moment."""
+    transfer: _Transfer
+    """The transfer of what was fetched before this moment."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.event = device, torch.cuda.Event(enable_timing=True)
@@ -104,12 +92,14 @@ class CudaMoment(Moment):
         return self.transfer.poll(self.stream) and bool(self.event.query())
 
     def since_s(self, earlier: Moment) -> float:
-        if isinstance(earlier, CudaMoment) and earlier.device is self.device:
+        if isinstance(earlier, _CudaMoment) and earlier.device is self.device:
             return float(earlier.event.elapsed_time(self.event)) / 1000
         return super().since_s(earlier)
 
 
-class Torch(Framework):
+class TorchFramework(Framework):
+    """The recorder's adapter for PyTorch."""
+
     def __init__(self) -> None:
         self.gpu: torch.device | None = None
         self.is_capturing = self.job_profiles = self.is_profiling = False
@@ -117,8 +107,8 @@ class Torch(Framework):
         """Graphs, compiled code and collectives overwrite tensors without giving them a new version."""
         self.more_facts: list[Callable[[], dict[str, Any]]] = []
         self._handle, self._stream = -1, None
-        self._spare: list[CudaMoment] = []
-        self._transfer = Transfer()
+        self._spare: list[_CudaMoment] = []
+        self._transfer = _Transfer()
 
     def use(self, tensor: torch.Tensor) -> None:
         """Takes the first GPU that the job is seen to work on as the one to time."""
@@ -126,7 +116,7 @@ class Torch(Framework):
             self.gpu = tensor.device
 
     def fetch(self, tensor: Any) -> Callable[[], Any] | None:
-        """Returns what gives a tensor's values once its step has ended, or None. It never waits."""
+        """Returns a function that gives a tensor's values once its step has ended, or None. Never waits."""
         if not isinstance(tensor, torch.Tensor):
             return lambda: tensor
         if type(tensor) is not torch.Tensor:
@@ -137,15 +127,15 @@ class Torch(Framework):
         if self.is_capturing or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return None
         if tensor.is_cpu:  # The job may overwrite it. Small tensors that we kept would fragment its heap.
-            values = tensor.item() if tensor.dim() < 2 else as_numpy(tensor.detach())
+            values = tensor.item() if tensor.dim() < 2 else _as_numpy(tensor.detach())
             return lambda: values
         if not tensor.is_cuda or self.gpu is None or tensor.get_device() != self.gpu.index:
             return None
         return self._open_transfer().add(tensor, self.writes_unseen)
 
-    def _open_transfer(self) -> Transfer:
+    def _open_transfer(self) -> _Transfer:
         if self._transfer.is_sent:
-            self._transfer = Transfer(self._transfer)
+            self._transfer = _Transfer(self._transfer)
         return self._transfer
 
     def now(self) -> Moment:
@@ -154,13 +144,13 @@ class Torch(Framework):
         # Asking for the stream as an object, or making an event, takes longer than recording one.
         if (handle := torch._C._cuda_getCurrentRawStream(self.gpu.index)) != self._handle:
             self._handle, self._stream = handle, torch.cuda.current_stream(self.gpu)  # type: ignore[assignment]
-        moment = self._spare.pop() if self._spare else CudaMoment(self.gpu)
+        moment = self._spare.pop() if self._spare else _CudaMoment(self.gpu)
         moment.event.record(self._stream)
         moment.asked_s, moment.stream, moment.transfer = monotonic(), self._stream, self._open_transfer()
         return moment
 
     def recycle(self, moment: Moment) -> None:
-        if isinstance(moment, CudaMoment):
+        if isinstance(moment, _CudaMoment):
             self._spare.append(moment)
 
     def catch_up(self) -> None:
@@ -177,7 +167,7 @@ class Torch(Framework):
         return allocated["current"], allocated["peak"]
 
     def facts(self) -> dict[str, Any]:
-        """The settings are what commonly makes the same script faster or slower."""
+        """Returns PyTorch's version, and the settings that commonly make a script faster or slower."""
         settings = {
             "torch": str(torch.__version__),
             "compiled": has_compiled(),
@@ -190,8 +180,8 @@ class Torch(Framework):
             settings.update(tf32_matmul=uses_tf32(False), tf32_convolution=uses_tf32(True))
             settings.update(cudnn=cudnn.version(), cudnn_benchmark=cudnn.benchmark)
         facts = {"framework_version": settings["torch"], "settings": settings}
-        for more in self.more_facts:
-            facts.update(more())
+        for more_facts in self.more_facts:
+            facts.update(more_facts())
         return facts
 
     def start_profile(self, trace: Path) -> Callable[[bool], None]:
@@ -204,18 +194,22 @@ class Torch(Framework):
         profile.start()
         self.is_profiling = True
 
-        def stop(is_wanted: bool) -> None:
+        def stop(writes_trace: bool) -> None:
             self.is_profiling = False
             self.catch_up()
             profile.stop()
-            if is_wanted:
+            if writes_trace:
                 profile.export_chrome_trace(str(trace))
 
         return stop
 
-    def place(self) -> tuple[int, int]:
+    def rank_and_count(self) -> tuple[int, int]:
         self.writes_unseen |= is_in_group()
-        return (distributed.get_rank(), distributed.get_world_size()) if is_in_group() else super().place()
+        return (
+            (distributed.get_rank(), distributed.get_world_size())
+            if is_in_group()
+            else super().rank_and_count()
+        )
 
     def agree(self, question: str, answer: Callable[[], bool]) -> bool:
         if not is_in_group():
@@ -252,15 +246,18 @@ class Torch(Framework):
 
 
 def is_in_group() -> bool:
+    """Returns whether this process has joined a `torch.distributed` process group."""
     return bool(distributed.is_available() and distributed.is_initialized())
 
 
 def has_compiled() -> bool:
+    """Returns whether `torch.compile` has compiled any graph in this process."""
     utilities = sys.modules.get("torch._dynamo.utils")
     return bool(utilities and utilities.counters["stats"]["unique_graphs"])
 
 
 def uses_tf32(convolution: bool) -> bool:
+    """Returns whether the GPU runs float32 convolutions, or else matrix products, in TF32."""
     if torch.cuda.get_device_capability()[0] < 8:
         return False
     flags = torch.backends.cudnn if convolution else torch.backends.cuda.matmul
@@ -269,6 +266,11 @@ def uses_tf32(convolution: bool) -> bool:
     return bool(flags.allow_tf32 if newer is None else newer == "tf32")
 
 
+def _as_numpy(tensor: torch.Tensor) -> Any:
+    """Returns a copy of a tensor on the host. NumPy has no bfloat16."""
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
+
+
 def _store() -> Any:
-    """The ranks' key-value store. A collective of the probe's own could be mistaken for one of the job's."""
+    """Returns the ranks' key-value store. A collective of ours could be mistaken for one of the job's."""
     return distributed.distributed_c10d._get_default_store()

@@ -24,14 +24,15 @@ _FAILED = object()
 
 
 class Hook:
-    """A handler, whose errors cost only one part of the probe."""
+    """A handler to run around PyTorch's functions. Its errors cost only one part of the probe."""
 
     def __init__(self, log: Log, part: str, handler: Callable[..., Handling]) -> None:
         self.muted_thread = 0
-        """This thread's calls skip the handler, at almost no cost."""
+        """The id of a thread whose calls skip the handler, at almost no cost."""
         self._log, self._part, self._handler = log, part, handler
 
     def patch(self, owner: Any, name: str, while_compiling: bool = False) -> None:
+        """Replaces a function or method by one that runs the handler around it."""
         call = getattr(owner, name)
         setattr(owner, name, watched := self.around(call, while_compiling))
         if operator := torch.jit._builtins._find_builtin(call):  # TorchScript knows these by their identity.
@@ -56,6 +57,7 @@ class Hook:
         return functools.wraps(call)(detached(watched))
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handling | None:
+        """Runs the handler up to its `yield`. Returns it, or None if it has finished or failed."""
         compiler = set_eval_frame(None)  # Within a compiled function, every new frame would be compiled.
         try:
             handling = self._handler(*args, **kwargs)
@@ -67,6 +69,7 @@ class Hook:
             set_eval_frame(compiler)
 
     def end(self, handling: Handling, result: Any) -> Any:
+        """Resumes the handler with the function's result. Returns what the job is to get."""
         compiler = set_eval_frame(None)
         try:
             handling.close() if result is _FAILED else handling.send(result)
@@ -79,7 +82,7 @@ class Hook:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle and dill save a script's classes with their methods. Those must load without us."""
+        """Pickles as a muted stand-in, since cloudpickle and dill save patched methods with a class."""
         return SimpleNamespace, (), {"muted_thread": None}
 
 

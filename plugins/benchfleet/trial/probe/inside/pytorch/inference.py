@@ -1,4 +1,4 @@
-"""Steps of inference: calls of the model without gradients, and calls of its `generate`."""
+"""Steps of inference in PyTorch: calls of the model without gradients, and calls of its `generate`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batches import Decoding
+from ..batches import DecodingDetector
 from .hooks import Handling
-from .models import Job, Model, Models, unwrapped
+from .models import Job, Model, ModelWatcher, unwrapped
 
 
 class Inference:
-    """Where a job has several models, as a diffusion pipeline does, a step is a call of the largest."""
+    """The source of inference's steps. With several models, as in diffusion, a step calls the largest."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, job.recorder
@@ -24,11 +24,11 @@ class Inference:
         self._classes: set[type] = set()
         self._leader: Model | None = None
         self._followers: set[Model] = set()
-        self._decoding = Decoding()
-        self.models = Models(job, self)
+        self._decoding = DecodingDetector()
+        self.models = ModelWatcher(job, self)
 
-    def calls(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
-        """Is told of a model's call as it begins. Returns what must be done once the call has returned."""
+    def call_begins(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
+        """Notes that a model's call begins. Returns what must be done once the call has returned."""
         # A model in evaluation mode is being run, even by a script that leaves gradients on.
         if torch.is_grad_enabled() and getattr(model.callee(), "training", False):
             return None
@@ -37,14 +37,16 @@ class Inference:
         self._job.begin_pass()
         return functools.partial(self._add_call, model, batch, array)
 
-    def returned(self) -> None:
+    def call_returned(self) -> None:
+        """Notes that a model or a compiled function has returned."""
         self._job.between_steps()
 
     def called_elsewhere(self, model: Model) -> None:
+        """Notes a call in another thread or process, which spoils the timing if it is a step."""
         if model is self._leader:
             self._recorder.stepped_elsewhere()
 
-    def is_built(self, module: nn.Module) -> None:
+    def module_added(self, module: nn.Module) -> None:
         """Watches a new class's `generate`, which would have begun before its first call of the model."""
         for kind in type(module).__mro__:
             if kind not in self._classes:
@@ -66,7 +68,7 @@ class Inference:
             self._end_step(f"{model.weights} weights")
 
     def _size(self, model: Model, batch: Any, array: Any) -> tuple[Any, Any, Any]:
-        """A script that decodes by itself makes one new token a row, however much text it feeds again."""
+        """Returns a call's size. A script that decodes by itself makes one new token a row in each call."""
         if model.reader.is_text:
             self._decoding.add(array.shape)
             if self._decoding.is_seen:
@@ -74,7 +76,7 @@ class Inference:
         return model.reader.size(batch, array)
 
     def _leads(self, model: Model) -> bool:
-        """Among models of one size, as in an ensemble, another leads only once the leader is idle."""
+        """Returns whether a call of this model ends a step. Among equals, the leader stays until idle."""
         leader = self._leader
         if leader is None or leader.callee() is None or model.weights > leader.weights:
             self._leader = model
@@ -113,7 +115,7 @@ class Inference:
         if _is_ids(rows):
             prompt = next(filter(_is_ids, (kwargs.get("input_ids"), *args, *kwargs.values())), None)
             with job.log.guarding("sizes"):
-                self._recorder.step.model.append(_generated(module, rows.tolist(), prompt, kwargs))
+                self._recorder.step.model.append(_generated_size(module, rows.tolist(), prompt, kwargs))
             self._recorder.step.add_call(None if prompt is None else prompt.shape, rows.shape, len(rows))
         self._end_step(f"{model.weights} weights, generating")
         job.between_steps()
@@ -123,7 +125,7 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() == 2 and not value.is_floating_point()
 
 
-def _generated(
+def _generated_size(
     module: Any, rows: list[list[int]], prompt: Any, options: dict[str, Any]
 ) -> tuple[int, int, int]:
     """Returns the sequences, new tokens and new positions of `generate`. Padding follows an end token."""
@@ -134,13 +136,12 @@ def _generated(
         repeats_prompt = prompt is not None and rows[0][: prompt.shape[1]] == prompt[0].tolist()
         start = prompt.shape[1] if repeats_prompt else 0
     configs = (options.get("generation_config"), getattr(module, "generation_config", None))
-    ends = next(
-        filter(lambda ids: ids is not None, (getattr(c, "eos_token_id", None) for c in configs)), None
-    )
+    configured = (getattr(config, "eos_token_id", None) for config in configs)
+    ends = next((ids for ids in configured if ids is not None), None)
     ends = options.get("eos_token_id", ends)
     end_ids = set() if ends is None else set(torch.as_tensor(ends).flatten().tolist())
     tokens = 0
     for row in (row[start:] for row in rows):
-        end = next((place + 1 for place, token in enumerate(row) if token in end_ids), len(row))
+        end = next((index + 1 for index, token in enumerate(row) if token in end_ids), len(row))
         tokens += end if len(set(row[end:])) <= 1 else len(row)
     return len(rows), tokens, len(rows) * (len(rows[0]) - start)

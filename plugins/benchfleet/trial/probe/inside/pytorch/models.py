@@ -1,4 +1,8 @@
-"""The state of a PyTorch job, and the watching of its models."""
+"""The state of a PyTorch job, and the watching of its models, which are the modules that it calls itself.
+
+Classes are patched, not objects. A hook on a model would be copied with it, and saved in its checkpoints.
+Watching all modules would slow a short step, so that is done only until the models are known.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +21,42 @@ from torch import nn
 from ..batches import BatchReader
 from ..recorder import Recorder
 from .flops import FlopCounter
-from .framework import Torch, has_compiled
+from .framework import TorchFramework, has_compiled
 from .hooks import Handling, Hook, detached, ignore
 
-# MERGED job:
-# Where a PyTorch job is at this moment, which all the parts of the source share.
-
 _MOST_STEPS_INSIDE = 3
+_SEARCHED_STEPS, _MOST_SEARCHES, _MOST_SEARCHED_CALLS = 2, 20, 100_000
+_MOST_MODELS = 1_000
+_WRAPPED_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module")
+_SHARDING_WRAPPERS = ("DeepSpeed", "PipelineModule", "FSDP", "FullySharded")
 
 
 class Job:
+    """Where a PyTorch job is at this moment, which all the parts of the source share."""
+
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.log, self.framework = recorder, recorder.log, Torch()
+        self.recorder, self.log, self.framework = recorder, recorder.log, TorchFramework()
         self.counter = FlopCounter(recorder, self._is_models_work)
         self.is_in_model = self.is_in_backward = self.is_compiling = self.is_evaluating = False
         self.depth = 0
-        """How many watched calls it is within. Exiting from one could crash it, or leave half an update."""
+        """How many watched calls are open. Exiting from one could crash it, or leave half an update."""
         self.has_passed = False
         """A forward or backward pass has come since the last update."""
         self.has_model = self.has_mask = False
-        """A model has been called, and its batches have a mask of their padding."""
+        """Whether a model has been called, and whether its batches have a mask of their padding."""
         self.has_rollouts = False
         """In this step a model has run without gradients, and not for evaluation."""
         self.first_input: tuple[BatchReader, Any] | None = None
         """The reader and the shape of the step's first batch."""
         self.loss_factor = 1.0
-        """For a library that divides the gradients of its micro-batches, and not their losses."""
+        """What each loss is multiplied by, where a library averages micro-batches' gradients, not losses."""
         self.on_replay: list[Callable[[], None]] | None = None
         """While a CUDA graph is captured, what must be done at each of its replays in place of now."""
         self.after_step: list[Callable[[], None]] = []
         self._steps_inside = 0
 
     def hook(self, handler: Callable[..., Handling], part: str = "steps") -> Hook:
+        """Returns a hook for a handler, whose errors cost this part of the probe."""
         return Hook(self.log, part, handler)
 
     def is_watched(self) -> bool:
@@ -58,10 +66,12 @@ class Job:
         return self.recorder.is_here() and not torch._C._get_tracing_state()
 
     def begin_pass(self) -> None:
+        """Notes that a forward or backward pass begins, and starts counting its FLOPs if they are due."""
         self.between_steps()
         self.counter.enter(self.framework.is_capturing)
 
     def end_step(self, stage: str) -> None:
+        """Ends the open step, which belongs to the model that `stage` names."""
         self.counter.end()
         for action in self.after_step:
             action()
@@ -70,7 +80,7 @@ class Job:
         self.recorder.end_step(self.framework, stage)
 
     def between_steps(self) -> None:
-        """Is called wherever the job may have left a step. It acts only where the job could safely exit."""
+        """Tells the recorder that a step has been left, if one has and the job could safely exit here."""
         if not self._steps_inside or self.is_in_backward or self.framework.is_capturing:
             return
         if self.depth and self._steps_inside < _MOST_STEPS_INSIDE:  # More, and its whole loop is one call.
@@ -87,19 +97,8 @@ class Job:
             self.counter.enter(is_capturing=False)
 
     def _is_models_work(self) -> bool:
-        """Other products without gradients belong to an optimiser or a metric."""
+        """Returns whether an operator that runs now is the model's, and not an optimiser's or a metric's."""
         return not self.is_evaluating and (self.is_in_model or self.is_in_backward or torch.is_grad_enabled())
-
-
-# MERGED models:
-# Finding a job's models, which are the modules that it calls itself, and watching their calls.
-#
-# Classes are patched, not objects. A hook on a model would be copied with it, and saved in its checkpoints.
-# Watching all modules would slow a short step, so that is done only until the models are known.
-
-_SEARCHED_STEPS, _MOST_SEARCHES, _MOST_SEARCHED_CALLS = 2, 20, 100_000
-_MOST_MODELS = 1_000
-_SHARDING_WRAPPERS = ("DeepSpeed", "PipelineModule", "FSDP", "FullySharded")
 
 
 class Model:
@@ -110,32 +109,28 @@ class Model:
         self.is_module = isinstance(callee, nn.Module)
         self.was_trained = False
         """It has been called with gradients, itself or through a wrapper."""
-        self.trains_in_training_mode = self.teaches = False
-        """The first says that it isn't trained in `eval()` mode, so that such calls are evaluation.
-
-        The second says that it has run without gradients in two steps in a row, as a teacher model does.
-        """
+        self.trains_in_training_mode = False
+        """It isn't trained in `eval()` mode, so its calls in that mode are evaluation."""
+        self.teaches = False
+        """It has run without gradients in two steps in a row, as a teacher model does."""
         self.called_after_step = 0
         """How many steps had ended at its last call without gradients."""
-        weights = list(callee.parameters()) if self.is_module else []
+        weights, modules = (list(callee.parameters()), list(callee.modules())) if self.is_module else ([], [])
         # ZeRO-3 empties a weight between its uses, and keeps its size beside it.
         self.weights = sum(getattr(weight, "ds_numel", None) or _size(weight) for weight in weights)
+        # A quantised or frozen layer keeps its weights where they can't be counted.
+        self.weights = self.weights or sum(map(_hides_weights, modules))
         self.is_trainable = any(weight.requires_grad for weight in weights)
-        for weight in weights[:1]:
-            job.framework.use(weight)
-        # A weak reference to a weight itself would keep PyTorch from swapping it.
-        owners = callee.modules() if self.is_module else ()
-        self._weight_owner = next((weakref.ref(m) for m in owners if _trained_weight(m) is not None), None)
+        self.is_sharded = any(type(module).__name__.startswith(_SHARDING_WRAPPERS) for module in modules)
+        self.is_compiled = any(map(_is_compiled, modules))
+        if weights:
+            job.framework.use(weights[0])
         inner = unwrapped(callee)[-1]
         forward = inspect.unwrap(inspect.getattr_static(type(inner), "forward") if self.is_module else inner)
         names = inspect.getfullargspec(forward).args[self.is_module :] if inspect.isfunction(forward) else []
-        self.reader = BatchReader(job.framework.fetch, names)
-        self._job = job
-        modules = list(callee.modules()) if self.is_module else []
-        # A quantised or frozen layer keeps its weights where they can't be counted.
-        self.weights = self.weights or sum(map(_hides_weights, modules))
-        self.is_sharded = any(type(module).__name__.startswith(_SHARDING_WRAPPERS) for module in modules)
-        self.is_compiled = any(map(_is_compiled, modules))
+        self.reader, self._job = BatchReader(job.framework.fetch, names), job
+        # A weak reference to a weight itself would keep PyTorch from swapping it.
+        self._weight_owner = next((weakref.ref(m) for m in modules if _trained_weight(m) is not None), None)
         self._time_first_layers = [weakref.ref(module) for module in modules if _takes_time_first(module)]
 
     @contextmanager
@@ -153,9 +148,8 @@ class Model:
 
         if self.is_compiled:
             self._time_first_layers = []
-            self._job.log.give_up(
-                "layout", "A compiled model's batches may have time as their first dimension."
-            )
+            reason = "A compiled model's batches may have time as their first dimension."
+            self._job.log.give_up("layout", reason)
         layers = filter(None, (layer() for layer in self._time_first_layers))
         handles = [layer.register_forward_pre_hook(look, with_kwargs=True) for layer in layers]
         try:
@@ -174,14 +168,15 @@ class Model:
 
     @property
     def may_have_time_first(self) -> bool:
+        """Whether it has a layer that takes time as the first dimension, and no call has been checked yet."""
         return bool(self._time_first_layers)
 
 
-class Models:
-    """Tells a listener, `Training` or `Inference`, when an outermost call of a model begins and returns."""
+class ModelWatcher:
+    """The watcher of a job's models. It tells `Training` or `Inference` of each outermost call of one."""
 
     def __init__(self, job: Job, listener: Any) -> None:
-        self.known: dict[int, Model] = {}
+        self.by_id: dict[int, Model] = {}
         self._job, self._listener = job, listener
         self._hook = job.hook(self._called, "sizes")
         self._watched_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -190,9 +185,8 @@ class Models:
         self._searches = self._steps_to_search = self._calls_to_search = 0
         self.search()
         job.after_step.append(self._after_step)
-        nn.modules.module.register_module_module_registration_hook(
-            job.hook(self._module_was_added, "sizes").around(ignore)
-        )
+        module_was_added = job.hook(self._module_was_added, "sizes").around(ignore)
+        nn.modules.module.register_module_module_registration_hook(module_was_added)
 
     def search(self) -> None:
         """Watches all modules for the next steps."""
@@ -207,12 +201,13 @@ class Models:
             self.search()
 
     def stop_searching(self) -> None:
+        """Goes back to watching only the classes of the models that have been found."""
         self._steps_to_search = 0
         self._patch_all(False)
 
     @contextmanager
     def not_searching(self) -> Iterator[None]:
-        """For code that remembers `nn.Module.__call__`, as the compiler does."""
+        """Returns a context with the plain `nn.Module.__call__`, for the compiler, which remembers it."""
         self._patch_all(False)
         try:
             yield
@@ -220,7 +215,7 @@ class Models:
             self._patch_all(self._steps_to_search > 0)
 
     def watched(self, compiled: Any) -> Any:
-        """Returns what `torch.compile` returned, as a model if it is a function."""
+        """Returns what `torch.compile` returned, watched as a model if it is a function."""
         if not (isinstance(compiled, FunctionType) and hasattr(compiled, "_torchdynamo_orig_callable")):
             return compiled
         watched: Any = self._job.hook(functools.partial(self._called, compiled), "sizes").around(compiled)
@@ -228,10 +223,11 @@ class Models:
         return watched
 
     def model_of(self, callee: Any) -> Model:
-        if (model := self.known.get(id(callee))) is None or model.callee() is not callee:
-            if len(self.known) >= _MOST_MODELS:  # The job makes modules as it goes.
-                self.known = {key: model for key, model in self.known.items() if model.callee()}
-            model = self.known[id(callee)] = Model(callee, self._job)
+        """Returns the one `Model` for a module or a compiled function."""
+        if (model := self.by_id.get(id(callee))) is None or model.callee() is not callee:
+            if len(self.by_id) >= _MOST_MODELS:  # The job makes modules as it goes.
+                self.by_id = {key: model for key, model in self.by_id.items() if model.callee()}
+            model = self.by_id[id(callee)] = Model(callee, self._job)
         return model
 
     def trained(self, model: Model) -> list[Model]:
@@ -243,6 +239,7 @@ class Models:
         return layers
 
     def begin_call(self) -> None:
+        """Notes that an outermost call of a model begins, and mutes the hook for the calls within it."""
         job = self._job
         job.has_model = job.is_in_model = True
         self._hook.muted_thread = get_ident()
@@ -251,6 +248,7 @@ class Models:
         job.depth += 1
 
     def end_call(self) -> None:
+        """Notes that the outermost call of a model has ended, and undoes `begin_call`."""
         job = self._job
         job.is_in_model = job.is_evaluating = False
         self._hook.muted_thread = 0
@@ -265,7 +263,7 @@ class Models:
         if job.is_compiling or job.is_in_backward:
             return
         if not job.is_watched():
-            if (model := self.known.get(id(callee))) and not torch._C._get_tracing_state():
+            if (model := self.by_id.get(id(callee))) and not torch._C._get_tracing_state():
                 self._listener.called_elsewhere(model)
             return
         if not isinstance(callee, nn.Module):
@@ -288,9 +286,9 @@ class Models:
                 yield
             finally:
                 job.depth -= 1
-            self._listener.returned()
+            self._listener.call_returned()
             return
-        tell = self._listener.calls(model, batch, array)
+        after_call = self._listener.call_begins(model, batch, array)
         self.begin_call()
         try:
             if model.may_have_time_first and array is not None:
@@ -300,9 +298,9 @@ class Models:
                 yield
         finally:
             self.end_call()
-        if tell:
-            tell()
-        self._listener.returned()
+        if after_call:
+            after_call()
+        self._listener.call_returned()
 
     def _count_searched_call(self, callee: Any, model: Model) -> None:
         self._calls_to_search -= 1
@@ -314,11 +312,8 @@ class Models:
     def _watch_class(self, module: Any) -> None:
         kind = type(module)
         # A graph module makes its class a new `__call__` from the one that it finds there.
-        if (
-            kind in self._watched_classes
-            or not isinstance(module, nn.Module)
-            or "GraphModule" in kind.__qualname__
-        ):
+        is_graph_module = "GraphModule" in kind.__qualname__
+        if kind in self._watched_classes or is_graph_module or not isinstance(module, nn.Module):
             return
         self._watched_classes.add(kind)
         inherited = functools.wraps(self._plain_call)(inherited_call(kind))
@@ -331,7 +326,7 @@ class Models:
 
     def _module_was_added(self, parent: nn.Module, *_: Any) -> Handling:
         if not self._job.is_in_model and self._job.is_watched():
-            self._listener.is_built(parent)
+            self._listener.module_added(parent)
             if type(parent).__name__ != "OptimizedModule":
                 self.expect_new_model()
         yield
@@ -358,10 +353,8 @@ def unwrapped(callee: Any) -> list[Any]:
     """Returns a model, and what it wraps as a compiled or distributed one does, from the outermost."""
     layers = [callee]
     while isinstance(callee, nn.Module):
-        names = ("_orig_mod", "module", "_fsdp_wrapped_module")
-        if (
-            callee := next((callee._modules[name] for name in names if name in callee._modules), None)
-        ) is not None:
+        callee = next((callee._modules[name] for name in _WRAPPED_NAMES if name in callee._modules), None)
+        if callee is not None:
             layers.append(callee)
     return layers
 

@@ -1,4 +1,4 @@
-"""Starting PyTorch's source."""
+"""Starting PyTorch's source, and watching its compiler, checkpoints, loaders, CUDA graphs and parallelism."""
 
 from __future__ import annotations
 
@@ -17,27 +17,29 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..batches import BatchReader
 from ..framework import Moment
-from ..log import Unknowable
 from ..recorder import Recorder
 from ..steps import CHECKPOINT, EPOCH_START, EVALUATION, OpenStep
 from .flops import FlopCounter
 from .framework import is_in_group
-from .hooks import Handling, Hook, hide_from_compiler, ignore
+from .hooks import Handling, hide_from_compiler, ignore
 from .inference import Inference
-from .models import Job, Models, inherited_call
+from .models import Job, ModelWatcher, inherited_call
 from .training import MOST_BATCHES, Training
 
-# MERGED source:
-# Joining the parts that follow a PyTorch job, and watching for its compiling and its checkpoints.
+# A wait that the GPU spends on earlier work costs nothing, and only stamps on the GPU can tell. They take
+# time too, so they are made only for a while after a wait that was long enough to matter.
+_LONG_WAIT_S, _STAMPED_WAITS = 0.002, 200
+_DATA_DIMENSION = re.compile("dp|data|^ep$|expert")
 
 
 def attach(recorder: Recorder) -> None:
+    """Patches PyTorch so that the job's steps are reported to the recorder."""
     job = Job(recorder)
     sys.setrecursionlimit(2 * sys.getrecursionlimit())  # A watched call of a module takes two more frames.
     steps = Inference(job) if recorder.is_inference else Training(job)
-    parallelism = Parallelism(job, steps.models)
-    Loaders(job)
-    Graphs(job)
+    parallelism = _Parallelism(job, steps.models)
+    _LoaderWatcher(job)
+    _CudaGraphWatcher(job)
     _watch_compiler(job, steps.models)
     _watch_checkpoints(job)
     _watch_profiler(job)
@@ -47,13 +49,12 @@ def attach(recorder: Recorder) -> None:
 
     recorder.after_import("torch.distributed.pipelining.stage", watch_pipelines, "sizes")
     if isinstance(steps, Training):
-        recorder.after_import(
-            "deepspeed.runtime.engine", functools.partial(_watch_deepspeed, job, steps, parallelism)
-        )
+        watch_deepspeed = functools.partial(_watch_deepspeed, job, steps, parallelism)
+        recorder.after_import("deepspeed.runtime.engine", watch_deepspeed)
 
 
-def _watch_deepspeed(job: Job, training: Training, parallelism: Parallelism, module: Any) -> None:
-    """ZeRO steps its optimiser once for each group of weights, and then still has to gather them."""
+def _watch_deepspeed(job: Job, training: Training, parallelism: _Parallelism, module: Any) -> None:
+    """Takes DeepSpeed's whole update as one. ZeRO steps each group of weights, and then gathers them."""
 
     def updates(engine: Any, *_: Any, **__: Any) -> Handling:
         parallelism.engine = engine
@@ -62,7 +63,7 @@ def _watch_deepspeed(job: Job, training: Training, parallelism: Parallelism, mod
     job.hook(updates).patch(module.DeepSpeedEngine, "_take_model_step")
 
 
-def _watch_compiler(job: Job, models: Models) -> None:
+def _watch_compiler(job: Job, models: ModelWatcher) -> None:
     def compiles(*_: Any, **__: Any) -> Handling:
         with models.not_searching():
             compiled = yield
@@ -81,8 +82,8 @@ def _watch_compiler(job: Job, models: Models) -> None:
     job.recorder.importers["torch._dynamo"] = import_compiler
 
 
-def _time_compiling(job: Job, models: Models, callbacks: Any) -> None:
-    """The class is patched because resetting the compiler forgets the callbacks that were registered."""
+def _time_compiling(job: Job, models: ModelWatcher, callbacks: Any) -> None:
+    """Times each compilation. It patches the class, since a reset of the compiler forgets callbacks."""
     began_s = 0.0
 
     def begins(*_: Any) -> Handling:
@@ -110,22 +111,19 @@ def _watch_checkpoints(job: Job) -> None:
             job.counter.leave()
         yield
 
+    def watch_distributed(module: Any) -> None:
+        for name in {"save", "async_save"} & vars(module).keys():
+            hook.patch(module, name)
+
     hook = job.hook(saves)
     hook.patch(torch.serialization, "save")
     torch.save = torch.serialization.save  # Pickle refuses a function whose two names differ.
     job.recorder.after_import("safetensors.torch", lambda module: hook.patch(module, "save_file"))
-    for name in ("save", "async_save"):
-        patch = functools.partial(_patch_if_there, hook, name)
-        job.recorder.after_import("torch.distributed.checkpoint.state_dict_saver", patch)
-
-
-def _patch_if_there(hook: Hook, name: str, module: Any) -> None:
-    if hasattr(module, name):
-        hook.patch(module, name)
+    job.recorder.after_import("torch.distributed.checkpoint.state_dict_saver", watch_distributed)
 
 
 def _watch_profiler(job: Job) -> None:
-    """Only one profiler can run at a time, and the job's comes first."""
+    """Stops the probe's profiler when the job starts one, since only one can run at a time."""
 
     def prepares(*_: Any) -> Handling:
         job.framework.job_profiles = True
@@ -136,15 +134,9 @@ def _watch_profiler(job: Job) -> None:
     job.hook(prepares, "profile").patch(torch.autograd.profiler.profile, "_prepare_trace")
 
 
-# MERGED loaders:
-# DataLoaders: how long the job waits for them, what they give, and where an epoch starts.
+class _LoaderWatcher:
+    """A watcher of DataLoaders: how long the job waits for them, what they give, and where epochs start."""
 
-# A wait that the GPU spends on earlier work costs nothing, and only stamps on the GPU can tell. They take
-# time too, so they are made only for a while after a wait that was long enough to matter.
-_LONG_WAIT_S, _STAMPED_WAITS = 0.002, 200
-
-
-class Loaders:
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, job.recorder
         self._reader = BatchReader(job.framework.fetch)
@@ -181,7 +173,7 @@ class Loaders:
             step.loader.append(self._size(batches, batch))
 
     def _feeds_steps(self, dataset: Any) -> bool:
-        """Data read without gradients is for evaluation, unless rollouts needed it for the first step."""
+        """Returns whether a dataset feeds the steps: it is read with gradients, or before the first step."""
         if self._recorder.is_inference:
             return True
         if torch.is_grad_enabled() or not self._recorder.steps:
@@ -194,14 +186,14 @@ class Loaders:
         array = self._reader.main_array(batch)
         # Where the model is given the mask, reading it here too would only cost time.
         size = (0, 0, 0) if array is None else self._reader.size(batch, array, not self._job.has_mask)
-        asked_for = getattr(batches._index_sampler, "batch_size", None) or 1
+        batch_size = getattr(batches._index_sampler, "batch_size", None) or 1
         if not self._is_described:
             self._is_described = True
-            self._job.log.write({"loader": {"collates": asked_for > 1, "workers": batches._num_workers}})
+            self._job.log.write({"loader": {"collates": batch_size > 1, "workers": batches._num_workers}})
         # A batch can be a graph, or have time as its first dimension.
-        self._batches_come_first |= size[0] == asked_for
-        if asked_for > 1 and not self._batches_come_first:
-            return _indexes_in_batch(batches, asked_for), size[1], size[2]
+        self._batches_come_first |= size[0] == batch_size
+        if batch_size > 1 and not self._batches_come_first:
+            return _indexes_in_batch(batches, batch_size), size[1], size[2]
         return size
 
 
@@ -210,15 +202,13 @@ def _indexes_in_batch(batches: Any, batch_size: int) -> int:
     indexes = getattr(batches._index_sampler, "sampler", None)
     if not isinstance(indexes, Sized):
         return batch_size
-    left = len(indexes) - (batches._num_yielded - 1) * batch_size
-    return int(left if 0 < left < batch_size else batch_size)
+    remaining = len(indexes) - (batches._num_yielded - 1) * batch_size
+    return int(remaining if 0 < remaining < batch_size else batch_size)
 
 
-# MERGED graphs:
-# CUDA graphs. What a step would have reported is noted while it is captured, and reported at each replay.
+class _CudaGraphWatcher:
+    """A watcher of CUDA graphs. It notes a graph's work at its capture, and reports it at each replay."""
 
-
-class Graphs:
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, job.recorder
         self._captured: weakref.WeakKeyDictionary[Any, tuple[OpenStep, list[Callable[[], None]]]]
@@ -263,9 +253,11 @@ class Graphs:
         if is_outermost:
             job.begin_pass()
         step = self._recorder.step
-        if step.flops is not None:
-            with job.log.guarding("flops"):
-                _add_flops(step.flops, captured)
+        if step.flops is not None and captured and captured.flops is not None:
+            step.add_flops(captured.flops)
+        elif step.flops is not None:
+            reason = "The step replays a CUDA graph that couldn't be counted when it was captured."
+            job.log.give_up("flops", reason)
         yield
         if self._recorder.is_inference and is_outermost:
             job.counter.leave()
@@ -280,32 +272,22 @@ class Graphs:
             job.between_steps()
 
 
-def _add_flops(flops: dict[str, float], captured: OpenStep | None) -> None:
-    if captured is None or captured.flops is None:
-        raise Unknowable("The step replays a CUDA graph that couldn't be counted when it was captured.")
-    for precision, count in captured.flops.items():
-        flops[precision] = flops.get(precision, 0) + count
+class _Parallelism:
+    """A finder of this rank's share of its batches, where ranks that divide a model see the same data.
 
+    A batch is counted where it enters the model, and once among the ranks that it enters together.
+    """
 
-# MERGED parallelism:
-# What share of a rank's batches is its own, where ranks that hold parts of one model see the same data.
-
-_DATA_DIMENSION = re.compile("dp|data|^ep$|expert")
-
-
-class Parallelism:
-    """A batch is counted where it enters the model, and once among the ranks that it enters together."""
-
-    def __init__(self, job: Job, models: Models) -> None:
+    def __init__(self, job: Job, models: ModelWatcher) -> None:
         self.engine: Any = None
-        """DeepSpeed's, once it has taken a step."""
+        """DeepSpeed's engine, once it has taken a step."""
         self._job, self._models = job, models
-        self._stages: dict[int, Any] = {}
+        self._stages: set[int] = set()
         job.framework.more_facts.append(self._facts)
 
     def stage_runs(self, stage: Any, *_: Any, **__: Any) -> Handling:
         """Handles a forward pass of a stage of PyTorch's own pipelines."""
-        self._stages[stage.stage_index] = stage
+        self._stages.add(stage.stage_index)
         self._job.loss_factor = 1 / (stage.chunks or 1)
         yield
 
@@ -313,7 +295,7 @@ class Parallelism:
         if not is_in_group() or distributed.get_world_size() == 1:
             return {}
         with self._job.log.guarding("sizes"):
-            roots = [model.callee() for model in self._models.known.values() if model.weights]
+            roots = [model.callee() for model in self._models.by_id.values() if model.weights]
             modules = [module for root in roots if root is not None for module in root.modules()]
             if (layout := self._layout(modules)) is None:
                 return {"weights_sum": _weights_sum(modules)}
@@ -323,10 +305,10 @@ class Parallelism:
         return {}
 
     def _layout(self, modules: list[Any]) -> tuple[bool, int, int] | None:
-        """Returns None where no library says how the ranks divide the work.
+        """Returns how the ranks divide the work, or None where no library says.
 
-        Otherwise it returns whether data enters at this rank, how many ranks get each batch whole, and among
-        how many each sequence is divided.
+        That is whether data enters at this rank, how many ranks get each batch whole, and among how many each
+        sequence is divided.
         """
         ranks = distributed.get_world_size()
         megatron: Any = sys.modules.get("megatron.core.parallel_state")
@@ -337,10 +319,8 @@ class Parallelism:
                 megatron.get_context_parallel_world_size(),
             )
         if engine := self.engine:
-            stages, sequence_ranks = (
-                getattr(engine, "num_stages", 1),
-                getattr(engine, "sequence_parallel_size", 1),
-            )
+            stages = getattr(engine, "num_stages", 1)
+            sequence_ranks = getattr(engine, "sequence_parallel_size", 1)
             with_same_batch = 1 if sequence_ranks > 1 else ranks // (stages * engine.dp_world_size)
             return getattr(engine, "stage_id", 0) == 0, with_same_batch, sequence_ranks
         tensor_ranks, sequence_ranks = max(_tensor_ranks(modules), default=1), _sequence_ranks(modules)

@@ -1,4 +1,4 @@
-"""Steps of training in PyTorch."""
+"""Steps of training in PyTorch: passes forward and backward, and the updates that end them."""
 
 from __future__ import annotations
 
@@ -13,38 +13,37 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..steps import EPOCH_START, EVALUATION
-from .backward import Losses, UpdatesByHand
+from .backward import LossReader, UpdatesByHand
 from .hooks import Handling, is_traced
-from .models import Job, Model, Models
-
-# MERGED training:
-# Steps of training: passes forward and backward, and the updates that end them.
+from .models import Job, Model, ModelWatcher
 
 # These try learning rates and batch sizes before the real training.
 _FINDERS = frozenset({"lr_find", "_lr_find", "range_test", "scale_batch_size", "_scale_batch_size"})
 _PASSES_BEFORE_AN_OPTIMISER_IS_IDLE = 30
+MOST_BATCHES = 10_000  # A job can go on calling its model long after its last step.
 
 
 class Training:
-    """A step ends with an update that follows a pass. Further updates before the next pass belong to it.
+    """The source of training's steps. A step ends with an update that follows a pass.
 
-    Where optimisers take turns, each with passes of its own as in a GAN, one leads and the others follow it.
+    Further updates before the next pass belong to the same step. Where optimisers take turns, each with
+    passes of its own as in a GAN, one leads and the others follow it.
     """
 
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, job.recorder
-        self.models = Models(job, self)
-        self._losses, self._by_hand = Losses(job), UpdatesByHand()
+        self.models = ModelWatcher(job, self)
+        self._losses, self._by_hand = LossReader(job), UpdatesByHand()
         self._leader: Callable[[], Any] = lambda: None
         self._followers: set[int] = set()
         self._stage, self._first_weight = "", 0
         self._has_optimizer = self._has_ever_passed = self._is_in_finder = self._is_wrapped = False
         self._take_turns = self._has_ended_step = self._ends_after_backward = False
         self._passes = self._updates = self._usual_updates = 0
-        self._calls = TrainingCalls(job, self.models)
+        self._calls = _ModelCalls(job, self.models)
         self._new_optimizer = 0
         self.traced_update: Any = None
-        """Compiled code sets this in place of calling the hook."""
+        """The optimiser that has just stepped within compiled code, which can't call the hook."""
         job.hook(self._backward).patch(torch.autograd, "backward")
         job.hook(self._gradients).patch(torch.autograd, "grad")
         job.hook(self._optimizer_is_made).patch(Optimizer, "__init__")
@@ -54,8 +53,8 @@ class Training:
         register_optimizer_step_post_hook(job.hook(self._optimizer_stepped).around(self.note_if_traced))
         self._recorder.before_closing.append(self._count_last_update)
 
-    def calls(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
-        """Is told of a model's call as it begins. Returns what must be done once the call has returned."""
+    def call_begins(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
+        """Notes that a model's call begins. Returns what must be done once the call has returned."""
         job = self._job
         if self._calls.is_evaluation(model, batch, array):
             job.between_steps()
@@ -79,18 +78,18 @@ class Training:
             job.has_rollouts = True
         return self._calls.add(model, batch, array)
 
-    def returned(self) -> None:
-        """Is told that a model or a compiled function has returned."""
+    def call_returned(self) -> None:
+        """Notes that a model or a compiled function has returned, and any update that it made."""
         if self.traced_update is not None:
             optimizer, self.traced_update = self.traced_update, None
             self._updated(optimizer)
         self._job.between_steps()
 
     def called_elsewhere(self, model: Model) -> None:
-        """Another thread's calls, such as an actor's, are no part of the steps."""
+        """Ignores another thread's call, such as an actor's, which is no part of the steps."""
 
-    def is_built(self, module: nn.Module) -> None:
-        """Training needs nothing of a module before its first call."""
+    def module_added(self, module: nn.Module) -> None:
+        """Ignores a new module, since training needs nothing of one before its first call."""
 
     def updates(self, optimizer: Any) -> Handling:
         """Handles a call that is one update, however many times it steps an optimiser, or if it skips it."""
@@ -106,22 +105,16 @@ class Training:
 
     def _passed(self) -> None:
         if self._job.on_replay is not None:
-            return self._job.on_replay.append(self._passed)
-        self._job.has_passed = self._has_ever_passed = True
-        self._take_turns |= bool(self._followers)
-        return None
+            self._job.on_replay.append(self._passed)
+        else:
+            self._job.has_passed = self._has_ever_passed = True
+            self._take_turns |= bool(self._followers)
 
     def _gradients(
         self, outputs: Any, inputs: Any, *_: Any, create_graph: bool = False, **__: Any
     ) -> Handling:
         """Handles `autograd.grad`, which trains only if it is asked for the gradients of weights."""
-        first = (
-            inputs
-            if isinstance(inputs, torch.Tensor)
-            else inputs[0]
-            if isinstance(inputs, (list, tuple))
-            else None
-        )
+        first = inputs[0] if isinstance(inputs, (list, tuple)) else inputs
         is_of_weights = isinstance(first, nn.Parameter) or not self._job.has_model
         return self._backward(outputs, is_training=is_of_weights and not create_graph)
 
@@ -174,7 +167,7 @@ class Training:
         self._end_step()
 
     def _count_last_update(self) -> None:
-        """An update by hand shows only at the next backward pass, which the last one doesn't have."""
+        """Counts the job's last update by hand, which no later backward pass has shown."""
         if self._updates_by_hand() and self._by_hand.has_updated(None, may_wait=True):
             self._job.framework.catch_up()
             self._recorder.add_untimed_step()
@@ -187,7 +180,7 @@ class Training:
         yield
 
     def note_if_traced(self, optimizer: Any, *_: Any) -> None:
-        """The compiler can follow this without breaking its graph, and repeats it after each call."""
+        """Notes an update in compiled code, in a way that the compiler follows with no graph break."""
         if is_traced():
             self.traced_update = optimizer
 
@@ -221,17 +214,14 @@ class Training:
         return None
 
     def _leads(self, optimizer: Any, follows_pass: bool) -> bool:
-        """Returns whether this optimiser's update ends a step. One leads that updates twice in one step."""
+        """Returns whether this optimiser's update ends a step. A follower that updates twice takes over."""
         leader = self._leader()
         if optimizer is leader or not follows_pass:
             return optimizer is leader
         weights = _weights_of(optimizer)
         has_other_weights = id(weights[0]) != self._first_weight
-        if (
-            leader is not None
-            and has_other_weights
-            and id(optimizer) not in (*self._followers, self._new_optimizer)
-        ):
+        is_first_turn = id(optimizer) not in (*self._followers, self._new_optimizer)
+        if leader is not None and has_other_weights and is_first_turn:
             self._followers.add(id(optimizer))
             return False
         if self._recorder.steps and id(optimizer) == self._new_optimizer:
@@ -259,22 +249,13 @@ class Training:
             self._job.end_step(self._stage)
 
 
-def _weights_of(optimizer: Any) -> list[torch.Tensor]:
-    if isinstance(optimizer, nn.Module):  # DeepSpeed's engine is both model and optimiser.
-        return list(optimizer.parameters())
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+class _ModelCalls:
+    """A classifier of a training job's calls of its models: evaluation, a new batch, or other work.
 
+    A step's batches are the new inputs of the first trained model that it calls with gradients.
+    """
 
-# MERGED calls:
-# What a training job's calls of its models are for, and which of them bring a new batch.
-
-MOST_BATCHES = 10_000  # A job can go on calling its model long after its last step.
-
-
-class TrainingCalls:
-    """A step's batches are the new inputs of the first trained model that it calls with gradients."""
-
-    def __init__(self, job: Job, models: Models) -> None:
+    def __init__(self, job: Job, models: ModelWatcher) -> None:
         self._job, self._recorder, self._models = job, job.recorder, models
         self._trained_sizes: set[int] = set()
         self._first_model: Model | None = None
@@ -295,9 +276,8 @@ class TrainingCalls:
         samples = 0 if array is None else model.reader.samples(batch, array)
         if not self._recorder.steps and array is not None:
             follows_loader, self._loaded = len(step.loader) > self._loaded, len(step.loader)
-            self._recorder.rollouts.add_call(
-                samples, array.shape if model.reader.is_text else None, follows_loader
-            )
+            ids_shape = array.shape if model.reader.is_text else None
+            self._recorder.rollouts.add_call(samples, ids_shape, follows_loader)
         if EVALUATION in step.pauses and not step.signature:
             return True  # It follows a batch from a loader that training doesn't use.
         if not model.is_module or model.callee().training:  # type: ignore[union-attr]
@@ -337,23 +317,26 @@ class TrainingCalls:
         self._backward_passes += 1
 
     def end_backward(self) -> None:
+        """Notes whether the model holds a gradient now, if its steps have several backward passes."""
         # A library that shards a model puts its gradients away itself.
         first = self._first_model
         if self._repeats_passes and first and not (first.is_sharded or self._recorder.has_peers):
             self._has_gradient = first.has_gradient
 
     def updated(self) -> None:
+        """Notes an update, which has used the gradients so far."""
         self._has_gradient = False
 
     def end_step(self) -> None:
+        """Resets what is counted within a step."""
         self._repeats_passes = self._backward_passes > 1
         self._batches_before_backward = self._backward_passes = 0
         self._has_gradient = False
 
     def forget_trained(self) -> None:
-        """Is called when other weights begin to be trained. The earlier model may now be their teacher."""
+        """Forgets which models were trained, once other weights are. An earlier model may now teach."""
         self._trained_sizes.clear()
-        for model in self._models.known.values():
+        for model in self._models.by_id.values():
             model.was_trained = model.trains_in_training_mode = False
 
     def _is_batch(self, model: Model, batch: Any, array: Any) -> bool:
@@ -370,11 +353,11 @@ class TrainingCalls:
             if not self._only_had_positions(array):
                 return False
             batches.clear()
-        # Within one forward pass, a recurrent cell goes on with the same batch, and so does a second look.
+        if len(batches) >= MOST_BATCHES:
+            return False
+        # Within one forward pass, a recurrent cell goes on with the same batch, and so does a repeated call.
         is_same_pass = len(batches) > self._batches_before_backward
-        if len(batches) >= MOST_BATCHES or (
-            is_same_pass and (array is self._last_input() or _has_history(batch))
-        ):
+        if is_same_pass and (array is self._last_input() or _has_history(batch)):
             return False
         if not batches:
             self._job.first_input = model.reader, array.shape
@@ -385,12 +368,8 @@ class TrainingCalls:
         """Returns whether the step's first model was an embedding of positions, which all samples share."""
         if self._backward_passes or self._job.first_input is None or array.dtype != torch.int64:
             return False
-        shape = self._job.first_input[1]
-        return (
-            len(array.shape) == 2
-            and len(array) > 1
-            and tuple(shape) in (array.shape[1:], (1, array.shape[1]))
-        )
+        shape = tuple(self._job.first_input[1])
+        return len(array.shape) == 2 and len(array) > 1 and shape in (array.shape[1:], (1, array.shape[1]))
 
     def _add_call(self, model: Model, batch: Any, array: Any, has_gradients: bool, is_batch: bool) -> None:
         step = self._recorder.step
@@ -401,6 +380,12 @@ class TrainingCalls:
             step.model.append(model.reader.size(batch, array))
             self._job.has_mask = model.reader.has_mask
         return None
+
+
+def _weights_of(optimizer: Any) -> list[torch.Tensor]:
+    if isinstance(optimizer, nn.Module):  # DeepSpeed's engine is both model and optimiser.
+        return list(optimizer.parameters())
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _has_history(value: Any) -> bool:
