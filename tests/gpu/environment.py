@@ -1,6 +1,6 @@
 import os
 
-from tests.trial.probe.script_runs import compiling_once
+from tests.trial.probe.running import compiling_once
 
 
 def on_the_gpu(cache):

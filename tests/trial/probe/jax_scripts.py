@@ -1,29 +1,18 @@
-"""JAX scripts that know nothing of the probe. `python jax_scripts.py NAME` prints what one saw, as JSON.
-
-Several names run one after another, each in a process of its own.
-"""
+"""JAX scripts that know nothing of the probe. `in_turn.py` says how they are run."""
 
 import copy
 import functools
 import inspect
-import json
 import pickle
-import sys
 import time
-from multiprocessing import get_context
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from in_turn import main, script, told
 
 BATCH, STEPS = 8, 12
-SCRIPTS = {}
-told = {"samples_per_step": BATCH}
-
-
-def script(function):
-    SCRIPTS[function.__name__] = function
-    return function
+told["samples_per_step"] = BATCH
 
 
 def random(*shape):
@@ -404,18 +393,5 @@ def generates():
     train(lambda words, ids: (words, run(words, ids)), random(100, 16), np.ones((BATCH, 5), "int32"))
 
 
-def run(name):
-    try:
-        SCRIPTS[name]()
-    finally:
-        print(json.dumps(told), flush=True)
-
-
 if __name__ == "__main__":
-    if len(names := sys.argv[1:]) == 1:
-        sys.exit(run(*names))
-    for name in names:
-        (child := get_context("fork").Process(target=run, args=[name])).start()
-        child.join()
-        if child.exitcode:
-            sys.exit(f"{name} ended with {child.exitcode}")
+    main()

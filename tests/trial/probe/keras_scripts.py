@@ -1,26 +1,16 @@
-"""Keras scripts that know nothing of the probe. `python keras_scripts.py NAME` prints what one saw, as JSON.
-
-KERAS_BACKEND chooses the backend. Several names run one after another, each in a process of its own.
-"""
+"""Keras scripts that know nothing of the probe, on KERAS_BACKEND. `in_turn.py` says how they are run."""
 
 import contextlib
-import json
 import sys
 import tempfile
 import time
-from multiprocessing import get_context
 
 import keras
 import numpy as np
+from in_turn import main, script, told
 
 BATCH = 8
-SCRIPTS = {}
-told = {"samples_per_step": BATCH}
-
-
-def script(function):
-    SCRIPTS[function.__name__] = function
-    return function
+told["samples_per_step"] = BATCH
 
 
 def rows(count):
@@ -169,22 +159,8 @@ def calls_its_model():
     told["steps"] = 12
 
 
-def run(name):
-    try:
-        SCRIPTS[name]()
-    finally:
-        print(json.dumps(told), flush=True)
-
-
 if __name__ == "__main__":
-    if len(names := sys.argv[1:]) == 1:
-        sys.exit(run(*names))
-    # Keras imports TensorFlow on any backend, which would take each process seconds.
-    with contextlib.suppress(ImportError):
-        import tensorflow  # noqa: F401
-
-    for name in names:
-        (child := get_context("fork").Process(target=run, args=[name])).start()
-        child.join()
-        if child.exitcode:
-            sys.exit(f"{name} ended with {child.exitcode}")
+    if len(sys.argv) > 2:  # Keras imports TensorFlow on any backend, which would take each fork seconds.
+        with contextlib.suppress(ImportError):
+            import tensorflow  # noqa: F401
+    main()

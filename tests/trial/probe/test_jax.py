@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from tests.trial.probe.script_runs import compiling_once, probed, told_by
+from tests.trial.probe.running import compiling_once, probed, told_by
 
 pytestmark = pytest.mark.heavy
 FILE = "jax_scripts.py"

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-from tests.trial.probe.script_runs import compiling_once, probed, told_by
+from tests.trial.probe.running import compiling_once, probed, told_by
 
 pytestmark = pytest.mark.heavy
 FILE = "keras_scripts.py"
