@@ -43,9 +43,9 @@ test-slow: install
 test-gpu:
 	PYTHONPATH=$(CURDIR)/plugins$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON_GPU) -m pytest tests/gpu -m gpu --confcutdir=tests/gpu --numprocesses 4 --dist loadfile $(ARGS)
 
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable . -r tests/requirements-oldest.txt
+test-oldest: | .venv/pyvenv.cfg
+	$(BIN)/python -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile --editable . -r tests/requirements-oldest.txt
 	.venv-oldest/bin/pytest tests/dag_factory tests/scheduler/test_campaigns.py
 
 check: install manual
