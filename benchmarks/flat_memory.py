@@ -17,9 +17,8 @@ from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.job import Sampling
 from benchfleet.trial.figures.job_report import JobReport
-from benchfleet.trial.launch.base import ProcessExit
+from benchfleet.trial.launch.base import JobExit, ProcessExit
 from benchfleet.trial.launch.output import JobOutput
-from benchfleet.trial.launch.supervise import JobExit
 from benchfleet.trial.node import Preparation
 from benchfleet.trial.observe.listener import OutputListener
 from benchfleet.trial.observe.measurement import build_record, save_and_derive

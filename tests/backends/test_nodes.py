@@ -15,7 +15,7 @@ from benchfleet.campaign.specs import spec_of
 from benchfleet.ingest.deriving import derive_again
 from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
-from benchfleet.trial.node import master_port
+from benchfleet.trial.spec import master_port
 from tests.backends.site import Site, processes_of
 from tests.quality.verdicts import codes, validated
 from tests.scheduler.project import wait_for

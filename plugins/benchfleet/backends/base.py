@@ -1,4 +1,4 @@
-"""What every backend is. It only moves things: the host side does the same work under all of them."""
+"""The interface of a backend. It only moves things: the host side does the same work under all of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ class HostUnavailable(BenchfleetError):
     """The host can't take a trial until someone mends what the message names."""
 
     code = HOST_UNAVAILABLE
-    """Of the trial's finding."""
+    """The code of the trial's finding."""
 
 
 class HostUnreachable(HostUnavailable):
     """The connection failed or dropped, and may work again in a moment."""
 
     was_following = False
-    """A step was being followed until just now, so this outage is a new one."""
+    """Whether a step was being followed until just now, so that this outage is a new one."""
 
 
 Interruption = Literal["preempted", "evicted", "node_failed", "time_limit", "allocation_ended"]
@@ -41,37 +41,38 @@ class Interrupted(HostUnavailable):
 
 @dataclass
 class StepLog:
-    """How far a step's log has been passed on, so that a new connection neither repeats nor loses any."""
+    """A reader's position in a step's log, so that a new connection neither repeats nor loses any of it."""
 
     echo: Callable[[str], object] = lambda _: None
     offset: int = 0
 
     def add(self, text: str, offset: int) -> None:
+        """Passes new text on, and moves the position to its end."""
         if text:
             self.echo(text)
         self.offset = offset
 
 
 class Backend(Protocol):
-    """One host. Any call can raise HostUnavailable, and is safe to make again."""
+    """The way to one entry of the fleet. Any call can raise HostUnavailable, and is safe to make again."""
 
     def start(self, spec: TrialSpec, step: Step) -> None:
-        """Returns at once. Starting a step twice attaches to the first."""
+        """Starts a step, and returns at once. Starting it twice attaches to the first."""
 
     def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
-        """Waits for the step's end. None if `stop` said to give up waiting; the step goes on."""
+        """Waits for the step's result. It is None if `stop` ended the wait, and the step then goes on."""
 
     def cancel(self, trial_id: str, reason: str) -> None:
-        """The running step ends within seconds, and the host puts itself back."""
+        """Stops the running step within seconds. The host then puts itself back."""
 
     def fetch(self, trial_id: str, into: Path) -> None:
         """Copies a finished trial's folder. Raises FileNotFoundError if the host doesn't have it."""
 
     def discard(self, trial_id: str) -> None:
-        """Deletes the host's copy."""
+        """Deletes the host's copy of a trial's folder."""
 
     def diagnose(self) -> list[Check]:
-        """For `benchfleet doctor`."""
+        """Returns the host's checks for `benchfleet doctor`."""
 
     def restore(self, cancelling: str | None = None) -> StepResult:
         """Puts the host back, and lists what it has to be collected.

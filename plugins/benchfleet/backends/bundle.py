@@ -48,19 +48,24 @@ from benchfleet.trial.__main__ import main
 main([*python, folder], sys.argv[1:])
 """
 MAX_BYTES = 200_000_000
-MAX_FILES = 20_000
+_MAX_FILES = 20_000
 _SUITE = re.compile(rb"""^jobs\s*:|^\{.*"jobs"\s*:""", re.MULTILINE)
 
 
 @cache
 def version() -> str:
-    """Of the code itself, so that an edited checkout is copied again."""
+    """Returns a digest of the host side's code, so that an edited checkout is copied again."""
     contents = [_MAIN.encode(), *(path.read_bytes() for path in (_REQUIREMENTS, *sources()))]
     return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12]
 
 
+def sources() -> list[Path]:
+    """Returns the files of this package that are copied to a host."""
+    return sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
+
+
 def bundle(home: Path, python: str, machine: str) -> Path:
-    """A .tar.gz file, made once. `python3 FOLDER` runs what it holds."""
+    """Returns the host side's .tar.gz for one Python and processor. `python3 FOLDER` runs what it holds."""
     folder = home / "bundles"
     path = folder / f"{version()}-{python}-{machine}.tar.gz"
     folder.mkdir(parents=True, exist_ok=True)
@@ -72,38 +77,18 @@ def bundle(home: Path, python: str, machine: str) -> Path:
     return path
 
 
-def sources() -> list[Path]:
-    return sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
-
-
 def _libraries(folder: Path, python: str, machine: str) -> Path:
-    wanted = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:12]
-    libraries = folder / f"libraries-{wanted}-{python}-{machine}"
+    requirements_digest = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:12]
+    libraries = folder / f"libraries-{requirements_digest}-{python}-{machine}"
     if libraries.is_dir():
         return libraries
     log.info("Fetching the host side's libraries for Python %s on %s", python, machine)
-    platforms = [f"--platform={kind}_{machine}" for kind in ("manylinux2014", "manylinux_2_17")]
-    wheels_only = [
-        "--only-binary=:all:",
-        "--no-deps",
-        "--no-compile",
-        f"--python-version={python}",
-        *platforms,
-    ]
+    pip = [sys.executable, "-I", "-m", "pip", "install", "--no-input", "--no-user", "-r", str(_REQUIREMENTS)]
+    pip += ["--only-binary=:all:", "--no-deps", "--no-compile", f"--python-version={python}"]
+    pip += [f"--platform={kind}_{machine}" for kind in ("manylinux2014", "manylinux_2_17")]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         target = Path(scratch, "libraries")
-        pip = [
-            sys.executable,
-            "-I",
-            "-m",
-            "pip",
-            "install",
-            "--no-input",
-            "--no-user",
-            "--target",
-            str(target),
-        ]
-        done = subprocess.run([*pip, *wheels_only, "-r", _REQUIREMENTS], capture_output=True, text=True)
+        done = subprocess.run([*pip, "--target", target], capture_output=True, text=True)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if line.startswith("ERROR")]
             raise HostUnavailable(
@@ -122,50 +107,48 @@ def _pack(libraries: Path, path: Path) -> None:
         for library in sorted(libraries.iterdir()):
             if library.name != "bin":  # Its scripts name this machine's Python.
                 name = "nvml/pynvml.py" if library.name == "pynvml.py" else library.name
-                archive.add(library, name, filter=unowned)
+                archive.add(library, name, filter=_unowned)
         for source in sources():
-            archive.add(source, f"benchfleet/{source.relative_to(_PACKAGE)}", filter=unowned)
-
-
-def unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Unpacked by root, the files would otherwise go to whoever has this user's number there."""
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return member
+            archive.add(source, f"benchfleet/{source.relative_to(_PACKAGE)}", filter=_unowned)
 
 
 def folder_manifest(folder: Path, settings: Settings, defined_in: Collection[Path] = ()) -> dict[str, str]:
-    """Suites' own files are left out, as is the DAG that a trial is `defined_in`: they hold `env` values."""
+    """Returns the files of a folder that are copied to a host, each with a text that changes when it does.
+
+    Suites' own files are left out, as is the DAG that a trial is `defined_in`, because they hold `env`
+    values.
+    """
     left_out = {settings.home, *suite_files(settings.include), *defined_in}
-    found: dict[str, str] = {}
+    manifest: dict[str, str] = {}
     total_bytes = 0
     pending = [folder]
     while pending:
         for path in pending.pop().iterdir():
             state = path.lstat()
             is_folder = stat.S_ISDIR(state.st_mode)
-            if (
-                path in left_out
-                or _is_private(path, path.parent == folder)
-                or (is_folder and (path / "pyvenv.cfg").exists())
-            ):
+            if path in left_out or _is_private(path, path.parent == folder):
+                continue
+            if is_folder and (path / "pyvenv.cfg").exists():
                 continue
             if is_folder:
                 pending.append(path)
-                found[str(path.relative_to(folder))] = "folder"
+                manifest[str(path.relative_to(folder))] = "folder"
             elif stat.S_ISREG(state.st_mode) or stat.S_ISLNK(state.st_mode):
                 total_bytes += state.st_size
-                found[str(path.relative_to(folder))] = f"{state.st_size} {state.st_mtime_ns} {state.st_mode}"
-            if total_bytes > MAX_BYTES or len(found) > MAX_FILES:
+                manifest[str(path.relative_to(folder))] = (
+                    f"{state.st_size} {state.st_mtime_ns} {state.st_mode}"
+                )
+            if total_bytes > MAX_BYTES or len(manifest) > _MAX_FILES:
                 raise BadInput(
                     f"{folder} is copied to SSH hosts, and is past the limit of {MAX_BYTES // 10**6} MB or "
-                    f"{MAX_FILES:,} files at {path}; move the suite to a folder of its own, and make data "
+                    f"{_MAX_FILES:,} files at {path}; move the suite to a folder of its own, and make data "
                     "a resource or give its path on the host"
                 )
-    return found
+    return manifest
 
 
 def _is_private(path: Path, is_at_top: bool) -> bool:
-    """Or of no use to a job. A repository further down keeps its `.git`, so that a host can clone it."""
+    """Returns whether a path is private or useless to a job. A nested `.git` stays, for a host to clone."""
     if path.name.startswith(".env") or path.name == "__pycache__":
         return True
     if is_at_top and path.suffix.lower() in (".yaml", ".yml") and path.is_file():
@@ -175,6 +158,13 @@ def _is_private(path: Path, is_at_top: bool) -> bool:
 
 
 def write_tar(folder: Path, names: Iterable[str], stream: IO[bytes]) -> None:
+    """Writes the named files of a folder to a stream, as a tar archive."""
     with tarfile.open(fileobj=stream, mode="w|") as archive:
         for name in sorted(names):
-            archive.add(folder / name, name, recursive=False, filter=unowned)
+            archive.add(folder / name, name, recursive=False, filter=_unowned)
+
+
+def _unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Returns a member owned by root. Unpacked by root, it would go to whoever has this user's number."""
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member

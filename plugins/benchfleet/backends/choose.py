@@ -10,7 +10,7 @@ from benchfleet.backends.pool.kubernetes import KubernetesScheduler
 from benchfleet.backends.pool.kubernetes_api import Cluster
 from benchfleet.backends.pool.slurm import SlurmScheduler
 from benchfleet.backends.remote.backend import RemoteBackend
-from benchfleet.backends.remote.ssh import Address, Shell, SshChannel
+from benchfleet.backends.remote.ssh import Address, Shell, ssh_channel
 from benchfleet.backends.worker import WorkerBackend
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
@@ -23,12 +23,13 @@ Clusters = Callable[[str], Cluster]
 def backend_for(
     settings: Settings, name: str, entry: Host, address_of: Addresses, cluster_of: Clusters
 ) -> Backend:
+    """Returns the backend for a fleet entry. The two functions look up Airflow's Connections."""
     if entry.slurm:
         return Pool(settings, name, entry, SlurmScheduler(name, entry, _address(entry, address_of)))
     if pool := entry.kubernetes:
         cluster = cluster_of(pool.connection) if pool.connection else Cluster()
-        own = pool.model_dump(include={"kubeconfig", "context", "namespace"}, exclude_none=True)
-        return Pool(settings, name, entry, KubernetesScheduler(name, entry, replace(cluster, **own)))
+        overrides = pool.model_dump(include={"kubeconfig", "context", "namespace"}, exclude_none=True)
+        return Pool(settings, name, entry, KubernetesScheduler(name, entry, replace(cluster, **overrides)))
     if entry.nodes:
         return Gang([_member(settings, node, entry.members[node], address_of) for node in entry.nodes])
     if address := _address(entry, address_of):
@@ -37,15 +38,14 @@ def backend_for(
 
 
 def _over_ssh(settings: Settings, name: str, entry: Host, address: Address) -> Backend:
-    return RemoteBackend(settings, name, entry, SshChannel(Shell(name, address), entry.python or "python3"))
+    return RemoteBackend(settings, name, entry, ssh_channel(Shell(name, address), entry.python or "python3"))
 
 
 def _member(settings: Settings, name: str, entry: Host, address_of: Addresses) -> Member:
     address = _address(entry, address_of)
     assert address is not None
-    return Member(
-        name, entry.address or address.host_name(), _over_ssh(settings, name, entry, address), entry
-    )
+    backend = _over_ssh(settings, name, entry, address)
+    return Member(name, entry.address or address.host_name(), backend, entry)
 
 
 def _address(entry: Host, address_of: Addresses) -> Address | None:

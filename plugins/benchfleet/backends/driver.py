@@ -19,7 +19,7 @@ from benchfleet.backends.base import (
     StepLog,
 )
 from benchfleet.errors import BadInput, BenchfleetError
-from benchfleet.schema.measurement import Finding, Measurement
+from benchfleet.schema.measurement import Finding, Measurement, Status
 from benchfleet.schema.raw_format import (
     MEASUREMENT_FILE,
     NODES_FOLDER,
@@ -46,7 +46,7 @@ _RECONNECT_EVERY_S = 2
 def retry_while_unreachable(
     call: Callable[[], Answer], patience_s: float, stop: Callable[[], bool] = lambda: False
 ) -> Answer:
-    """Makes the call again until the host has been out of reach for this long."""
+    """Returns the call's answer, trying again until the host has been out of reach for `patience_s`."""
     lost_since_s = None
     while True:
         try:
@@ -62,6 +62,8 @@ def retry_while_unreachable(
 
 @dataclass
 class TrialDriver:
+    """Airflow's side of one trial, which outlasts lost connections and restarted hosts."""
+
     open_backend: Callable[[], Backend]
     """It can fail as any call to the host can, such as for a Connection that is missing."""
     store: Store
@@ -69,21 +71,22 @@ class TrialDriver:
 
     @cached_property
     def backend(self) -> Backend:
+        """The host's backend, which is opened when it is first needed."""
         return self.open_backend()
 
     def start(self, step: Step, patience_s: float | None = None) -> None:
-        retry_while_unreachable(
-            lambda: self.backend.start(self.spec, step), patience_s or self.spec.entry.down_after_s
-        )
+        """Starts a step, trying for `patience_s`, or else for the host's `down_after_s`."""
+        patience_s = patience_s or self.spec.entry.down_after_s
+        retry_while_unreachable(lambda: self.backend.start(self.spec, step), patience_s)
 
     def wait(
         self, step: Step, step_log: StepLog, stop: Callable[[], bool] = lambda: False
     ) -> StepResult | None:
-        """None if `stop` said to give up waiting."""
+        """Returns a step's result, or None if `stop` ended the wait. A lost step is started again."""
         for _ in range(4):  # One is for a pool's queue, after which the step has yet to be started.
-            ending = self._patiently(lambda: self.backend.follow(self.spec.id, step, step_log, stop), stop)
-            if ending is None or not ending.is_lost:
-                return ending
+            result = self._retrying(lambda: self.backend.follow(self.spec.id, step, step_log, stop), stop)
+            if result is None or not result.is_lost:
+                return result
             self.start(step)
         raise HostUnavailable(
             f"{self.spec.host}: the trial's process keeps dying. Check that its disk has room, and read "
@@ -91,41 +94,41 @@ class TrialDriver:
         )
 
     def cancel(self, reason: str) -> None:
-        self._patiently(lambda: self.backend.cancel(self.spec.id, reason))
+        """Tells the host to stop the trial and put itself back."""
+        self._retrying(lambda: self.backend.cancel(self.spec.id, reason))
 
     def stored(self) -> Measurement | None:
+        """Returns the trial's measurement in the store, or None if none can be read there."""
         with suppress(FileNotFoundError, StoreUnavailable, DamagedFile):
             return self.store.read_measurement(self.spec.campaign_id, self.spec.id)
         return None
 
-    def measurement(self, ending: StepResult) -> Measurement | None:
-        """The trial's own, collected if the host still has it."""
-        if self.spec.id in ending.uncollected:
+    def measurement(self, result: StepResult) -> Measurement | None:
+        """Returns the trial's measurement, after collecting its folder if the host still has it."""
+        if self.spec.id in result.uncollected:
             with suppress(FileNotFoundError):  # Another task was quicker.
-                return self._patiently(lambda: collect(self.backend, self.store, self.spec.id))[0]
+                return self._retrying(lambda: _collect(self.backend, self.store, self.spec.id))[0]
         return self.stored()
 
-    def collect_earlier(self, ending: StepResult) -> None:
-        """The folders that stayed on the host while the store, or Airflow, was away."""
+    def collect_earlier(self, result: StepResult) -> None:
+        """Collects the folders that stayed on the host while the store, or Airflow, was away."""
         with suppress(BenchfleetError):  # The next trial tries again.
             earlier = [
                 trial_id
-                for trial_id, campaign_id in ending.uncollected.items()
+                for trial_id, campaign_id in result.uncollected.items()
                 # Someone else's benchfleet, with a store of its own, may log in to the same account.
                 if trial_id != self.spec.id
                 and (not self.spec.entry.is_remote or self.store.children(f"campaigns/{campaign_id}"))
             ]
             if count := len(earlier) - len(collect_all(self.backend, self.store, earlier)):
                 log.info(
-                    "Collected %d earlier trials. Those of ended campaigns need `benchfleet rebuild`.",
-                    count,
+                    "Collected %d earlier trials. Those of ended campaigns need `benchfleet rebuild`.", count
                 )
 
     def record_no_measurement(self, error: BenchfleetError) -> Measurement:
-        """What stands for a trial whose host gave no measurement. Resuming the campaign tries it again."""
-        measurement = self.spec.unmeasured(
-            "failed" if isinstance(error, BadInput) else "cancelled", str(error)
-        )
+        """Stores and returns a stand-in for a measurement that the host didn't give. Resuming tries again."""
+        status: Status = "failed" if isinstance(error, BadInput) else "cancelled"
+        measurement = self.spec.unmeasured(status, str(error))
         measurement.explain_nulls("The host gave no measurement.")
         if isinstance(error, HostUnavailable):
             remedy = f"Run `benchfleet doctor --host {self.spec.host}`, then resume the campaign."
@@ -136,29 +139,28 @@ class TrialDriver:
         # A store that can't be read may hold the real measurement. XCom then carries this one's summary.
         with suppress(StoreUnavailable, DamagedFile):
             with suppress(FileNotFoundError):
-                if (
-                    earlier := self.store.read_measurement(self.spec.campaign_id, self.spec.id)
-                ).status != "cancelled":
+                earlier = self.store.read_measurement(self.spec.campaign_id, self.spec.id)
+                if earlier.status != "cancelled":
                     return earlier
             self.store.write_measurement(measurement)
         return measurement
 
-    def _patiently(self, call: Callable[[], Answer], stop: Callable[[], bool] = lambda: False) -> Answer:
+    def _retrying(self, call: Callable[[], Answer], stop: Callable[[], bool] = lambda: False) -> Answer:
         return retry_while_unreachable(call, self.spec.entry.down_after_s, stop)
 
 
-def collect(
+def _collect(
     backend: Backend, store: Store, trial_id: str, was_left: bool = False
 ) -> tuple[Measurement, bool]:
-    """The measurement, and whether the store took it. If not, the host keeps the folder for a later try."""
+    """Returns a trial's measurement, and whether the store took its folder. If not, the host keeps that."""
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as name:
         backend.fetch(trial_id, folder := Path(name))
         measurement = seal_folder(folder)
         key = trial_key(measurement.campaign_id, trial_id)
         measurement.raw_uri = store.uri(key)
         try:
-            if better := _better_in(store, measurement, was_left):
-                measurement = better
+            if stored := _preferable_in_store(store, measurement, was_left):
+                measurement = stored
             else:
                 for file in measurement.files:
                     store.upload(folder / file, f"{key}/{file}")
@@ -171,11 +173,11 @@ def collect(
 
 
 def collect_all(backend: Backend, store: Store, trial_ids: Iterable[str]) -> list[str]:
-    """Returns those that stay on the host. One that is damaged doesn't hold up the others."""
+    """Collects trials' folders, and returns those left on the host. A damaged one holds up no other."""
     left = list(trial_ids)
     for trial_id in list(left):
         try:
-            if not collect(backend, store, trial_id, was_left=True)[1]:
+            if not _collect(backend, store, trial_id, was_left=True)[1]:
                 break
             left.remove(trial_id)
         except (DamagedFile, FileNotFoundError) as error:
@@ -184,15 +186,12 @@ def collect_all(backend: Backend, store: Store, trial_ids: Iterable[str]) -> lis
 
 
 def seal_folder(folder: Path) -> Measurement:
-    """Turns the folder's spools into Parquet. Its measurement is returned with the files as they now are.
-
-    The measurements of a trial's nodes become one.
-    """
+    """Turns a folder's samples into Parquet, and returns its measurement, with its nodes' combined."""
     ranks = range(1 + len(list(folder.glob(f"{NODES_FOLDER}/*"))))
     parts = [_sealed_part(folder / node_folder(rank), len(ranks) > 1) for rank in ranks]
-    if not (found := [part.measured for part in parts if part]):
+    if not (measurements := [part.measured for part in parts if part]):
         raise FileNotFoundError(f"{folder.name}/{MEASUREMENT_FILE}")
-    measurement = found[0]
+    measurement = measurements[0]
     if measurement.node_rank is not None:
         if measurement.node_count != len(parts):
             raise PartOfTrial(
@@ -215,14 +214,19 @@ def _sealed_part(folder: Path, has_peers: bool) -> NodeFigures | None:
     return NodeFigures(measurement, (record, SealedRows(folder)), read_job_report(folder.joinpath, record))
 
 
-def _better_in(store: Store, found: Measurement, was_left: bool) -> Measurement | None:
-    """Parts can stay behind on nodes that were out of reach, or that a trial had before it was run again."""
+def _preferable_in_store(store: Store, fetched: Measurement, was_left: bool) -> Measurement | None:
+    """Returns the stored measurement if what was fetched must not replace it.
+
+    Parts can stay behind on nodes that were out of reach, or that a trial had before it was run again.
+    """
     with suppress(FileNotFoundError, DamagedFile):
-        if found.node_results:
-            stored = store.read_measurement(found.campaign_id, found.trial_id)
-            is_scrap = found.status == "cancelled" and any(n.status is None for n in found.node_results)
+        if fetched.node_results:
+            stored = store.read_measurement(fetched.campaign_id, fetched.trial_id)
+            is_incomplete = fetched.status == "cancelled" and any(
+                n.status is None for n in fetched.node_results
+            )
             was_interrupted = any(finding.code in INTERRUPTIONS for finding in stored.findings)
-            is_its_wreck = was_left and was_interrupted and found.status != "succeeded"
-            if stored.status != "cancelled" or (is_scrap and stored.node_results) or is_its_wreck:
+            is_interrupted_run = was_left and was_interrupted and fetched.status != "succeeded"
+            if stored.status != "cancelled" or (is_incomplete and stored.node_results) or is_interrupted_run:
                 return stored
     return None

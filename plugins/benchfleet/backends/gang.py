@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import TypeVar
@@ -27,6 +28,8 @@ _OTHERS_END_WITHIN_S = 5
 
 @dataclass(frozen=True)
 class Member:
+    """One node of a gang, with its own backend."""
+
     node: str
     address: str
     """What the other nodes dial to reach it."""
@@ -35,9 +38,10 @@ class Member:
     """Its own entry in the fleet, where it has one."""
 
 
-class Gang:
+class Gang(Backend):
+    """The backend that takes all of a trial's nodes through each step. `members` are in order of rank."""
+
     def __init__(self, members: Sequence[Member]) -> None:
-        """`members` are by rank."""
         self._members = list(members)
 
     def start(self, spec: TrialSpec, step: Step) -> None:
@@ -45,50 +49,49 @@ class Gang:
 
         def start(rank: int, member: Member) -> None:
             placement = (spec.placement or Placement()).model_copy(update=common | {"rank": rank})
-            own = spec.model_copy(update={"placement": placement, "entry": member.entry or spec.entry})
-            member.backend.start(own, step)
+            node_spec = spec.model_copy(update={"placement": placement, "entry": member.entry or spec.entry})
+            member.backend.start(node_spec, step)
 
         self._on_all(start)
 
     def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         is_given_up = Event()
         ended: list[tuple[float, str]] = []
-        """When each node ended the trial."""
+        """When each node ended the trial, and its name."""
 
-        def follow(rank: int, member: Member) -> StepResult | None:
-            own_log = StepLog() if rank else log
-            try:
-                ending = member.backend.follow(
-                    trial_id, step, own_log, lambda: is_given_up.is_set() or stop() or is_left_behind()
-                )
-                if ending is None and is_left_behind():
-                    # It may be waiting for a node that ended before the two could meet.
-                    member.backend.cancel(trial_id, ended_because(ended[0][1], "had ended"))
-                    ending = member.backend.follow(
-                        trial_id, step, own_log, lambda: is_given_up.is_set() or stop()
-                    )
-            except BaseException:
-                is_given_up.set()
-                raise
-            if ending and ending.is_lost:  # The others may be waiting for it to be started again.
-                is_given_up.set()
-            elif ending and ending.ends_trial:
-                ended.append((time.monotonic(), member.node))
-            return ending
+        def should_stop() -> bool:
+            return is_given_up.is_set() or stop()
 
         def is_left_behind() -> bool:
             return bool(ended) and time.monotonic() - ended[0][0] > _OTHERS_END_WITHIN_S
 
-        endings = [ending for ending in self._on_all(follow) if ending]
-        if any(ending.is_lost for ending in endings):
+        def follow(rank: int, member: Member) -> StepResult | None:
+            follow_until = partial(member.backend.follow, trial_id, step, StepLog() if rank else log)
+            try:
+                result = follow_until(lambda: should_stop() or is_left_behind())
+                if result is None and is_left_behind():
+                    # It may be waiting for a node that ended before the two could meet.
+                    member.backend.cancel(trial_id, ended_because(ended[0][1], "had ended"))
+                    result = follow_until(should_stop)
+            except BaseException:
+                is_given_up.set()
+                raise
+            if result and result.is_lost:  # The others may be waiting for it to be started again.
+                is_given_up.set()
+            elif result and result.ends_trial:
+                ended.append((time.monotonic(), member.node))
+            return result
+
+        results = [result for result in self._on_all(follow) if result]
+        if any(result.is_lost for result in results):
             return StepResult(is_lost=True)
-        return self._as_one(endings) if len(endings) == len(self._members) else None
+        return self._combined(results) if len(results) == len(self._members) else None
 
     def cancel(self, trial_id: str, reason: str) -> None:
         self._on_all(lambda _, member: member.backend.cancel(trial_id, reason))
 
     def fetch(self, trial_id: str, into: Path) -> None:
-        """An earlier trial's nodes may have had other ranks, or be others than these."""
+        """Copies each node's folder to the place of the rank that it had, which may not be its rank now."""
         with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
 
             def fetch(rank: int, member: Member) -> tuple[Path, Measurement] | None:
@@ -120,31 +123,30 @@ class Gang:
     def diagnose(self) -> list[Check]:
         def diagnose(_: int, member: Member) -> list[Check]:
             checks = member.backend.diagnose()
-            return [replace(check, name=self._of(member, check.name)) for check in checks]
+            return [replace(check, name=self._labelled(member, check.name)) for check in checks]
 
         return [check for checks in self._on_all(diagnose) for check in checks]
 
     def restore(self, cancelling: str | None = None) -> StepResult:
-        return self._as_one(self._on_all(lambda _, member: member.backend.restore(cancelling)))
+        return self._combined(self._on_all(lambda _, member: member.backend.restore(cancelling)))
 
-    def _as_one(self, endings: Sequence[StepResult]) -> StepResult:
-        by_member = zip(self._members, endings, strict=True)
+    def _combined(self, results: Sequence[StepResult]) -> StepResult:
+        by_member = zip(self._members, results, strict=True)
         return StepResult(
-            ends_trial=any(ending.ends_trial for ending in endings),
-            problems=[self._of(member, text) for member, ending in by_member for text in ending.problems],
-            uncollected={key: value for ending in endings for key, value in ending.uncollected.items()},
+            ends_trial=any(result.ends_trial for result in results),
+            problems=[
+                self._labelled(member, text) for member, result in by_member for text in result.problems
+            ],
+            uncollected={key: value for result in results for key, value in result.uncollected.items()},
         )
 
-    def _of(self, member: Member, text: str) -> str:
+    def _labelled(self, member: Member, text: str) -> str:
         return f"{member.node}: {text}" if len(self._members) > 1 else text
 
     def _on_all(self, call: Callable[[int, Member], Answer]) -> list[Answer]:
-        """Every member is called, even if one fails. Rank 0 is called in this thread."""
+        """Returns the call's answer for each member. All are called, even if one fails, and rank 0 here."""
         with ThreadPoolExecutor(len(self._members)) as threads:
-            others = [
-                threads.submit(copy_context().run, call, rank, member)
-                for rank, member in enumerate(self._members)
-                if rank
-            ]
+            ranks = range(1, len(self._members))
+            others = [threads.submit(copy_context().run, call, rank, self._members[rank]) for rank in ranks]
             first = call(0, self._members[0])
         return [first, *(other.result() for other in others)]

@@ -5,11 +5,10 @@ import os
 import shutil
 import socket
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchfleet.backends.base import HostUnavailable, StepLog
+from benchfleet.backends.base import Backend, HostUnavailable, StepLog
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import LOCAL, Host
 from benchfleet.trial.host.diagnosis import Check
@@ -20,7 +19,9 @@ from benchfleet.trial.spec import TrialSpec
 _HOST_SIDE = [sys.executable, "-P", "-m", "benchfleet.trial"]
 
 
-class WorkerBackend:
+class WorkerBackend(Backend):
+    """The backend that calls the host side on this machine."""
+
     def __init__(self, settings: Settings, name: str, entry: Host) -> None:
         self._settings, self._name, self._entry = settings, name, entry
         self._folder = settings.home / "host"
@@ -37,27 +38,21 @@ class WorkerBackend:
             ) from None
 
     def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
-        def pause(seconds: float) -> bool:
-            time.sleep(seconds)
-            return stop()
-
-        return StepMailbox(self._folder, trial_id).follow(step, log.offset, log.add, pause)
+        return StepMailbox(self._folder, trial_id).follow(step, log.offset, log.add, stop)
 
     def cancel(self, trial_id: str, reason: str) -> None:
         StepMailbox(self._folder, trial_id).cancel(reason)
 
     def fetch(self, trial_id: str, into: Path) -> None:
-        folder = self._folder / "outbox" / trial_id
+        def special_files(parent: str, names: list[str]) -> list[str]:
+            paths = (Path(parent, name) for name in names)
+            return [path.name for path in paths if not (path.is_file() or path.is_dir())]
 
-        def special(parent: str, names: list[str]) -> list[str]:
-            return [
-                name for name in names if not (Path(parent, name).is_file() or Path(parent, name).is_dir())
-            ]
-
-        shutil.copytree(folder, into, ignore=special, dirs_exist_ok=True)
+        folder = StepMailbox(self._folder, trial_id).trial_folder
+        shutil.copytree(folder, into, ignore=special_files, dirs_exist_ok=True)
 
     def discard(self, trial_id: str) -> None:
-        shutil.rmtree(self._folder / "outbox" / trial_id, ignore_errors=True)
+        shutil.rmtree(StepMailbox(self._folder, trial_id).trial_folder, ignore_errors=True)
 
     def diagnose(self) -> list[Check]:
         from benchfleet.trial import steps
@@ -70,12 +65,10 @@ class WorkerBackend:
         return steps.restore_host(self._settings, cancelling)
 
     def _why_not_here(self) -> str | None:
-        """An executor without queues runs any host's tasks here, and they would carry the wrong name."""
+        """Returns why this isn't the trial's host. An executor without queues runs all tasks here."""
         name, declared, hostname = self._name, self._settings.host_name, socket.gethostname()
-        here = (hostname, hostname.split(".")[0])
-        if name == declared or (
-            declared is None if name == LOCAL else (self._entry.hostname or name) in here
-        ):
+        has_hostname = (self._entry.hostname or name) in (hostname, hostname.split(".")[0])
+        if name == declared or (declared is None if name == LOCAL else has_hostname):
             return None
         return (
             f"This trial is for {name}, but Airflow ran it on {declared or hostname}. "

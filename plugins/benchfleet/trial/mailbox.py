@@ -1,13 +1,14 @@
-"""Where a trial's steps are asked for, and where they leave their logs and endings.
+"""A trial's mailbox: the folder where its steps are asked for, and where they leave their logs and results.
 
-Airflow's side and the trial's keeper share nothing but this folder, so either can outlive the other:
+Airflow's side and the trial's supervisor share nothing but this folder, so either can outlive the other:
 
-    desks/TRIAL/keeper         locked for as long as the keeper, or one of its steps, lives
+    desks/TRIAL/keeper         locked for as long as the supervisor, or one of its steps, lives
+    desks/TRIAL/keeper.log     what the supervisor itself prints
     desks/TRIAL/STEP.asked     the TrialSpec
     desks/TRIAL/STEP.log       exists once the step has begun
-    desks/TRIAL/STEP.ended     its Ending
+    desks/TRIAL/STEP.ended     its StepResult
     desks/TRIAL/cancelled      the reason
-    desks/TRIAL/holder         on a pool, the allocation that the desk belongs to
+    desks/TRIAL/holder         on a pool, the allocation that the mailbox belongs to
 
 Each SSH command imports this, so it imports little.
 """
@@ -33,10 +34,12 @@ RESERVE_FILE = "reserve"
 _RESERVE_BYTES = 2**19
 _RESTORE_ASKED = "The trial's run was stopped: it was marked, or its task was given up."
 _LOG_BYTES_AT_ONCE = 2**22
-_FORGOTTEN_AFTER_S = 86_400
+_DELETED_AFTER_S = 86_400
 
 
 class StepResult(NamedTuple):
+    """How one of a trial's steps ended."""
+
     ends_trial: bool = False
     """The trial has its measurement, so its other steps have nothing to do."""
     problems: Sequence[str] = ()
@@ -44,97 +47,112 @@ class StepResult(NamedTuple):
     uncollected: Mapping[str, str] = {}
     """The finished trials whose folders are on the host, and the campaign of each."""
     is_lost: bool = False
-    """The keeper died before the step ended, as in a reboot. Starting the step again repairs the host."""
+    """The supervisor died before the step ended, as in a reboot. Starting the step again repairs the host."""
 
 
 def poll_interval_s(waited_s: float) -> float:
-    """Quick between trials, where it counts as dead time, and slow beside a job."""
+    """Returns the pause between polls: short at first, when it is dead time, and long beside a job."""
     return 0.01 if waited_s < 1 else 0.1 if waited_s < 10 else 0.25
 
 
 class StepMailbox:
+    """One trial's mailbox. On a pool, `holder` identifies the allocation that the trial runs in."""
+
     def __init__(self, node_folder: Path, trial_id: str, holder: str = "") -> None:
         self.node_folder, self.trial_id, self._holder = node_folder, trial_id, holder
         self.folder = node_folder / "desks" / trial_id
+        self.trial_folder = node_folder / "outbox" / trial_id
 
     def is_open(self) -> bool:
-        """Whether a keeper is there to take a step."""
-        return self._is_kept() and self.ending("restore") is None
+        """Returns whether a supervisor is there to take a step."""
+        return self._has_supervisor() and self.result("restore") is None
 
     def start(
         self, step: Step, spec: str, confidential: str, program: Sequence[str], env: Mapping[str, str]
     ) -> None:
-        """Starting a step twice attaches to the first. `program` runs the host side."""
+        """Asks for a step, and starts a supervisor with `program` if needed. Asking twice starts it once."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(self.folder.parent / ".guard"):
             if self._is_stale():
                 shutil.rmtree(self.folder, ignore_errors=True)
             if self.is_open():
                 self._ask(step, spec)
-            elif step != "restore" or self.ending(step) is None:
-                self._forget_closed_desks()
-                if not self.has_begun(step) or self.ending(step) or self.ending("restore"):
+            elif step != "restore" or self.result(step) is None:
+                self._delete_closed_mailboxes()
+                if not self.has_begun(step) or self.result(step) or self.result("restore"):
                     shutil.rmtree(self.folder, ignore_errors=True)
                 self.folder.mkdir(exist_ok=True)
                 if self._holder:
-                    _put(self.folder / "holder", self._holder)
+                    _write_whole(self.folder / "holder", self._holder)
                 if step != "restore" and not self.has_begun(step):
                     (self.node_folder / RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
                 self._ask(step, spec)
-                self._start_keeper(confidential, program, env)
+                self._start_supervisor(confidential, program, env)
 
     def follow(
-        self, step: Step, offset: int, on_log: Callable[[str, int], None], pause: Callable[[float], bool]
+        self,
+        step: Step,
+        offset: int,
+        on_log: Callable[[str, int], None],
+        stop: Callable[[], bool] = lambda: False,
     ) -> StepResult | None:
-        """Passes on the log from `offset`, with each next offset. None once `pause` has said to stop."""
+        """Returns the step's result, or None once `stop` is true. `on_log` gets new text and its end."""
         if self._is_stale():
             return StepResult(is_lost=True)
         began_s = time.monotonic()
         while True:
-            is_kept, ending = self._is_kept(), self.ending(step)  # In this order: a keeper ends last.
+            # In this order, because a supervisor writes the result before it exits.
+            has_supervisor, result = self._has_supervisor(), self.result(step)
             while written := self._log_from(step, offset):
                 offset += len(written)
                 on_log(written.decode(errors="replace"), offset)
-            if ending or not is_kept:
-                return ending or StepResult(is_lost=True)
-            if pause(poll_interval_s(time.monotonic() - began_s)):
+            if result or not has_supervisor:
+                return result or StepResult(is_lost=True)
+            time.sleep(poll_interval_s(time.monotonic() - began_s))
+            if stop():
                 return None
 
     def cancel(self, reason: str) -> None:
-        """The running step stops, and the host is put back."""
+        """Tells the supervisor to stop the running step and put the host back."""
         if self.is_open():
             with suppress(OSError):  # On a full disk the empty file still says to stop.
                 (self.folder / "cancelled").write_text(reason, encoding="utf-8")
 
     def stop_reason(self) -> str | None:
+        """Returns why the running step should stop, or None if it should go on."""
         names = os.listdir(self.folder)  # noqa: PTH208 (called beside a job, where it must cost little)
         if "cancelled" in names:
             return (self.folder / "cancelled").read_text(encoding="utf-8") or "The trial was cancelled."
         return _RESTORE_ASKED if "restore.asked" in names else None
 
     def next_step(self) -> Step | None:
-        return next((s for s in STEPS if self.file(s, "asked").exists() and not self.ending(s)), None)
+        """Returns the first step that has been asked for and has no result yet."""
+        return next((s for s in STEPS if self.file(s, "asked").exists() and not self.result(s)), None)
 
     def has_begun(self, step: Step) -> bool:
+        """Returns whether a process was ever started for the step."""
         return self.file(step, "log").exists()
 
-    def ending(self, step: Step) -> StepResult | None:
+    def result(self, step: Step) -> StepResult | None:
+        """Returns the step's result, or None if it hasn't ended."""
         with suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
             return StepResult(**json.loads(self.file(step, "ended").read_bytes()))
         return None
 
-    def end(self, step: Step, ending: StepResult) -> None:
-        _put(self.file(step, "ended"), json.dumps(ending._asdict()))
+    def put_result(self, step: Step, result: StepResult) -> None:
+        """Writes the step's result, which ends the wait of whoever follows it."""
+        _write_whole(self.file(step, "ended"), json.dumps(result._asdict()))
 
     def file(self, step: Step, kind: Literal["asked", "log", "ended"]) -> Path:
+        """Returns the path of a step's request, log or result."""
         return self.folder / f"{step}.{kind}"
 
     def _ask(self, step: Step, spec: str) -> None:
         if not self.file(step, "asked").exists():
-            _put(self.file(step, "asked"), spec)
+            _write_whole(self.file(step, "asked"), spec)
 
-    def _start_keeper(self, confidential: str, program: Sequence[str], env: Mapping[str, str]) -> None:
-        # The keeper inherits the lock, so that the desk counts as kept from this moment.
+    def _start_supervisor(self, confidential: str, program: Sequence[str], env: Mapping[str, str]) -> None:
+        # The supervisor inherits the lock, so that the mailbox counts as kept from this moment.
         with locked(self.folder / "keeper") as lock, (self.folder / "keeper.log").open("ab") as log:
             subprocess.run(
                 [*program, "keep", str(self.folder)],
@@ -147,12 +165,12 @@ class StepMailbox:
             )
 
     def _is_stale(self) -> bool:
-        """A trial that was pre-empted can come back to the same node, where its old endings still lie."""
+        """Returns whether the mailbox is an earlier allocation's, as when a pre-empted trial comes back."""
         with suppress(FileNotFoundError):
             return (self.folder / "holder").read_text(encoding="ascii") != self._holder
         return False
 
-    def _is_kept(self) -> bool:
+    def _has_supervisor(self) -> bool:
         try:
             with (self.folder / "keeper").open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -170,22 +188,30 @@ class StepMailbox:
                     return log.read(_LOG_BYTES_AT_ONCE)
         return b""
 
-    def _forget_closed_desks(self) -> None:
-        for folder in self.folder.parent.glob("[!.]*"):
-            other = StepMailbox(self.node_folder, folder.name)
-            is_old = time.time() - folder.stat().st_mtime > _FORGOTTEN_AFTER_S
-            if folder != self.folder and not other._is_kept() and (is_old or other.ending("restore")):
-                shutil.rmtree(folder, ignore_errors=True)
+    def _delete_closed_mailboxes(self) -> None:
+        for other in mailboxes_in(self.node_folder):
+            is_old = time.time() - other.folder.stat().st_mtime > _DELETED_AFTER_S
+            if (
+                other.folder != self.folder
+                and not other._has_supervisor()
+                and (is_old or other.result("restore"))
+            ):
+                shutil.rmtree(other.folder, ignore_errors=True)
+
+
+def mailboxes_in(node_folder: Path) -> list[StepMailbox]:
+    """Returns the mailboxes of all the trials that a host still remembers."""
+    return [StepMailbox(node_folder, folder.name) for folder in node_folder.glob("desks/[!.]*")]
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
-    """Not filelock's: this lock is handed on to another process, so closing the file must not undo it."""
+    """Locks a file and yields its descriptor. Unlike filelock's, the lock can be handed to a child."""
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield file.fileno()
 
 
-def _put(path: Path, text: str) -> None:
+def _write_whole(path: Path, text: str) -> None:
     (partial := path.with_suffix(".partial")).write_text(text, encoding="ascii")
     partial.replace(path)

@@ -1,4 +1,8 @@
-"""The host's end of a remote backend: one request on standard input, and its answer on standard output."""
+"""The host's end of a remote backend: one request on standard input, and its answer on standard output.
+
+A request is a line of JSON, and so is an answer. A tar stream follows those of `put` and `fetch`. A copy is a
+folder from Airflow's side, such as a suite's, and its manifest gives each file a text that changes with it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,6 @@ import select
 import shutil
 import socket
 import sys
-import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -19,26 +22,25 @@ from typing import IO, Any
 from benchfleet.settings import Settings
 from benchfleet.trial.mailbox import Step, StepMailbox, locked
 
-Manifest = Mapping[str, str]
-"""Each file's name, and a text that changes when the file does."""
-
 
 def serve(program: Sequence[str]) -> None:
+    """Answers the request on standard input. `program` is the command that runs the host side again."""
     request = json.loads(sys.stdin.buffer.readline())
     settings = Settings.from_env()
     try:
-        verbs = _Verbs(replace(settings, home=own_home(settings.home)), program)
-        _say(getattr(verbs, request.pop("verb"))(**request))
+        requests = _Requests(replace(settings, home=claim_home(settings.home)), program)
+        _answer(getattr(requests, request.pop("verb"))(**request))
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = f"Free some space in {settings.home}" if is_full else f"Check {settings.home}"
-        _say({"error": f"{error}. {fix} there, or set BENCHFLEET_HOME there to another folder."})
+        _answer({"error": f"{error}. {fix} there, or set BENCHFLEET_HOME there to another folder."})
 
 
-def own_home(home: Path) -> Path:
-    """Machines often share a home folder, and must not share a lock, a journal or idle baselines.
+def claim_home(home: Path) -> Path:
+    """Returns this machine's own folder within a home that several machines may share.
 
-    The first to ask takes the folder itself, so that `benchfleet measure` on it takes turns with its trials.
+    They must not share a lock, a journal or idle baselines. The first to ask takes the home itself, so that
+    `benchfleet measure` on that machine takes turns with its trials.
     """
     claim, hostname = home / "node", socket.gethostname()
     if not claim.is_symlink():
@@ -48,44 +50,45 @@ def own_home(home: Path) -> Path:
     return home if str(claim.readlink()) == hostname else home / "nodes" / hostname
 
 
-class _Verbs:
+class _Requests:
+    """One method for each verb of a request. Most are the host's end of `Backend`'s method of that name."""
+
     def __init__(self, settings: Settings, program: Sequence[str]) -> None:
         self._settings, self._folder, self._program = settings, settings.home / "host", program
 
     def start(self, trial_id: str, step: Step, spec: str, confidential: str, copies: list[str]) -> Any:
-        """`copies` may be out of date. A trial that is under way keeps the ones that it began with."""
-        desk = self._desk(trial_id)
-        if copies and not desk.is_open():
-            return {"manifests": {name: manifest_of(self._folder / name) for name in copies}}
-        desk.start(step, spec, confidential, self._program, os.environ)
+        """Starts a step, or first returns the manifests of `copies` if the trial has yet to begin."""
+        mailbox = self._mailbox(trial_id)
+        if copies and not mailbox.is_open():
+            return {"manifests": {name: _manifest_of(self._folder / name) for name in copies}}
+        mailbox.start(step, spec, confidential, self._program, os.environ)
         return {}
 
     def put(self, copy: str, manifest: dict[str, str]) -> Any:
-
         with self._between_steps():
-            update_copy(self._folder / copy, manifest, sys.stdin.buffer)
+            _update_copy(self._folder / copy, manifest, sys.stdin.buffer)
         return {}
 
     def follow(self, trial_id: str, step: Step, offset: int) -> Any:
-        _say({"log": "", "offset": offset})  # Tells a connection that worked from one that never did.
-        ending = self._desk(trial_id).follow(
+        _answer({"log": "", "offset": offset})  # Tells a connection that worked from one that never did.
+        result = self._mailbox(trial_id).follow(
             step,
             offset,
-            lambda text, offset: _say({"log": text, "offset": offset}),
+            lambda text, offset: _answer({"log": text, "offset": offset}),
             # Standard input ends when the connection does.
-            lambda seconds: bool(select.select([sys.stdin], [], [], seconds)[0]),
+            lambda: bool(select.select([sys.stdin], [], [], 0)[0]),
         )
-        return {"ending": ending and ending._asdict()}
+        return {"result": result and result._asdict()}
 
     def cancel(self, trial_id: str, reason: str) -> Any:
-        self._desk(trial_id).cancel(reason)
+        self._mailbox(trial_id).cancel(reason)
         return {}
 
     def fetch(self, trial_id: str) -> Any:
         import tarfile
 
         with self._between_steps():
-            _say({"is_found": (folder := self._folder / "outbox" / trial_id).is_dir()})
+            _answer({"is_found": (folder := self._mailbox(trial_id).trial_folder).is_dir()})
             if folder.is_dir():
                 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
                     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
@@ -93,7 +96,7 @@ class _Verbs:
         return {}
 
     def discard(self, trial_id: str) -> Any:
-        shutil.rmtree(self._folder / "outbox" / trial_id, ignore_errors=True)
+        shutil.rmtree(self._mailbox(trial_id).trial_folder, ignore_errors=True)
         return {}
 
     def diagnose(self, entry: dict[str, Any]) -> Any:
@@ -105,24 +108,24 @@ class _Verbs:
     def restore(self, cancelling: str | None) -> Any:
         from benchfleet.trial import steps
 
-        return {"ending": steps.restore_host(self._settings, cancelling)._asdict()}
+        return {"result": steps.restore_host(self._settings, cancelling)._asdict()}
 
-    def _desk(self, trial_id: str) -> StepMailbox:
+    def _mailbox(self, trial_id: str) -> StepMailbox:
         return StepMailbox(self._folder, trial_id, os.environ.get("_BENCHFLEET_HOLDER", ""))
 
     def _between_steps(self) -> Any:
-        """Copying would disturb a job that another campaign is measuring."""
+        """Returns the host's lock, because copying would disturb a job that is being measured."""
         self._folder.mkdir(parents=True, exist_ok=True)
         return locked(self._folder / "lock")
 
 
-def _say(answer: Any) -> None:
+def _answer(answer: Any) -> None:
     sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
     sys.stdout.buffer.flush()
 
 
-def manifest_of(copy: Path) -> Manifest:
-    """As it was sent. A file that has gone since is left out, so that it is sent again."""
+def _manifest_of(copy: Path) -> dict[str, str]:
+    """Returns the manifest that was sent, without files that have gone since, so that they are sent again."""
     with suppress(FileNotFoundError, ValueError):
         sent = json.loads(_manifest_file(copy).read_bytes())
         return {
@@ -133,9 +136,11 @@ def manifest_of(copy: Path) -> Manifest:
     return {}
 
 
-def update_copy(copy: Path, manifest: Manifest, changed: IO[bytes]) -> None:
-    """`changed` is a tar stream. What jobs have written into the copy stays."""
-    earlier = manifest_of(copy)
+def _update_copy(copy: Path, manifest: Mapping[str, str], changed: IO[bytes]) -> None:
+    """Brings a copy up to `manifest` from a tar stream of the changed files. What jobs wrote there stays."""
+    import tarfile
+
+    earlier = _manifest_of(copy)
     kept = {name: state for name, state in earlier.items() if manifest.get(name) == state}
     copy.mkdir(parents=True, exist_ok=True)
     _manifest_file(copy).write_text(json.dumps(kept))  # So that a copy that is cut short is taken up again.

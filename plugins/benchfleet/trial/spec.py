@@ -12,15 +12,19 @@ from pydantic import BaseModel, Field
 
 from benchfleet.schema.corrections import corrections_of_new_trial, traits_of
 from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, SetAside, Status
+from benchfleet.suite.base import digest
 from benchfleet.suite.case import Case
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.suite import Suite
 from benchfleet.trial.launch.docker import RegistryLogin
 from benchfleet.trial.mailbox import Step
 
+# Below torchrun's default ports, Kubernetes's node ports and those that Linux gives to outgoing connections.
+_MASTER_PORTS = range(20_000, 29_000, 2)
+
 
 class Confidential(BaseModel):
-    """What travels beside a spec, through a pipe, and is only ever held in memory."""
+    """The secrets that travel beside a spec, through a pipe, and are only ever held in memory."""
 
     env: dict[str, str] = {}
     """The job's `env`, as its suite writes it."""
@@ -33,17 +37,17 @@ class Confidential(BaseModel):
 
 
 class NodeRequest(BaseModel):
-    """What a pool asks its scheduler for. Trials that ask for the same can share an allocation."""
+    """The nodes and GPUs that a pool asks its scheduler for. Equal requests can share an allocation."""
 
     nodes: int = 1
     gpus: int | None = None
     """On each node. None is all that it has."""
     node: str | None = None
-    """The only one that will do."""
+    """The name of the node, where only one will do."""
 
 
 class Placement(BaseModel):
-    """Where a pool has put a trial, as one of its nodes is told."""
+    """The nodes that a trial was given, as one of them is told."""
 
     nodes: list[str] = []
     """By rank."""
@@ -51,12 +55,14 @@ class Placement(BaseModel):
     master_addr: str = "127.0.0.1"
     """Where the other nodes reach rank 0."""
     findings: list[Finding] = []
-    """Those that only Airflow's side can know of."""
+    """The findings that only Airflow's side can know of."""
     pod_image_id: str | None = None
     """Set in a pod, where the host side already runs in the job's container, with GPUs that are its alone."""
 
 
 class TrialSpec(BaseModel):
+    """One trial, complete: its case, its host's fleet entry, its pinned resources and its limits."""
+
     format_version: int = FORMAT_VERSION
     id: str
     campaign_id: str
@@ -80,9 +86,9 @@ class TrialSpec(BaseModel):
     limit: tuple[datetime, str] | None = None
     """When it must end, and why."""
     lane: str | None = None
-    """Trials of one lane never overlap. See `host.lease`."""
+    """Trials of one lane never overlap. See `host.state.Lease`."""
     earlier_steps: list[Step] = []
-    """Those that were run before this one, and whose work must still hold."""
+    """The steps that were run before this one, and whose work must still hold."""
     can_be_resumed: bool = False
     """If that work was undone, such a trial is cancelled. Any other goes on, and is suspect."""
     airflow_path: str | None = None
@@ -93,43 +99,61 @@ class TrialSpec(BaseModel):
 
     @cached_property
     def case(self) -> Case:
+        """The case that the trial is a repetition of."""
         return Case(self.suite, self.suite.jobs[0], self.parameters)
 
     @property
     def pod_image_id(self) -> str | None:
+        """The image of the trial's pod, or None outside Kubernetes."""
         return self.placement.pod_image_id if self.placement else None
 
-    def in_a_pod(self) -> dict[str, Any]:
-        """The columns that a pod would get wrong: its name is not its node's, nor our Python the image's."""
+    @property
+    def node_values(self) -> dict[str, Any]:
+        """The placeholders that tell a job which node it is on, and where its nodes meet."""
+        placement = self.placement or Placement()
+        return {
+            "node_rank": placement.rank,
+            "node_count": len(placement.nodes) or 1,
+            "master_addr": placement.master_addr,
+            "master_port": master_port(self.id),
+        }
+
+    def pod_columns(self) -> dict[str, Any]:
+        """Returns the columns to correct in a pod, whose name isn't its node's, nor its Python the job's."""
         if not (self.placement and self.pod_image_id):
             return {}
-        digest = self.pod_image_id[self.pod_image_id.find("sha256:") :]
         return {
             "hostname": self.placement.nodes[self.placement.rank],
             "python_version": None,
-            "image_digest": digest,
+            "image_digest": self.pod_image_id[self.pod_image_id.find("sha256:") :],
         }
 
     def as_json(self) -> str:
-        # pydantic's own JSON refuses a command's bytes that are not UTF-8.
+        """Returns the spec as JSON. pydantic's own refuses a command's bytes that are not UTF-8."""
         return json.dumps(self.model_dump(), default=str, indent=1)
 
     def unmeasured(self, status: Status, reason: str | None) -> Measurement:
-        names = self.model_dump(include={"campaign_id", "host", "repetition", "seed", "note", "set_aside"})
+        """Returns a measurement that identifies the trial and has no figures."""
+        columns = self.model_dump(include={"campaign_id", "host", "repetition", "seed", "note", "set_aside"})
         nodes = self.placement.nodes if self.placement else []
-        names["nodes"] = ",".join(nodes) or self.request.node
+        columns["nodes"] = ",".join(nodes) or self.request.node
         job = self.case.job
         probe_options = None if job.probe is False else () if job.probe is True else job.probe
-        names["corrections"] = corrections_of_new_trial(
+        columns["corrections"] = corrections_of_new_trial(
             traits_of(job.parser.name, probe_options, job.command)
         )
-        return self.case.unmeasured(status, reason, trial_id=self.id, **names)
+        return self.case.unmeasured(status, reason, trial_id=self.id, **columns)
 
-    def part(self, status: Status, reason: str | None) -> Measurement:
-        """`unmeasured`, as one of the trial's nodes writes it."""
+    def unmeasured_on_node(self, status: Status, reason: str | None) -> Measurement:
+        """Returns `unmeasured` with this node's rank and its placement's findings."""
         measurement = self.unmeasured(status, reason)
         if placement := self.placement:
             measurement.findings += placement.findings
             if placement.nodes:
                 measurement.node_rank, measurement.node_count = placement.rank, len(placement.nodes)
         return measurement
+
+
+def master_port(trial_id: str) -> int:
+    """Returns the port for a job's own rendezvous. The trial's nodes meet on the next one."""
+    return _MASTER_PORTS[int(digest(trial_id), 16) % len(_MASTER_PORTS)]

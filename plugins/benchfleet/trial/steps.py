@@ -22,12 +22,12 @@ from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.host import diagnosis, tuning
 from benchfleet.trial.host.diagnosis import Check, host_record
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.mailbox import Step, StepMailbox, StepResult
-from benchfleet.trial.node import Node, Preparation, join_peers
-from benchfleet.trial.observe.measurement import described, observe
+from benchfleet.trial.mailbox import Step, StepMailbox, StepResult, mailboxes_in
+from benchfleet.trial.node import Node, Preparation
+from benchfleet.trial.observe.measurement import describe_trial, measure_job
 from benchfleet.trial.peers import ENDED, Peers
-from benchfleet.trial.provision import admit, make_ready, provision_host
-from benchfleet.trial.spec import TrialSpec
+from benchfleet.trial.provision import check_may_start, make_ready, provision_host
+from benchfleet.trial.spec import TrialSpec, master_port
 
 log = logging.getLogger(__name__)
 _INTERRUPTED = "The trial's process died or was killed, as when its host restarts."
@@ -35,7 +35,7 @@ _UNPREPARED = "The host was put back between two of the trial's steps, so its pr
 
 
 class TrialEnded(Exception):
-    """The trial has its measurement, so its other steps have nothing to do."""
+    """Raised when the trial has its measurement, so that its other steps have nothing to do."""
 
     def __init__(self, measurement: Measurement) -> None:
         super().__init__(measurement.status_reason or "The trial has already been measured.")
@@ -43,16 +43,18 @@ class TrialEnded(Exception):
 
 
 def provision(node: Node, trial: TrialSpec) -> None:
+    """Reserves and tunes the host, and makes the job's resources."""
     earlier = node.outbox.finished(trial.id) if trial.placement else None
     # A run that a scheduler ended looks like a failure, and one node's part is no use without the others'.
     if earlier and (earlier.status != "succeeded" or (earlier.node_count or 1) > 1):
         shutil.rmtree(node.outbox.folder / trial.id, ignore_errors=True)
-    with _step(node, trial, "provision") as preparation:
+    with _running(node, trial, "provision") as preparation:
         provision_host(node, trial, preparation)
 
 
 def drop_caches(node: Node, trial: TrialSpec) -> None:
-    with _step(node, trial, "drop_caches") as preparation:
+    """Empties the page cache and swap, as far as the fleet allows."""
+    with _running(node, trial, "drop_caches") as preparation:
         launcher = Launcher(node, trial, preparation)
         make_ready(launcher)
         actions = tuning.drop_caches(trial.entry.allow, node.settings.host_root, launcher.data_paths())
@@ -62,7 +64,8 @@ def drop_caches(node: Node, trial: TrialSpec) -> None:
 
 
 def cooldown(node: Node, trial: TrialSpec) -> None:
-    with _step(node, trial, "cooldown") as preparation:
+    """Waits until the job's GPUs are at rest."""
+    with _running(node, trial, "cooldown") as preparation:
         rules = trial.case.suite.cooldown
         wait = CooldownWait(node.gpus_for(trial).gpus, rules, node.rest, node.clock, node.check_stop)
         while not wait.poke():
@@ -71,11 +74,12 @@ def cooldown(node: Node, trial: TrialSpec) -> None:
 
 
 def measure(node: Node, trial: TrialSpec) -> Measurement:
+    """Runs the job and returns its measurement, which is also left in the outbox."""
     try:
-        with _step(node, trial, "measure") as preparation:
+        with _running(node, trial, "measure") as preparation:
             launcher = Launcher(node, trial, preparation)
             make_ready(launcher)
-            measurement = described(launcher)
+            measurement = describe_trial(launcher)
             if _is_unprepared(trial, preparation):
                 measurement.findings.append(make_finding("not_prepared", _UNPREPARED))
             interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
@@ -83,7 +87,7 @@ def measure(node: Node, trial: TrialSpec) -> Measurement:
             folder = node.outbox.begin(interrupted)
             kept_spec = _masked(json.loads(trial.as_json()), launcher.secrets.mask_text)
             (folder / SPEC_FILE).write_text(json.dumps(kept_spec, indent=1), encoding="ascii")
-            measurement = observe(launcher, measurement, folder)
+            measurement = measure_job(launcher, measurement, folder)
             node.outbox.finish(measurement)
             if not preparation.provisioned:
                 node.put_back()
@@ -93,20 +97,21 @@ def measure(node: Node, trial: TrialSpec) -> Measurement:
 
 
 def restore(node: Node, trial_id: str | None = None) -> list[str]:
-    """Returns what could not be put back. A machine that another trial has by now is left alone.
+    """Puts the host back, and returns what could not be put back.
 
-    Without a trial, it waits until none has the machine.
+    A machine that another trial has by now is left alone. Without a trial, it waits until none has it.
     """
     if trial_id is None:
         with node.lock.held():
             return node.put_back()
-    if not node.is_kept_for(trial_id):
+    if not node.is_leased_to(trial_id):
         return []
     with node.lock.held_between_steps():
-        return node.put_back() if node.is_kept_for(trial_id) else []
+        return node.put_back() if node.is_leased_to(trial_id) else []
 
 
 def run(step: Step, node: Node, trial: TrialSpec) -> StepResult:
+    """Runs the step of this name, and returns its result."""
     if step == "restore":
         return StepResult(problems=restore(node, trial.id), uncollected=node.outbox.uncollected())
     work = {"provision": provision, "drop_caches": drop_caches, "cooldown": cooldown, "measure": measure}
@@ -118,25 +123,58 @@ def run(step: Step, node: Node, trial: TrialSpec) -> StepResult:
 
 
 def repair(node: Node, trial: TrialSpec, stop_reason: str | None) -> StepResult:
-    """In place of a step whose process died."""
+    """Puts the host back and ends the trial, in place of a step whose process died."""
     node.free_reserve()
     problems = restore(node, trial.id)
     if node.outbox.finished(trial.id) is None:
-        _ended_by(TrialNotRun(stop_reason or _INTERRUPTED), node, trial, Preparation())
+        _end_trial(TrialNotRun(stop_reason or _INTERRUPTED), node, trial, Preparation())
     return StepResult(True, problems, node.outbox.uncollected())
 
 
+def diagnose_host(settings: Settings, entry: Host) -> list[Check]:
+    """Returns the checks of this machine that `benchfleet doctor` prints."""
+    node = Node(settings)
+    checks = diagnosis.diagnose(settings, entry, node.system, node.tuner)
+    if uncollected := node.outbox.uncollected():
+        detail = f"{len(uncollected)} trials are not in the store yet."
+        checks.append(Check("outbox", False, detail, "benchfleet restore"))
+    return checks
+
+
+def restore_host(settings: Settings, cancelling: str | None) -> StepResult:
+    """Does the work of `Backend.restore` on this machine."""
+    node = Node(settings)
+    cancelled = [
+        mailbox
+        for mailbox in mailboxes_in(node.folder)
+        if cancelling is not None and mailbox.trial_id.startswith(cancelling)
+    ]
+    for mailbox in cancelled:
+        mailbox.cancel("The campaign was stopped.")
+    while any(mailbox.is_open() for mailbox in cancelled):
+        time.sleep(0.1)
+    results = filter(None, (mailbox.result("restore") for mailbox in cancelled))
+    problems = [problem for result in results for problem in result.problems]
+    if lease := node.lock.lease():
+        mailbox = StepMailbox(node.folder, lease.trial_id)
+        if mailbox.folder.exists() and not mailbox.is_open():  # Its supervisor died, so nothing is awaited.
+            problems = restore(node, lease.trial_id)
+    if not cancelling:
+        problems = restore(node)
+    return StepResult(problems=problems, uncollected=node.outbox.uncollected())
+
+
 @contextmanager
-def _step(node: Node, trial: TrialSpec, step: Step) -> Iterator[Preparation]:
-    """Whatever keeps the job from running ends the trial, with the reason on record."""
+def _running(node: Node, trial: TrialSpec, step: Step) -> Iterator[Preparation]:
+    """Holds the machine, in step with the other nodes. An error ends the trial, with its reason on record."""
     try:
-        if not _measured(node, trial):
-            join_peers(node, trial, step)
+        if not _final_measurement(node, trial):
+            _join_peers(node, trial, step)
         with node.step(trial) as preparation:
             try:
-                if earlier := _measured(node, trial):
+                if earlier := _final_measurement(node, trial):
                     raise TrialNotRun(earlier.status_reason)
-                admit(node, trial)
+                check_may_start(node, trial)
                 if trial.can_be_resumed and _is_unprepared(trial, preparation):
                     # After a cancellation, this is only its task trying again.
                     cancelled = node.outbox.finished(trial.id)
@@ -146,92 +184,74 @@ def _step(node: Node, trial: TrialSpec, step: Step) -> Iterator[Preparation]:
                 # A measurement that has been saved stands, whatever then happens to another node.
                 (node.peers.gather if step == "measure" else node.peers.meet)(ENDED)
             except (BenchfleetError, OSError) as error:
-                measurement = _ended_by(error, node, trial, preparation)
+                measurement = _end_trial(error, node, trial, preparation)
                 with suppress(OSError):  # The restore tries again.
                     node.put_back()
                 raise TrialEnded(measurement) from error
     except (TrialNotRun, OSError) as error:  # It was stopped while it waited, or the lease can't be written.
-        raise TrialEnded(_ended_by(error, node, trial, Preparation())) from error
+        raise TrialEnded(_end_trial(error, node, trial, Preparation())) from error
     finally:
         node.peers.close()
         node.peers = Peers()
 
 
+def _join_peers(node: Node, trial: TrialSpec, step: Step) -> None:
+    """Sets `node.peers`, which the caller closes, and waits for every node to begin this step."""
+
+    def stop(reason: str) -> None:
+        node.stop_reason = node.stop_reason or reason
+        if step != "measure":  # Only the supervisor can end a download or a build.
+            StepMailbox(node.folder, trial.id).cancel(node.stop_reason)
+
+    if (placement := trial.placement) and len(placement.nodes) > 1:
+        node.peers = Peers(placement.nodes, placement.rank, lambda: node.stop_reason, stop)
+        port = master_port(trial.id) + 1
+        node.peers.join(placement.master_addr, port, f"{trial.id} {step}", trial.entry.down_after_s)
+        node.peers.wait_for_turn()
+
+
 def _is_unprepared(trial: TrialSpec, preparation: Preparation) -> bool:
-    done = {action.action for action in preparation.actions} | (
-        {"provision"} if preparation.provisioned else set()
+    """Returns whether the work of one of the trial's earlier steps has been undone."""
+    return not all(
+        preparation.provisioned if step == "provision" else preparation.has_action(step)
+        for step in trial.earlier_steps
     )
-    return not done.issuperset(trial.earlier_steps)
 
 
-def _measured(node: Node, trial: TrialSpec) -> Measurement | None:
-    """Only a trial that was cancelled is run again."""
+def _final_measurement(node: Node, trial: TrialSpec) -> Measurement | None:
+    """Returns the trial's measurement in the outbox, unless it was cancelled and so may run again."""
     earlier = node.outbox.finished(trial.id)
     return earlier if earlier and earlier.status != "cancelled" else None
 
 
-def _ended_by(error: Exception, node: Node, trial: TrialSpec, preparation: Preparation) -> Measurement:
-    if earlier := _measured(node, trial):
+def _end_trial(error: Exception, node: Node, trial: TrialSpec, preparation: Preparation) -> Measurement:
+    """Saves and returns the measurement of a trial that an error has ended."""
+    if earlier := _final_measurement(node, trial):
         return earlier
     reason = str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         reason += f". Free some space in {node.settings.home} on {socket.gethostname()}."
     status: Status = "cancelled" if isinstance(error, TrialNotRun) else "failed"
-    measurement = trial.part(*node.peers.outcome(status, reason))
+    measurement = trial.unmeasured_on_node(*node.peers.outcome(status, reason))
     if not isinstance(error, TrialNotRun):  # One that was not run may be on the wrong machine.
-        measurement = measurement.model_copy(update=host_record(node.settings.host_root) | trial.in_a_pod())
+        measurement = measurement.model_copy(
+            update=host_record(node.settings.host_root) | trial.pod_columns()
+        )
     measurement.preparation = preparation.actions
     measurement.findings += preparation.findings
     measurement.explain_nulls("The job did not run to its end.")
     try:
         node.free_reserve()
         node.outbox.finish(measurement)
-    except OSError as full:
-        log.error("%s The measurement could not be saved: %s", reason, full)
+    except OSError as save_error:
+        log.error("%s The measurement could not be saved: %s", reason, save_error)
     return measurement
 
 
 def _masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """Only the text, so that a mask can't fall on a number."""
+    """Returns JSON data with only its strings masked, so that a mask can't fall on a number."""
     if isinstance(value, dict):
         return {key: _masked(item, mask) for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, mask) for item in value]
     return mask(value) if isinstance(value, str) else value
-
-
-def diagnose_host(settings: Settings, entry: Host) -> list[Check]:
-    node = Node(settings)
-    checks = diagnosis.diagnose(settings, entry, node.system, node.journal_file)
-    if uncollected := node.outbox.uncollected():
-        checks.append(
-            Check(
-                "outbox", False, f"{len(uncollected)} trials are not in the store yet.", "benchfleet restore"
-            )
-        )
-    return checks
-
-
-def restore_host(settings: Settings, cancelling: str | None) -> StepResult:
-    """See `Backend.restore`."""
-    node = Node(settings)
-    folders = [] if cancelling is None else (node.folder / "desks").glob("[!.]*")
-    desks = [
-        StepMailbox(node.folder, folder.name)
-        for folder in folders
-        if folder.name.startswith(cancelling or "")
-    ]
-    for desk in desks:
-        desk.cancel("The campaign was stopped.")
-    while any(desk.is_open() for desk in desks):
-        time.sleep(0.1)
-    problems = [
-        problem for desk in desks if (ending := desk.ending("restore")) for problem in ending.problems
-    ]
-    if lease := node.lock.lease():
-        desk = StepMailbox(node.folder, lease.trial_id)
-        if desk.folder.exists() and not desk.is_open():  # Its keeper died, so there is nothing to wait for.
-            problems = restore(node, lease.trial_id)
-    if not cancelling:
-        problems = restore(node)
-    return StepResult(problems=problems, uncollected=node.outbox.uncollected())

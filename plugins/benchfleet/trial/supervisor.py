@@ -1,7 +1,7 @@
-"""A trial's own process on its host. It starts each step that is asked for, in a process of its own.
+"""A trial's supervisor: a process on its host that forks each step that is asked for.
 
-Nobody is trusted to come back. When a step dies, the trial is cancelled or no next step comes, the keeper
-puts the host back itself. It holds the trial's secrets, so that they are never written down.
+When a step dies, the trial is cancelled or no next step comes, the supervisor puts the host back by itself.
+It holds the trial's secrets in memory, so that they are never written down.
 """
 
 from __future__ import annotations
@@ -30,66 +30,73 @@ _TERMINATED = "The trial's process was told to stop, as when its host shuts down
 
 
 class TrialSupervisor:
-    def __init__(self, settings: Settings, desk: StepMailbox, confidential: Confidential) -> None:
-        self._settings, self._desk, self._confidential = settings, desk, confidential
+    """The parent process of one trial's steps."""
+
+    def __init__(self, settings: Settings, mailbox: StepMailbox, confidential: Confidential) -> None:
+        self._settings, self._mailbox, self._confidential = settings, mailbox, confidential
         self._is_terminated = False
 
-    def keep(self) -> None:
+    def run(self) -> None:
+        """Runs the steps that arrive in the mailbox, until the host has been put back."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
-        step = self._desk.next_step()
+        step = self._mailbox.next_step()
         assert step is not None
         spec = self._spec(step)
         spec.unmeasured("cancelled", None)  # Builds pydantic's validators once for all the steps.
-        if self._desk.has_begun(step):
+        if self._mailbox.has_begun(step):
             self._repair(step, spec)
         else:
-            if step != "restore" and self._node().is_kept_for(spec.id):
-                # An earlier keeper died, perhaps in a reboot, so its preparation may no longer hold.
+            if step != "restore" and self._node().is_leased_to(spec.id):
+                # An earlier supervisor died, perhaps in a reboot, so its preparation may no longer hold.
                 self._fork(step, lambda node: steps.restore(node, spec.id))
-            self._take(step, spec)
+            self._run_step(step, spec)
         while step != "restore":
-            step = self._next_step(spec) or "restore"
-            spec = self._spec(step) if self._desk.file(step, "asked").exists() else spec
-            self._take(step, spec)
+            step = self._wait_for_step(spec) or "restore"
+            spec = self._spec(step) if self._mailbox.file(step, "asked").exists() else spec
+            self._run_step(step, spec)
 
-    def _next_step(self, spec: TrialSpec) -> Step | None:
-        """None when the trial is over, or has been given up."""
+    def _wait_for_step(self, spec: TrialSpec) -> Step | None:
+        """Returns the next step that is asked for, or None when the trial is over or has been given up."""
         idle_since_s = time.monotonic()
-        if not self._node().is_kept_for(spec.id):
+        if not self._node().is_leased_to(spec.id):
             return None
         while (
             not self._stop_reason()
             and (idle_s := time.monotonic() - idle_since_s) < spec.entry.restore_after_s
         ):
-            if step := self._desk.next_step():
+            if step := self._mailbox.next_step():
                 return step
             time.sleep(poll_interval_s(idle_s / 10))
         return None
 
-    def _take(self, step: Step, spec: TrialSpec) -> None:
+    def _run_step(self, step: Step, spec: TrialSpec) -> None:
         # If the step is killed, its job's daemons come here.
         orphans = Orphans() if step == "measure" else None
-        self._fork(step, lambda node: self._desk.end(step, steps.run(step, node, spec)))
+        self._fork(step, lambda node: self._mailbox.put_result(step, steps.run(step, node, spec)))
         if orphans:
             end_families(orphans.processes)
             orphans.close()
-        if self._desk.ending(step) is None:
+        if self._mailbox.result(step) is None:
             self._repair(step, spec)
 
     def _repair(self, step: Step, spec: TrialSpec) -> None:
         reason = self._stop_reason()
-        self._fork(step, lambda node: self._desk.end(step, steps.repair(node, spec, reason)), may_stop=False)
-        if self._desk.ending(step) is None:
-            self._desk.end(
+        self._fork(
+            step,
+            lambda node: self._mailbox.put_result(step, steps.repair(node, spec, reason)),
+            may_stop=False,
+        )
+        if self._mailbox.result(step) is None:
+            self._mailbox.put_result(
                 step, StepResult(ends_trial=True, problems=["The host was not put back: see the log."])
             )
 
     def _fork(self, step: Step, work: Callable[[Node], object], may_stop: bool = True) -> None:
-        """Returns when the process has ended, however it did."""
+        """Runs `work` in a child process, and returns when that has ended in any way."""
         exit_seen, held_by_step = os.pipe()
         if (pid := os.fork()) == 0:
             try:
-                self._work(step, work)
+                self._work_in_child(step, work)
             finally:
                 os._exit(0)
         os.close(held_by_step)
@@ -104,13 +111,13 @@ class TrialSupervisor:
         os.close(exit_seen)
         os.waitpid(pid, 0)
 
-    def _work(self, step: Step, work: Callable[[Node], object]) -> None:
+    def _work_in_child(self, step: Step, work: Callable[[Node], object]) -> None:
         node = self._node()
         signal.signal(
             signal.SIGTERM, lambda *_: setattr(node, "stop_reason", self._stop_reason() or _TERMINATED)
         )
         try:
-            with self._desk.file(step, "log").open("ab") as file:
+            with self._mailbox.file(step, "log").open("ab") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
             logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stderr)
@@ -122,11 +129,11 @@ class TrialSupervisor:
         return Node(self._settings, env={**os.environ, **self._confidential.variables}, echo=_echo)
 
     def _spec(self, step: Step) -> TrialSpec:
-        asked = json.loads(self._desk.file(step, "asked").read_bytes())
-        return TrialSpec.model_validate(asked | {"confidential": self._confidential})
+        spec_fields = json.loads(self._mailbox.file(step, "asked").read_bytes())
+        return TrialSpec.model_validate(spec_fields | {"confidential": self._confidential})
 
     def _stop_reason(self) -> str | None:
-        return _TERMINATED if self._is_terminated else self._desk.stop_reason()
+        return _TERMINATED if self._is_terminated else self._mailbox.stop_reason()
 
 
 def _echo(text: str) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.host.diagnosis import diagnose
+from benchfleet.trial.host.tuning import Tuner
 from benchfleet.trial.sensors.gpu import GpuSystem
 from benchfleet.trial.sensors.rapl import READ_PERMISSION_REMEDY
 from tests.fakes.gpus import LiveGpu
@@ -12,9 +13,9 @@ from tests.fakes.sudo import verbs_run
 
 
 def checks(root, system=None):
-    found = diagnose(
-        Settings(root, root, root), Host(allow=["turbo"]), system or GpuSystem(), root / "journal"
-    )
+    system = system or GpuSystem()
+    tuner = Tuner(root / "journal", root, lambda: system.gpus)
+    found = diagnose(Settings(root, root, root), Host(allow=["turbo"]), system, tuner)
     return {check.name: check for check in found}
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchfleet.suite.job import GpuClocks, Tuning
 from benchfleet.trial.host import helper
-from benchfleet.trial.host.tuning import Refused, Tuner, as_root
+from benchfleet.trial.host.tuning import Tuner, run_as_root
 from benchfleet.trial.sensors.gpu import GpuInfo
 from tests.fakes.gpus import gpu_uuid
 from tests.fakes.host_tree import CPUS, governors_of, host_tree, write
@@ -131,6 +131,5 @@ def test_the_energy_preference_that_a_governor_overwrote_is_put_back(root, sudo)
     ],
 )
 def test_the_helper_refuses_anything_but_its_verbs(root, sudo, arguments):
-    with pytest.raises(Refused, match=f"the verbs are {next(iter(helper.VERBS))}"):
-        as_root(*arguments)
+    assert f"the verbs are {next(iter(helper.VERBS))}" in run_as_root(*arguments)
     assert commands_run(sudo) == []

@@ -11,9 +11,8 @@ import pytest
 from benchfleet.clock import Clock
 from benchfleet.errors import BenchfleetError
 from benchfleet.trial.launch import process as leftovers
-from benchfleet.trial.launch.base import Launch
+from benchfleet.trial.launch.base import Launch, follow_job
 from benchfleet.trial.launch.process import ProcessRunner
-from benchfleet.trial.launch.supervise import follow_job
 
 PATIENCE_S = 120
 FORKSERVER_JOB = """

@@ -1,1 +1,1 @@
-"""Nodes that a scheduler lends: the allocations that hold them, and one folder for each scheduler."""
+"""Nodes that a scheduler lends: the allocations that hold them, and one file for each scheduler."""

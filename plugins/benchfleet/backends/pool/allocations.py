@@ -22,7 +22,7 @@ from benchfleet.suite.fleet import Host
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
 log = logging.getLogger(__name__)
-QUEUE_POLL_S = 10
+_QUEUE_POLL_S = 10
 # An idle cluster grants a request at once, and then each second of polling would be dead time.
 _QUICK_POLL_S, _QUICK_FOR_S = 1, 20
 _PREPARATION_S = 120
@@ -30,7 +30,8 @@ QUEUE_LOG_PREFIX = "Waiting in the queue"
 """How a step's log begins each line that has the scheduler's reason."""
 
 
-def key(value: Any) -> str:
+def short_key(value: Any) -> str:
+    """Returns a digest that is short enough for a job's name or a pod's label."""
     return digest(value, 10)
 
 
@@ -43,7 +44,7 @@ class Claim:
     order: str
     campaign: str
     trial: str
-    """Each of these five is a `key`. The last two change as one trial follows another."""
+    """Each of these five is a `short_key`. The last two change as one trial follows another."""
     node_count: int
     """How many of the allocation's nodes the trial uses."""
     queue_timeout_at: int
@@ -54,6 +55,7 @@ class Claim:
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
+        """Returns the claim that `str` wrote, or None for any other text."""
         match text.split("."):
             case ["benchfleet", host, lane, order, campaign, trial, count, at] if (count + at).isdecimal():
                 return cls(host, lane, order, campaign, trial, int(count), int(at))
@@ -62,6 +64,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Machine:
+    """One node of an allocation."""
+
     node: str
     address: str
     """Where the allocation's other nodes reach it."""
@@ -72,6 +76,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes that were asked of a scheduler: one job in Slurm, or one set of pods in Kubernetes."""
+
     id: str
     claim: Claim
     state: Literal["waiting", "running", "ended"]
@@ -80,115 +86,92 @@ class Allocation:
     reason: str = ""
     """Why it waits, or has ended, in its scheduler's words."""
     cause: Interruption | None = None
-    """Of its end. None where it could not be granted, so that asking again would not help."""
+    """What ended it. None where it could not be granted, so that asking again would not help."""
     machines: list[Machine] = field(default_factory=list)
     """By rank."""
     limit_s: float | None = None
     ends_at: float | None = None
 
+    @property
+    def machines_in_use(self) -> list[Machine]:
+        """The nodes that the claim's trial runs on, by rank."""
+        return self.machines[: self.claim.node_count]
+
 
 class Scheduler(Protocol):
-    """Each call raises HostUnavailable with the scheduler's own reason."""
+    """What a pool needs of a scheduler. Each call raises HostUnavailable with the scheduler's own reason."""
 
     identity: str
     """The same for pools whose `allocations` are the same."""
 
     def allocations(self) -> list[Allocation]:
-        """All of this user's that have a claim, in one request. Ended ones too, while they are remembered."""
+        """Returns this user's allocations that have a claim, ended ones too, from one request."""
 
     def order(self, request: NodeRequest, spec: TrialSpec | None) -> Any:
-        """Everything that `submit` needs, as JSON. Trials with equal orders can share an allocation."""
+        """Returns all that `submit` needs, as JSON. Trials with equal orders can share an allocation."""
 
     def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
         """Asks for nodes that each run `holder`."""
 
-    def reclaim(self, allocation: Allocation, claim: Claim) -> None: ...
+    def reclaim(self, allocation: Allocation, claim: Claim) -> None:
+        """Writes another trial's claim on an allocation."""
 
     def release(self, allocation: Allocation) -> None:
-        """Safe for one that has ended."""
+        """Gives an allocation back. That is safe for one that has ended."""
 
-    def channel(self, allocation: Allocation, machine: Machine) -> Channel: ...
+    def channel(self, allocation: Allocation, machine: Machine) -> Channel:
+        """Returns the channel to one of an allocation's nodes."""
 
     def nodes(self) -> list[str]:
-        """Those in service that this pool's requests can get."""
+        """Returns the nodes in service that this pool's requests can get."""
 
     def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
-        """What only the scheduler knows about a trial that has just ended there."""
+        """Returns what only the scheduler knows to be wrong with a trial that has just ended there."""
 
 
-class _Answer(BaseModel):
+class _Listing(BaseModel):
+    """A scheduler's last answer. It is kept in a file, so that one question serves all tasks here."""
+
     asked_at: float
     allocations: list[Allocation]
 
 
-class Listing:
-    def __init__(self, home: Path, scheduler: Scheduler) -> None:
-        self._scheduler, self._file = scheduler, home / "pools" / f"{key(scheduler.identity)}.json"
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-
-    def __call__(self, max_age_s: float = 0) -> list[Allocation]:
-        """The oldest first."""
-        wanted_since = time.time() - max_age_s
-        with FileLock(self._file.with_suffix(".lock")):
-            with suppress(FileNotFoundError, ValueError):
-                answer = _Answer.model_validate_json(self._file.read_bytes())
-                if wanted_since <= answer.asked_at <= time.time():
-                    return answer.allocations
-            asked_at = time.time()
-            found = sorted(self._scheduler.allocations(), key=lambda it: (it.submitted_at, len(it.id), it.id))
-            write_atomically(
-                self._file, _Answer(asked_at=asked_at, allocations=found).model_dump_json().encode()
-            )
-            return found
-
-    def submitting(self, lane: str) -> FileLock:
-        """Keeps two tasks on this machine from asking for the same allocation."""
-        return FileLock(self._file.with_suffix(f".{lane[:2]}.lock"))
-
-
-def reasons_for_waiting(home: Path, campaign_id: str) -> set[str]:
-    """As this machine last heard them. No scheduler is asked."""
-    reasons = set()
-    for file in home.glob("pools/*.json"):
-        with suppress(OSError, ValueError):
-            listed = _Answer.model_validate_json(file.read_bytes()).allocations
-            reasons |= {
-                it.reason for it in listed if (it.state, it.claim.campaign) == ("waiting", key(campaign_id))
-            }
-    return reasons
-
-
 class Allocations:
+    """One pool's allocations: one for each lane, kept from trial to trial, and given back in time."""
+
     def __init__(self, settings: Settings, name: str, entry: Host, scheduler: Scheduler) -> None:
         self._name, self._entry, self._scheduler = name, entry, scheduler
-        self._listing = Listing(settings.home, scheduler)
+        self._file = settings.home / "pools" / f"{short_key(scheduler.identity)}.json"
+        self._file.parent.mkdir(parents=True, exist_ok=True)
 
     def listed(self, max_age_s: float = 0) -> list[Allocation]:
-        return [it for it in self._listing(max_age_s) if it.claim.host == key(self._name)]
+        """Returns the pool's allocations, the oldest first, from an answer no older than `max_age_s`."""
+        return [it for it in self._listing(max_age_s).allocations if it.claim.host == short_key(self._name)]
 
     def of_trial(self, trial_id: str, max_age_s: float) -> Allocation | None:
-        """An old answer serves only if its allocation is live: the trial may have got another since."""
-        own: list[Allocation] = []
+        """Returns a trial's allocation. An old answer serves only for a live one, as another may follow."""
+        claimed: list[Allocation] = []
         for age_s in dict.fromkeys((max_age_s, 0)):
-            own = [it for it in self.listed(age_s) if it.claim.trial == key(trial_id)]
-            if live := next((it for it in own if it.state != "ended"), None):
+            claimed = [it for it in self.listed(age_s) if it.claim.trial == short_key(trial_id)]
+            if live := next((it for it in claimed if it.state != "ended"), None):
                 return live
-        return own[-1] if own else None
+        return claimed[-1] if claimed else None
 
     def acquire(self, trial_id: str, spec: TrialSpec | None, patience_s: float) -> Allocation:
-        """The lane's, if that still suits. Otherwise a new one, which may have to wait."""
+        """Returns the lane's allocation if that still suits, or else a new one, which may have to wait."""
         order = self._scheduler.order(spec.request if spec else NodeRequest(), spec)
         lane, campaign_id = (spec.lane or trial_id, spec.campaign_id) if spec else (trial_id, trial_id)
         claim = Claim(
-            host=key(self._name),
-            lane=key(lane),
-            order=key(order),
-            campaign=key(campaign_id),
-            trial=key(trial_id),
+            host=short_key(self._name),
+            lane=short_key(lane),
+            order=short_key(order),
+            campaign=short_key(campaign_id),
+            trial=short_key(trial_id),
             node_count=spec.case.settings.nodes if spec else 1,
             queue_timeout_at=round(time.time() + patience_s),
         )
-        with self._listing.submitting(claim.lane):
+        # Two tasks on this machine must not ask for the same allocation.
+        with FileLock(self._file.with_suffix(f".{claim.lane[:2]}.lock")):
             kept = None
             for allocation in (it for it in self.listed() if it.claim.lane == claim.lane):
                 is_own = allocation.claim.trial == claim.trial
@@ -208,14 +191,14 @@ class Allocations:
     def granted(
         self, trial_id: str, tell: Callable[[str], object], stop: Callable[[], bool]
     ) -> Allocation | None:
-        """Waits in the queue, and tells why. None if `stop` said to give up waiting."""
-        poll_s, told = QUEUE_POLL_S, None
+        """Waits in the queue, telling why, and returns the trial's allocation. None if `stop` ends that."""
+        poll_s, logged_reason = _QUEUE_POLL_S, None
         while (allocation := self.of_trial(trial_id, poll_s)) and allocation.state == "waiting":
             is_new = time.time() - allocation.submitted_at < _QUICK_FOR_S
-            poll_s = _QUICK_POLL_S if is_new else QUEUE_POLL_S
-            if allocation.reason != told:
-                told = allocation.reason
-                tell(f"{QUEUE_LOG_PREFIX} of {self._name} as {allocation.id}: {told}\n")
+            poll_s = _QUICK_POLL_S if is_new else _QUEUE_POLL_S
+            if allocation.reason != logged_reason:
+                logged_reason = allocation.reason
+                tell(f"{QUEUE_LOG_PREFIX} of {self._name} as {allocation.id}: {logged_reason}\n")
             if time.time() > allocation.claim.queue_timeout_at:
                 if (now := self.of_trial(trial_id, 0)) and now.state != "waiting":
                     continue
@@ -229,10 +212,10 @@ class Allocations:
                 if stop():
                     return None
                 time.sleep(0.1)
-        return self.running(allocation)
+        return self.unless_ended(allocation)
 
-    def running(self, allocation: Allocation | None) -> Allocation:
-        """Raises what has become of it, if it has ended."""
+    def unless_ended(self, allocation: Allocation | None) -> Allocation:
+        """Returns the allocation, or raises what has become of it if it has ended or gone."""
         if allocation is None:
             raise Interrupted(
                 "allocation_ended", f"The scheduler of {self._name} no longer has the trial's nodes."
@@ -243,17 +226,27 @@ class Allocations:
         return allocation
 
     def give_back(self, campaign_id: str | None = None, lane: str | None = None) -> None:
-        """One that another campaign has taken over since is left to that campaign."""
+        """Releases a campaign's or a lane's allocations, or all. One that another has taken over stays."""
         for allocation in self.listed():
-            claim = allocation.claim
-            if (campaign_id is None or claim.campaign == key(campaign_id)) and (
-                lane is None or claim.lane == key(lane)
-            ):
+            is_of_campaign = campaign_id is None or allocation.claim.campaign == short_key(campaign_id)
+            if is_of_campaign and (lane is None or allocation.claim.lane == short_key(lane)):
                 self._scheduler.release(allocation)
+
+    def _listing(self, max_age_s: float) -> _Listing:
+        oldest_at = time.time() - max_age_s
+        with FileLock(self._file.with_suffix(".lock")):
+            with suppress(FileNotFoundError, ValueError):
+                listing = _Listing.model_validate_json(self._file.read_bytes())
+                if oldest_at <= listing.asked_at <= time.time():
+                    return listing
+            listing = _Listing(asked_at=time.time(), allocations=self._scheduler.allocations())
+            listing.allocations.sort(key=lambda it: (it.submitted_at, len(it.id), it.id))
+            write_atomically(self._file, listing.model_dump_json().encode())
+            return listing
 
 
 def _suits(allocation: Allocation, claim: Claim, spec: TrialSpec | None) -> bool:
-    """A trial should not begin in an allocation whose time limit is likely to end it."""
+    """Returns whether an allocation has the same order, and enough time left for the trial."""
     if allocation.claim.order != claim.order:
         return False
     if allocation.limit_s is None or allocation.ends_at is None:
@@ -261,3 +254,14 @@ def _suits(allocation: Allocation, claim: Claim, spec: TrialSpec | None) -> bool
     longest_s = ((spec and spec.case.settings.timeout_s) or 0) + _PREPARATION_S
     needed_s = max(allocation.limit_s / 2, longest_s if longest_s < allocation.limit_s else 0)
     return allocation.ends_at - time.time() >= needed_s
+
+
+def reasons_for_waiting(home: Path, campaign_id: str) -> set[str]:
+    """Returns why a campaign's allocations wait, as this machine last heard. No scheduler is asked."""
+    reasons = set()
+    for file in home.glob("pools/*.json"):
+        with suppress(OSError, ValueError):
+            for allocation in _Listing.model_validate_json(file.read_bytes()).allocations:
+                if allocation.state == "waiting" and allocation.claim.campaign == short_key(campaign_id):
+                    reasons.add(allocation.reason)
+    return reasons

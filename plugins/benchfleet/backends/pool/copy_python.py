@@ -12,38 +12,27 @@ import sys
 from pathlib import Path
 
 # What NVML and the host side's compiled libraries need besides.
-_ALSO = "libc.so.6 libm.so.6 libdl.so.2 librt.so.1 libutil.so.1 libpthread.so.0 libgcc_s.so.1"
+_PRELOADED = "libc.so.6 libm.so.6 libdl.so.2 librt.so.1 libutil.so.1 libpthread.so.0 libgcc_s.so.1"
 _UNUSED = ("site-packages", "test", "idlelib", "ensurepip", "*tkinter*", "_test*", "config-*", "*.opt-?.pyc")
 
 
-def carry(folder: Path) -> None:
+def _copy_python(folder: Path) -> None:
     os.umask(0)  # The job's container may run as another user, and compiles into these folders.
     loader = re.search(r"/\S*/ld-(?!musl)[^/\s]*", Path("/proc/self/maps").read_text(errors="replace"))
     if sys.version_info < (3, 9) or not loader:
         sys.exit("init_image must have glibc, and Python 3.9 or later")
     standard = Path(os.__file__).parent
     copy = folder / standard.parent.name / standard.name
-    shutil.copytree(
-        standard,
-        copy,
-        ignore=shutil.ignore_patterns(*_UNUSED),
-        dirs_exist_ok=True,
-        ignore_dangling_symlinks=True,
-    )
+    unused = shutil.ignore_patterns(*_UNUSED)
+    shutil.copytree(standard, copy, ignore=unused, dirs_exist_ok=True, ignore_dangling_symlinks=True)
     for name in ("bin", "libraries"):
         (folder / name).mkdir(exist_ok=True)
     shutil.copy(loader[0], folder / "loader")
     shutil.copy(sys.executable, folder / "bin/python3")
-    for program in (
-        Path(sys.executable).resolve(),
-        *(standard / it.relative_to(copy) for it in copy.glob("lib-dynload/*.so")),
-    ):
-        listed = subprocess.run(
-            [loader[0], "--list", program],
-            env={**os.environ, "LD_PRELOAD": _ALSO},
-            capture_output=True,
-            text=True,
-        )
+    extensions = [standard / path.relative_to(copy) for path in copy.glob("lib-dynload/*.so")]
+    env = {**os.environ, "LD_PRELOAD": _PRELOADED}
+    for program in (Path(sys.executable).resolve(), *extensions):
+        listed = subprocess.run([loader[0], "--list", program], env=env, capture_output=True, text=True)
         for name, path in re.findall(r"(\S+) => (/\S+)", listed.stdout):
             if not (library := folder / "libraries" / Path(name).name).exists():
                 shutil.copy(path, library)
@@ -52,4 +41,4 @@ def carry(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    carry(Path(sys.argv[1]))
+    _copy_python(Path(sys.argv[1]))

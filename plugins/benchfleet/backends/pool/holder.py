@@ -1,6 +1,6 @@
 """An allocation's own process on one of its nodes. It starts the host side for each request that comes.
 
-A scheduler ends whatever a passing command leaves behind, so a trial's keeper must descend from this process.
+A scheduler ends whatever a passing command leaves behind, so a trial's supervisor must descend from this one.
 Its arguments are its name, how long it may be idle before it ends the allocation, and how much longer it may
 wait at first. It is sent as text and runs before anything is installed, so it uses only the standard library.
 """
@@ -20,18 +20,18 @@ from pathlib import Path
 INTERPRETER_VARIABLE = "_BENCHFLEET_INTERPRETER"
 """In a pod, the command that runs the Python that the init container brought."""
 _PR_SET_CHILD_SUBREAPER = 36
-_LAST_WORDS_S = 5
+_LINGER_S = 5
 # With these, Lightning takes the job for one rank that Slurm started, and refuses to start others.
 _RANK_VARIABLES = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID")
 
 
-class Holder:
+class _Holder:
     def __init__(self, name: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + name)
         self._listener.listen()
-        self._askers: dict[int, socket.socket] = {}
+        self._clients: dict[int, socket.socket] = {}
         self._id, self._is_terminated = os.urandom(8).hex(), False
         self._signalled, on_signal = socket.socketpair()
         on_signal.setblocking(False)
@@ -56,13 +56,16 @@ class Holder:
         if self._signalled in ready:
             self._signalled.recv(4096)
         if self._listener in ready:
-            with suppress(OSError):  # The asker has gone.
+            with suppress(OSError):  # The client has gone.
                 self._serve(self._listener.accept()[0])
 
-    def _serve(self, asker: socket.socket) -> None:
-        if struct.unpack("3i", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.getuid():
+    def _serve(self, client: socket.socket) -> None:
+        if (
+            struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+            != os.getuid()
+        ):
             return
-        folder, streams, _, _ = socket.recv_fds(asker, 4096, 3)
+        folder, streams, _, _ = socket.recv_fds(client, 4096, 3)
         python = shlex.split(os.environ.get(INTERPRETER_VARIABLE, "")) or [sys.executable]
         env = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         env["_BENCHFLEET_HOLDER"] = self._id
@@ -71,31 +74,31 @@ class Holder:
             for stream in streams:
                 os.set_inheritable(stream, False)
             pid = os.posix_spawn(python[0], [*python, os.fsdecode(folder), "serve"], env, file_actions=moves)
-            self._askers[pid] = asker
+            self._clients[pid] = client
         finally:
             for stream in streams:
                 os.close(stream)
 
     def _has_children(self) -> bool:
-        """Keepers are among them, since orphans come here."""
+        """Reaps the children that have ended, and returns whether any run. Supervisors, as orphans, count."""
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if asker := self._askers.pop(ended[0], None):
-                    with asker, suppress(OSError):
-                        asker.send(bytes([ended[1] != 0]))
+                if client := self._clients.pop(ended[0], None):
+                    with client, suppress(OSError):
+                        client.send(bytes([ended[1] != 0]))
             return True
         return False
 
     def _end_trials(self) -> None:
-        """A keeper puts its node back. Its follower needs a moment to ask why, while the pod still exists."""
+        """Has each supervisor put its node back, and keeps the pod a moment for Airflow to ask why."""
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError):
                 if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
                     os.kill(int(stat.parent.name), signal.SIGTERM)
-        time.sleep(_LAST_WORDS_S)
+        time.sleep(_LINGER_S)
         while self._has_children():
             time.sleep(0.1)
 
 
 if __name__ == "__main__":
-    Holder(sys.argv[1]).hold(*map(float, sys.argv[2:]))
+    _Holder(sys.argv[1]).hold(*map(float, sys.argv[2:]))

@@ -1,6 +1,10 @@
-"""Kubernetes as a pool's scheduler. An allocation is one pod on each node."""
+"""Kubernetes as a pool's scheduler. `include/kubernetes/rbac.yaml` has the rights that it needs.
+
+An allocation is one pod on each node. A pod runs the job's image, with a Python brought in for the host side.
+"""
 
 import os
+import re
 import select
 import shlex
 import threading
@@ -16,9 +20,9 @@ from typing import IO, Any, NamedTuple
 
 from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interruption
 from benchfleet.backends.pool import copy_python, holder
-from benchfleet.backends.pool.allocations import Allocation, Claim, Machine, key
+from benchfleet.backends.pool.allocations import Allocation, Claim, Machine, Scheduler, short_key
 from benchfleet.backends.pool.kubernetes_api import Api, ApiRefused, Cluster
-from benchfleet.backends.remote.backend import Pipe
+from benchfleet.backends.remote.backend import Channel, Pipe
 from benchfleet.errors import BadInput
 from benchfleet.schema.measurement import Finding
 from benchfleet.suite.fleet import Host
@@ -28,19 +32,12 @@ from benchfleet.suite.suite import Image
 from benchfleet.trial.resources.provide import fill_resource, image_name, pin_key, resources_of
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
-CONTAINER = "job"
-ALLOCATION_LABEL = "benchfleet/allocation"
+_CONTAINER = "job"
+_ALLOCATION_LABEL = "benchfleet/allocation"
 _VOLUME = "/benchfleet"
 _PYTHON = f"{_VOLUME}/python"
-INTERPRETER = [
-    f"{_PYTHON}/loader",
-    "--library-path",
-    f"{_PYTHON}/libraries",
-    f"{_PYTHON}/bin/python3",
-    "-I",
-    "-S",
-    "-Xutf8",
-]
+_LOADER = [f"{_PYTHON}/loader", "--library-path", f"{_PYTHON}/libraries"]
+_INTERPRETER = [*_LOADER, f"{_PYTHON}/bin/python3", "-I", "-S", "-Xutf8"]
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _INIT_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
 _CAUSES: dict[str, Interruption] = {
@@ -69,31 +66,133 @@ _CLAIM, _SIZE = "benchfleet/claim", "benchfleet/size"
 _GRACE_S = 10
 
 
-def pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
-    """Without a trial, for `doctor`."""
+class KubernetesScheduler(Scheduler):
+    """Kubernetes, asked for pods through its API. A pod's `exec` reaches them."""
+
+    def __init__(self, name: str, entry: Host, cluster: Cluster) -> None:
+        assert entry.kubernetes is not None
+        self._entry, self._pool, self._api = entry, entry.kubernetes, Api(name, cluster)
+        self.identity = self._api.url(self._api.pods, {})
+
+    def allocations(self) -> list[Allocation]:
+        pods_by_allocation = defaultdict(list)
+        for pod in self._pods(_ALLOCATION_LABEL):
+            pods_by_allocation[pod["metadata"]["labels"][_ALLOCATION_LABEL]].append(pod)
+        return [
+            _allocation_of(name, claim, int(notes[_SIZE]), pods)
+            for name, pods in pods_by_allocation.items()
+            if (claim := Claim.parse((notes := pods[0]["metadata"].get("annotations", {})).get(_CLAIM, "")))
+        ]
+
+    def order(self, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
+        return {"size": request.nodes, "pod": _pod_spec(self._entry, request, spec)}
+
+    def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
+        name = f"benchfleet-{short_key([claim.lane, claim.trial])}"
+        metadata = {
+            "labels": self._pool.labels | {_ALLOCATION_LABEL: name},
+            "annotations": {_CLAIM: str(claim), _SIZE: str(order["size"])},
+        }
+        for rank in range(order["size"]):
+            pod = {
+                "metadata": metadata | {"name": f"{name}-{rank}"},
+                "spec": _on_separate_nodes(order["pod"], name),
+            }
+            try:
+                with _ignoring_status(409):  # Another task was quicker.
+                    self._api.request("POST", self._api.pods, pod, fieldValidation="Strict")
+            except ApiRefused:
+                self._delete(name)
+                raise
+
+    def reclaim(self, allocation: Allocation, claim: Claim) -> None:
+        """Writes another trial's claim on the first pod, which speaks for all."""
+        change = {"metadata": {"annotations": {_CLAIM: str(claim)}}}
+        with _ignoring_status(404):  # The trial's first step then finds that its nodes have gone.
+            self._api.request("PATCH", f"{self._api.pods}/{allocation.id}-0", change)
+
+    def release(self, allocation: Allocation) -> None:
+        self._delete(allocation.id, 0 if allocation.cause == "node_failed" else _GRACE_S)
+
+    def channel(self, allocation: Allocation, machine: Machine) -> Channel:
+        return _PodChannel(self._api, machine.handle)
+
+    def nodes(self) -> list[str]:
+        selector = ",".join(f"{label}={value}" for label, value in self._pool.node_selector.items())
+        nodes = self._api.request("GET", "/api/v1/nodes", labelSelector=selector)["items"]
+        return [node["metadata"]["name"] for node in nodes if self._can_use(node)]
+
+    def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
+        images = {machine.image_id for machine in allocation.machines_in_use}
+        evidence = f"The nodes ran different images under one name: {', '.join(sorted(map(str, images)))}."
+        remedy = "Name the image by its digest."
+        finding = Finding(code="images_differ", verdict="suspect", evidence=evidence, remedy=remedy)
+        return [finding] if len(images) > 1 else []
+
+    def _can_use(self, node: Any) -> bool:
+        pool = self._pool
+        if pool.gpus_per_node and node["status"]["allocatable"].get(pool.gpu_resource, "0") == "0":
+            return False
+        tolerated = {pool.gpu_resource, *(each.get("key") for each in pool.pod.get("tolerations", []))}
+        # A node that is cordoned or not ready has a taint that says so.
+        taints = [taint for taint in node["spec"].get("taints", []) if taint["effect"] != "PreferNoSchedule"]
+        return None in tolerated or all(taint["key"] in tolerated for taint in taints)
+
+    def _pods(self, selector: str) -> list[Any]:
+        """Returns the pods that have these labels, by rank."""
+        pods = self._api.request("GET", self._api.pods, labelSelector=selector)["items"]
+        return sorted(pods, key=lambda pod: (len(name := pod["metadata"]["name"]), name))
+
+    def _delete(self, name: str, grace_s: int = _GRACE_S) -> None:
+        """Deletes an allocation's pods, and returns when they have gone and their GPUs are free."""
+        deadline_s, asked = time.monotonic() + grace_s + 5, set()
+        while pods := self._pods(f"{_ALLOCATION_LABEL}={name}"):
+            # A pod whose node is dead never reports that it has stopped.
+            grace_s = grace_s if time.monotonic() < deadline_s else 0
+            if time.monotonic() > deadline_s + _GRACE_S:
+                raise HostUnreachable(f"{self._api.name}: the pods of {name} are deleted, but have not gone.")
+            for pod in (pod["metadata"]["name"] for pod in pods):
+                if (pod, grace_s) not in asked:
+                    asked.add((pod, grace_s))
+                    with _ignoring_status(404):
+                        self._api.request("DELETE", f"{self._api.pods}/{pod}", gracePeriodSeconds=grace_s)
+            time.sleep(0.3)
+
+
+@contextmanager
+def _ignoring_status(status: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiRefused as error:
+        if error.status != status:
+            raise
+
+
+def _pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
+    """Returns the spec of the pod for one node of a trial, or without a trial for `doctor`."""
     pool = entry.kubernetes
     assert pool is not None
     container = _container(spec, pool.image) if spec else Container(image=pool.image or pool.init_image)
     gpus = pool.gpus_per_node if request.gpus is None else request.gpus
     limits = {pool.gpu_resource: gpus and str(gpus), "memory": container.memory and _bytes(container.memory)}
-    own = {"name": "benchfleet", "mountPath": _VOLUME}
+    volumes, mounts = _volumes(container)
     env = {
         "BENCHFLEET_HOME": f"{_VOLUME}/home",
-        holder.INTERPRETER_VARIABLE: shlex.join(INTERPRETER),
+        holder.INTERPRETER_VARIABLE: shlex.join(_INTERPRETER),
         "_BENCHFLEET_PYTHON": entry.python or "python3",
     } | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})  # A CUDA image asks for every GPU of its node.
     # Pods start one by one, so the first may wait for as long as the last is queued.
     patience_s = (entry.release_after_s, entry.queue_timeout_s if request.nodes > 1 else 0)
     job = {
-        "name": CONTAINER,
+        "name": _CONTAINER,
         "image": container.image,
-        "command": [*INTERPRETER, "-c", _source(holder), "$(_BENCHFLEET_POD)", *map(str, patience_s)],
+        "command": [*_INTERPRETER, "-c", _source(holder), "$(_BENCHFLEET_POD)", *map(str, patience_s)],
         "env": [
             {"name": "_BENCHFLEET_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             *({"name": name, "value": value} for name, value in env.items()),
         ],
         "resources": {"limits": {name: limit for name, limit in limits.items() if limit}},
-        "volumeMounts": [own, {"name": "benchfleet-shm", "mountPath": "/dev/shm"}],
+        "volumeMounts": mounts,
         "securityContext": _user(container.user),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -102,18 +201,10 @@ def pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[
         "image": pool.init_image,
         "command": ["python3", "-I", "-c", _source(copy_python), _PYTHON],
         "resources": _INIT_RESOURCES,
-        "volumeMounts": [own],
+        "volumeMounts": mounts[:1],
         "securityContext": pool.container.get("securityContext", {}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    shared_memory = {"medium": "Memory", "sizeLimit": container.shm_size and _bytes(container.shm_size)}
-    volumes = [{"name": "benchfleet", "emptyDir": {}}, {"name": "benchfleet-shm", "emptyDir": shared_memory}]
-    for number, (source, target, *mode) in enumerate(map(_mount, container.mounts)):
-        volumes.append({"name": f"mount-{number}", "hostPath": {"path": source}})
-        job = _merged(
-            job,
-            {"volumeMounts": [{"name": f"mount-{number}", "mountPath": target, "readOnly": mode == ["ro"]}]},
-        )
     ours = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
@@ -129,12 +220,10 @@ def pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[
     return _on_node(_merged(ours, pool.pod), request.node)
 
 
-def apart(pod: dict[str, Any], allocation_id: str) -> dict[str, Any]:
-    """Each pod of an allocation gets a node of its own."""
-    term = {
-        "labelSelector": {"matchLabels": {ALLOCATION_LABEL: allocation_id}},
-        "topologyKey": "kubernetes.io/hostname",
-    }
+def _on_separate_nodes(pod: dict[str, Any], allocation_id: str) -> dict[str, Any]:
+    """Returns the pod with the anti-affinity that gives each pod of an allocation a node of its own."""
+    selector = {"matchLabels": {_ALLOCATION_LABEL: allocation_id}}
+    term = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
     return dict(_merged(pod, {"affinity": {"podAntiAffinity": {_REQUIRED: [term]}}}))
 
 
@@ -172,14 +261,21 @@ def _container(spec: TrialSpec, default_image: str | None) -> Container:
         ) from None
 
 
-def _mount(text: str) -> list[str]:
-    parts = text.split(":")
-    if len(parts) not in (2, 3) or not (parts[0].startswith("/") and parts[1].startswith("/")):
-        raise BadInput(
-            f"container.mounts: on Kubernetes, {text!r} must be /FOLDER/OF/THE/NODE:/CONTAINER. The suite's "
-            "folder is already in the pod, as {suite_dir}."
-        )
-    return parts
+def _volumes(container: Container) -> tuple[list[Any], list[Any]]:
+    """Returns a pod's volumes, and the job's mounts of them. The first is the host side's own."""
+    shared_memory = {"medium": "Memory", "sizeLimit": container.shm_size and _bytes(container.shm_size)}
+    volumes = [{"name": "benchfleet", "emptyDir": {}}, {"name": "benchfleet-shm", "emptyDir": shared_memory}]
+    mounts: list[Any] = [{"name": "benchfleet", "mountPath": _VOLUME}]
+    mounts.append({"name": "benchfleet-shm", "mountPath": "/dev/shm"})
+    for number, text in enumerate(container.mounts):
+        if not (parts := re.fullmatch(r"(/[^:]*):(/[^:]*)(?::([^:]*))?", text)):
+            raise BadInput(
+                f"container.mounts: on Kubernetes, {text!r} must be /FOLDER/OF/THE/NODE:/CONTAINER. The "
+                "suite's folder is already in the pod, as {suite_dir}."
+            )
+        volumes.append({"name": f"mount-{number}", "hostPath": {"path": parts[1]}})
+        mounts.append({"name": f"mount-{number}", "mountPath": parts[2], "readOnly": parts[3] == "ro"})
+    return volumes, mounts
 
 
 def _user(user: str | None) -> dict[str, int]:
@@ -190,7 +286,7 @@ def _user(user: str | None) -> dict[str, int]:
 
 
 def _bytes(size: str) -> str:
-    """Docker's `512m` is mebibytes, and Kubernetes' is thousandths of a byte."""
+    """Returns one of Docker's sizes in bytes. Its `512m` is mebibytes, and Kubernetes' is thousandths."""
     from docker.errors import DockerException
     from docker.utils import parse_bytes
 
@@ -205,62 +301,60 @@ def _source(module: Any) -> str:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Mappings are merged, lists are joined, and otherwise theirs wins."""
+    """Returns both as one: mappings are merged, lists are joined, and otherwise theirs wins."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours | {name: _merged(ours.get(name), value) for name, value in theirs.items()}
     return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else deepcopy(theirs)
 
 
-class _End(NamedTuple):
+class _PodEnd(NamedTuple):
     reason: str
     cause: Interruption | None
 
 
-def allocation_of(name: str, claim: Claim, size: int, pods: Sequence[Any]) -> Allocation:
-    """`pods` are by rank, and are fewer than `size` if one is not yet made or was deleted."""
+def _allocation_of(name: str, claim: Claim, size: int, pods: Sequence[Any]) -> Allocation:
+    """Returns the allocation of these pods, which are by rank, and may be fewer than `size`."""
     submitted_at = min(_seconds(pod["metadata"]["creationTimestamp"]) for pod in pods)
     machines = list(map(_machine, pods))
-    ends = [
-        _End(f"The pod {pod['metadata']['name']} {end.reason}", end.cause)
-        for pod in pods
-        if (end := _end(pod))
-    ]
-    if ends:
+    if ends := {pod["metadata"]["name"]: end for pod in pods if (end := _end_of(pod))}:
         # A pod that merely followed the others tells least.
-        reason, cause = min(ends, key=lambda end: end.cause == "allocation_ended")
-        return Allocation(name, claim, "ended", submitted_at, reason, cause, machines)
+        pod_name, (reason, cause) = min(ends.items(), key=lambda item: item[1].cause == "allocation_ended")
+        return Allocation(name, claim, "ended", submitted_at, f"The pod {pod_name} {reason}", cause, machines)
     if waiting := next((pod for pod in pods if not _is_running(pod)), None):
         return Allocation(name, claim, "waiting", submitted_at, _why_waiting(waiting))
     if len(pods) < size:
-        return Allocation(
-            name, claim, "ended", submitted_at, f"A pod of {name} was deleted.", "evicted", machines
-        )
+        reason = f"A pod of {name} was deleted."
+        return Allocation(name, claim, "ended", submitted_at, reason, "evicted", machines)
     limit_s = pods[0]["spec"].get("activeDeadlineSeconds")
     ends_at = limit_s and limit_s + min(_seconds(pod["status"]["startTime"]) for pod in pods)
     return Allocation(name, claim, "running", submitted_at, "", None, machines, limit_s, ends_at)
 
 
-def _end(pod: Any) -> _End | None:
+def _end_of(pod: Any) -> _PodEnd | None:
     status, node = pod["status"], pod["spec"].get("nodeName")
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     disruption = conditions.get("DisruptionTarget", {})
-    for sign in (disruption if disruption.get("status") == "True" else {}, status):
-        if cause := _CAUSES.get(sign.get("reason", "")):
-            return _End(f"on {node} was ended: {_said(sign)}", cause)
+    for detail in (disruption if disruption.get("status") == "True" else {}, status):
+        if cause := _CAUSES.get(detail.get("reason", "")):
+            return _PodEnd(f"on {node} was ended: {_message_of(detail)}", cause)
     # A kubelet changes these two together. The controller that finds a node lost changes only the first.
     if [conditions.get(name, {}).get("status") for name in ("Ready", "ContainersReady")] == ["False", "True"]:
-        return _End(f"is on {node}, which has stopped answering.", "node_failed")
+        return _PodEnd(f"is on {node}, which has stopped answering.", "node_failed")
     if "deletionTimestamp" in pod["metadata"]:
-        return _End("was deleted.", "evicted")
+        return _PodEnd("was deleted.", "evicted")
     for container in _containers(pod):
         state = container["state"]
         if state.get("waiting", {}).get("reason") in _HOPELESS:
-            return _End(f"can't start: {_said(state['waiting'])}", None)
+            return _PodEnd(f"can't start: {_message_of(state['waiting'])}", None)
         if (ended := state.get("terminated", {})).get("exitCode"):
             could_not_start = container in status.get("initContainerStatuses", []) or ended["exitCode"] < 129
-            return _End(f"has failed: {_said(ended)}", None if could_not_start else "allocation_ended")
+            return _PodEnd(
+                f"has failed: {_message_of(ended)}", None if could_not_start else "allocation_ended"
+            )
     if status.get("phase") in ("Succeeded", "Failed"):
-        return _End(f"has ended: {_said(status) or 'it was idle for release_after_s.'}", "allocation_ended")
+        return _PodEnd(
+            f"has ended: {_message_of(status) or 'it was idle for release_after_s.'}", "allocation_ended"
+        )
     return None
 
 
@@ -270,33 +364,24 @@ def _is_running(pod: Any) -> bool:
 
 
 def _why_waiting(pod: Any) -> str:
-    signs = [
-        it
-        for it in pod["status"].get("conditions", [])
-        if (it["type"], it["status"]) == ("PodScheduled", "False")
-    ]
-    signs += [
-        container["state"]["waiting"] for container in _containers(pod) if "waiting" in container["state"]
-    ]
-    return _said(signs[0]) if signs else "Pending"
+    conditions = pod["status"].get("conditions", [])
+    details = [it for it in conditions if (it["type"], it["status"]) == ("PodScheduled", "False")]
+    details += [it["state"]["waiting"] for it in _containers(pod) if "waiting" in it["state"]]
+    return _message_of(details[0]) if details else "Pending"
 
 
 def _machine(pod: Any) -> Machine:
-    job: Any = next((it for it in _containers(pod) if it["name"] == CONTAINER), {})
-    return Machine(
-        pod["spec"].get("nodeName", ""),
-        pod["status"].get("podIP", ""),
-        pod["metadata"]["name"],
-        job.get("imageID"),
-    )
+    job: Any = next((it for it in _containers(pod) if it["name"] == _CONTAINER), {})
+    node, address = pod["spec"].get("nodeName", ""), pod["status"].get("podIP", "")
+    return Machine(node, address, pod["metadata"]["name"], job.get("imageID"))
 
 
 def _containers(pod: Any) -> list[Any]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
 
 
-def _said(sign: Any) -> str:
-    return ": ".join(filter(None, (sign.get("reason"), " ".join(sign.get("message", "").split())[-500:])))
+def _message_of(detail: Any) -> str:
+    return ": ".join(filter(None, (detail.get("reason"), " ".join(detail.get("message", "").split())[-500:])))
 
 
 def _seconds(timestamp: str) -> float:
@@ -304,14 +389,16 @@ def _seconds(timestamp: str) -> float:
 
 
 @dataclass(frozen=True)
-class PodChannel:
+class _PodChannel:
+    """The channel to a pod's Python, whose `exec` websocket is made to look like ordinary pipes."""
+
     api: Api
     pod: str
 
     @contextmanager
     def __call__(self, arguments: Sequence[str]) -> Iterator[Pipe]:
         (sent, stdin), (stdout, received) = os.pipe(), os.pipe()
-        is_ended, said = threading.Event(), list[str]()
+        is_ended, messages = threading.Event(), list[str]()
 
         def pump() -> None:
             with (
@@ -320,12 +407,12 @@ class PodChannel:
                 os.fdopen(received, "wb") as sink,
             ):
                 try:
-                    self._pump(arguments, source, sink, is_ended, said)
+                    self._pump(arguments, source, sink, is_ended, messages)
                 except Exception as error:  # The websocket's library has errors of many kinds.
-                    said.append(str(error))
+                    messages.append(str(error))
 
         def explain() -> HostUnavailable:
-            text = " ".join("".join(said).split())
+            text = " ".join("".join(messages).split())
             error = HostUnavailable if text.startswith("Handshake status 40") else HostUnreachable
             return error(
                 f"{self.api.name}: the pod {self.pod} can't be reached: {text[-400:] or 'no answer'}"
@@ -344,15 +431,14 @@ class PodChannel:
         source: IO[bytes],
         sink: IO[bytes],
         is_ended: threading.Event,
-        said: list[str],
+        messages: list[str],
     ) -> None:
-        """In one thread, because a TLS connection can't be read and written from two."""
+        """Copies all the streams in one thread, because a TLS connection can't be used from two."""
         from kubernetes.stream.ws_client import WSClient
 
-        query = {"container": CONTAINER, "command": [*INTERPRETER, *arguments]}
-        url = self.api.url(
-            f"{self.api.pods}/{self.pod}/exec", query | dict.fromkeys(("stdin", "stdout", "stderr"), "true")
-        )
+        query = {"container": _CONTAINER, "command": [*_INTERPRETER, *arguments]}
+        query |= dict.fromkeys(("stdin", "stdout", "stderr"), "true")
+        url = self.api.url(f"{self.api.pods}/{self.pod}/exec", query)
         headers = self.api.headers() | {"sec-websocket-protocol": _PROTOCOL}
         pod = WSClient(self.api.configuration, "ws" + url.removeprefix("http"), headers, False, binary=True)
         waiting = select.poll()
@@ -368,117 +454,12 @@ class PodChannel:
                     else:
                         pod.close_channel(_STDIN)
                         waiting.unregister(source)
-                said += (pod.read_channel(number).decode(errors="replace") for number in (_STDERR, _STATUS))
+                messages += (
+                    pod.read_channel(number).decode(errors="replace") for number in (_STDERR, _STATUS)
+                )
                 while output := pod.read_channel(_STDOUT):
                     sink.write(output)
                     sink.flush()
-                said[:] = filter(None, said)
+                messages[:] = filter(None, messages)
         finally:
             pod.sock.shutdown()
-
-
-class KubernetesScheduler:
-    def __init__(self, name: str, entry: Host, cluster: Cluster) -> None:
-        assert entry.kubernetes is not None
-        self._entry, self._pool, self._api = entry, entry.kubernetes, Api(name, cluster)
-        self.identity = self._api.url(self._api.pods, {})
-
-    def allocations(self) -> list[Allocation]:
-        pods_by_allocation = defaultdict(list)
-        for pod in self._pods(ALLOCATION_LABEL):
-            pods_by_allocation[pod["metadata"]["labels"][ALLOCATION_LABEL]].append(pod)
-        return [
-            allocation_of(name, claim, int(notes[_SIZE]), pods)
-            for name, pods in pods_by_allocation.items()
-            if (claim := Claim.parse((notes := pods[0]["metadata"].get("annotations", {})).get(_CLAIM, "")))
-        ]
-
-    def order(self, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
-        return {"size": request.nodes, "pod": pod_spec(self._entry, request, spec)}
-
-    def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
-        name = f"benchfleet-{key([claim.lane, claim.trial])}"
-        metadata = {
-            "labels": self._pool.labels | {ALLOCATION_LABEL: name},
-            "annotations": {_CLAIM: str(claim), _SIZE: str(order["size"])},
-        }
-        for rank in range(order["size"]):
-            pod = {"metadata": metadata | {"name": f"{name}-{rank}"}, "spec": apart(order["pod"], name)}
-            try:
-                with _unless(409):  # Another task was quicker.
-                    self._api.request("POST", self._api.pods, pod, fieldValidation="Strict")
-            except ApiRefused:
-                self._delete(name)
-                raise
-
-    def reclaim(self, allocation: Allocation, claim: Claim) -> None:
-        """The first pod speaks for all."""
-        path, change = (
-            f"{self._api.pods}/{allocation.id}-0",
-            {"metadata": {"annotations": {_CLAIM: str(claim)}}},
-        )
-        with _unless(404):  # The trial's first step then finds that its nodes have gone.
-            self._api.request("PATCH", path, change)
-
-    def release(self, allocation: Allocation) -> None:
-        self._delete(allocation.id, 0 if allocation.cause == "node_failed" else _GRACE_S)
-
-    def channel(self, allocation: Allocation, machine: Machine) -> PodChannel:
-        return PodChannel(self._api, machine.handle)
-
-    def nodes(self) -> list[str]:
-        selector = ",".join(f"{label}={value}" for label, value in self._pool.node_selector.items())
-        tolerated = {
-            self._pool.gpu_resource,
-            *(each.get("key") for each in self._pool.pod.get("tolerations", [])),
-        }
-        return [
-            node["metadata"]["name"]
-            for node in self._api.request("GET", "/api/v1/nodes", labelSelector=selector)["items"]
-            # A node that is cordoned or not ready has a taint that says so.
-            if all(
-                taint["effect"] == "PreferNoSchedule" or taint["key"] in tolerated or None in tolerated
-                for taint in node["spec"].get("taints", [])
-            )
-            and (
-                not self._pool.gpus_per_node
-                or node["status"]["allocatable"].get(self._pool.gpu_resource, "0") != "0"
-            )
-        ]
-
-    def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
-        images = {machine.image_id for machine in allocation.machines[: allocation.claim.node_count]}
-        evidence = f"The nodes ran different images under one name: {', '.join(sorted(map(str, images)))}."
-        remedy = "Name the image by its digest."
-        return [Finding(code="images_differ", verdict="suspect", evidence=evidence, remedy=remedy)] * (
-            len(images) > 1
-        )
-
-    def _pods(self, selector: str) -> list[Any]:
-        """By rank."""
-        pods = self._api.request("GET", self._api.pods, labelSelector=selector)["items"]
-        return sorted(pods, key=lambda pod: (len(name := pod["metadata"]["name"]), name))
-
-    def _delete(self, name: str, grace_s: int = _GRACE_S) -> None:
-        """Returns when the pods have gone, so that their names and GPUs are free."""
-        deadline_s, asked = time.monotonic() + grace_s + 5, set()
-        while pods := self._pods(f"{ALLOCATION_LABEL}={name}"):
-            # A pod whose node is dead never reports that it has stopped.
-            grace_s = grace_s if time.monotonic() < deadline_s else 0
-            if time.monotonic() > deadline_s + _GRACE_S:
-                raise HostUnreachable(f"{self._api.name}: the pods of {name} are deleted, but have not gone.")
-            for pod in (pod["metadata"]["name"] for pod in pods):
-                if (pod, grace_s) not in asked:
-                    asked.add((pod, grace_s))
-                    with _unless(404):
-                        self._api.request("DELETE", f"{self._api.pods}/{pod}", gracePeriodSeconds=grace_s)
-            time.sleep(0.3)
-
-
-@contextmanager
-def _unless(status: int) -> Iterator[None]:
-    try:
-        yield
-    except ApiRefused as error:
-        if error.status != status:
-            raise

@@ -16,7 +16,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 @dataclass(frozen=True)
 class Cluster:
-    """With none of these, it is that of the default kubeconfig, or else the one that Airflow runs in."""
+    """Where to find a cluster. With nothing set, it is the default kubeconfig's, or else Airflow's own."""
 
     kubeconfig: str | None = None
     kubeconfig_text: str | None = field(default=None, repr=False)
@@ -26,12 +26,16 @@ class Cluster:
 
 
 class ApiRefused(HostUnavailable):
+    """The API server answered with an HTTP status from 400 to 499."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Api:
+    """A client of one cluster's API server. `name` is the pool's, for errors."""
+
     def __init__(self, name: str, cluster: Cluster) -> None:
         try:
             from kubernetes.client import Configuration
@@ -48,6 +52,7 @@ class Api:
         self.pods = f"/api/v1/namespaces/{cluster.namespace or namespace or 'default'}/pods"
 
     def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+        """Sends a request, and returns its JSON answer. An error that may pass is HostUnreachable."""
         from kubernetes.client.exceptions import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -62,18 +67,17 @@ class Api:
         if response.status == 429 or response.status >= 500:
             raise HostUnreachable(f"{self.name}: Kubernetes answered {response.status}: {content[:300]!r}")
         if response.status >= 400:
-            said = (
-                json.loads(content)["message"]
-                if content.startswith(b"{")
-                else content[:300].decode(errors="replace")
-            )
-            raise ApiRefused(f"{self.name}: Kubernetes said: {said}", response.status)
+            is_json = content.startswith(b"{")
+            message = json.loads(content)["message"] if is_json else content[:300].decode(errors="replace")
+            raise ApiRefused(f"{self.name}: Kubernetes said: {message}", response.status)
         return json.loads(content)
 
     def url(self, path: str, query: dict[str, Any]) -> str:
+        """Returns the whole URL of a path and its query."""
         return f"{self.configuration.host}{path}?{urlencode(query, doseq=True)}"
 
     def headers(self) -> dict[str, str]:
+        """Returns the headers that log a request in."""
         logins: Any = self.configuration.auth_settings()
         return {login["key"]: login["value"] for login in logins.values()}
 
@@ -85,7 +89,7 @@ class Api:
 
 
 def _load(cluster: Cluster, configuration: Any) -> str | None:
-    """Returns the namespace that the configuration itself names."""
+    """Fills the client's configuration in, and returns the namespace that the kubeconfig or the pod names."""
     import yaml
     from kubernetes import config
     from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
@@ -95,9 +99,8 @@ def _load(cluster: Cluster, configuration: Any) -> str | None:
     if cluster.is_own or (not is_named and "KUBECONFIG" not in os.environ and _OWN_NAMESPACE.exists()):
         config.load_incluster_config(configuration)
         return _OWN_NAMESPACE.read_text(encoding="ascii")
-    document = (
-        yaml.safe_load(cluster.kubeconfig_text) if cluster.kubeconfig_text else KubeConfigMerger(path).config
-    )
+    text = cluster.kubeconfig_text
+    document = yaml.safe_load(text) if text else KubeConfigMerger(path).config
     if document is None:
         raise FileNotFoundError(f"there is no {path}; name one as `kubeconfig` in the pool's entry")
     loader = KubeConfigLoader(document, cluster.context, config_base_path=None)

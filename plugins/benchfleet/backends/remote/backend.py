@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, cast
 
 from benchfleet.backends import bundle
 from benchfleet.backends import bundle as folders
-from benchfleet.backends.base import HostUnavailable, HostUnreachable, StepLog
+from benchfleet.backends.base import Backend, HostUnavailable, HostUnreachable, StepLog
 from benchfleet.backends.remote import bootstrap
 from benchfleet.settings import Settings
 from benchfleet.suite.base import digest
@@ -23,7 +23,7 @@ from benchfleet.suite.fleet import Host
 from benchfleet.suite.placeholders import names_in
 from benchfleet.trial.host.diagnosis import Check
 from benchfleet.trial.mailbox import Step, StepResult
-from benchfleet.trial.server import own_home
+from benchfleet.trial.server import claim_home
 from benchfleet.trial.spec import TrialSpec
 
 log = logging.getLogger(__name__)
@@ -46,25 +46,24 @@ class Pipe:
     stdout: IO[bytes]
     end: Callable[[], object]
     explain: Callable[[], HostUnavailable]
-    """Why it has ended without an answer."""
+    """Returns the error for a command that has ended without an answer."""
 
 
-class Channel(Protocol):
-    def __call__(self, arguments: Sequence[str]) -> AbstractContextManager[Pipe]:
-        """Runs the machine's Python with these arguments."""
+Channel = Callable[[Sequence[str]], AbstractContextManager[Pipe]]
+"""A way to run one machine's Python with these arguments."""
 
 
-class Stopped(Exception):
+class _Stopped(Exception):
     """The caller gave up waiting for an answer."""
 
 
 @dataclass
-class Call:
+class _Call:
     """One command on the host. Its answers come as lines of JSON."""
 
     pipe: Pipe
     is_quick: bool
-    """Its answer needs no waiting, so a long silence means that the host hangs."""
+    """Whether its answer needs no waiting, so that a long silence means that the host hangs."""
     is_greeted: bool = False
     is_following: bool = False
     _unread: bytearray = field(default_factory=bytearray)
@@ -82,7 +81,7 @@ class Call:
         return json.loads(self._line(stop))
 
     def read(self, size: int) -> bytes:
-        """What follows an answer, for `tarfile`."""
+        """Returns the bytes that follow an answer, as a file does for `tarfile`."""
         if not self._unread:
             self._receive(lambda: False)
         taken = bytes(self._unread[:size])
@@ -101,7 +100,7 @@ class Call:
         asked_s = time.monotonic()
         while True:
             if stop():
-                raise Stopped
+                raise _Stopped
             if (self.is_quick or not self.is_greeted) and time.monotonic() - asked_s > LONGEST_SILENCE_S:
                 self.pipe.end()
                 raise self.pipe.explain()
@@ -116,23 +115,27 @@ class Call:
 
 
 @contextmanager
-def calling(channel: Channel, arguments: Sequence[str], is_quick: bool = True) -> Iterator[Call]:
+def _calling(channel: Channel, arguments: Sequence[str], is_quick: bool = True) -> Iterator[_Call]:
     """Runs `bootstrap` with these arguments, after the host side's version."""
     source = Path(bootstrap.__file__).read_bytes()
     with channel(["-c", _LOAD, bundle.version(), *arguments]) as pipe:
-        call = Call(pipe, is_quick)
+        call = _Call(pipe, is_quick)
         call.send(lambda stream: stream.write(f"exec({source!r})\n".encode()))
         yield call
 
 
-class RemoteBackend:
+class RemoteBackend(Backend):
+    """The backend that puts the host side on one machine and calls it there. It needs no route back.
+
+    `holder` names the process that starts the host side under a scheduler: see `pool.holder`.
+    """
+
     def __init__(
         self, settings: Settings, name: str, entry: Host, channel: Channel, holder: str = ""
     ) -> None:
-        """`holder` names the process that starts the host side under a scheduler: see `pool.holder`."""
         self._settings, self._name, self._entry = settings, name, entry
         self._channel, self._holder = channel, holder
-        own_home(settings.home)  # This machine asks first, in case the host shares its home.
+        claim_home(settings.home)  # This machine asks first, in case the host shares its home.
 
     def start(self, spec: TrialSpec, step: Step) -> None:
         originals = {"suite_dir": spec.suite_dir}
@@ -154,12 +157,12 @@ class RemoteBackend:
 
     def follow(self, trial_id: str, step: Step, log: StepLog, stop: Callable[[], bool]) -> StepResult | None:
         request = {"verb": "follow", "trial_id": trial_id, "step": step, "offset": log.offset}
-        with suppress(Stopped), self._serving(request, stop=stop) as (call, answer):
+        with suppress(_Stopped), self._serving(request, stop=stop) as (call, answer):
             call.is_following = True
             while "log" in answer:
                 log.add(answer["log"], answer["offset"])
                 answer = self._checked(call.answer(stop))
-            return StepResult(**answer["ending"])
+            return StepResult(**answer["result"])
         return None
 
     def cancel(self, trial_id: str, reason: str) -> None:
@@ -180,14 +183,16 @@ class RemoteBackend:
         return [Check(**check) for check in answer["checks"]]
 
     def restore(self, cancelling: str | None = None) -> StepResult:
-        return StepResult(**self._ask("restore", cancelling=cancelling)["ending"])
+        return StepResult(**self._ask("restore", cancelling=cancelling)["result"])
 
     def _update(self, folder: Path, copy: str, on_host: dict[str, str], defined_in: Path | None) -> None:
-        wanted = folders.folder_manifest(folder, self._settings, [defined_in] if defined_in else [])
-        changed = [name for name, state in wanted.items() if on_host.get(name) != state]
-        if wanted != on_host or not wanted:
+        manifest = folders.folder_manifest(folder, self._settings, [defined_in] if defined_in else [])
+        changed = [name for name, state in manifest.items() if on_host.get(name) != state]
+        if manifest != on_host or not manifest:
             log.info("Copying %d files of %s to %s", len(changed), folder, self._name)
-            self._ask("put", lambda tar: folders.write_tar(folder, changed, tar), copy=copy, manifest=wanted)
+            self._ask(
+                "put", lambda tar: folders.write_tar(folder, changed, tar), copy=copy, manifest=manifest
+            )
 
     def _ask(self, verb: str, payload: Payload | None = None, /, **arguments: Any) -> Any:
         with self._serving({"verb": verb, **arguments}, payload) as (_, answer):
@@ -199,11 +204,11 @@ class RemoteBackend:
         request: dict[str, Any],
         payload: Payload | None = None,
         stop: Callable[[], bool] = lambda: False,
-    ) -> Iterator[tuple[Call, Any]]:
-        """The call and its first answer. A host that lacks this version of the host side gets it first."""
+    ) -> Iterator[tuple[_Call, Any]]:
+        """Yields a request's call and first answer. A host that lacks this host side gets it first."""
         for _ in range(2):
             is_quick = request["verb"] not in _WAITING_VERBS
-            with calling(self._channel, ["serve", self._holder], is_quick) as call:
+            with _calling(self._channel, ["serve", self._holder], is_quick) as call:
                 call.send(lambda stream: stream.write(json.dumps(request).encode() + b"\n"))
                 if payload:
                     call.send(payload, is_last=True)
@@ -219,7 +224,7 @@ class RemoteBackend:
     def _install(self, python: str, machine: str) -> None:
         packed = bundle.bundle(self._settings.home, python, machine)
         log.info("Copying the host side to %s (%.1f MB)", self._name, packed.stat().st_size / 1e6)
-        with calling(self._channel, ["install"]) as call, packed.open("rb") as file:
+        with _calling(self._channel, ["install"]) as call, packed.open("rb") as file:
             call.send(lambda stream: shutil.copyfileobj(file, stream), is_last=True)
             self._checked(call.answer())
 

@@ -1,6 +1,6 @@
 """What a remote machine runs first. It comes on standard input, and starts or installs the host side.
 
-Its arguments are the host side's version, `serve` or `install`, and under a scheduler the holder's name. It
+Its arguments are the host side's version, `serve` or `_install`, and under a scheduler the holder's name. It
 must parse in any Python 3, so that one that is too old can be named.
 """
 
@@ -11,17 +11,17 @@ import sys
 GREETING = "benchfleet answers:"
 """Whatever comes before this line was printed by the login shell."""
 UNREACHABLE = 255
-"""As ssh exits. Another try may work."""
+"""The exit status that says that another try may work. It is ssh's own."""
 _KEPT_UNUSED_S = 30 * 86400
 _HOLDER_STARTS_WITHIN_S = 5
 
 
-def answer(fields):  # type: (object) -> None
+def _answer(fields):  # type: (object) -> None
     print(json.dumps(fields))
     sys.exit()
 
 
-def install(folder):  # type: (str) -> None
+def _install(folder):  # type: (str) -> None
     import compileall
     import shutil
     import tarfile
@@ -45,7 +45,7 @@ def install(folder):  # type: (str) -> None
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def hand_over(holder, folder):  # type: (str, str) -> None
+def _hand_over(holder, folder):  # type: (str, str) -> None
     """Has the allocation's own process run the host side on our standard streams, and waits for its end."""
     import socket
     import struct
@@ -59,35 +59,34 @@ def hand_over(holder, folder):  # type: (str, str) -> None
             sys.exit(UNREACHABLE)
         time.sleep(0.05)
     # Anyone on the node could have taken the name, and the request holds secrets.
-    if (
-        struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-        != os.getuid()
-    ):
-        answer({"error": "Another user's process has the name of the allocation's own."})
+    _, user_id, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if user_id != os.getuid():
+        _answer({"error": "Another user's process has the name of the allocation's own."})
     socket.send_fds(connection, [os.fsencode(folder)], [0, 1, 2])
     sys.exit(0 if connection.recv(1) == b"\0" else UNREACHABLE)
 
 
 def main(version, verb, holder=""):  # type: (str, str, str) -> None
+    """Installs the host side or becomes it, or answers that this version is missing."""
     print("\n" + GREETING, flush=True)
     python = "%d.%d" % sys.version_info[:2]
     if sys.version_info < (3, 9):
-        answer({"error": "Its Python is " + python + ". Install 3.9 or later, and name it as `python`."})
+        _answer({"error": "Its Python is " + python + ". Install 3.9 or later, and name it as `python`."})
     home = os.path.expanduser(os.environ.get("BENCHFLEET_HOME") or "~/.benchfleet")
     machine = os.uname().machine
     folder = os.path.abspath(os.path.join(home, "host-side", "-".join([version, python, machine])))
     if verb == "install":
         try:
-            install(folder)
+            _install(folder)
         except OSError as error:
             fix = ". Free some space in " + home + " there, or set BENCHFLEET_HOME there to another folder."
-            answer({"error": "benchfleet could not be copied to it: " + str(error) + fix})
-        answer({})
+            _answer({"error": "benchfleet could not be copied to it: " + str(error) + fix})
+        _answer({})
     if not os.path.isdir(folder):
-        answer({"lacks_host_side_for": {"python": python, "machine": machine}})
+        _answer({"lacks_host_side_for": {"python": python, "machine": machine}})
     os.utime(folder)
     if holder:
-        hand_over(holder, folder)
+        _hand_over(holder, folder)
     os.execv(sys.executable, [sys.executable, folder, "serve"])
 
 

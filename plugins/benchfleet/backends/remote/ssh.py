@@ -7,16 +7,20 @@ import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
 from benchfleet.backends.base import HostUnavailable, HostUnreachable
-from benchfleet.backends.remote.backend import LONGEST_SILENCE_S, Pipe
+from benchfleet.backends.remote.backend import LONGEST_SILENCE_S, Channel, Pipe
 from benchfleet.backends.remote.bootstrap import UNREACHABLE
 from benchfleet.suite.base import digest
+from benchfleet.trial.launch.output import last_line
 
+Explain = Callable[[int, str], HostUnavailable]
+"""From a command's exit status and standard error to the error to raise."""
 # For each of these, ssh takes the first value that it is given: a fleet entry's, then ours, then its files'.
 _OPTIONS = {
     "BatchMode": "yes",
@@ -49,60 +53,66 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class Address:
+    """What ssh needs to reach one machine."""
+
     target: str
     options: list[str] = field(default_factory=list)
     key_files: dict[str, str] = field(default_factory=dict, repr=False)
     """The text of the file for each of ssh's options. The files last only as long as a call."""
 
     def host_name(self) -> str:
-        """As `~/.ssh/config` resolves the target. If ssh can't say, the first call to the host tells why."""
+        """Returns the target's host name as `~/.ssh/config` resolves it, or the target if ssh can't say."""
         with suppress(FileNotFoundError):
             command = ["ssh", "-G", *self.options, "--", self.target]
-            said = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, text=True).stdout
-            if found := re.search(r"^hostname (\S+)$", said, re.MULTILINE):
-                return found[1]
+            config = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, text=True).stdout
+            if match := re.search(r"^hostname (\S+)$", config, re.MULTILINE):
+                return match[1]
         return self.target
 
 
 @dataclass(frozen=True)
 class Shell:
+    """A place to run shell commands: this machine, or another one over SSH."""
+
     name: str
-    """Of the fleet's entry, for errors."""
+    """The name of the fleet's entry, for errors."""
     address: Address | None
     """None for this machine."""
     env: Mapping[str, str] | None = field(default=None, repr=False)
-    """For commands on this machine."""
+    """The environment of commands on this machine."""
 
     def run(self, command: str, given: str = "") -> "subprocess.CompletedProcess[str]":
-        """Raises HostUnavailable if ssh fails. A command's own failure is the caller's to explain."""
+        """Runs a command to its end. Raises HostUnavailable if ssh fails, but not if the command does."""
         with self._started(command, subprocess.PIPE) as process:
             try:
-                output, said = process.communicate(given.encode(), LONGEST_SILENCE_S)
+                output, errors = process.communicate(given.encode(), LONGEST_SILENCE_S)
             except subprocess.TimeoutExpired:
                 raise HostUnreachable(f"{self.name}: no answer within {LONGEST_SILENCE_S} s.") from None
-        texts = (stream.decode(errors="replace") for stream in (output, said))
+        texts = (stream.decode(errors="replace") for stream in (output, errors))
         done = subprocess.CompletedProcess(command, process.returncode, *texts)
         if self.address and done.returncode == UNREACHABLE:
             raise self.explain_ssh(done.stderr)
         return done
 
     @contextmanager
-    def pipe(self, command: str, explain: Callable[[int, str], HostUnavailable]) -> Iterator[Pipe]:
-        """`explain` gets the exit status, and what the command said on standard error."""
-        with tempfile.TemporaryFile() as said, self._started(command, said) as process:
+    def pipe(self, program: str, explain: Explain, arguments: Sequence[str]) -> Iterator[Pipe]:
+        """Starts a program, given as the shell's text, with these arguments, and yields its streams."""
+        command = f"{program} {shlex.join(arguments)}"
+        with tempfile.TemporaryFile() as stderr, self._started(command, stderr) as process:
 
             def explained() -> HostUnavailable:
                 status = process.wait()
-                said.seek(0)
-                return explain(status, said.read().decode(errors="replace"))
+                stderr.seek(0)
+                return explain(status, stderr.read().decode(errors="replace"))
 
-            streams = (cast(IO[bytes], stream) for stream in (process.stdin, process.stdout))
-            yield Pipe(next(streams), next(streams), process.terminate, explained)
+            stdin, stdout = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+            yield Pipe(stdin, stdout, process.terminate, explained)
 
-    def explain_ssh(self, said: str) -> HostUnavailable:
+    def explain_ssh(self, errors: str) -> HostUnavailable:
+        """Returns the error, with its fix, for what ssh printed when it failed."""
         assert self.address is not None
-        last, by_hand = last_line(said), shlex.join(["ssh", *self.address.options, self.address.target])
-        if fix := next((fix for sign, fix in _FIXES.items() if sign in said), None):
+        last, by_hand = last_line(errors), shlex.join(["ssh", *self.address.options, self.address.target])
+        if fix := next((fix for sign, fix in _FIXES.items() if sign in errors), None):
             return HostUnavailable(f"{self.name}: {fix.format(ssh=by_hand)} ssh said: {last}")
         return HostUnreachable(
             f"{self.name} can't be reached: {last.rstrip('.') or 'it stopped answering'}. "
@@ -147,47 +157,41 @@ class Shell:
             yield ["ssh", *address.options, *ours, "--", address.target]
 
 
-def last_line(said: str) -> str:
-    return next((line.strip()[:300] for line in reversed(said.splitlines()) if line.strip()), "")
+def ssh_channel(shell: Shell, python: str) -> Channel:
+    """Returns the channel to an SSH host's Python."""
+
+    def explain(status: int, errors: str) -> HostUnavailable:
+        if status == UNREACHABLE or status < 0:
+            return shell.explain_ssh(errors)
+        if status in (126, 127):
+            return lacks_python(shell.name, python, last_line(errors))
+        return HostUnavailable(
+            f"{shell.name}: {python} exited with {status}: {last_line(errors).rstrip('.')}. "
+            "It must be Python 3.9 or later, and programs must be allowed to run from its home folder. "
+            "Name another as `python` in the host's fleet entry, or set BENCHFLEET_HOME there."
+        )
+
+    return partial(shell.pipe, quoted_path(python), explain)
+
+
+def lacks_python(name: str, python: str, errors: str) -> HostUnavailable:
+    """Returns the error for a machine that doesn't have this Python."""
+    return HostUnavailable(
+        f"{name} has no {python}: {errors}. "
+        "Install Python 3.9 or later there, or give its path as `python` in the host's fleet entry."
+    )
 
 
 def quoted_path(path: str) -> str:
-    """For a shell, which is left to fill in a leading `~/`."""
+    """Returns a path quoted for a shell, which is left to expand a leading `~/`."""
     return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
 
 
 def _private_folder() -> Path:
-    """For sockets, whose paths must be short, and for keys."""
+    """Returns this user's folder for keys and for control sockets, whose paths must be short."""
     folder = Path(f"/tmp/benchfleet-ssh-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     state = folder.lstat()
     if state.st_uid != os.getuid() or not stat.S_ISDIR(state.st_mode) or state.st_mode & 0o077:
         raise HostUnavailable(f"{folder} is not a folder of this user's alone; remove it.")
     return folder
-
-
-@dataclass(frozen=True)
-class SshChannel:
-    shell: Shell
-    python: str
-
-    def __call__(self, arguments: Sequence[str]) -> AbstractContextManager[Pipe]:
-        return self.shell.pipe(f"{quoted_path(self.python)} {shlex.join(arguments)}", self._explain)
-
-    def _explain(self, status: int, said: str) -> HostUnavailable:
-        if status == UNREACHABLE or status < 0:
-            return self.shell.explain_ssh(said)
-        if status in (126, 127):
-            return lacks_python(self.shell.name, self.python, last_line(said))
-        return HostUnavailable(
-            f"{self.shell.name}: {self.python} exited with {status}: {last_line(said).rstrip('.')}. "
-            "It must be Python 3.9 or later, and programs must be allowed to run from its home folder. "
-            "Name another as `python` in the host's fleet entry, or set BENCHFLEET_HOME there."
-        )
-
-
-def lacks_python(name: str, python: str, said: str) -> HostUnavailable:
-    return HostUnavailable(
-        f"{name} has no {python}: {said}. "
-        "Install Python 3.9 or later there, or give its path as `python` in the host's fleet entry."
-    )

@@ -20,7 +20,7 @@ from benchfleet.trial.sensors.rapl import DOMAINS, READ_PERMISSION_REMEDY, Rapl
 
 
 def host_record(host_root: Path) -> dict[str, Any]:
-    """By the names of `results`."""
+    """Returns this machine's name, CPUs, memory and versions, under the names of the columns of `results`."""
     fields = [line.partition(":") for line in read_lines(host_root / "proc/cpuinfo")]
     return {
         "hostname": socket.gethostname(),
@@ -34,6 +34,8 @@ def host_record(host_root: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Check:
+    """One line of `benchfleet doctor`."""
+
     name: str
     ok: bool
     detail: str
@@ -43,34 +45,34 @@ class Check:
     """Nothing is broken without it: the host lacks it, or nobody has allowed it."""
 
 
-def _off(name: str, detail: str, fix: str | None = None) -> Check:
-    return Check(name, False, detail, fix, is_optional=True)
-
-
-def diagnose(settings: Settings, entry: Host, system: GpuSystem, journal: Path) -> list[Check]:
-    tuner = Tuner(journal, settings.host_root, lambda: system.gpus)
-    helper = _helper()
+def diagnose(settings: Settings, entry: Host, system: GpuSystem, tuner: Tuner) -> list[Check]:
+    """Returns the checks of this machine's sensors, tools and settings. It changes nothing."""
+    helper = _check_helper()
     return [
-        *_gpus(system),
-        *_rapl(settings.host_root),
-        _activity(settings.host_root),
-        _apptainer(),
+        *_check_gpus(system),
+        *_check_rapl(settings.host_root),
+        _check_activity(settings.host_root),
+        _check_apptainer(),
         helper,
-        *_settings(tuner, entry, helper, system.vendor if system.gpus else None),
-        _journal(tuner),
+        *_check_settings(tuner, entry, helper, system.vendor if system.gpus else None),
+        _check_journal(tuner),
     ]
 
 
-def _gpus(system: GpuSystem) -> Iterator[Check]:
+def _optional_gap(name: str, detail: str, fix: str | None = None) -> Check:
+    return Check(name, False, detail, fix, is_optional=True)
+
+
+def _check_gpus(system: GpuSystem) -> Iterator[Check]:
     smi = "amd-smi list" if system.vendor == "amd" else "nvidia-smi"
     if system.problem:
         yield Check("GPUs", False, system.problem, f"Repair the driver until `{smi}` lists the cards.")
     elif not system.gpus and not system.lost_indexes:
-        yield _off("GPUs", "This host has no GPU, so GPU figures will be NULL.")
+        yield _optional_gap("GPUs", "This host has no GPU, so GPU figures will be NULL.")
     lost = list(system.lost_indexes)
     for gpu in system.gpus:
         try:
-            yield _gpu(gpu, system.driver_version, smi)
+            yield _check_gpu(gpu, system.driver_version, smi)
         except GpuLost:
             lost.append(gpu.info.index)
     for index in sorted(lost):
@@ -78,7 +80,7 @@ def _gpus(system: GpuSystem) -> Iterator[Check]:
         yield Check(f"GPU {index}", False, "It doesn't answer.", f"sudo {reset} {index}")
 
 
-def _gpu(gpu: Gpu, driver: str | None, smi: str) -> Check:
+def _check_gpu(gpu: Gpu, driver: str | None, smi: str) -> Check:
     info, health = gpu.info, gpu.health()
     readings = {
         "energy counter": gpu.energy_j(),
@@ -109,18 +111,18 @@ def _gpu(gpu: Gpu, driver: str | None, smi: str) -> Check:
     return Check(name, not missing, detail, is_optional=True)
 
 
-def _rapl(host_root: Path) -> Iterator[Check]:
+def _check_rapl(host_root: Path) -> Iterator[Check]:
     rapl = Rapl(host_root)
     rapl.poll()
     for domain in DOMAINS:
         name, problem = f"{domain.upper()} energy", rapl.problem(domain)
         if problem and READ_PERMISSION_REMEDY in problem:
-            yield _off(name, "Reading RAPL is denied.", READ_PERMISSION_REMEDY)
+            yield _optional_gap(name, "Reading RAPL is denied.", READ_PERMISSION_REMEDY)
         else:
-            yield _off(name, problem) if problem else Check(name, True, "Read from RAPL.")
+            yield _optional_gap(name, problem) if problem else Check(name, True, "Read from RAPL.")
 
 
-def _activity(host_root: Path) -> Check:
+def _check_activity(host_root: Path) -> Check:
     fields = ActivityReader(host_root).read()._asdict()
     missing = dict.fromkeys(name.split("_")[0] for name, value in fields.items() if value is None)
     if not missing:
@@ -129,23 +131,25 @@ def _activity(host_root: Path) -> Check:
     return Check("Host activity", False, f"Nothing on {', '.join(missing)} under {host_root}.", fix)
 
 
-def _apptainer() -> Check:
-    if not (found := shutil.which("apptainer")):
-        return _off("Apptainer", "It is not on the PATH. Only jobs with `engine: apptainer` need it.")
+def _check_apptainer() -> Check:
+    if not (program := shutil.which("apptainer")):
+        return _optional_gap(
+            "Apptainer", "It is not on the PATH. Only jobs with `engine: apptainer` need it."
+        )
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
-        detail = f"{found}. Unless it is setuid, it can't mount an image: this user may not open /dev/fuse."
+        detail = f"{program}. Unless it is setuid, it can't mount an image: this user may not open /dev/fuse."
         return Check("Apptainer", False, detail, "Ask for access to /dev/fuse, or set APPTAINER_UNSQUASH=1.")
-    return Check("Apptainer", True, f"{found}.")
+    return Check("Apptainer", True, f"{program}.")
 
 
-def _helper() -> Check:
+def _check_helper() -> Check:
     if helper_is_permitted():
         return Check("Privileged helper", True, f"sudo runs {HELPER} without a password.")
     detail = f"sudo doesn't run {HELPER} without a password, so nothing can be tuned."
-    return _off("Privileged helper", detail, install_commands())
+    return _optional_gap("Privileged helper", detail, install_commands())
 
 
-def _settings(tuner: Tuner, entry: Host, helper: Check, vendor: str | None) -> Iterator[Check]:
+def _check_settings(tuner: Tuner, entry: Host, helper: Check, vendor: str | None) -> Iterator[Check]:
     readable = ("cpu_governor", "turbo", *(get_args(GpuSetting) if vendor else ()))
     for name in (*readable, "drop_caches", "reset_swap"):
         values = sorted(set(tuner.read(name).values())) if name in readable else []
@@ -153,17 +157,17 @@ def _settings(tuner: Tuner, entry: Host, helper: Check, vendor: str | None) -> I
         if name == "gpu_clocks" and not values and vendor == "nvidia":
             now = "The driver has no application clocks, so they would be locked. "
         if name in readable and not now:
-            yield _off(name, "This host doesn't have that setting.")
+            yield _optional_gap(name, "This host doesn't have that setting.")
         elif name not in entry.allow:
             fix = f"Add {name} to the host's `allow` in fleet.yaml."
-            yield _off(name, f"{now}The host's fleet entry doesn't allow it.", fix)
+            yield _optional_gap(name, f"{now}The host's fleet entry doesn't allow it.", fix)
         elif not helper.ok:
             yield Check(name, False, f"{now}It needs the privileged helper.", helper.fix)
         else:
             yield Check(name, True, f"{now}Allowed.")
 
 
-def _journal(tuner: Tuner) -> Check:
+def _check_journal(tuner: Tuner) -> Check:
     if names := list(tuner.journal()):
         detail = f"Set by a trial that is running or was killed: {', '.join(names)}."
         return Check("Settings to put back", False, detail, "benchfleet restore")

@@ -26,16 +26,20 @@ _IF_INTERRUPTED_FILE = ".if-interrupted.json"
 
 
 class Lease(BaseModel):
+    """The trial that a machine is kept for between steps, when no process holds the lock."""
+
     trial_id: str
     lane: str | None
     """Trials of one lane never overlap, so a later one proves the earlier dead. None: one process."""
     touched_s: float = 0
     """On the monotonic clock, which all processes share until a reboot."""
     state: dict[str, Any] = {}
-    """What the trial's steps pass on."""
+    """The trial's `Preparation` so far."""
 
 
 class HostLock:
+    """The lock that keeps a machine to one step at a time. The kernel frees it when its process dies."""
+
     def __init__(self, folder: Path, clock: Clock) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(folder / "lock")
@@ -45,12 +49,12 @@ class HostLock:
     def held(
         self, trial_id: str | None = None, lane: str | None = None, check: Callable[[], None] = lambda: None
     ) -> Iterator[None]:
-        """Waits until the machine is this trial's, or nobody's. `check` can raise to stop waiting."""
-        told = False
-        while not self._try(trial_id, lane):
-            if not told:
+        """Holds the lock, once the lease is this trial's or nobody's. `check` can raise to stop the wait."""
+        has_logged = False
+        while not self._try_acquire(trial_id, lane):
+            if not has_logged:
                 log.info("Waiting for the trial that is running on this machine")
-                told = True
+                has_logged = True
             check()
             self._clock.sleep(_POLL_S)
         try:
@@ -60,24 +64,27 @@ class HostLock:
 
     @contextmanager
     def held_between_steps(self) -> Iterator[None]:
-        """For cleaning up after a trial whose remaining steps will never run."""
+        """Holds the lock whatever the lease says, to clean up after a trial that will run no more steps."""
         with self._lock:
             yield
 
     def lease(self) -> Lease | None:
+        """Returns the current lease, or None if the machine is free."""
         try:
             return Lease.model_validate_json(self._path.read_bytes())
         except FileNotFoundError:
             return None
 
-    def keep(self, lease: Lease) -> None:
+    def write_lease(self, lease: Lease) -> None:
+        """Saves the lease, stamped with the present time."""
         lease.touched_s = self._clock.monotonic_s()
         write_atomically(self._path, lease.model_dump_json().encode())
 
-    def give_up(self) -> None:
+    def end_lease(self) -> None:
+        """Frees the machine for any trial."""
         self._path.unlink(missing_ok=True)
 
-    def _try(self, trial_id: str | None, lane: str | None) -> bool:
+    def _try_acquire(self, trial_id: str | None, lane: str | None) -> bool:
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -91,41 +98,46 @@ class HostLock:
         return False
 
 
-class _Remembered(BaseModel):
+class _RestState(BaseModel):
     exit_monotonic_s: float | None = None
     exit_unix_s: float = 0
     idle: dict[str, IdleReading] = {}
 
 
 class RestLog:
+    """The file that says when a machine's last job ended, and what its GPUs read at rest."""
+
     def __init__(self, path: Path, clock: Clock) -> None:
         self._path, self._clock = path, clock
 
     def job_exited(self, at_s: float | None = None) -> None:
+        """Records that a job ended at this monotonic time, or now."""
         now_s = self._clock.monotonic_s()
         at_s = now_s if at_s is None else at_s
         self._update(exit_monotonic_s=at_s, exit_unix_s=self._clock.unix_s() - (now_s - at_s))
 
     def rested_s(self) -> float | None:
-        """None before the machine's first job."""
-        known = self._read()
-        if known.exit_monotonic_s is None:
+        """Returns the time since the machine's last job ended, or None before its first."""
+        state = self._read()
+        if state.exit_monotonic_s is None:
             return None
-        rested_s = self._clock.monotonic_s() - known.exit_monotonic_s
-        by_wall_s = self._clock.unix_s() - known.exit_unix_s
+        rested_s = self._clock.monotonic_s() - state.exit_monotonic_s
+        by_wall_s = self._clock.unix_s() - state.exit_unix_s
         # The monotonic clock starts again at a reboot.
         same_boot = rested_s >= 0 and by_wall_s - rested_s < _SAME_BOOT_WITHIN_S
         return rested_s if same_boot else max(by_wall_s, 0)
 
     def baselines(self) -> dict[str, IdleReading]:
+        """Returns the idle temperature and power that were learnt for each GPU, by UUID."""
         return self._read().idle
 
     def learn(self, idle: dict[str, IdleReading]) -> None:
+        """Saves new baselines for these GPUs."""
         self._update(idle=self.baselines() | idle)
 
-    def _read(self) -> _Remembered:
+    def _read(self) -> _RestState:
         return (
-            _Remembered.model_validate_json(self._path.read_bytes()) if self._path.exists() else _Remembered()
+            _RestState.model_validate_json(self._path.read_bytes()) if self._path.exists() else _RestState()
         )
 
     def _update(self, **fields: object) -> None:
@@ -133,23 +145,27 @@ class RestLog:
 
 
 class Outbox:
+    """The trials' folders on their host. Each stays here until it has been collected."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def begin(self, if_interrupted: Measurement) -> Path:
-        """A trial's empty folder, with the measurement that stands if its process dies."""
+        """Returns a trial's empty folder, with the measurement that stands if its process dies."""
         folder = self.folder / if_interrupted.trial_id
         shutil.rmtree(folder, ignore_errors=True)
         write_atomically(folder / _IF_INTERRUPTED_FILE, encode(if_interrupted))
         return folder
 
     def finish(self, measurement: Measurement) -> None:
+        """Saves a trial's measurement, which makes its folder ready to be collected."""
         folder = self.folder / measurement.trial_id
         measurement.files = attachments(folder)
         write_atomically(folder / MEASUREMENT_FILE, encode(measurement))
         (folder / _IF_INTERRUPTED_FILE).unlink(missing_ok=True)
 
     def finished(self, trial_id: str) -> Measurement | None:
+        """Returns a trial's measurement, or None if it has none that can be read."""
         path = self.folder / trial_id / MEASUREMENT_FILE
         try:
             return decode(path.read_bytes(), str(path))
@@ -160,12 +176,12 @@ class Outbox:
         return None
 
     def uncollected(self) -> dict[str, str]:
-        """The finished trials, and the campaign of each."""
+        """Returns the campaign's id of each finished trial, by the trial's id."""
         finished = (self.finished(folder.name) for folder in sorted(self.folder.glob("[!.]*")))
         return {trial.trial_id: trial.campaign_id for trial in finished if trial}
 
     def close_interrupted(self) -> list[Measurement]:
-        """Keeps what a process had sampled when it died. Only the holder of the host's lock may call this."""
+        """Finishes and returns the trials whose process died. The caller holds the host's lock."""
         closed = []
         for marker in sorted(self.folder.glob(f"*/{_IF_INTERRUPTED_FILE}")):
             if not marker.with_name(MEASUREMENT_FILE).exists():
@@ -175,7 +191,7 @@ class Outbox:
 
 
 def attachments(folder: Path) -> dict[str, int]:
-    """The files beside a trial's measurement, and their sizes in bytes."""
-    own = {folder / MEASUREMENT_FILE, folder / _IF_INTERRUPTED_FILE}
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path not in own)
+    """Returns the size in bytes of each file beside a trial's measurement, by its relative path."""
+    excluded = {folder / MEASUREMENT_FILE, folder / _IF_INTERRUPTED_FILE}
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path not in excluded)
     return {str(path.relative_to(folder)): path.stat().st_size for path in files}

@@ -9,13 +9,12 @@ import os
 import shlex
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
 from benchfleet.atomic import write_atomically
-from benchfleet.errors import BenchfleetError
 from benchfleet.schema.measurement import Action
 from benchfleet.suite.job import Tuning
 from benchfleet.trial.host import helper
@@ -35,23 +34,18 @@ _CLOCK_LOCK = "gpu_clock_lock"
 _SWAP_HEADROOM = 1.25
 
 
-class Refused(BenchfleetError):
-    """sudo or the helper did not do it."""
-
-
-def as_root(verb: str, *arguments: str) -> None:
-    _sudo(HELPER, verb, *arguments)
+def run_as_root(verb: str, *arguments: str) -> str | None:
+    """Runs one of the helper's verbs through sudo, and returns why that was refused, if it was."""
+    return _sudo(HELPER, verb, *arguments)
 
 
 def helper_is_permitted() -> bool:
-    try:
-        _sudo("--list", HELPER)
-    except Refused:
-        return False
-    return True
+    """Returns whether sudo lets this user run the helper without a password."""
+    return _sudo("--list", HELPER) is None
 
 
 def install_commands() -> str:
+    """Returns the shell commands that install the helper and let this user run it."""
     line = shlex.quote(f"{_sudoers_user()} ALL=(root) NOPASSWD: {HELPER}")
     return (
         f"sudo install -o root -m 755 {shlex.quote(helper.__file__)} {HELPER} && "
@@ -66,47 +60,65 @@ def _sudoers_user() -> str:
         return f"#{os.getuid()}"
 
 
-def _sudo(*arguments: str) -> None:
+def _sudo(*arguments: str) -> str | None:
+    command = ["sudo", "-n", *arguments]
     try:
-        done = subprocess.run(
-            ["sudo", "-n", *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL
-        )
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:
-        raise Refused("sudo is not installed") from None
+        return "sudo is not installed"
     if done.returncode:
-        raise Refused((done.stderr or done.stdout).strip() or f"the helper exited with {done.returncode}")
+        return (done.stderr or done.stdout).strip() or f"the helper exited with {done.returncode}"
+    return None
+
+
+def _run_each_as_root(verb: str, calls: Iterable[Sequence[str]]) -> str | None:
+    """Runs the verb with each list of arguments, even after a refusal, and returns the last refusal."""
+    refusals = [refusal for arguments in calls if (refusal := run_as_root(verb, *arguments))]
+    return refusals[-1] if refusals else None
 
 
 class Tuner:
+    """The reader and writer of a host's settings. A journal on disk keeps the values to put back."""
+
     def __init__(self, journal: Path, host_root: Path, gpus: Callable[[], Sequence[Gpu]]) -> None:
         self._journal_path, self._cpus, self._gpus = journal, host_root / CPUS, gpus
 
     def apply(self, tuning: Tuning, allowed: Collection[str], gpu_uuids: Collection[str]) -> list[Action]:
+        """Changes the settings that are requested and allowed, and returns an action for each request."""
         if tuning.gpu_persistence is None and "gpu_persistence" in allowed:
             # Without it the driver unloads between two steps, and forgets these.
             is_needed = tuning.gpu_power_limit_w or tuning.gpu_clocks_mhz
             tuning = tuning.model_copy(update={"gpu_persistence": True if is_needed else None})
-        return [self._set(name, value, allowed, gpu_uuids) for name, value in wanted_values(tuning).items()]
+        return [
+            self._set(name, value, allowed, gpu_uuids) for name, value in requested_values(tuning).items()
+        ]
 
     def drift(self, tuning: Tuning, gpu_uuids: Collection[str]) -> dict[str, str]:
-        """The settings that are not as asked now, and what they are."""
+        """Returns the present value of each setting that is not as requested."""
         drift = {}
-        for name, value in wanted_values(tuning).items():
-            found = self.read(name)
-            targets = found.keys() & set(gpu_uuids) if name.startswith("gpu_") else found
-            if wrong := {target: found[target] for target in targets if found[target] != value}:
+        for name, value in requested_values(tuning).items():
+            current = self.read(name)
+            targets = current.keys() & set(gpu_uuids) if name.startswith("gpu_") else current
+            if wrong := {target: current[target] for target in targets if current[target] != value}:
                 drift[name] = _summary(wrong)
         return drift
 
     def cpu_settings(self) -> dict[str, str]:
-        return {name: _summary(found) for name in (*_PER_CPU_FILES, "turbo") if (found := self.read(name))}
+        """Returns the CPUs' present governor, energy preference and turbo, where the host has them."""
+        return {
+            name: _summary(current) for name in (*_PER_CPU_FILES, "turbo") if (current := self.read(name))
+        }
 
     def restore(self) -> list[str]:
-        """Returns what could not be put back. That stays in the journal, for the next try."""
+        """Puts the journal's values back, and returns the failures, which stay in it for the next try."""
         journal = self.journal()
         problems = []
         for name in reversed(list(journal)):
-            if problem := _unlock(journal[name]) if name == _CLOCK_LOCK else self._write(name, journal[name]):
+            if name == _CLOCK_LOCK:
+                problem = _run_each_as_root("gpu_unlock_clocks", ([uuid] for uuid in journal[name]))
+            else:
+                problem = self._write(name, journal[name])
+            if problem:
                 problems.append(f"{name} was not put back to {_summary(journal[name])}: {problem}")
             else:
                 log.info("Put %s back to %s", name, _summary(journal.pop(name)))
@@ -114,9 +126,11 @@ class Tuner:
         return problems
 
     def journal(self) -> dict[str, Values]:
+        """Returns the earlier values of the settings that a trial has changed."""
         return json.loads(self._journal_path.read_bytes()) if self._journal_path.exists() else {}
 
     def read(self, name: str) -> Values:
+        """Returns a setting's present values, which are none where the host lacks it."""
         if name in _PER_CPU_FILES:
             files = self._cpus.glob(f"cpu[0-9]*/cpufreq/{_PER_CPU_FILES[name]}")
             return {file.parts[-3][3:]: lines[0] for file in sorted(files) if (lines := read_lines(file))}
@@ -127,20 +141,20 @@ class Tuner:
         return {gpu.info.uuid: value for gpu in self._gpus() if (value := _gpu_setting(gpu, name))}
 
     def _set(self, name: str, value: str, allowed: Collection[str], gpu_uuids: Collection[str]) -> Action:
-        found = self.read(name)
+        current = self.read(name)
         if name.startswith("gpu_"):
             if not gpu_uuids:
                 return Action(action=name, done=True, detail="The job has no GPU to set.")
-            found = {uuid: found[uuid] for uuid in gpu_uuids} if found.keys() >= set(gpu_uuids) else {}
-            if name == "gpu_clocks" and not found:
+            current = {uuid: current[uuid] for uuid in gpu_uuids} if current.keys() >= set(gpu_uuids) else {}
+            if name == "gpu_clocks" and not current:
                 return self._lock_clocks(value, allowed, gpu_uuids)
-        differing = {target: earlier for target, earlier in found.items() if earlier != value}
-        if not found:
+        differing = {target: earlier for target, earlier in current.items() if earlier != value}
+        if not current:
             return Action(action=name, done=False, detail="This host doesn't have that setting.")
         if not differing:
             return Action(action=name, done=True, detail=f"Already {value}.")
         if name not in allowed:
-            detail = f"Left at {_summary(found)}: the host's fleet entry doesn't allow {name}."
+            detail = f"Left at {_summary(current)}: the host's fleet entry doesn't allow {name}."
             return Action(action=name, done=False, detail=detail)
         if name == "cpu_governor":
             # A governor overwrites the preference, and amd-pstate doesn't bring it back with the earlier one.
@@ -151,49 +165,39 @@ class Tuner:
         return Action(action=name, done=True, detail=f"Set to {value}, from {_summary(differing)}.")
 
     def _lock_clocks(self, value: str, allowed: Collection[str], gpu_uuids: Collection[str]) -> Action:
-        """For cards without application clocks. A lock can't be read, so to put it back is to remove it."""
+        """Locks the clocks of cards without application clocks. A lock can't be read, only removed."""
         if "gpu_clocks" not in allowed:
             return Action(action="gpu_clocks", done=False, detail="The host's fleet entry doesn't allow it.")
         for uuid in gpu_uuids:
             before = self.journal()
             self._remember(_CLOCK_LOCK, {uuid: "unlocked"})
-            try:
-                as_root("gpu_lock_clocks", uuid, value)
-            except Refused as error:
+            if refusal := run_as_root("gpu_lock_clocks", uuid, value):
                 self._save(before)
-                return Action(action="gpu_clocks", done=False, detail=f"Not locked at {value}: {error}")
+                return Action(action="gpu_clocks", done=False, detail=f"Not locked at {value}: {refusal}")
         return Action(action="gpu_clocks", done=True, detail=f"Locked at {value}.")
 
     def _remember(self, name: str, earlier: Values) -> None:
-        """An entry that is still there is older, and so is the host's own value."""
+        """Adds earlier values to the journal. One that is there already is older, so it stays."""
         if earlier:
             journal = self.journal()
             self._save(journal | {name: earlier | journal.get(name, {})})
 
     def _write(self, name: str, values: Values) -> str | None:
-        """Returns what is wrong when it is read back, if anything."""
+        """Sets the values, and returns what is wrong when they are read back, if anything."""
         current = self.read(name)
         targets_by_value = defaultdict(list)
         for target, value in values.items():
             if current.get(target) != value:
                 targets_by_value[value].append(target)
-        refusal = None
+        calls = []
         for value, targets in targets_by_value.items():
             if name in _PER_CPU_FILES:
-                calls = [[value, ",".join(targets)]]
+                calls.append([value, ",".join(targets)])
             else:
-                calls = [[target, value] if target else [value] for target in targets]
-            for arguments in calls:
-                try:
-                    as_root(name, *arguments)
-                except Refused as error:
-                    refusal = str(error)
-        current = self.read(name)
-        wrong = {
-            target: current.get(target, "nothing")
-            for target in values
-            if current.get(target) != values[target]
-        }
+                calls += [[target, value] if target else [value] for target in targets]
+        refusal = _run_each_as_root(name, calls)
+        now = self.read(name)
+        wrong = {target: now.get(target, "nothing") for target in values if now.get(target) != values[target]}
         return (refusal or f"it reads back as {_summary(wrong)}") if wrong else None
 
     def _save(self, journal: Mapping[str, Values]) -> None:
@@ -203,10 +207,11 @@ class Tuner:
             self._journal_path.unlink(missing_ok=True)
 
 
-def wanted_values(tuning: Tuning) -> dict[str, str]:
+def requested_values(tuning: Tuning) -> dict[str, str]:
+    """Returns each setting that a suite asks for, as the helper takes it, in the order to set them."""
     clocks, limit_w = tuning.gpu_clocks_mhz, tuning.gpu_power_limit_w
     switch = {True: "1", False: "0", None: None}
-    wanted = {
+    values = {
         "cpu_governor": tuning.cpu_governor,
         "turbo": switch[tuning.turbo],
         # Persistence comes before the other GPU settings, which last only while the driver is loaded.
@@ -214,17 +219,7 @@ def wanted_values(tuning: Tuning) -> dict[str, str]:
         "gpu_power_limit": None if limit_w is None else f"{limit_w:g}",
         "gpu_clocks": None if clocks is None else f"{clocks.memory},{clocks.graphics}",
     }
-    return {name: value for name, value in wanted.items() if value is not None}
-
-
-def _unlock(gpu_uuids: Collection[str]) -> str | None:
-    refusal = None
-    for uuid in gpu_uuids:
-        try:
-            as_root("gpu_unlock_clocks", uuid)
-        except Refused as error:
-            refusal = str(error)
-    return refusal
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _gpu_setting(gpu: Gpu, name: str) -> str | None:
@@ -239,6 +234,7 @@ def _summary(values: Values) -> str:
 
 
 def drop_caches(allowed: Collection[str], host_root: Path, data: Sequence[Path]) -> list[Action]:
+    """Empties swap and the page cache, or else evicts the job's `data` from it. Returns the actions."""
     dropped = _as_root_if_allowed("drop_caches", allowed, "Synced, and dropped the whole page cache.")
     return [dropped, *([] if dropped.done else [_evict(data)]), _reset_swap(allowed, host_root)]
 
@@ -246,11 +242,8 @@ def drop_caches(allowed: Collection[str], host_root: Path, data: Sequence[Path])
 def _as_root_if_allowed(verb: str, allowed: Collection[str], detail: str) -> Action:
     if verb not in allowed:
         return Action(action=verb, done=False, detail=f"The host's fleet entry doesn't allow {verb}.")
-    try:
-        as_root(verb)
-    except Refused as error:
-        return Action(action=verb, done=False, detail=f"Refused: {error}")
-    return Action(action=verb, done=True, detail=detail)
+    refusal = run_as_root(verb)
+    return Action(action=verb, done=not refusal, detail=f"Refused: {refusal}" if refusal else detail)
 
 
 def _reset_swap(allowed: Collection[str], host_root: Path) -> Action:

@@ -18,9 +18,10 @@ from benchfleet.trial.launch.process import job_environment
 _GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], None: []}
 
 
-def program(env: Mapping[str, str]) -> str:
-    if found := shutil.which("apptainer", path=env.get("PATH")):
-        return found
+def find_program(env: Mapping[str, str]) -> str:
+    """Returns the path of `apptainer`, or raises an error that says how to get it."""
+    if path := shutil.which("apptainer", path=env.get("PATH")):
+        return path
     raise BenchfleetError(
         "this host has no `apptainer` on its PATH; install it, or load its module in ~/.bashrc"
     )
@@ -29,12 +30,12 @@ def program(env: Mapping[str, str]) -> str:
 def in_apptainer(
     job: Launch, container: Container, host_env: Mapping[str, str], trial_dir: Path, gpu_vendor: str | None
 ) -> Launch:
-    """`job.env` is all that the container gets. `gpu_vendor` is None for a job without GPUs."""
+    """Returns the job as an `apptainer exec` command. `job.env` is all that the container gets."""
     mounts = mounts_of(container, job.workdir)
     if container.workdir is None:
         mounts.insert(0, Mount(job.workdir, str(job.workdir)))
     command = [
-        *(program(host_env), "--quiet", "exec", "--no-privs", *_GPU_FLAGS[gpu_vendor]),
+        *(find_program(host_env), "--quiet", "exec", "--no-privs", *_GPU_FLAGS[gpu_vendor]),
         # Without --no-eval, Apptainer expands `$(…)` in the values of variables.
         *("--cleanenv", "--no-eval"),
         # Not the user's own home, whose Python packages would come before the image's.
@@ -51,10 +52,10 @@ def in_apptainer(
 def variable_in(
     name: str, job: Launch, container: Container, host_env: Mapping[str, str], trial_dir: Path
 ) -> str:
-    """As the job would see it. An image sets its variables in scripts, so only running it tells."""
+    """Returns a variable as the job would see it. An image sets them in scripts, so only a run tells."""
     job = replace(job, command=["/bin/sh", "-c", f'printf "\\n%s" "${name}"'])
-    asking = in_apptainer(job, container.model_copy(update={"entrypoint": None}), host_env, trial_dir, None)
-    answer = subprocess.run(asking.command, env=asking.env, stdin=subprocess.DEVNULL, capture_output=True)
+    launch = in_apptainer(job, container.model_copy(update={"entrypoint": None}), host_env, trial_dir, None)
+    answer = subprocess.run(launch.command, env=launch.env, stdin=subprocess.DEVNULL, capture_output=True)
     return os.fsdecode(answer.stdout.rpartition(b"\n")[2])
 
 

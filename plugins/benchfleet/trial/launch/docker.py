@@ -20,11 +20,11 @@ from typing_extensions import Self
 
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.suite.job import Container
-from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink
+from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Runner, Sink
 from benchfleet.trial.launch.output import COLUMNS, ROWS, SIZE_VARIABLES
 
 log = logging.getLogger(__name__)
-TRIAL_LABEL = "benchfleet.trial_id"
+_TRIAL_LABEL = "benchfleet.trial_id"
 _FIXES = {
     "could not select device driver": "install the NVIDIA Container Toolkit on the host and restart Docker",
     "nvidia-container-cli": "check the host's driver against the image's CUDA version",
@@ -48,16 +48,20 @@ _LAST_OUTPUT_S = 2.0
 
 
 class RegistryLogin(BaseModel):
+    """The address, user and password of an image registry, from an Airflow Connection."""
+
     registry: str = ""
     username: str = ""
     password: str = Field("", repr=False)
 
     @property
     def user_and_password(self) -> tuple[str, str]:
+        """The pair that HTTP's basic authentication takes."""
         return self.username, self.password
 
 
 def required_login(connection_id: str, login_of: Callable[[str], RegistryLogin | None]) -> RegistryLogin:
+    """Returns a Connection's login, or raises an error that says to add one."""
     if (login := login_of(connection_id)) and login.registry and login.username:
         return login
     raise BenchfleetError(
@@ -70,7 +74,7 @@ def docker_client(
     connection_id: str | None = None,
     login_of: Callable[[str], RegistryLogin | None] = lambda _: None,
 ) -> Any:
-    """A `docker.APIClient`, logged in to the Connection's registry."""
+    """Returns a `docker.APIClient`, logged in to the Connection's registry if one is named."""
     from docker.api import APIClient
     from docker.constants import DEFAULT_UNIX_SOCKET
     from docker.errors import DockerException
@@ -89,140 +93,23 @@ def docker_client(
     return client
 
 
-class Mount(NamedTuple):
-    source: Path
-    target: str
-    read_only: bool = False
+@contextmanager
+def asking_docker(step: str, fix: str | None = None) -> Iterator[None]:
+    """Turns Docker's errors into a message with the step and a fix, by default one for a job's container."""
+    from docker.errors import DockerException
+    from urllib3.exceptions import HTTPError
+
+    try:
+        yield
+    except (DockerException, HTTPError, OSError) as error:
+        cause = str(getattr(error, "explanation", None) or error)
+        known_fixes = (known_fix for sign, known_fix in _FIXES.items() if sign in cause.lower())
+        fix = fix or next(known_fixes, "check the container block of the job, and the log of the engine")
+        raise BenchfleetError(f"Docker could not {step}: {cause}; {fix}") from None
 
 
-def mounts_of(container: Container, workdir: Path) -> list[Mount]:
-    return [_mount(text, workdir) for text in container.mounts]
-
-
-def explain(error: Exception) -> str:
-    cause = str(getattr(error, "explanation", None) or error)
-    fixes = (fix for sign, fix in _FIXES.items() if sign in cause.lower())
-    return f"{cause}; {next(fixes, 'check the container block of the job, and the log of the engine')}"
-
-
-def container_environment(launch: Launch, gpu_vendor: str | None, gpu_ids: list[str]) -> dict[str, str]:
-    # CUDA images ask for every GPU, and get them where nvidia is the default runtime.
-    visible = {"NVIDIA_VISIBLE_DEVICES": "void"}
-    if gpu_ids:
-        visible["ROCR_VISIBLE_DEVICES" if gpu_vendor == "amd" else "NVIDIA_VISIBLE_DEVICES"] = ",".join(
-            gpu_ids
-        )
-    return {
-        **launch.env,
-        **visible,
-        **SIZE_VARIABLES,
-        "PYTHONUNBUFFERED": "1",
-        TRIAL_ID_VARIABLE: launch.trial_id,
-    }
-
-
-def host_options(container: Container, workdir: Path, trial_dir: Path) -> dict[str, Any]:
-    return {
-        "mounts": list(map(_bind, [Mount(trial_dir, str(trial_dir)), *mounts_of(container, workdir)])),
-        "shm_size": container.shm_size,
-        "mem_limit": container.memory,
-        "memswap_limit": container.memory,  # Or a job over its limit would swap, and only look slow.
-        "ipc_mode": container.ipc,
-        "network_mode": container.network,
-        "ulimits": [
-            {"Name": name, "Soft": limit, "Hard": limit} for name, limit in container.ulimits.items()
-        ],
-        "init": container.init,
-        "runtime": container.runtime,
-        "log_config": {"Type": "none"},  # Docker's own copy would be unmasked and unbounded.
-    }
-
-
-def gpu_options(
-    container: Container, gpu_vendor: str | None, gpu_ids: list[str], host_root: Path
-) -> Mapping[str, Any]:
-    if gpu_ids and gpu_vendor == "amd":
-        files = [*host_root.glob("dev/kfd"), *host_root.glob("dev/dri/renderD*")]
-        groups = sorted({str(file.stat().st_gid) for file in files})
-        return {"devices": ["/dev/kfd", "/dev/dri"], "group_add": groups}
-    if gpu_ids and container.runtime != "nvidia":  # That runtime reads NVIDIA_VISIBLE_DEVICES.
-        return {"device_requests": [{"DeviceIDs": gpu_ids, "Capabilities": [["gpu"]]}]}
-    return {}
-
-
-def _mount(text: str, workdir: Path) -> Mount:
-    if mount := re.fullmatch(r"([^:]+):(/[^:]*)(?::(ro|rw))?", text):
-        return Mount(workdir / mount[1], mount[2], mount[3] == "ro")
-    raise BadInput(f"container.mounts: {text!r} is not HOST:/CONTAINER or HOST:/CONTAINER:ro")
-
-
-def _bind(mount: Mount) -> dict[str, Any]:
-    # Unlike `-v`, this refuses a missing source, so that no job runs on an empty data folder.
-    source = str(mount.source.absolute())
-    return {"Type": "bind", "Source": source, "Target": mount.target, "ReadOnly": mount.read_only}
-
-
-@dataclass(frozen=True)
-class Moment:
-    monotonic_s: float
-    wall_offset_s: float
-    """Changes only when the wall clock is stepped."""
-
-    @classmethod
-    def now(cls) -> Self:
-        readings = [(time.monotonic(), time.time(), time.monotonic()) for _ in range(3)]
-        # The quickest, since a thread can lose the processor between two clocks.
-        before_s, wall_s, _ = min(readings, key=lambda reading: reading[2] - reading[0])
-        return cls(before_s, wall_s - before_s)
-
-
-def on_monotonic_clock(stamp: str, earliest: Moment, seen: Moment) -> float:
-    """Docker's wall-clock stamp where it can be trusted, or else when the event was seen."""
-    stamped_s = _STAMP.validate_python(stamp).timestamp() - seen.wall_offset_s
-    stepped = abs(seen.wall_offset_s - earliest.wall_offset_s) > _CLOCK_STEP_S
-    plausible = earliest.monotonic_s <= stamped_s <= seen.monotonic_s
-    return stamped_s if plausible and not stepped else seen.monotonic_s
-
-
-class CpuCounter:
-    """Reads again and again, because the cgroup goes when its container exits."""
-
-    def __init__(self, host_root: Path, container_id: str) -> None:
-        self._cgroups, self._container_id = host_root / "sys/fs/cgroup", container_id
-        self._last: tuple[float, float] | None = None
-
-    def follow(self, until: threading.Event) -> None:
-        file = self._find()
-        with suppress(OSError):
-            while file and not until.is_set():
-                self._last = (time.monotonic(), _used_s(file))
-                until.wait(_CPU_INTERVAL_S)
-
-    def used_s(self, started_s: float, ended_s: float) -> float | None:
-        """None unless the readings cover nearly all of the job."""
-        if self._last is None:
-            return None
-        read_at_s, used_s = self._last
-        return used_s if ended_s - read_at_s <= _LARGEST_UNSEEN_SHARE * (ended_s - started_s) else None
-
-    def _find(self) -> Path | None:
-        # Not by /proc/PID/cgroup, whose paths are relative to a containerised worker's own cgroup.
-        unified = (self._cgroups / "cgroup.controllers").exists()
-        top, name = ("", "cpu.stat") if unified else ("cpuacct/", "cpuacct.usage")
-        with suppress(OSError):
-            for depth in range(1, 6):
-                for file in self._cgroups.glob(f"{top}{'*/' * depth}*{self._container_id}*/{name}"):
-                    return file
-        return None
-
-
-def _used_s(file: Path) -> float:
-    words = file.read_text().split()
-    return int(words[words.index("usage_usec") + 1]) / 1e6 if file.name == "cpu.stat" else int(words[0]) / 1e9
-
-
-class ContainerRunner:
-    """Exit codes are Docker's: 128 and the signal's number for a job that was killed."""
+class ContainerRunner(Runner):
+    """A job in a Docker container. Exit codes are Docker's: 128 plus the signal for a job that was killed."""
 
     def __init__(
         self,
@@ -243,9 +130,9 @@ class ContainerRunner:
         self._has_terminal = container.tty
         self._first_output_s = math.inf
         remove_containers(client, launch.trial_id)
-        with _asking_docker("create the container"):
+        with asking_docker("create the container"):
             host_config = client.create_host_config(
-                **host_options(container, launch.workdir, trial_dir),
+                **_host_options(container, launch.workdir, trial_dir),
                 **gpu_options(container, gpu_vendor, gpu_ids, host_root),
             )
             if container.tty:  # The client has no argument for this.
@@ -258,7 +145,7 @@ class ContainerRunner:
                 working_dir=container.workdir,
                 user=container.user,
                 tty=container.tty,
-                labels={TRIAL_LABEL: launch.trial_id},
+                labels={_TRIAL_LABEL: launch.trial_id},
                 healthcheck={"Test": ["NONE"]},  # An image's own would run while the job is measured.
                 use_config_proxy=False,
                 host_config=host_config,
@@ -275,7 +162,7 @@ class ContainerRunner:
         self._reader.start()
         asked = Moment.now()
         try:
-            with _asking_docker("start the container"):
+            with asking_docker("start the container"):
                 self._client.start(self._id)
         except BenchfleetError:
             self.close()
@@ -284,11 +171,11 @@ class ContainerRunner:
         threading.Thread(target=self._cpu.follow, args=(self._exited,), daemon=True).start()
         if self._has_terminal:
             # Docker before version 23 ignores ConsoleSize. This fails for a job that has already ended.
-            with suppress(BenchfleetError), _asking_docker("size the container's terminal"):
+            with suppress(BenchfleetError), asking_docker("size the container's terminal"):
                 self._client.resize(self._id, height=ROWS, width=COLUMNS)
 
     def wait(self, timeout_s: float) -> ProcessExit | None:
-        """Raises BenchfleetError if the engine is lost, since the job's end is then unknown."""
+        """Returns the job's exit, or None. Raises BenchfleetError if the engine is lost meanwhile."""
         self._exited.wait(timeout_s)
         if isinstance(self._outcome, BenchfleetError):
             raise self._outcome
@@ -302,7 +189,7 @@ class ContainerRunner:
 
     def stop(self) -> None:
         if self._reader is not None and not self._closed and not self._exited.is_set():
-            with _asking_docker("stop the container"):
+            with asking_docker("stop the container"):
                 self._client.stop(self._id, timeout=int(STOP_GRACE_S))
             self._exited.wait(STOP_GRACE_S)
 
@@ -319,14 +206,14 @@ class ContainerRunner:
         if self._reader is not None:
             self._reader.join()
         try:
-            with _asking_docker("remove the container"):
+            with asking_docker("remove the container"):
                 _remove(self._client, self._id)
         except BenchfleetError as error:
             log.warning("%s", error)
 
     def _await_exit(self, asked: Moment, running: Moment) -> None:
         try:
-            with _asking_docker("follow the container"):
+            with asking_docker("follow the container"):
                 self._client.wait(self._id)
                 exited = Moment.now()
                 state = self._client.inspect_container(self._id)["State"]
@@ -351,18 +238,19 @@ class ContainerRunner:
 
 
 def image_env(client: Any, image: str) -> dict[str, str]:
-    with _asking_docker("inspect the image"):
+    """Returns the environment variables that an image sets."""
+    with asking_docker("inspect the image"):
         variables = client.inspect_image(image)["Config"].get("Env") or []
     return dict(variable.partition("=")[::2] for variable in variables)
 
 
 def remove_containers(client: Any, trial_id: str) -> int:
-    """Ends and removes a trial's containers. Returns how many there were."""
-    with _asking_docker("remove the trial's containers"):
-        found = client.containers(all=True, filters={"label": f"{TRIAL_LABEL}={trial_id}"})
-        for container in found:
+    """Ends and removes a trial's containers, and returns how many there were."""
+    with asking_docker("remove the trial's containers"):
+        containers = client.containers(all=True, filters={"label": f"{_TRIAL_LABEL}={trial_id}"})
+        for container in containers:
             _remove(client, container["Id"])
-    return len(found)
+    return len(containers)
 
 
 def _remove(client: Any, container_id: str) -> None:
@@ -377,11 +265,124 @@ def _remove(client: Any, container_id: str) -> None:
             client.wait(container_id, timeout=60, condition="removed")
 
 
-@contextmanager
-def _asking_docker(step: str) -> Iterator[None]:
-    from docker.errors import DockerException
+class Mount(NamedTuple):
+    """A folder of the host, and its path inside a container."""
 
-    try:
-        yield
-    except (DockerException, OSError) as error:
-        raise BenchfleetError(f"Docker could not {step}: {explain(error)}") from None
+    source: Path
+    target: str
+    read_only: bool = False
+
+
+def mounts_of(container: Container, workdir: Path) -> list[Mount]:
+    """Returns a container's `mounts`, with relative sources taken from `workdir`."""
+    mounts = []
+    for text in container.mounts:
+        if not (parts := re.fullmatch(r"([^:]+):(/[^:]*)(?::(ro|rw))?", text)):
+            raise BadInput(f"container.mounts: {text!r} is not HOST:/CONTAINER or HOST:/CONTAINER:ro")
+        mounts.append(Mount(workdir / parts[1], parts[2], parts[3] == "ro"))
+    return mounts
+
+
+def container_environment(launch: Launch, gpu_vendor: str | None, gpu_ids: list[str]) -> dict[str, str]:
+    """Returns a container's whole environment, in which only the job's GPUs are visible."""
+    # CUDA images ask for every GPU, and get them where nvidia is the default runtime.
+    env = {**launch.env, "NVIDIA_VISIBLE_DEVICES": "void"}
+    if gpu_ids:
+        env["ROCR_VISIBLE_DEVICES" if gpu_vendor == "amd" else "NVIDIA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+    return {**env, **SIZE_VARIABLES, "PYTHONUNBUFFERED": "1", TRIAL_ID_VARIABLE: launch.trial_id}
+
+
+def _host_options(container: Container, workdir: Path, trial_dir: Path) -> dict[str, Any]:
+    # Unlike `-v`, a bind mount refuses a missing source, so that no job runs on an empty data folder.
+    binds = [
+        {"Type": "bind", "Source": str(source.absolute()), "Target": target, "ReadOnly": read_only}
+        for source, target, read_only in [Mount(trial_dir, str(trial_dir)), *mounts_of(container, workdir)]
+    ]
+    return {
+        "mounts": binds,
+        "shm_size": container.shm_size,
+        "mem_limit": container.memory,
+        "memswap_limit": container.memory,  # Or a job over its limit would swap, and only look slow.
+        "ipc_mode": container.ipc,
+        "network_mode": container.network,
+        "ulimits": [{"Name": name, "Soft": most, "Hard": most} for name, most in container.ulimits.items()],
+        "init": container.init,
+        "runtime": container.runtime,
+        "log_config": {"Type": "none"},  # Docker's own copy would be unmasked and unbounded.
+    }
+
+
+def gpu_options(
+    container: Container, gpu_vendor: str | None, gpu_ids: list[str], host_root: Path
+) -> Mapping[str, Any]:
+    """Returns the options of Docker's host configuration that give a container these GPUs."""
+    if gpu_ids and gpu_vendor == "amd":
+        files = [*host_root.glob("dev/kfd"), *host_root.glob("dev/dri/renderD*")]
+        groups = sorted({str(file.stat().st_gid) for file in files})
+        return {"devices": ["/dev/kfd", "/dev/dri"], "group_add": groups}
+    if gpu_ids and container.runtime != "nvidia":  # That runtime reads NVIDIA_VISIBLE_DEVICES.
+        return {"device_requests": [{"DeviceIDs": gpu_ids, "Capabilities": [["gpu"]]}]}
+    return {}
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A time on the monotonic clock, with the wall clock's offset from it."""
+
+    monotonic_s: float
+    wall_offset_s: float
+    """Changes only when the wall clock is stepped."""
+
+    @classmethod
+    def now(cls) -> Self:
+        """Returns the present moment."""
+        readings = [(time.monotonic(), time.time(), time.monotonic()) for _ in range(3)]
+        # The quickest, since a thread can lose the processor between two clocks.
+        before_s, wall_s, _ = min(readings, key=lambda reading: reading[2] - reading[0])
+        return cls(before_s, wall_s - before_s)
+
+
+def on_monotonic_clock(stamp: str, earliest: Moment, seen: Moment) -> float:
+    """Returns Docker's wall-clock stamp as monotonic time if it is plausible, or else when it was seen."""
+    stamped_s = _STAMP.validate_python(stamp).timestamp() - seen.wall_offset_s
+    stepped = abs(seen.wall_offset_s - earliest.wall_offset_s) > _CLOCK_STEP_S
+    plausible = earliest.monotonic_s <= stamped_s <= seen.monotonic_s
+    return stamped_s if plausible and not stepped else seen.monotonic_s
+
+
+class CpuCounter:
+    """A container's CPU time. Its cgroup is read again and again, because that goes when it exits."""
+
+    def __init__(self, host_root: Path, container_id: str) -> None:
+        self._cgroups, self._container_id = host_root / "sys/fs/cgroup", container_id
+        self._last: tuple[float, float] | None = None
+
+    def follow(self, until: threading.Event) -> None:
+        """Reads the counter until the event is set or the cgroup has gone."""
+        file = self._find()
+        with suppress(OSError):
+            while file and not until.is_set():
+                self._last = (time.monotonic(), _used_s(file))
+                until.wait(_CPU_INTERVAL_S)
+
+    def used_s(self, started_s: float, ended_s: float) -> float | None:
+        """Returns the CPU time, or None unless the readings cover nearly all of the job."""
+        if self._last is None:
+            return None
+        read_at_s, used_s = self._last
+        return used_s if ended_s - read_at_s <= _LARGEST_UNSEEN_SHARE * (ended_s - started_s) else None
+
+    def _find(self) -> Path | None:
+        # Not by /proc/PID/cgroup, whose paths are relative to a containerised worker's own cgroup.
+        unified = (self._cgroups / "cgroup.controllers").exists()
+        top, name = ("", "cpu.stat") if unified else ("cpuacct/", "cpuacct.usage")
+        with suppress(OSError):
+            for depth in range(1, 6):
+                for file in self._cgroups.glob(f"{top}{'*/' * depth}*{self._container_id}*/{name}"):
+                    return file
+        return None
+
+
+def _used_s(file: Path) -> float:
+    words = file.read_text().split()
+    return int(words[words.index("usage_usec") + 1]) / 1e6 if file.name == "cpu.stat" else int(words[0]) / 1e9

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from benchfleet.errors import BadInput, TrialNotRun
 from benchfleet.suite.job import VISIBILITY_VARIABLES, Container, Wrapper
@@ -18,63 +20,41 @@ from benchfleet.trial.launch.base import Launch, Runner, inheritable_env
 from benchfleet.trial.launch.docker import ContainerRunner, docker_client, image_env, required_login
 from benchfleet.trial.launch.process import ProcessRunner
 from benchfleet.trial.launch.wrappers import bpftrace_launcher, strace_summary
-from benchfleet.trial.node import Node, Preparation, node_values
+from benchfleet.trial.node import Node, Preparation
 from benchfleet.trial.probe.folder import ProbeFolder
 from benchfleet.trial.resources.base import ResourceContext
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.spec import TrialSpec
 
-STRACE_FILE = "strace.json"
-BPFTRACE_FILE = "bpftrace.json"
+_STRACE_FILE = "strace.json"
+_BPFTRACE_FILE = "bpftrace.json"
 # Isolated, so that the job's PYTHONPATH or virtual environment can't change what these scripts import.
 _PYTHON = [sys.executable, "-I", "-S"]
 
 
-@dataclass(frozen=True)
-class Wrapped:
-    command: list[str]
-    needs_root: bool
-    files: list[Path]
-    """What the wrapper leaves in the trial's folder, unless it is killed first."""
-
-
-def wrap(name: str, wrapper: Wrapper | None, command: list[str], trial_dir: Path) -> Wrapped:
-    """`wrapper` is the suite's entry of that name, with its placeholders filled in."""
-    wrapper = wrapper or Wrapper()
-    if name == "none":
-        return Wrapped(command, needs_root=False, files=[])
-    if wrapper.command:
-        return Wrapped([*wrapper.command, *command], wrapper.root, files=[])
-    if name == "strace":
-        summary = trial_dir.absolute() / STRACE_FILE
-        summarise = shlex.join([*_PYTHON, strace_summary.__file__, str(summary), *wrapper.paths])
-        strace = ["strace", *strace_summary.STRACE_OPTIONS, "-o", f"|exec {summarise}", "--"]
-        return Wrapped([*strace, *command], wrapper.root, [summary])
-    if name == "bpftrace":
-        summary = trial_dir.absolute() / BPFTRACE_FILE
-        return Wrapped([*_PYTHON, bpftrace_launcher.__file__, str(summary), *command], True, [summary])
-    raise BadInput(f"wrappers.{name}: give the `command` to put before the job's")
-
-
 class Launcher:
+    """The maker of runners for one trial's job and hooks, with its placeholders, GPUs and secrets."""
+
     def __init__(self, node: Node, trial: TrialSpec, preparation: Preparation) -> None:
         self.node, self.trial, self.preparation = node, trial, preparation
         self.job = trial.case.job
         self.trial_dir = node.trial_dir(trial.id)
         self.suite_dir = node.folder / trial.suite_dir
         self.selection = node.gpus_for(trial)
+        self.gpu_uuids = [gpu.info.uuid for gpu in self.selection.gpus]
         self.wrapper_files: list[Path] = []
+        self._env_templates = self.job.env | trial.confidential.env
         self.probe = ProbeFolder(self.trial_dir, trial.case.settings.probe, trial.case.settings.mode)
 
     @property
     def values(self) -> dict[str, Any]:
+        """The value of each placeholder that is known so far. A suite's own replaces a built-in one."""
         provided, batch_size = self.preparation.provided, self.preparation.batch_size
         return (
             {"suite_dir": self.suite_dir, "workloads": self.node.folder / self.trial.workloads}
-            | {"python": sys.executable}
-            | {"trial_dir": self.trial_dir, "repetition": self.trial.repetition}
-            | {"gpu_count": len(self.selection.ids)}
-            | node_values(self.trial)
+            | {"python": sys.executable, "trial_dir": self.trial_dir}
+            | {"repetition": self.trial.repetition, "gpu_count": len(self.selection.ids)}
+            | self.trial.node_values
             | self.trial.case.values
             | (provided.values if provided else {})
             | ({"batch_size": batch_size} if batch_size else {})
@@ -82,19 +62,22 @@ class Launcher:
 
     @property
     def workdir(self) -> Path:
+        """The folder that the job starts in."""
         return self.suite_dir / self._path(self.job.workdir)
 
     @property
     def secrets(self) -> Secrets:
+        """The values to mask in the job's output and files."""
         return Secrets.of(self.job, {**self.node.env, **self._env_so_far()})
 
     @property
     def env_values(self) -> Secrets:
-        """For text that goes to the warehouse: anything in the job's `env` could be a secret."""
+        """The values to mask in text for the warehouse, where anything in `env` counts as a secret."""
         return Secrets([*self.secrets.values, *(v for v in self._env_so_far().values() if len(v) >= 6)])
 
-    def site(self) -> ResourceContext:
-        node, trial = self.node, self.trial
+    def resource_context(self) -> ResourceContext:
+        """Returns the context in which this machine makes the trial's resources."""
+        node, trial, login_of = self.node, self.trial, self.trial.confidential.registries.get
         return ResourceContext(
             home=node.settings.home,
             entry=trial.entry,
@@ -104,58 +87,63 @@ class Launcher:
             env=inheritable_env(node.env),
             secrets=self.secrets,
             docker=self._docker,
-            registry_login=lambda name: (
-                required_login(name, trial.confidential.registries.get).user_and_password
-            ),
+            registry_login=lambda name: required_login(name, login_of).user_and_password,
         )
 
     def data_paths(self) -> list[Path]:
+        """Returns the paths that the job names as its `data`."""
         return [self.workdir / self._path(path) for path in self.job.data]
 
+    def empty_trial_dir(self) -> None:
+        """Makes the job's scratch folder anew."""
+        folder = self.trial_dir
+        shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():  # A container leaves files that only root can remove, but anyone can move.
+            folder.rename(folder.with_name(f"{folder.name}.left-{uuid4().hex[:8]}"))
+        folder.mkdir(parents=True)
+
     def command(self, extra: Sequence[str] = ()) -> list[str]:
+        """Returns the job's command and any extra arguments, with their placeholders filled in."""
         return fill_command([*self.job.command, *extra], self.values)
 
     def hook_runner(self, command: Sequence[str]) -> Runner:
-        """Commands before and after a trial run on the host, even where the job is in a container."""
-        return self._process(fill_command(command, self.values))
+        """Returns the runner of a `before` or `after` command, which never runs in the container."""
+        return self._process_runner(fill_command(command, self.values))
 
-    def job_runner(self, extra: Sequence[str] = (), wrapped: bool = True) -> Runner:
-        """The measured run is the one that is `wrapped`, in its tracer and with its probe."""
+    def job_runner(self, extra: Sequence[str] = (), is_measured: bool = True) -> Runner:
+        """Returns the job's runner. Only a run that is measured gets the wrapper and the probe."""
         command = self.command(extra)
-        if wrapped:
+        if is_measured:
             self.probe.fill()
         if self.job.container and self.trial.pod_image_id:
-            return self._in_this_container(command, self.job.container)
+            return self._pod_runner(command, self.job.container)
         if self.job.container:
-            return self._container(command, self.job.container)
-        return self._process(*self._wrap(command)) if wrapped else self._process(command)
-
-    @property
-    def _written_env(self) -> dict[str, str]:
-        return self.job.env | self.trial.confidential.env
+            return self._container_runner(command, self.job.container)
+        return self._process_runner(*self._wrap(command)) if is_measured else self._process_runner(command)
 
     def _docker(self, base_url: str | None, connection_id: str | None) -> Any:
         return docker_client(base_url, connection_id, self.trial.confidential.registries.get)
 
     def _env_so_far(self) -> dict[str, str]:
-        """As the job will get it. A resource's placeholder has no value until it is provided."""
-        env, values = dict(self._written_env), self.values
-        for name, text in self._written_env.items():
+        """Returns the job's `env`, filled in but for the placeholders of resources that are yet to come."""
+        env, values = dict(self._env_templates), self.values
+        for name, text in self._env_templates.items():
             with suppress(KeyError):
                 env[name] = fill(text, values)
         return env
 
     def _job_env(self) -> dict[str, str]:
-        return {name: fill(text, self.values) for name, text in self._written_env.items()}
+        return {name: fill(text, self.values) for name, text in self._env_templates.items()}
 
-    def _in_this_container(self, command: list[str], container: Container) -> Runner:
-        """A pod was made from the job's `container`, and has begun in its image's working folder."""
+    def _pod_runner(self, command: list[str], container: Container) -> Runner:
+        """Returns a plain process, since the pod is the job's container, and began in its image's folder."""
         entrypoint = fill_command(container.entrypoint or [], self.values)
-        return self._process(
-            [*entrypoint, *command], workdir=Path.cwd() / self._path(container.workdir or ".")
-        )
+        workdir = Path.cwd() / self._path(container.workdir or ".")
+        return self._process_runner([*entrypoint, *command], workdir=workdir)
 
-    def _process(self, command: list[str], as_root: bool = False, workdir: Path | None = None) -> Runner:
+    def _process_runner(
+        self, command: list[str], as_root: bool = False, workdir: Path | None = None
+    ) -> Runner:
         env = self._with_gpus(inheritable_env(self.node.env) | self._job_env())
         env |= self.probe.env(lambda: env.get("PYTHONPATH"))
         return ProcessRunner(Launch(self.trial.id, command, env, workdir or self.workdir, as_root))
@@ -167,7 +155,7 @@ class Launcher:
         # Last, because another CUDA_DEVICE_ORDER would make the numbers mean other cards.
         return {name: v for name, v in env.items() if name not in VISIBILITY_VARIABLES} | self.selection.env()
 
-    def _container(self, command: list[str], container: Container) -> Runner:
+    def _container_runner(self, command: list[str], container: Container) -> Runner:
         assert self.preparation.provided is not None
         values = self.values
 
@@ -176,9 +164,8 @@ class Launcher:
                 return fill_command(field, values)
             return fill(field, values) if isinstance(field, str) else field
 
-        options = {name: filled(field) for name, field in container} | {
-            "image": self.preparation.provided.image_id
-        }
+        options = {name: filled(field) for name, field in container}
+        options["image"] = self.preparation.provided.image_id
         if self.node.peers.are_several:  # Behind Docker's bridge, the other nodes couldn't reach the job.
             options["network"] = options["network"] or "host"
         passed = {name: self.node.env[name] for name in self.job.secrets if name in self.node.env}
@@ -202,7 +189,7 @@ class Launcher:
         )
 
     def _wrap(self, command: list[str]) -> tuple[list[str], bool]:
-        """The command under the case's wrapper, and whether that needs root."""
+        """Returns the command under the case's wrapper, and whether that needs root."""
         name = self.trial.case.settings.wrapper
         if wrapper := self.trial.case.suite.wrappers.get(name):
             lists = {key: fill_command(getattr(wrapper, key), self.values) for key in ("command", "paths")}
@@ -217,3 +204,31 @@ class Launcher:
 
     def _path(self, text: str) -> Path:
         return Path(fill(text, self.values)).expanduser()
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A job's command under a wrapper, such as a tracer."""
+
+    command: list[str]
+    needs_root: bool
+    files: list[Path]
+    """What the wrapper leaves in the trial's folder, unless it is killed first."""
+
+
+def wrap(name: str, wrapper: Wrapper | None, command: list[str], trial_dir: Path) -> Wrapped:
+    """Returns the command under the wrapper `name`. `wrapper` is the suite's entry for it, filled in."""
+    wrapper = wrapper or Wrapper()
+    if name == "none":
+        return Wrapped(command, needs_root=False, files=[])
+    if wrapper.command:
+        return Wrapped([*wrapper.command, *command], wrapper.root, files=[])
+    if name == "strace":
+        summary = trial_dir.absolute() / _STRACE_FILE
+        summarise = shlex.join([*_PYTHON, strace_summary.__file__, str(summary), *wrapper.paths])
+        strace = ["strace", *strace_summary.STRACE_OPTIONS, "-o", f"|exec {summarise}", "--"]
+        return Wrapped([*strace, *command], wrapper.root, [summary])
+    if name == "bpftrace":
+        summary = trial_dir.absolute() / _BPFTRACE_FILE
+        return Wrapped([*_PYTHON, bpftrace_launcher.__file__, str(summary), *command], True, [summary])
+    raise BadInput(f"wrappers.{name}: give the `command` to put before the job's")

@@ -11,10 +11,12 @@ import tty
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from benchfleet.trial.launch.base import Stream
 from benchfleet.trial.secrets import Secrets
 
+Stream = Literal["stdout", "stderr"]
+# Progress bars hide in a terminal with no rows, and lose their figures in a narrow one.
 ROWS, COLUMNS = 100, 500
 SIZE_VARIABLES = {"LINES": str(ROWS), "COLUMNS": str(COLUMNS)}
 """Rich goes by these where TERM is `dumb` or the output is a pipe. Without them it keeps to 80 columns."""
@@ -37,32 +39,23 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def open_terminal() -> tuple[int, int]:
-    """Returns the descriptor to read from, and the one that the job writes to."""
-    ours, jobs = pty.openpty()
-    tty.setraw(jobs)
-    fcntl.ioctl(jobs, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
-    return ours, jobs
+    """Opens a terminal, and returns the descriptor to read from and the one that the job writes to."""
+    reader, writer = pty.openpty()
+    tty.setraw(writer)
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
+    return reader, writer
 
 
-def narrowed(lines: bytes) -> bytes:
-    """Returns the lines with shorter bars and padding in those that were stretched across the terminal.
-
-    At full width, a bar's drawings would fill the log, and wrap on the screen of whoever watches.
-    """
-    # Looking for a run first is far faster than the pattern, and most output has none.
-    return _LONG_LINE.sub(_narrowed_line, lines) if any(run in lines for run in _RUNS) else lines
-
-
-def _narrowed_line(line: re.Match[bytes]) -> bytes:
-    text = line[0].decode(errors="surrogateescape")
-    if len(text) not in _FULL_WIDTH:
-        return line[0]
-    text = _PADDING.sub(lambda run: run[1] * (len(run[0]) // _PADDING_SHRINKS_BY) if run[1] else run[0], text)
-    return text.encode(errors="surrogateescape")
+def last_line(text: str) -> str:
+    """Returns the last line that is not blank, cut to 300 characters, for an error's message."""
+    return next((line.strip()[:300] for line in reversed(text.splitlines()) if line.strip()), "")
 
 
 class JobOutput:
-    """The file has the start of the output, up to the limit, and then its end. `on_lines` is not masked."""
+    """A job's output: masked, saved and passed on in whole lines, in bounded memory and disk.
+
+    The file has the output's start, up to the limit, and then its end. What `on_lines` gets is not masked.
+    """
 
     def __init__(
         self,
@@ -81,6 +74,7 @@ class JobOutput:
         self.write_error: OSError | None = None
 
     def add(self, stream: Stream, chunk: bytes) -> None:
+        """Takes a piece of one stream, which may end within a line."""
         partial = self._partial[stream]
         if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
             self._take(bytes(partial) + chunk[:end])
@@ -93,25 +87,27 @@ class JobOutput:
             partial[:] = masked[end:]
 
     def close(self) -> None:
+        """Takes any unfinished lines, and saves the end of an output that was past the limit."""
         for rest in filter(None, self._partial.values()):
             self._take(bytes(rest) + b"\n")
         if unsaved_bytes := self._total_bytes - self._saved_bytes:
-            ending = bytes(self._tail[-unsaved_bytes:])
-            self.dropped_bytes = unsaved_bytes - len(ending)
+            tail = bytes(self._tail[-unsaved_bytes:])
+            self.dropped_bytes = unsaved_bytes - len(tail)
             notice = f"\n[benchfleet left out {self.dropped_bytes:,} bytes]\n" if self.dropped_bytes else ""
-            self._write(notice.encode() + ending)
+            self._write(notice.encode() + tail)
         self._file.close()
 
     def last_line(self) -> str:
-        text = self._tail[-8192:].decode(errors="replace").replace("\0", "")
-        return next((line.strip()[:300] for line in reversed(text.splitlines()) if line.strip()), "")
+        """Returns the output's last line, masked."""
+        return last_line(self._tail[-8192:].decode(errors="replace").replace("\0", ""))
 
     def shows_out_of_memory(self) -> bool:
+        """Returns whether the output ends with a framework's error for running out of memory."""
         return _OUT_OF_MEMORY.search(self._tail) is not None
 
     def _take(self, lines: bytes) -> None:
-        self._on_lines(narrowed(lines))
-        self._save(narrowed(self._secrets.mask(lines)))
+        self._on_lines(_narrowed(lines))
+        self._save(_narrowed(self._secrets.mask(lines)))
 
     def _save(self, lines: bytes) -> None:
         before, self._total_bytes = self._total_bytes, self._total_bytes + len(lines)
@@ -131,3 +127,20 @@ class JobOutput:
             self._file.write(data)
         except OSError as error:  # Go on reading: a job whose output isn't read would hang.
             self.write_error = error
+
+
+def _narrowed(lines: bytes) -> bytes:
+    """Returns the lines with shorter bars and padding in those that were stretched across the terminal.
+
+    At full width, a bar's drawings would fill the log, and wrap on the screen of whoever watches.
+    """
+    # Looking for a run first is far faster than the pattern, and most output has none.
+    return _LONG_LINE.sub(_narrowed_line, lines) if any(run in lines for run in _RUNS) else lines
+
+
+def _narrowed_line(line: re.Match[bytes]) -> bytes:
+    text = line[0].decode(errors="surrogateescape")
+    if len(text) not in _FULL_WIDTH:
+        return line[0]
+    text = _PADDING.sub(lambda run: run[1] * (len(run[0]) // _PADDING_SHRINKS_BY) if run[1] else run[0], text)
+    return text.encode(errors="surrogateescape")

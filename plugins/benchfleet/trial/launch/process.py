@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 from benchfleet.errors import BenchfleetError
-from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Sink, Stream
-from benchfleet.trial.launch.output import SIZE_VARIABLES, open_terminal
+from benchfleet.trial.launch.base import STOP_GRACE_S, TRIAL_ID_VARIABLE, Launch, ProcessExit, Runner, Sink
+from benchfleet.trial.launch.output import SIZE_VARIABLES, Stream, open_terminal
 from benchfleet.trial.launch.wrappers import with_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -30,136 +30,9 @@ _LAST_OUTPUT_S = 2.0
 _AS_ROOT = ["sudo", "-n", sys.executable, "-I", "-S", with_environment.__file__]
 
 
-def has_trial_id(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
-    try:
-        environment = (proc / str(pid) / "environ").read_bytes()
-    except OSError:
-        return False
-    return f"{TRIAL_ID_VARIABLE}={trial_id}".encode() in environment.split(b"\0")
+class ProcessRunner(Runner):
+    """A job as a process of this machine, in a session of its own."""
 
-
-def belongs(pid: int, trial_id: str, session_id: int | None) -> bool:
-    try:
-        return os.getsid(pid) == session_id or has_trial_id(pid, trial_id)
-    except OSError:
-        return False
-
-
-def end_processes(trial_id: str) -> int:
-    """For a trial whose runner has gone. Returns how many were still there."""
-    return len(end_families(lambda: trial_processes(trial_id, None)))
-
-
-def trial_processes(trial_id: str, session_id: int | None) -> list[psutil.Process]:
-    found = []
-    for pid in psutil.pids():
-        if pid != os.getpid() and belongs(pid, trial_id, session_id):
-            with suppress(psutil.Error):
-                found.append(psutil.Process(pid))
-    return found
-
-
-def end_families(find: Callable[[], Iterable[psutil.Process]]) -> list[str]:
-    """Ends what is found, with its descendants. Returns the names of those that were still there."""
-    remaining = _with_descendants(find())
-    names = list(map(_name, remaining))
-    for signal_name in ("terminate", "kill", "kill"):
-        # Parents first: a shell that saw its child end would go on to its next command.
-        for process in sorted(remaining, key=_depth):
-            with suppress(psutil.Error):
-                getattr(process, signal_name)()
-        deadline = time.monotonic() + STOP_GRACE_S
-        while (remaining := {p for p in remaining if is_alive(p)}) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        # A dying process can fork.
-        remaining |= _with_descendants(find()) if names else set()
-    return sorted(names)
-
-
-def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
-    found = set()
-    for process in processes:
-        with suppress(psutil.Error):
-            found |= {process, *process.children(recursive=True)}
-    return {process for process in found if is_alive(process)}
-
-
-def _depth(process: psutil.Process) -> int:
-    try:
-        return len(process.parents())
-    except psutil.Error:
-        return 0
-
-
-def _name(process: psutil.Process) -> str:
-    try:
-        return process.name()
-    except psutil.Error:
-        return "unnamed"
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-class Orphans:
-    """Until this is closed, Linux makes each orphaned descendant a child of this process, and not of init.
-
-    So no daemon can hide from its trial, and the CPU time of children that the job never waited for is known.
-    """
-
-    def __init__(self) -> None:
-        self.cpu_s = 0.0
-        """Of those that have exited."""
-        self._earlier_pids = {child.pid for child in psutil.Process().children()}
-        _adopt(True)
-
-    def includes(self, pid: int) -> bool:
-        """For a child of this process. A job has a session of its own, and can never join this one."""
-        try:
-            return pid not in self._earlier_pids and os.getsid(pid) != os.getsid(0)
-        except OSError:
-            return False
-
-    def processes(self) -> list[psutil.Process]:
-        """The job's first process is among them while it runs."""
-        return [child for child in psutil.Process().children() if self.includes(child.pid)]
-
-    def reap_exited(self, but_pid: int) -> None:
-        """Cheap enough to call often. Without it, a job that waits for its daemon to go would hang."""
-        with suppress(ChildProcessError):
-            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                if exited.si_pid == but_pid or not self.includes(exited.si_pid):
-                    return
-                self._reap(exited.si_pid)
-
-    def close(self, but_pid: int | None = None) -> None:
-        """Call it after ending them. A process with many threads takes a moment more to go."""
-        deadline_s = time.monotonic() + _LAST_EXITS_S
-        while [p for p in self.processes() if p.pid != but_pid and not self._reap(p.pid)]:
-            if time.monotonic() >= deadline_s:
-                break
-            time.sleep(0.01)
-        _adopt(False)
-
-    def _reap(self, pid: int) -> bool:
-        try:
-            reaped_pid, _, usage = os.wait4(pid, os.WNOHANG)
-        except ChildProcessError:
-            return True
-        if reaped_pid:
-            self.cpu_s += usage.ru_utime + usage.ru_stime
-        return bool(reaped_pid)
-
-
-def _adopt(on: bool) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (on, 0, 0, 0)))
-
-
-class ProcessRunner:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._process: subprocess.Popen[bytes] | None = None
@@ -175,8 +48,8 @@ class ProcessRunner:
         stderr, job_stderr = os.pipe()
         launch = self._launch
         env = job_environment(launch)
-        stdin = _in_memory(json.dumps(env).encode()) if launch.as_root else os.open(os.devnull, os.O_RDONLY)
-        oom_kills = _oom_kills()
+        stdin = _memory_file(json.dumps(env).encode()) if launch.as_root else os.open(os.devnull, os.O_RDONLY)
+        oom_kills = _oom_kill_count()
         self._orphans = Orphans()
         try:
             started_s = time.monotonic()
@@ -219,7 +92,7 @@ class ProcessRunner:
             is_descendant = any(p.ppid() == os.getpid() and self._orphans.includes(p.pid) for p in lineage)
         except psutil.Error:
             is_descendant = False
-        return is_descendant or belongs(pid, self._launch.trial_id, self._process.pid)
+        return is_descendant or _belongs_to_trial(pid, self._launch.trial_id, self._process.pid)
 
     def stop(self) -> None:
         self._end_all()
@@ -254,7 +127,7 @@ class ProcessRunner:
             was_stopped = True
         ended_s = time.monotonic()
         process.returncode = code = os.waitstatus_to_exitcode(status)
-        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and _oom_kills() > oom_kills
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and _oom_kill_count() > oom_kills
         self._exit = ProcessExit(
             code, started_s, ended_s, usage.ru_utime + usage.ru_stime, killed, was_stopped
         )
@@ -279,18 +152,146 @@ class ProcessRunner:
 
 
 def job_environment(launch: Launch) -> dict[str, str]:
+    """Returns a job's whole environment, with the trial's id and the settings for plain output."""
     plain = {"PYTHONUNBUFFERED": "1", "TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat"}
     return {**launch.env, **plain, **SIZE_VARIABLES, TRIAL_ID_VARIABLE: launch.trial_id}
 
 
-def _in_memory(content: bytes) -> int:
-    """A file to read from that has no name and is never on a disk."""
+class Orphans:
+    """The orphaned descendants of this process, which Linux hands to it as a subreaper until `close`.
+
+    So no daemon can hide from its trial, and the CPU time of children that the job never waited for is known.
+    """
+
+    def __init__(self) -> None:
+        self.cpu_s = 0.0
+        """The CPU time of those that have exited."""
+        self._earlier_pids = {child.pid for child in psutil.Process().children()}
+        _adopt(True)
+
+    def includes(self, pid: int) -> bool:
+        """Returns whether a child is the job's. A job has its own session, and can never join this one."""
+        try:
+            return pid not in self._earlier_pids and os.getsid(pid) != os.getsid(0)
+        except OSError:
+            return False
+
+    def processes(self) -> list[psutil.Process]:
+        """Returns the adopted processes, and the job's first process while it runs."""
+        return [child for child in psutil.Process().children() if self.includes(child.pid)]
+
+    def reap_exited(self, but_pid: int) -> None:
+        """Reaps those that have exited, or a job that waits for its daemon to go would hang."""
+        with suppress(ChildProcessError):
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if exited.si_pid == but_pid or not self.includes(exited.si_pid):
+                    return
+                self._reap(exited.si_pid)
+
+    def close(self, but_pid: int | None = None) -> None:
+        """Reaps them once they have been ended, and stops adopting. One with many threads goes slowly."""
+        deadline_s = time.monotonic() + _LAST_EXITS_S
+        while [p for p in self.processes() if p.pid != but_pid and not self._reap(p.pid)]:
+            if time.monotonic() >= deadline_s:
+                break
+            time.sleep(0.01)
+        _adopt(False)
+
+    def _reap(self, pid: int) -> bool:
+        try:
+            reaped_pid, _, usage = os.wait4(pid, os.WNOHANG)
+        except ChildProcessError:
+            return True
+        if reaped_pid:
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+        return bool(reaped_pid)
+
+
+def has_trial_id(pid: int, trial_id: str, proc: Path = Path("/proc")) -> bool:
+    """Returns whether a process has the trial's id in its environment."""
+    try:
+        environment = (proc / str(pid) / "environ").read_bytes()
+    except OSError:
+        return False
+    return f"{TRIAL_ID_VARIABLE}={trial_id}".encode() in environment.split(b"\0")
+
+
+def trial_processes(trial_id: str, session_id: int | None = None) -> list[psutil.Process]:
+    """Returns the processes that carry the trial's id, or are in the job's session."""
+    processes = []
+    for pid in psutil.pids():
+        if pid != os.getpid() and _belongs_to_trial(pid, trial_id, session_id):
+            with suppress(psutil.Error):
+                processes.append(psutil.Process(pid))
+    return processes
+
+
+def end_families(find: Callable[[], Iterable[psutil.Process]]) -> list[str]:
+    """Ends what `find` returns, with its descendants. Returns the names of those that still ran."""
+    remaining = _with_descendants(find())
+    names = list(map(_name, remaining))
+    for method_name in ("terminate", "kill", "kill"):
+        # Parents first: a shell that saw its child end would go on to its next command.
+        for process in sorted(remaining, key=_depth):
+            with suppress(psutil.Error):
+                getattr(process, method_name)()
+        deadline = time.monotonic() + STOP_GRACE_S
+        while (remaining := {p for p in remaining if is_alive(p)}) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        # A dying process can fork.
+        remaining |= _with_descendants(find()) if names else set()
+    return sorted(names)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """Returns whether a process still runs. A zombie doesn't."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _belongs_to_trial(pid: int, trial_id: str, session_id: int | None) -> bool:
+    try:
+        return os.getsid(pid) == session_id or has_trial_id(pid, trial_id)
+    except OSError:
+        return False
+
+
+def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    family = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            family |= {process, *process.children(recursive=True)}
+    return {process for process in family if is_alive(process)}
+
+
+def _depth(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return process.name()
+    except psutil.Error:
+        return "unnamed"
+
+
+def _adopt(on: bool) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (on, 0, 0, 0)))
+
+
+def _memory_file(content: bytes) -> int:
+    """Returns the descriptor of a file with this content, which has no name and is never on a disk."""
     with tempfile.TemporaryFile(dir="/dev/shm") as file:
         os.pwrite(file.fileno(), content, 0)
         return os.dup(file.fileno())
 
 
-def _oom_kills() -> int:
+def _oom_kill_count() -> int:
     vmstat = Path("/proc/vmstat")
     lines = vmstat.read_text().splitlines() if vmstat.exists() else []
     return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)

@@ -21,26 +21,26 @@ from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.job_report import JobReport, replay_events
 from benchfleet.trial.host.diagnosis import host_record
-from benchfleet.trial.host.tuning import wanted_values
+from benchfleet.trial.host.tuning import requested_values
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.node import Preparation
-from benchfleet.trial.observe.run import ObservedRun, fresh_trial_dir, run_hooks, run_job
+from benchfleet.trial.observe.run import ObservedRun, gpu_loss, run_hooks, run_job
 from benchfleet.trial.probe.reading import ended_in_inspection, read_ranks
-from benchfleet.trial.provision import admit
+from benchfleet.trial.provision import check_may_start
 from benchfleet.trial.sensors.rapl import DOMAINS
 from benchfleet.trial.sensors.sampler import SpooledRows
 
 _CLOCK_STEP_MHZ = 15  # The driver rounds a locked clock to its nearest step.
 
 
-def described(launcher: Launcher) -> Measurement:
-    """The trial, its host and its environment, with nothing measured yet."""
+def describe_trial(launcher: Launcher) -> Measurement:
+    """Returns a measurement that describes the trial, its host and its environment, with no figures yet."""
     node, trial, preparation = launcher.node, launcher.trial, launcher.preparation
     system, provided, settings = node.system, preparation.provided, trial.case.settings
     assert provided is not None
     cards = [gpu.info for gpu in launcher.selection.gpus]
     gpu_count = None if system.problem and settings.gpus is None else len(launcher.selection.ids)
-    measurement = trial.part("cancelled", None)
+    measurement = trial.unmeasured_on_node("cancelled", None)
     batch_size = preparation.batch_size or measurement.batch_size
     if batch_size is None and settings.global_batch_size:
         gpu_counts = node.peers.meet("counted its GPUs", gpu_count)
@@ -51,7 +51,7 @@ def described(launcher: Launcher) -> Measurement:
         "batch_size": batch_size,
         "gpu_count": gpu_count,
         "gpu_name": ", ".join(dict.fromkeys(filter(None, (card.name for card in cards)))) or None,
-        "gpu_uuids": ",".join(card.uuid for card in cards) or None,
+        "gpu_uuids": ",".join(launcher.gpu_uuids) or None,
         "driver_version": system.driver_version,
         "cuda_version": system.cuda_version,
         "image_digest": provided.image_digest,
@@ -69,19 +69,21 @@ def described(launcher: Launcher) -> Measurement:
             "sampling": settings.sampling.model_dump(),
         },
     }
-    return measurement.model_copy(update=fields | trial.in_a_pod())
+    return measurement.model_copy(update=fields | trial.pod_columns())
 
 
-def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measurement:
+def measure_job(launcher: Launcher, described: Measurement, folder: Path) -> Measurement:
+    """Runs the job between its hooks, and returns `described` with the status and the figures."""
     node, trial, mask = launcher.node, launcher.trial, launcher.env_values.mask_text
-    tuning, gpu_uuids = trial.case.suite.tuning, [gpu.info.uuid for gpu in launcher.selection.gpus]
-    fresh_trial_dir(launcher)
+    tuning, gpu_uuids = trial.case.suite.tuning, launcher.gpu_uuids
+    launcher.empty_trial_dir()
     try:
         run_hooks(launcher, "before", folder, described.findings)
         drift = node.tuner.drift(tuning, gpu_uuids)
-        run = run_job(launcher, folder, admit(node, trial))
+        check_may_start(node, trial)
+        run = run_job(launcher, folder)
         drift |= node.tuner.drift(tuning, gpu_uuids)
-        problems = keep_files(launcher, folder)
+        problems = _keep_files(launcher, folder)
         try:
             launcher.probe.collect(folder)
         except OSError as error:
@@ -95,14 +97,13 @@ def observe(launcher: Launcher, described: Measurement, folder: Path) -> Measure
             run_hooks(launcher, "after", folder, described.findings)
         except BenchfleetError as error:
             described.findings.append(make_finding("after_failed", mask(str(error))))
-    status, reason = run.ending.status(run.output)
-    if status != "succeeded" and not run.ending.interruption and ended_in_inspection(folder / PROBE_FILE):
-        described.findings.append(
-            make_finding("inspection_failed", mask(f"After its last measured step: {reason}"))
-        )
+    status, reason = run.job_exit.status(run.output)
+    if status != "succeeded" and not run.job_exit.interruption and ended_in_inspection(folder / PROBE_FILE):
+        evidence = mask(f"After its last measured step: {reason}")
+        described.findings.append(make_finding("inspection_failed", evidence))
         status, reason = "succeeded", None
-    if status == "succeeded" and (lost := next((watch for watch in run.sampler.watches if watch.lost), None)):
-        status, reason = "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
+    if status == "succeeded" and (loss := gpu_loss(run.sampler)):
+        status, reason = "failed", loss
     described.status, described.status_reason = node.peers.outcome(status, reason and mask(reason))
     if node.system.problem and trial.case.settings.gpus is None:
         described.findings.append(make_finding("gpu_unreadable", node.system.problem))
@@ -127,16 +128,17 @@ def build_record(
     baselines: Mapping[str, IdleReading],
     entry: Host,
 ) -> Record:
+    """Returns the host's record of a run: what `derive` needs besides the samples and the events."""
     sampler, before, after = run.sampler, run.sampler.start_activity, run.sampler.end_activity
-    described.started_at, described.exit_code = run.started_at, run.ending.exit.code
+    described.started_at, described.exit_code = run.started_at, run.job_exit.exit.code
     described.findings += _faults_of_recording(run)
     return Record(
         described=described,
-        started_s=run.ending.exit.started_s,
+        started_s=run.job_exit.exit.started_s,
         duration_s=run.duration_s,
-        paused_s=run.ending.paused_s,
-        exit_late_s=run.ending.exit_late_s,
-        job_was_stopped=run.ending.exit.was_stopped,
+        paused_s=run.job_exit.paused_s,
+        exit_late_s=run.job_exit.exit_late_s,
+        job_was_stopped=run.job_exit.exit.was_stopped,
         heard=run.listener.heard,
         gpus=[
             watch.record(preparation.idle.get(watch.gpu.info.uuid), baselines.get(watch.gpu.info.uuid))
@@ -145,7 +147,7 @@ def build_record(
         power_interval_s=sampler.rates.power_interval_s,
         sampler_failed=sampler.error is not None,
         rapl_problems={domain: problem for domain in DOMAINS if (problem := sampler.rapl.problem(domain))},
-        job_cpu_s=run.ending.exit.cpu_s,
+        job_cpu_s=run.job_exit.exit.cpu_s,
         host_cpu_busy_s=_growth(before.cpu_busy_s, after.cpu_busy_s),
         host_cpu_total_s=_growth(before.cpu_total_s, after.cpu_total_s),
         rest_s=preparation.rest_s,
@@ -155,17 +157,47 @@ def build_record(
     )
 
 
-def save_and_derive(record: Record, folder: Path, as_heard: JobReport) -> Measurement:
-    """`as_heard` stands in for the file of events where that is cut."""
+def save_and_derive(record: Record, folder: Path, live_report: JobReport) -> Measurement:
+    """Writes the record, and returns the measurement that follows from the folder's raw files.
+
+    `live_report` stands in for the file of events where that is cut.
+    """
     record.events_sha256 = sha256_of(folder / EVENTS_FILE)
     record.probe_sha256 = sha256_of(folder / PROBE_FILE) if (folder / PROBE_FILE).exists() else None
     write_atomically(folder / RECORD_FILE, encode(record))
-    progress = as_heard
+    progress = live_report
     if not record.heard.events_are_cut:
         with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
             progress = replay_events(lines, record.described.target_accuracy)
     progress.ranks = read_ranks(folder / PROBE_FILE, record)
     return derive(record, SpooledRows(folder, record.started_s), progress)
+
+
+def unmet_tuning(
+    tuning: Tuning, preparation: Preparation, drift: Mapping[str, str], cards: Sequence[GpuRecord]
+) -> Iterator[Finding]:
+    """Yields a finding for each setting that the job didn't run under. `drift` has those read back wrong."""
+    actions = {action.action: action for action in preparation.actions}
+    for name, value in requested_values(tuning).items():
+        if name not in actions or not actions[name].done:
+            detail = actions[name].detail if name in actions else "Not set."
+            yield make_finding("host_not_tuned", f"{name}: {detail}")
+        elif name in drift:
+            yield make_finding("tuning_lost", f"{name} was set to {value}, and the job met {drift[name]}.")
+        elif name == "gpu_clocks" and tuning.gpu_clocks_mhz:
+            for card in cards:
+                if name not in card.start_settings and not _ran_at(card, tuning.gpu_clocks_mhz):
+                    seen = f"{card.memory_clock_max_mhz or 0:g},{card.clock_max_mhz or 0:g}"
+                    evidence = f"GPU {card.index} had its clocks locked at {value}, and peaked at {seen}."
+                    yield make_finding("tuning_lost", evidence)
+
+
+def note_locked_clocks(tuning: Tuning, cards: Sequence[GpuRecord]) -> None:
+    """Records locked clocks as a setting of each card that was seen to run at them. A lock can't be read."""
+    if clocks := tuning.gpu_clocks_mhz:
+        for card in cards:
+            if _ran_at(card, clocks):
+                card.start_settings.setdefault("gpu_clocks", requested_values(tuning)["gpu_clocks"])
 
 
 def _faults_of_recording(run: ObservedRun) -> Iterator[Finding]:
@@ -184,49 +216,19 @@ def _growth(before: float | None, after: float | None) -> float | None:
     return None if before is None or after is None else after - before
 
 
-def unmet_tuning(
-    tuning: Tuning, preparation: Preparation, drift: Mapping[str, str], cards: Sequence[GpuRecord]
-) -> Iterator[Finding]:
-    """`drift` has the settings that read back wrong just before the job or just after it."""
-    actions = {action.action: action for action in preparation.actions}
-    for name, value in wanted_values(tuning).items():
-        if name not in actions or not actions[name].done:
-            yield make_finding(
-                "host_not_tuned", f"{name}: {actions[name].detail if name in actions else 'Not set.'}"
-            )
-        elif name in drift:
-            yield make_finding("tuning_lost", f"{name} was set to {value}, and the job met {drift[name]}.")
-        elif name == "gpu_clocks" and tuning.gpu_clocks_mhz:
-            for card in cards:
-                if name not in card.start_settings and not ran_at(card, tuning.gpu_clocks_mhz):
-                    seen = ",".join(
-                        f"{mhz or 0:g}" for mhz in (card.memory_clock_max_mhz, card.clock_max_mhz)
-                    )
-                    evidence = f"GPU {card.index} had its clocks locked at {value}, and peaked at {seen}."
-                    yield make_finding("tuning_lost", evidence)
-
-
-def note_locked_clocks(tuning: Tuning, cards: Sequence[GpuRecord]) -> None:
-    """A lock can't be read back, so a card counts as set to the clocks only if it was seen to run at them."""
-    if clocks := tuning.gpu_clocks_mhz:
-        for card in cards:
-            if ran_at(card, clocks):
-                card.start_settings.setdefault("gpu_clocks", wanted_values(tuning)["gpu_clocks"])
-
-
-def ran_at(card: GpuRecord, clocks: GpuClocks) -> bool:
+def _ran_at(card: GpuRecord, clocks: GpuClocks) -> bool:
     pairs = ((card.memory_clock_max_mhz, clocks.memory), (card.clock_max_mhz, clocks.graphics))
-    return all(peak is not None and abs(peak - wanted) <= _CLOCK_STEP_MHZ for peak, wanted in pairs)
+    return all(peak is not None and abs(peak - requested) <= _CLOCK_STEP_MHZ for peak, requested in pairs)
 
 
-def keep_files(launcher: Launcher, folder: Path) -> list[str]:
-    """Returns what was not kept, and why."""
+def _keep_files(launcher: Launcher, folder: Path) -> list[str]:
+    """Copies the wrapper's files and those in the job's `keep`. Returns what was left out, and why."""
     left_bytes = launcher.job.keep_limit_mb * 1e6
     problems: list[str] = []
-    for path in dict.fromkeys([*filter(Path.is_file, launcher.wrapper_files), *_named(launcher, problems)]):
-        inside = next(
-            (root for root in (launcher.trial_dir, launcher.workdir) if path.is_relative_to(root)), None
-        )
+    for path in dict.fromkeys(
+        [*filter(Path.is_file, launcher.wrapper_files), *_files_to_keep(launcher, problems)]
+    ):
+        inside = next(filter(path.is_relative_to, (launcher.trial_dir, launcher.workdir)), None)
         name = path.relative_to(inside) if inside and ".." not in path.parts else Path(path.name)
         try:
             if (size_bytes := path.stat().st_size) > left_bytes:
@@ -240,7 +242,7 @@ def keep_files(launcher: Launcher, folder: Path) -> list[str]:
     return problems
 
 
-def _named(launcher: Launcher, problems: list[str]) -> Iterator[Path]:
+def _files_to_keep(launcher: Launcher, problems: list[str]) -> Iterator[Path]:
     # Values are text, not patterns.
     values = {
         name: glob.escape(str(value)) if type(value) is str or isinstance(value, Path) else value
@@ -248,8 +250,8 @@ def _named(launcher: Launcher, problems: list[str]) -> Iterator[Path]:
     }
     for pattern in launcher.job.keep:
         whole = Path(glob.escape(str(launcher.trial_dir)), fill(pattern, values))
-        found = sorted(glob.glob(str(whole), recursive=True))  # noqa: PTH207
-        if not found:
+        matches = sorted(glob.glob(str(whole), recursive=True))  # noqa: PTH207
+        if not matches:
             problems.append(f"nothing matches {pattern}")
-        for path in map(Path, found):
+        for path in map(Path, matches):
             yield from filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.schema.measurement import Finding
@@ -19,11 +18,10 @@ from benchfleet.suite.placeholders import fill
 from benchfleet.trial.cooldown import idle_without_waiting
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.job_report import JobReport
-from benchfleet.trial.launch.base import Runner
+from benchfleet.trial.launch.base import EarlyStop, JobExit, Runner, follow_job, run_to_end
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.process import has_trial_id
-from benchfleet.trial.launch.supervise import EarlyStop, JobExit, follow_job, run_to_end
 from benchfleet.trial.observe.listener import OutputListener
 from benchfleet.trial.parsers.registry import make_parser
 from benchfleet.trial.sensors.activity import JobMemory
@@ -34,10 +32,10 @@ _HOOK_TIMEOUT_S = 3600
 
 @dataclass(frozen=True)
 class ObservedRun:
-    """What was observed, before anything is worked out from it."""
+    """What was observed of a job, before any figure is worked out from it."""
 
     started_at: datetime
-    ending: JobExit
+    job_exit: JobExit
     sampler: Sampler
     listener: OutputListener
     output: JobOutput
@@ -45,10 +43,12 @@ class ObservedRun:
 
     @property
     def duration_s(self) -> float:
-        return self.ending.exit.ended_s - self.ending.exit.started_s
+        """The time from the job's start to its exit."""
+        return self.job_exit.exit.ended_s - self.job_exit.exit.started_s
 
 
 def run_hooks(launcher: Launcher, when: str, folder: Path, findings: list[Finding]) -> None:
+    """Runs the job's `before` or `after` commands, and raises an error at the first that fails."""
     node = launcher.node
 
     def stop_reason() -> str | None:
@@ -67,47 +67,41 @@ def run_hooks(launcher: Launcher, when: str, folder: Path, findings: list[Findin
             raise error(f"The `{when}` command {command[0]} failed. {reason}")
 
 
-def fresh_trial_dir(launcher: Launcher) -> None:
-    folder = launcher.trial_dir
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # A container leaves files that only root can remove, but anyone can move.
-        folder.rename(folder.with_name(f"{folder.name}.left-{uuid4().hex[:8]}"))
-    folder.mkdir(parents=True)
-
-
-def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None) -> ObservedRun:
+def run_job(launcher: Launcher, folder: Path) -> ObservedRun:
+    """Runs the job with the sensors sampling around it, and writes the raw files to `folder`."""
     node, job, settings = launcher.node, launcher.job, launcher.trial.case.settings
-    clock, rates, gpus = node.clock, settings.sampling, launcher.selection.gpus
-    _read_idle_if_needed(launcher)
+    clock, rates, gpus, limit = node.clock, settings.sampling, launcher.selection.gpus, launcher.trial.limit
+    if gpus and not launcher.preparation.has_action("cooldown"):
+        launcher.preparation.idle = idle_without_waiting(
+            gpus, launcher.trial.suite.cooldown, node.rest, clock
+        )
     with ExitStack() as cleanup:
         runner = launcher.job_runner()
         cleanup.callback(runner.close)
         sampler = Sampler(
-            gpus, node.settings.host_root, folder, rates, clock, lambda pid: _owner(pid, runner, launcher)
+            gpus, node.settings.host_root, folder, rates, clock, partial(_owner_of, runner, launcher)
         )
         cleanup.callback(sampler.stop)
         memory = JobMemory(lambda pid: has_trial_id(pid, launcher.trial.id) or runner.owns(pid))
         cleanup.callback(memory.stop)
         progress = JobReport(settings.target_accuracy, on_edge=sampler.edge)
-        masks, limit_bytes = (
-            (launcher.env_values.mask_text, launcher.secrets.mask_text),
-            job.output_limit_mb * 1e6,
-        )
+        masks = (launcher.env_values.mask_text, launcher.secrets.mask_text)
+        limit_bytes = job.output_limit_mb * 1e6
         parser = make_parser(job.parser, launcher.trial.suite.metrics)
         listener = OutputListener(parser, progress, folder, clock, *masks, limit_bytes)
         hear = (lambda _: None) if job.parser.file else listener.hear
         output = JobOutput(folder / OUTPUT_FILE, launcher.secrets, int(limit_bytes), hear, node.echo)
 
         def interruption() -> EarlyStop | None:
-            if lost := next((watch for watch in sampler.watches if watch.lost), None):
-                return "failed", f"GPU {lost.gpu.info.index} was lost: {lost.lost}."
+            if loss := gpu_loss(sampler):
+                return "failed", loss
             if limit and clock.now() >= limit[0]:
                 return "cancelled", limit[1]
             return ("cancelled", node.stop_reason) if node.stop_reason else None
 
         try:
             sampler.start()
-            _rest(launcher, rates.margin_before_s)
+            _sleep_unless_stopped(launcher, rates.margin_before_s)
             node.check_stop()
             node.peers.meet("is ready")
             met_s = clock.monotonic_s()
@@ -115,8 +109,8 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             started_at = clock.now()
             runner.start(output.add)
             memory.start()
-            ending = follow_job(runner, settings.timeout_s, clock, interruption)
-            span_s = _span_of_all_nodes(launcher, ending, met_s) if node.peers.are_several else {}
+            job_exit = follow_job(runner, settings.timeout_s, clock, interruption)
+            span_s = _span_of_all_nodes(launcher, job_exit, met_s) if node.peers.are_several else {}
         except BenchfleetError:  # The job's end is unknown, as when Docker is lost. Its files still tell.
             cleanup.close()
             output.close()
@@ -125,13 +119,13 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             node.rest.job_exited()
             raise
         sampler.job_ended()
-        node.rest.job_exited(ending.exit.ended_s)
+        node.rest.job_exited(job_exit.exit.ended_s)
         runner.close()
-        ending = ending.completed(runner)
-        ending = replace(ending, exit=replace(ending.exit, **span_s))
+        # Only a closed runner knows of the job's leftovers and their CPU time.
+        job_exit = replace(job_exit, exit=replace(runner.wait(0) or job_exit.exit, **span_s))
         # Long enough for the counter's next tick, and for a power reading that is not stale.
         clock.sleep(SETTLE_S + min(rates.power_interval_s, 1) if gpus else 0)
-        _rest(launcher, ending.exit.ended_s + rates.margin_after_s - clock.monotonic_s())
+        _sleep_unless_stopped(launcher, job_exit.exit.ended_s + rates.margin_after_s - clock.monotonic_s())
     output.close()
     if job.parser.file:
         try:
@@ -140,41 +134,40 @@ def run_job(launcher: Launcher, folder: Path, limit: tuple[datetime, str] | None
             listener.note_unreadable(f"{error.filename}: {error.strerror}")
     sampler.close()
     listener.close()
-    return ObservedRun(started_at, ending, sampler, listener, output, memory.readings(ending.exit.started_s))
+    return ObservedRun(
+        started_at, job_exit, sampler, listener, output, memory.readings(job_exit.exit.started_s)
+    )
 
 
-def _span_of_all_nodes(launcher: Launcher, ending: JobExit, met_s: float) -> dict[str, Any]:
+def gpu_loss(sampler: Sampler) -> str | None:
+    """Returns the reason for failing a trial that has lost one of its GPUs, or None."""
+    lost = next((watch for watch in sampler.watches if watch.lost), None)
+    return f"GPU {lost.gpu.info.index} was lost: {lost.lost}." if lost else None
+
+
+def _span_of_all_nodes(launcher: Launcher, job_exit: JobExit, met_s: float) -> dict[str, Any]:
     """Waits for the last node's exit. Returns that and the first node's start, on this node's clock.
 
     The nodes tell each other only times since they met, so their clocks needn't agree.
     """
-    peers, clock, own = launcher.node.peers, launcher.node.clock, ending.exit
-    if ending.interruption or own.code:
-        peers.fail(ending.interruption[0] if ending.interruption else "failed")
-    spans_s = peers.gather("has exited", [own.started_s - met_s, own.ended_s - met_s])
+    peers, clock, own_exit = launcher.node.peers, launcher.node.clock, job_exit.exit
+    if job_exit.interruption or own_exit.code:
+        peers.fail(job_exit.interruption[0] if job_exit.interruption else "failed")
+    spans_s = peers.gather("has exited", [own_exit.started_s - met_s, own_exit.ended_s - met_s])
     ended_s = met_s + max(end_s for _, end_s in spans_s)
     clock.sleep(ended_s - clock.monotonic_s())  # This clock may run a little slow.
     return {"started_s": met_s + min(start_s for start_s, _ in spans_s), "ended_s": ended_s}
 
 
-def _rest(launcher: Launcher, seconds: float) -> None:
+def _sleep_unless_stopped(launcher: Launcher, seconds: float) -> None:
     clock = launcher.node.clock
     until_s = clock.monotonic_s() + seconds
     while not launcher.node.stop_reason and (left_s := until_s - clock.monotonic_s()) > 0:
         clock.sleep(min(left_s, 0.25))
 
 
-def _read_idle_if_needed(launcher: Launcher) -> None:
-    """For a trial with no cooldown before it."""
-    preparation, node, gpus = launcher.preparation, launcher.node, launcher.selection.gpus
-    if gpus and not any(action.action == "cooldown" for action in preparation.actions):
-        preparation.idle = idle_without_waiting(
-            gpus, launcher.trial.case.suite.cooldown, node.rest, node.clock
-        )
-
-
-def _owner(pid: int, runner: Runner, launcher: Launcher) -> ProcessOwner:
-    """The driver gives the host's PIDs, which a worker in a container can see only under the host's root."""
+def _owner_of(runner: Runner, launcher: Launcher, pid: int) -> ProcessOwner:
+    """Returns whose a GPU's process is. From a container, the driver's PIDs show only under the host root."""
     proc = launcher.node.settings.host_root / "proc"
     if runner.owns(pid) or has_trial_id(pid, launcher.trial.id, proc):
         return "job"

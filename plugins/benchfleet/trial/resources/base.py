@@ -9,9 +9,10 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
@@ -37,6 +38,8 @@ KEEP_UNUSED_S = 14 * 86_400
 
 @dataclass(frozen=True)
 class ResourceContext:
+    """The machine and campaign that resources are made for, with the means to make them."""
+
     home: Path
     entry: Host
     campaign_id: str
@@ -49,10 +52,47 @@ class ResourceContext:
     registry_login: Callable[[str], tuple[str, str]] | None = None
     """A Connection's user and password, for a private image where there is no Docker engine."""
 
+    def engine(self, connection_id: str | None = None) -> Any:
+        """Returns a client of the host's Docker engine, logged in to the Connection's registry."""
+        return self.docker(self.entry.docker_url, connection_id)
+
+    def login(self, connection_id: str | None) -> tuple[str, str] | None:
+        """Returns the user and password of a registry's Connection, if one is named."""
+        return self.registry_login(connection_id) if connection_id and self.registry_login else None
+
+    def run(self, *command: str | Path, cwd: Path | None = None, timeout_s: float | None = None) -> str:
+        """Runs a command, in the suite's folder unless told, and returns the end of its standard output."""
+        shown = shlex.join(map(str, command))
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    cwd=cwd or self.suite_dir,
+                    env={**self.env, **_NO_PROMPTS, TRIAL_ID_VARIABLE: self.trial_id},
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise BenchfleetError(f"`{shown}` can't start: {error.filename}: {error.strerror}") from None
+            try:
+                if process.wait(timeout_s) == 0:
+                    return _last_output(stdout)
+                failure = f"exited with {process.returncode}"
+            except subprocess.TimeoutExpired:
+                failure = f"took over {timeout_s:g} s"
+            finally:
+                with suppress(ProcessLookupError, PermissionError):  # Whatever it left running goes too.
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            tails = (_last_output(file).splitlines()[-LAST_LINES:] for file in (stdout, stderr))
+            raise BenchfleetError("\n".join([f"`{shown}` {failure}", *chain(*tails)]))
+
 
 @dataclass(frozen=True)
 class ReadyResource:
-    """One resource, ready."""
+    """One resource that has been made or found on this machine. `value` fills in its placeholder."""
 
     value: str
     detail: str
@@ -63,8 +103,10 @@ class ReadyResource:
 
 
 class ProvidedResources(BaseModel):
+    """All of a case's resources, and what the measurement records of them."""
+
     values: dict[str, str] = {}
-    """Each resource's placeholder."""
+    """The value of each resource's placeholder."""
     image_id: str | None = None
     image_digest: str | None = None
     """`sha256:…` in its registry. An image that was built or loaded on the host has only an id."""
@@ -73,46 +115,17 @@ class ProvidedResources(BaseModel):
     actions: list[Action] = []
 
 
-def run(
-    command: Sequence[str | Path], site: ResourceContext, cwd: Path, timeout_s: float | None = None
-) -> str:
-    """Returns the end of its standard output. Nothing that it started is left in its process group."""
-    shown = shlex.join(map(str, command))
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        try:
-            process = subprocess.Popen(
-                command,
-                cwd=cwd,
-                env={**site.env, **_NO_PROMPTS, TRIAL_ID_VARIABLE: site.trial_id},
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise BenchfleetError(f"`{shown}` can't start: {error.filename}: {error.strerror}") from None
-        try:
-            if process.wait(timeout_s) == 0:
-                return _end_of(stdout)
-            ending = f"exited with {process.returncode}"
-        except subprocess.TimeoutExpired:
-            ending = f"took over {timeout_s:g} s"
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        lines = [line for file in (stdout, stderr) for line in _end_of(file).splitlines()[-LAST_LINES:]]
-        raise BenchfleetError("\n".join([f"`{shown}` {ending}", *lines]))
-
-
-def _end_of(file: IO[bytes]) -> str:
+def _last_output(file: IO[bytes]) -> str:
     file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
     return file.read().decode(errors="replace").strip()
 
 
 @dataclass(frozen=True)
 class Cache:
-    """The versions of one resource."""
+    """The versions of one resource: folders that are made once for their inputs, and used only if whole.
+
+    The folder is resources/NAME/KEY/ATTEMPT/, and resources/NAME/KEY/made names the attempt that finished.
+    """
 
     home: Path
     name: str
@@ -120,12 +133,13 @@ class Cache:
     """What every version depends on besides its own inputs."""
 
     def key(self, inputs: Any) -> str:
+        """Returns the name of the version that these inputs give."""
         return digest([self.salt, inputs])
 
     def folder(
-        self, inputs: Any, make: Callable[[Path], None], intact: Callable[[Path], bool] = Path.is_dir
+        self, inputs: Any, make: Callable[[Path], object], intact: Callable[[Path], bool] = Path.is_dir
     ) -> tuple[Path, bool]:
-        """The folder, and whether it was there already."""
+        """Returns the folder for these inputs, filled by `make` if needed, and whether it was reused."""
         versions = self.home / "resources" / self.name
         version = versions / self.key(inputs)
         marker = version / "made"
@@ -144,16 +158,16 @@ class Cache:
             write_atomically(marker, folder.name.encode())
             return folder, False
 
-    def contents_of(self, path: Path, counts: Callable[[Path], bool] = lambda _: True) -> str:
-        """Of a file, or of what counts in a folder."""
+    def digest_of(self, path: Path, includes: Callable[[Path], bool] = lambda _: True) -> str:
+        """Returns a digest of a file, or of the files in a folder that `includes` accepts."""
         if self.holds(path):
             return str(path)
         path = path.resolve()
-        found = [path] if path.is_file() else path.rglob("*")
-        return self.contents(path, (each for each in found if counts(each.relative_to(path))))
+        paths = [path] if path.is_file() else path.rglob("*")
+        return self.digest_of_files(path, (each for each in paths if includes(each.relative_to(path))))
 
-    def contents(self, root: Path, paths: Iterable[Path]) -> str:
-        """A digest of files' names, modes and bytes. They are read again only if one was touched."""
+    def digest_of_files(self, root: Path, paths: Iterable[Path]) -> str:
+        """Returns a digest of files' names, modes and bytes. They are read again only if one was touched."""
         holds_home = self.home.is_relative_to(root)
         states = {
             path: path.lstat()
@@ -161,19 +175,19 @@ class Cache:
             if not (holds_home and path.is_relative_to(self.home))
         }
         touched = [(path, state.st_ino, state.st_size, state.st_ctime_ns) for path, state in states.items()]
-        memo = self.home / "resources" / ".contents" / digest(root)
+        memo_file = self.home / "resources" / ".contents" / digest(root)
         with suppress(FileNotFoundError):
-            known, found = memo.read_text().split()
-            if known == digest(touched):
-                return found
-        found = digest([(path.relative_to(root), states[path].st_mode, _bytes_of(path)) for path in states])
+            touched_digest, result = memo_file.read_text().split()
+            if touched_digest == digest(touched):
+                return result
+        result = digest([(path.relative_to(root), states[path].st_mode, _bytes_of(path)) for path in states])
         # A file can change twice within one tick of the file system's clock.
         if all(time.time() - state.st_ctime > 2 for state in states.values()):
-            write_atomically(memo, f"{digest(touched)} {found}".encode())
-        return found
+            write_atomically(memo_file, f"{digest(touched)} {result}".encode())
+        return result
 
     def holds(self, path: Path) -> bool:
-        """Such a path names its own inputs, so its contents needn't be read."""
+        """Returns whether a path is in the cache, where its name stands for its contents."""
         return path.is_relative_to(self.home / "resources")
 
 
@@ -189,6 +203,3 @@ def _remove_unused(versions: Path) -> None:
         if not marker.exists() or time.time() - marker.stat().st_mtime > KEEP_UNUSED_S:
             marker.unlink(missing_ok=True)
             shutil.rmtree(version, ignore_errors=True)
-
-
-Site = ResourceContext

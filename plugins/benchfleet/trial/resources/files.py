@@ -13,22 +13,23 @@ from benchfleet.errors import BenchfleetError
 from benchfleet.schema.raw_format import sha256_of
 from benchfleet.suite.suite import BuildSteps, Disk, Download
 from benchfleet.trial.host import helper
-from benchfleet.trial.host.tuning import Refused, as_root, install_commands
-from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
+from benchfleet.trial.host.tuning import install_commands, run_as_root
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext
 from benchfleet.trial.secrets import without_login
 
 _STALL_TIMEOUT_S = 60
 
 
 def download(resource: Download, cache: Cache) -> ReadyResource:
+    """Fetches a file into the cache, and checks its SHA-256."""
     name = PurePosixPath(unquote(urlsplit(resource.url).path)).name.lstrip(".") or "download"
     expected = resource.sha256.lower()
 
     def fetch(folder: Path) -> None:
         _fetch(resource.url, folder / name)
-        if (found := sha256_of(folder / name)) != expected:
+        if (actual := sha256_of(folder / name)) != expected:
             (folder / name).unlink()
-            raise BenchfleetError(f"{resource.url} has sha256 {found}, not {expected}; correct one of them")
+            raise BenchfleetError(f"{resource.url} has sha256 {actual}, not {expected}; correct one of them")
         (folder / ".state").write_text(_state(folder / name))
 
     def untouched(folder: Path) -> bool:
@@ -38,40 +39,40 @@ def download(resource: Download, cache: Cache) -> ReadyResource:
     return ReadyResource(str(folder / name), f"{resource.url} with sha256 {expected}", reused)
 
 
-def build(resource: BuildSteps, cache: Cache, site: ResourceContext) -> ReadyResource:
-    source = site.suite_dir / resource.copy_from if resource.copy_from else None
-    inputs = {*_named_paths(resource, site), *filter(None, [source])}
-    contents = {str(path): cache.contents_of(path) for path in inputs}
+def build(resource: BuildSteps, cache: Cache, context: ResourceContext) -> ReadyResource:
+    """Runs build steps in a folder of the cache, unless they and their inputs are unchanged."""
+    source = context.suite_dir / resource.copy_from if resource.copy_from else None
+    inputs = {*_named_paths(resource, context), *filter(None, [source])}
+    contents = {str(path): cache.digest_of(path) for path in inputs}
 
     def make(folder: Path) -> None:
         if source:
             shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True)
         for step in resource.steps:
-            run(step, site, folder)
+            context.run(*step, cwd=folder)
 
     folder, reused = cache.folder([resource.steps, source, contents], make)
     return ReadyResource(str(folder), f"built in {folder}", reused)
 
 
-def mount(resource: Disk, site: ResourceContext) -> ReadyResource:
-    if "mount" not in site.entry.allow:
+def mount(resource: Disk, context: ResourceContext) -> ReadyResource:
+    """Mounts a disk read-only, through the privileged helper."""
+    if "mount" not in context.entry.allow:
         raise BenchfleetError(f"{resource.disk} may not be mounted; add `mount` to the host's `allow` list")
     point = helper.mount_point(resource.disk)
-    if not (reused := _mounted_at(point) is not None):
-        try:
-            as_root("mount", resource.disk)
-        except Refused as error:
-            raise BenchfleetError(
-                f"{resource.disk} was not mounted: {error}. To permit it: {install_commands()}"
-            ) from None
+    reused = _mounted_at(point) is not None
+    if not reused and (refusal := run_as_root("mount", resource.disk)):
+        raise BenchfleetError(
+            f"{resource.disk} was not mounted: {refusal}. To permit it: {install_commands()}"
+        )
     if _mounted_at(point) != (Path(resource.disk).resolve(), True):
         raise BenchfleetError(f"{point} is not {resource.disk}, read-only; unmount what is there")
     return ReadyResource(str(point), f"{resource.disk} read-only at {point}", reused)
 
 
-def _named_paths(resource: BuildSteps, site: ResourceContext) -> list[Path]:
-    """What the steps name in the suite's folder, as an argument or inside one."""
-    words, folder = [word for step in resource.steps for word in step], re.escape(str(site.suite_dir))
+def _named_paths(resource: BuildSteps, context: ResourceContext) -> list[Path]:
+    """Returns the paths in the suite's folder that the steps name, as an argument or inside one."""
+    words, folder = [word for step in resource.steps for word in step], re.escape(str(context.suite_dir))
     texts = [
         text for word in words for rest in (".*", r"[^\s'\";*]*") for text in re.findall(folder + rest, word)
     ]
@@ -79,7 +80,7 @@ def _named_paths(resource: BuildSteps, site: ResourceContext) -> list[Path]:
 
 
 def _mounted_at(point: Path) -> tuple[Path, bool] | None:
-    """The device, and whether it is read-only."""
+    """Returns the device that is mounted at a folder, and whether it is read-only."""
     for line in reversed((helper.ROOT / "proc/mounts").read_text().splitlines()):
         device, folder, _, options = line.split()[:4]
         if folder == str(point):

@@ -1,4 +1,4 @@
-"""Docker images, pulled or built."""
+"""Docker images, pulled or built. A fixed name is `REPOSITORY@DIGEST`, or the id of a purely local image."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import hashlib
 import re
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.suite import ImageBuild
+from benchfleet.trial.launch.docker import asking_docker
 from benchfleet.trial.resources.base import LAST_LINES, Cache, ReadyResource, ResourceContext
 
 _TIMEOUT_S = 30
+_LOGIN_FIX = "check its name, and the login in `registry_connection`"
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -29,12 +30,40 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^}]*))?\})")
 _CONTINUATION = re.compile(r"\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*")
 
 
+def is_fixed(image: str) -> bool:
+    """Returns whether an image's name has a digest or is an id, so that it can't move."""
+    return re.fullmatch(r"(.+@)?sha256:[0-9a-f]{64}", image) is not None
+
+
 def is_on_loopback(image: str) -> bool:
-    """Only such a registry is spoken to in plain HTTP, as by Docker."""
+    """Returns whether an image's registry is on this machine. Only then is it plain HTTP, as for Docker."""
     return re.match(r"(localhost|127\.0\.0\.1)(:\d+)?/", image) is not None
 
 
-def digest_in_registry(image: str, login: tuple[str, str] | None) -> str:
+def resolve(image: str, connection_id: str | None, context: ResourceContext) -> str:
+    """Returns the fixed name that an image's tag stands for now."""
+    from docker.utils import parse_repository_tag
+
+    if is_fixed(image):
+        return image
+    repository, _ = parse_repository_tag(image)
+    try:
+        client = context.engine()
+    except BenchfleetError:
+        return resolve_in_registry(image, context.login(connection_id))
+    with asking_docker(f"look up {image}", _LOGIN_FIX):
+        local = _inspect(client, image)
+        if local and not local["RepoDigests"]:
+            return str(local["Id"])
+        if connection_id:
+            client = context.engine(connection_id)
+        if local and _is_in_no_registry(local, repository, client, has_login=bool(connection_id)):
+            return str(local["Id"])
+        return f"{repository}@{client.inspect_distribution(image)['Descriptor']['digest']}"
+
+
+def resolve_in_registry(image: str, login: tuple[str, str] | None) -> str:
+    """Returns an image's fixed name by asking its registry, for a machine with no Docker engine."""
     import requests
     from docker.auth import INDEX_NAME, resolve_repository_name
     from docker.utils import parse_repository_tag
@@ -63,14 +92,99 @@ def digest_in_registry(image: str, login: tuple[str, str] | None) -> str:
         response.raise_for_status()
     except requests.RequestException as error:
         raise BenchfleetError(f"asking the registry for {image} failed: {error}") from None
-    return f"sha256:{hashlib.sha256(response.content).hexdigest()}"
+    return f"{repository}@sha256:{hashlib.sha256(response.content).hexdigest()}"
+
+
+def pull(image: str, fixed: str, connection_id: str | None, context: ResourceContext) -> ReadyResource:
+    """Pulls an image by its fixed name, unless the engine has it."""
+    digest = fixed.partition("@")[2] or None
+    client = context.engine()
+    with asking_docker(f"pull {fixed}", _LOGIN_FIX):
+        if not (reused := bool(_inspect(client, fixed))):
+            if not digest:
+                raise BenchfleetError(
+                    f"this host lacks {image} with the id {fixed}; load it, or push it to a registry"
+                )
+            puller = context.engine(connection_id)
+            for progress in puller.pull(fixed, stream=True, decode=True):
+                if "error" in progress:
+                    raise BenchfleetError(f"Docker could not pull {fixed}: {progress['error']}")
+        return ReadyResource(
+            client.inspect_image(fixed)["Id"], f"{image} as {fixed}", reused, image_digest=digest
+        )
+
+
+def _is_in_no_registry(local: Any, repository: str, client: Any, has_login: bool) -> bool:
+    """Returns whether an image exists only here. Docker's containerd store gives even that a RepoDigest."""
+    from docker.errors import APIError, NotFound
+
+    is_containerd = any(name.endswith(f"@{local['Id']}") for name in local["RepoDigests"])
+    if not is_containerd or (local.get("Identity") or {}).get("Pull"):
+        return False
+    try:
+        client.inspect_distribution(f"{repository}@{local['Id']}")
+    except APIError as error:
+        # Docker Hub refuses a name that it has never heard of just as it refuses a wrong login.
+        if has_login and not isinstance(error, NotFound) and "manifest unknown" not in str(error):
+            raise
+        return True
+    return False
+
+
+def _inspect(client: Any, image: str) -> Any:
+    """Returns the engine's description of an image, or None if it doesn't have it."""
+    from docker.errors import NotFound
+
+    try:
+        return client.inspect_image(image)
+    except NotFound:
+        return None
+
+
+def resolve_bases(resource: ImageBuild, context: ResourceContext) -> dict[str, str]:
+    """Returns the fixed name of each moving image that the Dockerfile builds on."""
+    bases: dict[str, str] = {}
+
+    def note(name: str) -> str:
+        if not is_fixed(name) and name not in bases:
+            bases[name] = resolve(name, resource.registry_connection, context)
+        return name
+
+    with_bases(_dockerfile(resource, context), resource.build_args, note)
+    return bases
+
+
+def build(
+    resource: ImageBuild, pins: Mapping[str, str], cache: Cache, context: ResourceContext
+) -> ReadyResource:
+    """Builds an image on its pinned bases, unless the engine has one from the same inputs."""
+    folder = context.suite_dir / resource.build
+    bases: list[str] = []
+
+    def pull_base(name: str) -> str:
+        if not is_fixed(name) and name not in pins:
+            why = pins.get("unresolved", "the Dockerfile changed after the campaign began")
+            raise BenchfleetError(f"hosts could differ in {name}; give its digest ({why})")
+        base = pull(name, pins.get(name, name), resource.registry_connection, context)
+        bases.append(base.detail)
+        return base.value
+
+    dockerfile = with_bases(_dockerfile(resource, context), resource.build_args, pull_base)
+    files = folder if cache.holds(folder) else cache.digest_of_files(folder, _build_context(folder))
+    tag = f"benchfleet-build:{cache.key([dockerfile, resource.build_args, files])}"
+    client = context.engine()
+    with asking_docker(f"build {folder}", "check the Dockerfile"):
+        if not (reused := bool(_inspect(client, tag))):
+            _run_build(resource, dockerfile, tag, context)
+        image_id = client.inspect_image(tag)["Id"]
+    return ReadyResource(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
 
 
 def with_bases(dockerfile: str, build_args: Mapping[str, str], replace: Callable[[str], str]) -> str:
-    """The Dockerfile with each outside image's name replaced."""
+    """Returns the Dockerfile with the name of each outside image passed through `replace`."""
     text = _CONTINUATION.sub("", re.sub(r"(?m)^[ \t]*#.*\n", "", dockerfile))
     stages = list(_FROM.finditer(text))
-    own = {"scratch", *(stage[2].lower() for stage in stages if stage[2])}
+    stage_names = {"scratch", *(stage[2].lower() for stage in stages if stage[2])}
     arguments: dict[str, str] = {}
     for line in _ARGUMENTS.findall(text[: stages[0].start()] if stages else ""):
         for name, _, default in (word.partition("=") for word in line.split()):
@@ -80,7 +194,7 @@ def with_bases(dockerfile: str, build_args: Mapping[str, str], replace: Callable
         image = _expand(match[1], arguments)
         # In `FROM python AS python`, the first is still an image.
         earlier = {"scratch", *(s[2].lower() for s in stages if s[2] and s.start() < match.start())}
-        if not image or image.isdigit() or image.lower() in (earlier if match.re is _FROM else own):
+        if not image or image.isdigit() or image.lower() in (earlier if match.re is _FROM else stage_names):
             return match[0]
         start, end = (position - match.start() for position in match.span(1))
         return match[0][:start] + replace(image) + match[0][end:]
@@ -98,140 +212,13 @@ def _expand(word: str, arguments: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, re.sub("[\"']", "", word))
 
 
-def is_fixed(image: str) -> bool:
-    return re.fullmatch(r"(.+@)?sha256:[0-9a-f]{64}", image) is not None
-
-
-def resolve(image: str, connection_id: str | None, site: ResourceContext) -> str:
-    from docker.utils import parse_repository_tag
-
-    if is_fixed(image):
-        return image
-    repository, _ = parse_repository_tag(image)
-    try:
-        client = site.docker(site.entry.docker_url, None)
-    except BenchfleetError:
-        return resolve_in_registry(image, connection_id, site)
-    with asking_docker(f"look up {image}", "check its name, and the login in `registry_connection`"):
-        local = inspect(client, image)
-        if local and not local["RepoDigests"]:
-            return str(local["Id"])
-        if connection_id:
-            client = site.docker(site.entry.docker_url, connection_id)
-        if local and _is_in_no_registry(local, repository, client, has_login=bool(connection_id)):
-            return str(local["Id"])
-        return f"{repository}@{client.inspect_distribution(image)['Descriptor']['digest']}"
-
-
-def resolve_in_registry(image: str, connection_id: str | None, site: ResourceContext) -> str:
-    from docker.utils import parse_repository_tag
-
-    login = site.registry_login(connection_id) if connection_id and site.registry_login else None
-    return f"{parse_repository_tag(image)[0]}@{digest_in_registry(image, login)}"
-
-
-def _is_in_no_registry(local: Any, repository: str, client: Any, has_login: bool) -> bool:
-    """Docker's containerd store gives every image a RepoDigest, which is its id, even one built here."""
-    from docker.errors import APIError, NotFound
-
-    is_containerd = any(name.endswith(f"@{local['Id']}") for name in local["RepoDigests"])
-    if not is_containerd or (local.get("Identity") or {}).get("Pull"):
-        return False
-    try:
-        client.inspect_distribution(f"{repository}@{local['Id']}")
-    except APIError as error:
-        # Docker Hub refuses a name that it has never heard of just as it refuses a wrong login.
-        if has_login and not isinstance(error, NotFound) and "manifest unknown" not in str(error):
-            raise
-        return True
-    return False
-
-
-def pull(image: str, fixed: str, connection_id: str | None, site: ResourceContext) -> ReadyResource:
-    digest = fixed.partition("@")[2] or None
-    client = site.docker(site.entry.docker_url, None)
-    with asking_docker(f"pull {fixed}", "check its name, and the login in `registry_connection`"):
-        if not (reused := bool(inspect(client, fixed))):
-            if not digest:
-                raise BenchfleetError(
-                    f"this host lacks {image} with the id {fixed}; load it, or push it to a registry"
-                )
-            puller = site.docker(site.entry.docker_url, connection_id)
-            for progress in puller.pull(fixed, stream=True, decode=True):
-                if "error" in progress:
-                    raise BenchfleetError(f"Docker could not pull {fixed}: {progress['error']}")
-        return ReadyResource(
-            client.inspect_image(fixed)["Id"], f"{image} as {fixed}", reused, image_digest=digest
-        )
-
-
-def inspect(client: Any, image: str) -> Any:
-    """None if the engine doesn't have it."""
-    from docker.errors import NotFound
-
-    try:
-        return client.inspect_image(image)
-    except NotFound:
-        return None
-
-
-@contextmanager
-def asking_docker(step: str, fix: str) -> Iterator[None]:
-    from docker.errors import DockerException
-    from urllib3.exceptions import HTTPError
-
-    try:
-        yield
-    except (DockerException, HTTPError, OSError) as error:
-        cause = getattr(error, "explanation", None) or error
-        raise BenchfleetError(f"Docker could not {step}: {cause}; {fix}") from None
-
-
-def resolve_bases(resource: ImageBuild, site: ResourceContext) -> dict[str, str]:
-    """The fixed name of each moving image that the Dockerfile builds on."""
-    bases: dict[str, str] = {}
-
-    def note(name: str) -> str:
-        if not is_fixed(name) and name not in bases:
-            bases[name] = resolve(name, resource.registry_connection, site)
-        return name
-
-    with_bases(_dockerfile(resource, site), resource.build_args, note)
-    return bases
-
-
-def build(
-    resource: ImageBuild, pins: Mapping[str, str], cache: Cache, site: ResourceContext
-) -> ReadyResource:
-    folder = site.suite_dir / resource.build
-    bases: list[str] = []
-
-    def pull_base(name: str) -> str:
-        if not is_fixed(name) and name not in pins:
-            why = pins.get("unresolved", "the Dockerfile changed after the campaign began")
-            raise BenchfleetError(f"hosts could differ in {name}; give its digest ({why})")
-        base = pull(name, pins.get(name, name), resource.registry_connection, site)
-        bases.append(base.detail)
-        return base.value
-
-    dockerfile = with_bases(_dockerfile(resource, site), resource.build_args, pull_base)
-    context = folder if cache.holds(folder) else cache.contents(folder, _context(folder))
-    tag = f"benchfleet-build:{cache.key([dockerfile, resource.build_args, context])}"
-    client = site.docker(site.entry.docker_url, None)
-    with asking_docker(f"build {folder}", "check the Dockerfile"):
-        if not (reused := bool(inspect(client, tag))):
-            _build(resource, dockerfile, tag, site)
-        image_id = client.inspect_image(tag)["Id"]
-    return ReadyResource(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
-
-
-def _build(resource: ImageBuild, dockerfile: str, tag: str, site: ResourceContext) -> None:
+def _run_build(resource: ImageBuild, dockerfile: str, tag: str, context: ResourceContext) -> None:
     last_output: deque[str] = deque(maxlen=LAST_LINES)
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(dockerfile)
         file.flush()
-        for progress in site.docker(site.entry.docker_url, None).build(
-            path=str(site.suite_dir / resource.build),
+        for progress in context.engine().build(
+            path=str(context.suite_dir / resource.build),
             dockerfile=file.name,
             tag=tag,
             buildargs=dict(resource.build_args),
@@ -245,11 +232,11 @@ def _build(resource: ImageBuild, dockerfile: str, tag: str, site: ResourceContex
                 raise BenchfleetError("\n".join([f"the build failed: {progress['error']}", *last_output]))
 
 
-def _dockerfile(resource: ImageBuild, site: ResourceContext) -> str:
-    return (site.suite_dir / resource.build / resource.dockerfile).read_text(errors="replace")
+def _dockerfile(resource: ImageBuild, context: ResourceContext) -> str:
+    return (context.suite_dir / resource.build / resource.dockerfile).read_text(errors="replace")
 
 
-def _context(folder: Path) -> list[Path]:
+def _build_context(folder: Path) -> list[Path]:
     from docker.utils import exclude_paths
 
     ignore = folder / ".dockerignore"

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.suite.suite import Repository
-from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext
 from benchfleet.trial.secrets import without_login
 
 _ASK_TIMEOUT_S = 60
-MOST_COMMITS = 2000
+_MOST_COMMITS = 2000
 _FORMAT = "--format=%H %<(72,trunc)%s"
 
 
 def is_commit(revision: str) -> bool:
+    """Returns whether a revision is a whole commit hash, which can't move."""
     return re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", revision) is not None
 
 
-def resolve(resource: Repository, site: ResourceContext) -> str:
+def resolve(resource: Repository, context: ResourceContext) -> str:
+    """Returns the commit that the repository's revision names now."""
     revision = resource.revision
     if is_commit(revision):
         return revision
     # In git's own order. `^{}` is the commit that an annotated tag points to.
     refs = (revision, f"refs/{revision}", f"refs/tags/{revision}", f"refs/heads/{revision}")
     names = [name for ref in refs for name in (f"{ref}^{{}}", ref)]
-    listing = run(
-        ["git", "ls-remote", "--", resource.repository, *names], site, site.suite_dir, _ASK_TIMEOUT_S
-    )
+    listing = context.run("git", "ls-remote", "--", resource.repository, *names, timeout_s=_ASK_TIMEOUT_S)
     commits = {name: commit for commit, name in map(str.split, listing.splitlines())}
     if commit := next((commits[name] for name in names if name in commits), None):
         return commit
@@ -39,56 +41,54 @@ def resolve(resource: Repository, site: ResourceContext) -> str:
     raise BenchfleetError(f"{resource.repository} has no {revision!r}; give a branch, a tag or a commit")
 
 
-def provide(resource: Repository, commit: str, cache: Cache, site: ResourceContext) -> ReadyResource:
+def provide(resource: Repository, commit: str, cache: Cache, context: ResourceContext) -> ReadyResource:
+    """Checks a commit out into the cache, with its submodules and without the URL's login."""
     address = without_login(resource.repository)
 
     def check_out(folder: Path) -> None:
-        run(["git", "clone", "--no-checkout", "--", resource.repository, folder], site, site.suite_dir)
+        git = partial(context.run, "git", cwd=folder)
+        context.run("git", "clone", "--no-checkout", "--", resource.repository, folder)
         try:
-            run(["git", "cat-file", "-e", commit], site, folder)
-        except BenchfleetError:  # On no branch, as a pull request's is.
-            run(["git", "fetch", "origin", commit], site, folder)
-        run(["git", "checkout", "--detach", commit], site, folder)
-        run(["git", "submodule", "update", "--init", "--recursive"], site, folder)
+            git("cat-file", "-e", commit)
+        except BenchfleetError:  # The commit is on no branch, like a pull request's.
+            git("fetch", "origin", commit)
+        git("checkout", "--detach", commit)
+        git("submodule", "update", "--init", "--recursive")
         if address != resource.repository:
-            run(["git", "remote", "set-url", "origin", address], site, folder)
-            run(["git", "submodule", "sync", "--recursive"], site, folder)
+            git("remote", "set-url", "origin", address)
+            git("submodule", "sync", "--recursive")
 
     folder, reused = cache.folder([address, commit], check_out)
-    # With "-dirty" once a job has edited tracked files: the commit is then not what runs.
-    found = run(["git", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"], site, folder)
-    return ReadyResource(str(folder), f"{address} {resource.revision} at {found}", reused, commit=found)
+    # It ends in "-dirty" once a job has edited tracked files, since the commit is then not what runs.
+    head = context.run("git", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*", cwd=folder)
+    return ReadyResource(str(folder), f"{address} {resource.revision} at {head}", reused, commit=head)
 
 
 def first_parent_commits(
-    resource: Repository, good: str, bad: str, site: ResourceContext
+    resource: Repository, good: str, bad: str, context: ResourceContext
 ) -> list[tuple[str, str]]:
-    """The good commit, then each first parent up to the bad one, with its subject. A merge counts as one."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run(
-            ["git", "clone", "--bare", "--filter=tree:0", "--", resource.repository, folder],
-            site,
-            site.suite_dir,
-        )
-        first, last = (_commit(revision, folder, site) for revision in (good, bad))
+    """Returns the hash and subject of the good commit, then of each first parent up to the bad one."""
+    with tempfile.TemporaryDirectory() as folder:
+        git = partial(context.run, "git", cwd=Path(folder))
+        context.run("git", "clone", "--bare", "--filter=tree:0", "--", resource.repository, folder)
+        first, last = _commit_of(good, git), _commit_of(bad, git)
         if first == last:
             raise BadInput(f"good and bad are the same commit, {first[:12]}")
-        if run(["git", "rev-list", "-1", f"{last}..{first}"], site, folder):
+        if git("rev-list", "-1", f"{last}..{first}"):
             raise BadInput(f"{good} is not an ancestor of {bad}; give the earlier commit as the good one")
-        log = ["git", "log", "--no-show-signature", "--first-parent", _FORMAT]
-        later = run([*log, f"-{MOST_COMMITS + 1}", f"{first}..{last}"], site, folder).split("\n")
-        if len(later) > MOST_COMMITS:
-            raise BadInput(f"over {MOST_COMMITS:,} commits lie between {good} and {bad}; give nearer ones")
-        lines = [run([*log, "-1", first], site, folder), *reversed(later)]
+        log = partial(git, "log", "--no-show-signature", "--first-parent", _FORMAT)
+        later = log(f"-{_MOST_COMMITS + 1}", f"{first}..{last}").split("\n")
+        if len(later) > _MOST_COMMITS:
+            raise BadInput(f"over {_MOST_COMMITS:,} commits lie between {good} and {bad}; give nearer ones")
+        lines = [log("-1", first), *reversed(later)]
     return [(commit, subject.strip()) for commit, _, subject in (line.partition(" ") for line in lines)]
 
 
-def _commit(revision: str, clone: Path, site: ResourceContext) -> str:
-    parse = ["git", "rev-parse", "--verify", "--end-of-options"]
+def _commit_of(revision: str, git: Callable[..., str]) -> str:
+    parse = partial(git, "rev-parse", "--verify", "--end-of-options")
     with suppress(BenchfleetError):
-        return run([*parse, f"{revision}^{{commit}}"], site, clone)
-    with suppress(BenchfleetError):  # On no branch, as a pull request's is.
-        run(["git", "fetch", "--", "origin", revision], site, clone)
-        return run([*parse, "FETCH_HEAD^{commit}"], site, clone)
+        return parse(f"{revision}^{{commit}}")
+    with suppress(BenchfleetError):  # The commit is on no branch, like a pull request's.
+        git("fetch", "--", "origin", revision)
+        return parse("FETCH_HEAD^{commit}")
     raise BadInput(f"the repository has no {revision!r}; give a branch, a tag or a commit")

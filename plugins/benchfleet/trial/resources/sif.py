@@ -13,48 +13,50 @@ from benchfleet.suite.placeholders import fill_value
 from benchfleet.suite.suite import Image
 from benchfleet.trial.launch import apptainer
 from benchfleet.trial.resources import image
-from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
-from benchfleet.trial.resources.image import is_on_loopback
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext
 
 _SCHEME = "docker://"
 
 
 class SifImage(Image):
+    """An image resource of a job that runs under Apptainer."""
+
     engine: Literal["apptainer"] = "apptainer"
     """Keeps its pin apart from Docker's of the same name, which can be an id that only an engine knows."""
     is_file: bool
 
 
-def of(resource: Image, symbols: Mapping[str, Any]) -> SifImage:
-    """`symbols` leave the placeholders that only a host can fill. One at the start stands for a path."""
+def from_image(resource: Image, symbols: Mapping[str, Any]) -> SifImage:
+    """Returns an image as Apptainer's. A placeholder at its start that `symbols` leave stands for a path."""
     text = str(fill_value(resource.image, symbols))
     is_file = "://" not in text and (text.endswith(".sif") or text.startswith(("/", ".", "~", "{")))
     return SifImage(**dict(resource), is_file=is_file)
 
 
-def resolve(resource: SifImage, site: ResourceContext) -> str:
+def resolve(resource: SifImage, context: ResourceContext) -> str:
+    """Returns the fixed name that the image's tag has in its registry now."""
     name = resource.image.removeprefix(_SCHEME)
     if "://" in name:
         raise BenchfleetError(
             f"only {_SCHEME} images are pulled; pull {name} yourself, and give the .sif file"
         )
-    return (
-        name if image.is_fixed(name) else image.resolve_in_registry(name, resource.registry_connection, site)
-    )
+    if image.is_fixed(name):
+        return name
+    return image.resolve_in_registry(name, context.login(resource.registry_connection))
 
 
-def pull(resource: SifImage, fixed: str, cache: Cache, site: ResourceContext) -> ReadyResource:
-    program = apptainer.program(site.env)
+def pull(resource: SifImage, fixed: str, cache: Cache, context: ResourceContext) -> ReadyResource:
+    """Pulls an image from its registry into a .sif file in the cache."""
+    program = apptainer.find_program(context.env)
 
     def make(folder: Path) -> None:
         # Layers are unpacked here, since /tmp is often too small for them.
-        env = {**site.env, "APPTAINER_TMPDIR": str(folder)}
-        if resource.registry_connection and site.registry_login:
-            login = site.registry_login(resource.registry_connection)
+        env = {**context.env, "APPTAINER_TMPDIR": str(folder)}
+        if login := context.login(resource.registry_connection):
             env |= dict(zip(("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD"), login))
-        flags = ["--disable-cache", *["--no-https"] * is_on_loopback(fixed)]
-        run(
-            [program, "--quiet", "pull", *flags, "image.sif", _SCHEME + fixed], replace(site, env=env), folder
+        flags = ["--disable-cache", *["--no-https"] * image.is_on_loopback(fixed)]
+        replace(context, env=env).run(
+            program, "--quiet", "pull", *flags, "image.sif", _SCHEME + fixed, cwd=folder
         )
 
     folder, reused = cache.folder(fixed, make, lambda folder: (folder / "image.sif").exists())
@@ -64,9 +66,10 @@ def pull(resource: SifImage, fixed: str, cache: Cache, site: ResourceContext) ->
     )
 
 
-def find(resource: SifImage, cache: Cache, site: ResourceContext) -> ReadyResource:
-    apptainer.program(site.env)
-    file = (site.suite_dir / Path(resource.image).expanduser()).resolve()
+def find(resource: SifImage, cache: Cache, context: ResourceContext) -> ReadyResource:
+    """Returns a .sif file that the host already has, with its checksum."""
+    apptainer.find_program(context.env)
+    file = (context.suite_dir / Path(resource.image).expanduser()).resolve()
     if not file.is_file():
         raise BenchfleetError(f"{file} is not a file; give a .sif image that this host has")
     state = file.stat()

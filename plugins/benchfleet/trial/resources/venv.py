@@ -14,7 +14,7 @@ from typing import Any
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.suite.suite import Venv
-from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext, run
+from benchfleet.trial.resources.base import Cache, ReadyResource, ResourceContext
 from benchfleet.trial.secrets import without_login
 
 _OPTION = re.compile(r"(--[a-z-]+=|-[rcef](?=.))(.*)")
@@ -25,12 +25,63 @@ _COME_WITH_PYTHON = {"pip", "setuptools"}
 _WRITTEN_BY_BUILDS = re.compile(r"^build(/|$)|(^|/)(\.git|__pycache__|[^/]*\.egg-info)(/|$)")
 
 
-def normalised(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()
+def resolve(resource: Venv, context: ResourceContext) -> dict[str, dict[str, str]]:
+    """Returns pip's choice now: `versions` from an index, and `sources` of packages given by URL."""
+    pins: dict[str, dict[str, str]] = {"versions": {}, "sources": {}}
+    if not resource.venv:
+        return pins
+    # Only a host must have the resource's own Python.
+    python = _find_python(resource, context) or sys.executable
+    resolver, _ = Cache(context.home, ".pip").folder(
+        _identity(python, context), lambda folder: context.run(python, "-m", "venv", folder, cwd=folder)
+    )
+    with tempfile.NamedTemporaryFile() as report:
+        options = ["--dry-run", "--ignore-installed", "--report", report.name]
+        context.run(*_pip_install(resolver), *options, *resource.venv, timeout_s=_RESOLVE_TIMEOUT_S)
+        packages = json.loads(Path(report.name).read_bytes())["install"]
+    for package in packages:
+        name = _normalised(package["metadata"]["name"])
+        if not package["is_direct"]:
+            pins["versions"][name] = package["metadata"]["version"]
+        elif source := _source(package["download_info"]):
+            pins["sources"][name] = source
+    return pins
+
+
+def provide(resource: Venv, pins: dict[str, Any], cache: Cache, context: ResourceContext) -> ReadyResource:
+    """Makes a virtual environment with the pinned packages. Without pins, the suite must fix them all."""
+    if not (python := _find_python(resource, context)):
+        raise BenchfleetError(f"this host has no {resource.python}; install it, or change `python`")
+    stated = Requirements(context.suite_dir).read(resource.venv)
+    versions = pins.get("versions", {})
+
+    def install(folder: Path) -> None:
+        context.run(python, "-m", "venv", folder, cwd=folder)
+        constraints = folder / "constraints.txt"
+        constraints.write_text("".join(f"{n}=={v}\n" for n, v in versions.items() if n not in stated.exact))
+        if resource.venv:
+            context.run(*_pip_install(folder), "--constraint", constraints, *resource.venv)
+        _check_sources(folder, pins.get("sources", {}), resource)
+
+    inputs = [
+        _identity(python, context),
+        [without_login(argument) for argument in resource.venv],
+        [cache.digest_of(path, _is_source) for path in sorted(stated.paths)],
+        context.campaign_id if "unresolved" in pins else pins,
+    ]
+    folder, reused = cache.folder(inputs, install, lambda folder: (folder / "bin/python").exists())
+    packages = {name: version for name, version, _ in _installed(folder)}
+    fixed = {*versions, *stated.exact, *_COME_WITH_PYTHON}
+    if loose := [f"{n}=={v}" for n, v, origin in _installed(folder) if n not in fixed and not origin]:
+        why = pins.get("unresolved", "the campaign's plan did not need them")
+        raise BenchfleetError(f"hosts could differ in these packages; add them: {' '.join(loose)} ({why})")
+    return ReadyResource(str(folder), f"{len(packages)} packages in {folder}", reused, packages=packages)
 
 
 @dataclass
 class Requirements:
+    """What pip's arguments, and the requirements files that they name, ask for."""
+
     cwd: Path
     paths: set[Path] = field(default_factory=set)
     """Requirements files, wheels and source folders."""
@@ -38,12 +89,13 @@ class Requirements:
     """Packages given with `==`."""
 
     def read(self, arguments: Iterable[str], beside: Path | None = None) -> Requirements:
+        """Adds these arguments of pip, and returns itself. `beside` is the folder of their file."""
         option = None
         for word in arguments:
             if joined := _OPTION.fullmatch(word):
                 option, word = joined[1].rstrip("="), joined[2]
             if exact := _EXACT.fullmatch(word.replace(" ", "")):
-                self.exact.add(normalised(exact[1]))
+                self.exact.add(_normalised(exact[1]))
             elif option in _LISTS:
                 self._read_file((beside or self.cwd) / word)
             elif location := re.sub(r"^.*file:(//)?|\[.*\]$", "", word):
@@ -59,57 +111,8 @@ class Requirements:
             self.read(re.sub(r"[ \t]*(===?)[ \t]*", r"\1", text).split(), path.parent)
 
 
-def resolve(resource: Venv, site: ResourceContext) -> dict[str, dict[str, str]]:
-    """`versions` from an index, and `sources`: the commit or checksum of each package given by URL."""
-    pins: dict[str, dict[str, str]] = {"versions": {}, "sources": {}}
-    if not resource.venv:
-        return pins
-    # Only a host must have the resource's own Python.
-    python = _find_python(resource, site) or sys.executable
-    resolver, _ = Cache(site.home, ".pip").folder(
-        _identity(python, site), lambda folder: _create(python, folder, site)
-    )
-    with tempfile.NamedTemporaryFile() as report:
-        options = ["--dry-run", "--ignore-installed", "--report", report.name]
-        run([*_pip_install(resolver), *options, *resource.venv], site, site.suite_dir, _RESOLVE_TIMEOUT_S)
-        packages = json.loads(Path(report.name).read_bytes())["install"]
-    for package in packages:
-        name = normalised(package["metadata"]["name"])
-        if not package["is_direct"]:
-            pins["versions"][name] = package["metadata"]["version"]
-        elif source := _source(package["download_info"]):
-            pins["sources"][name] = source
-    return pins
-
-
-def provide(resource: Venv, pins: dict[str, Any], cache: Cache, site: ResourceContext) -> ReadyResource:
-    """Without pins, the suite itself must have fixed every package."""
-    if not (python := _find_python(resource, site)):
-        raise BenchfleetError(f"this host has no {resource.python}; install it, or change `python`")
-    stated = Requirements(site.suite_dir).read(resource.venv)
-    versions = pins.get("versions", {})
-
-    def install(folder: Path) -> None:
-        _create(python, folder, site)
-        constraints = folder / "constraints.txt"
-        constraints.write_text("".join(f"{n}=={v}\n" for n, v in versions.items() if n not in stated.exact))
-        if resource.venv:
-            run([*_pip_install(folder), "--constraint", constraints, *resource.venv], site, site.suite_dir)
-        _check_sources(folder, pins.get("sources", {}), resource)
-
-    inputs = [
-        _identity(python, site),
-        [without_login(argument) for argument in resource.venv],
-        [cache.contents_of(path, _is_source) for path in sorted(stated.paths)],
-        site.campaign_id if "unresolved" in pins else pins,
-    ]
-    folder, reused = cache.folder(inputs, install, lambda folder: (folder / "bin/python").exists())
-    packages = {name: version for name, version, _ in _installed(folder)}
-    fixed = {*versions, *stated.exact, *_COME_WITH_PYTHON}
-    if loose := [f"{n}=={v}" for n, v, origin in _installed(folder) if n not in fixed and not origin]:
-        why = pins.get("unresolved", "the campaign's plan did not need them")
-        raise BenchfleetError(f"hosts could differ in these packages; add them: {' '.join(loose)} ({why})")
-    return ReadyResource(str(folder), f"{len(packages)} packages in {folder}", reused, packages=packages)
+def _normalised(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 def _check_sources(folder: Path, pinned: dict[str, str], resource: Venv) -> None:
@@ -126,7 +129,7 @@ def _check_sources(folder: Path, pinned: dict[str, str], resource: Venv) -> None
 
 
 def _source(origin: dict[str, Any]) -> str | None:
-    """None for local files, which are known by their contents."""
+    """Returns a package's commit or checksum, or None for local files, which are known by their contents."""
     if "vcs_info" in origin:
         return str(origin["vcs_info"]["commit_id"])
     checksum = origin.get("archive_info", {}).get("hash", "").partition("=")[2]
@@ -134,34 +137,28 @@ def _source(origin: dict[str, Any]) -> str | None:
 
 
 def _installed(folder: Path) -> list[tuple[str, str, dict[str, Any] | None]]:
-    """Each package's name and version, and its origin if that is not an index."""
+    """Returns each package's name and version, and its origin if that is not an index."""
     packages = []
     for record in sorted(folder.glob("lib/*/site-packages/*.dist-info")):
         name, _, version = record.stem.rpartition("-")
-        origin = record / "direct_url.json"
-        packages.append(
-            (normalised(name), version, json.loads(origin.read_bytes()) if origin.exists() else None)
-        )
+        origin = json.loads(file.read_bytes()) if (file := record / "direct_url.json").exists() else None
+        packages.append((_normalised(name), version, origin))
     return packages
+
+
+def _identity(python: str, context: ResourceContext) -> str:
+    return context.run(python, "-IS", "-c", "import sys; print(sys.base_prefix, sys.version)")
+
+
+def _pip_install(folder: Path) -> list[str | Path]:
+    # Without -I, pip would count what is on the worker's PYTHONPATH as installed.
+    return [folder / "bin/python", "-I", "-m", "pip", "install"]
 
 
 def _is_source(path: Path) -> bool:
     return not _WRITTEN_BY_BUILDS.search(str(path))
 
 
-def _find_python(resource: Venv, site: ResourceContext) -> str | None:
-    python = str(site.suite_dir / resource.python) if "/" in resource.python else resource.python
-    return shutil.which(python, path=site.env.get("PATH"))
-
-
-def _identity(python: str, site: ResourceContext) -> str:
-    return run([python, "-IS", "-c", "import sys; print(sys.base_prefix, sys.version)"], site, site.suite_dir)
-
-
-def _create(python: str, folder: Path, site: ResourceContext) -> None:
-    run([python, "-m", "venv", folder], site, folder)
-
-
-def _pip_install(folder: Path) -> list[str | Path]:
-    # Without -I, pip would count what is on the worker's PYTHONPATH as installed.
-    return [folder / "bin/python", "-I", "-m", "pip", "install"]
+def _find_python(resource: Venv, context: ResourceContext) -> str | None:
+    python = str(context.suite_dir / resource.python) if "/" in resource.python else resource.python
+    return shutil.which(python, path=context.env.get("PATH"))

@@ -22,7 +22,7 @@ def _exits_of(calls: tuple[str, ...]) -> str:
 
 
 # Only descendants of $1, this script, are counted. The kernel bounds each map.
-PROGRAM = f"""
+_PROGRAM = f"""
 tracepoint:sched:sched_process_fork /tid == $1 || @job[(int64)tid]/ {{ @job[(int64)args->child_pid] = 1; }}
 tracepoint:sched:sched_process_exit /@job[(int64)tid]/ {{ delete(@job[(int64)tid]); }}
 tracepoint:syscalls:sys_enter_openat /@job[(int64)tid]/ {{ @opens[str(args->filename)] = count(); }}
@@ -35,9 +35,10 @@ interval:ms:100 /!@attached/ {{ @attached = 1; printf("{_ATTACHED}\\n"); }}
 
 
 def main(output: str, *command: str) -> int:
+    """Runs the command under bpftrace, writes the counts to `output`, and returns the job's exit code."""
     try:
         tracer = subprocess.Popen(
-            ["bpftrace", "-f", "json", "-B", "line", "-e", PROGRAM, str(os.getpid())],
+            ["bpftrace", "-f", "json", "-B", "line", "-e", _PROGRAM, str(os.getpid())],
             stdout=subprocess.PIPE,
             text=True,
             errors="replace",
@@ -78,7 +79,7 @@ def _run_job(command: tuple[str, ...]) -> int:
 
 
 def _caller_of_sudo() -> dict[str, Any]:
-    """Only the tracer needs root."""
+    """Returns the options that start the job as the user who called sudo. Only the tracer needs root."""
     if os.geteuid() != 0 or "SUDO_UID" not in os.environ:
         return {}
     user = pwd.getpwuid(int(os.environ["SUDO_UID"]))

@@ -1,4 +1,4 @@
-"""Boils strace's output down as it streams. Run as a script: `SUMMARY.json [FOLDER…]`, the trace on stdin.
+"""Summarises strace's output as it streams. Run as a script: `SUMMARY.json [FOLDER…]`, the trace on stdin.
 
 It needs only the standard library, because it runs beside the job that is being measured.
 """
@@ -35,7 +35,7 @@ _SOCKET = re.compile(r"[A-Z][\w/-]*:\[|socket:\[")
 
 
 @dataclass
-class Traffic:
+class _Traffic:
     opens: int = 0
     reads: int = 0
     bytes_read: int = 0
@@ -46,6 +46,8 @@ class Traffic:
 
 
 class Summary:
+    """The counts of a trace, by system call, file and socket, in bounded memory."""
+
     def __init__(
         self, folders: Sequence[str] = (), max_targets: int = 10_000, max_signatures: int = 200_000
     ) -> None:
@@ -54,13 +56,14 @@ class Summary:
         self._max_targets, self._max_signatures = max_targets, max_signatures
         self._calls: Counter[str] = Counter()
         self._failed_calls: Counter[str] = Counter()
-        self._files: dict[str, Traffic] = {}
-        self._sockets: dict[str, Traffic] = {}
+        self._files: dict[str, _Traffic] = {}
+        self._sockets: dict[str, _Traffic] = {}
         self._signatures: Counter[tuple[str, str, int]] = Counter()
         self._reads_not_remembered = 0
         self._unfinished: dict[str, str] = {}
 
     def add(self, lines: Iterable[str]) -> None:
+        """Counts lines of strace's output, joining calls that another thread's line has split."""
         for line in lines:
             if not (parts := _LINE.match(line)):
                 continue
@@ -72,6 +75,7 @@ class Summary:
                 self._count(*call.groups())
 
     def report(self) -> dict[str, Any]:
+        """Returns the counts, and the hundred reads that were repeated most, for JSON."""
         repeated = heapq.nlargest(100, self._signatures.items(), key=lambda item: item[1])
         return {
             "calls": dict(self._calls),
@@ -101,7 +105,7 @@ class Summary:
         table = self._sockets if is_socket else self._files
         if name not in table and len(table) >= self._max_targets:
             name = OTHERS
-        traffic = table.get(name) or table.setdefault(name, Traffic())
+        traffic = table.get(name) or table.setdefault(name, _Traffic())
         if call in _OPENS:
             traffic.opens += 1
         elif call in _WRITES:
@@ -134,6 +138,7 @@ def _unescape(name: str) -> str:
 
 
 def main(output: str, *folders: str) -> None:
+    """Summarises the trace on standard input into `output`, counting only files in `folders`, if any."""
     # When a job is stopped, strace closes the pipe, and what was traced until then is still written.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from benchfleet.trial.launch import supervise as supervision
+from benchfleet.trial.launch import base as supervision
 from benchfleet.trial.launch.base import ProcessExit
 from tests.fakes.gpus import FakeClock
 
