@@ -86,7 +86,7 @@ def fill_resource(resource: Resource, values: Mapping[str, Any]) -> Resource:
 def pin_key(resource: Resource, case: Case) -> str:
     """Returns the key of a resource's pin, which is the same for every machine and case that asks alike."""
     keys = {name: pin_key(case.suite.resources[name], case) for name in _resources_named_by(resource, case)}
-    built_in = {name: name for name in BUILT_IN_PLACEHOLDERS}
+    built_in = {name: name for name in BUILT_IN_PLACEHOLDERS if name not in case.values}
     symbols = case.preview_values | built_in | keys
     asked = fill_resource(resource, symbols).model_dump_json(exclude={"needs", "fresh"})
     return digest(without_login(asked))
@@ -113,7 +113,7 @@ def pin_resources(campaign: Campaign, values: Mapping[str, Any], context: Resour
                 continue  # A cluster's registry and its logins are seldom this machine's.
             filled: Resource = resource
             try:
-                filled = _with_inputs(resource, case, {**case.values, **values}, pins, context)
+                filled = _with_inputs(resource, case, {**values, **case.values}, pins, context)
                 pins[key] = _resolve(filled, context)
             except Exception as error:  # Whatever it is, it must not stop the other jobs.
                 pins[key] = {"unresolved": redact(str(error), context.secrets, filled)}
