@@ -15,13 +15,13 @@ from benchfleet.backends.worker import WorkerBackend
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
 
-Addresses = Callable[[str], Address]
+_Addresses = Callable[[str], Address]
 """From the id of an Airflow Connection to the machine that it names."""
-Clusters = Callable[[str], Cluster]
+_Clusters = Callable[[str], Cluster]
 
 
 def backend_for(
-    settings: Settings, name: str, entry: Host, address_of: Addresses, cluster_of: Clusters
+    settings: Settings, name: str, entry: Host, address_of: _Addresses, cluster_of: _Clusters
 ) -> Backend:
     """Returns the backend for a fleet entry. The two functions look up Airflow's Connections."""
     if entry.slurm:
@@ -41,14 +41,14 @@ def _over_ssh(settings: Settings, name: str, entry: Host, address: Address) -> B
     return RemoteBackend(settings, name, entry, ssh_channel(Shell(name, address), entry.python or "python3"))
 
 
-def _member(settings: Settings, name: str, entry: Host, address_of: Addresses) -> Member:
+def _member(settings: Settings, name: str, entry: Host, address_of: _Addresses) -> Member:
     address = _address(entry, address_of)
     assert address is not None
     backend = _over_ssh(settings, name, entry, address)
     return Member(name, entry.address or address.host_name(), backend, entry)
 
 
-def _address(entry: Host, address_of: Addresses) -> Address | None:
+def _address(entry: Host, address_of: _Addresses) -> Address | None:
     if (ssh := entry.ssh) is None:
         return None
     named = address_of(ssh.connection) if ssh.connection else Address(str(ssh.target))

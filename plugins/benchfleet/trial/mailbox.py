@@ -41,7 +41,7 @@ class StepResult(NamedTuple):
     """How one of a trial's steps ended."""
 
     ends_trial: bool = False
-    """The trial has its measurement, so its other steps have nothing to do."""
+    """Whether the trial has its measurement, so that its other steps have nothing to do."""
     problems: Sequence[str] = ()
     """What could not be put back."""
     uncollected: Mapping[str, str] = {}
@@ -152,7 +152,7 @@ class StepMailbox:
             _write_whole(self.file(step, "asked"), spec)
 
     def _start_supervisor(self, confidential: str, program: Sequence[str], env: Mapping[str, str]) -> None:
-        # The supervisor inherits the lock, so that the mailbox counts as kept from this moment.
+        # The supervisor inherits the lock, so that the mailbox counts as supervised from this moment.
         with locked(self.folder / "keeper") as lock, (self.folder / "keeper.log").open("ab") as log:
             subprocess.run(
                 [*program, "keep", str(self.folder)],
@@ -191,11 +191,8 @@ class StepMailbox:
     def _delete_closed_mailboxes(self) -> None:
         for other in mailboxes_in(self.node_folder):
             is_old = time.time() - other.folder.stat().st_mtime > _DELETED_AFTER_S
-            if (
-                other.folder != self.folder
-                and not other._has_supervisor()
-                and (is_old or other.result("restore"))
-            ):
+            is_unused = other.folder != self.folder and not other._has_supervisor()
+            if is_unused and (is_old or other.result("restore")):
                 shutil.rmtree(other.folder, ignore_errors=True)
 
 

@@ -22,7 +22,7 @@ from benchfleet.schema.measurement import Action, Finding
 from benchfleet.schema.record import IdleReading
 from benchfleet.settings import Settings
 from benchfleet.suite.job import Job
-from benchfleet.trial.host.state import HostLock, Lease, Outbox, RestLog
+from benchfleet.trial.host.state import HostLock, Outbox, RestLog
 from benchfleet.trial.host.tuning import Tuner
 from benchfleet.trial.launch.docker import docker_client, remove_containers
 from benchfleet.trial.launch.process import end_families, trial_processes
@@ -158,9 +158,7 @@ class Node:
 
     def save_lease(self, trial: TrialSpec, preparation: Preparation) -> None:
         """Leases the machine to the trial, with its preparation so far."""
-        self.lock.write_lease(
-            Lease(trial_id=trial.id, lane=trial.lane, state=preparation.model_dump(mode="json"))
-        )
+        self.lock.write_lease(trial.id, trial.lane, preparation.model_dump(mode="json"))
 
     def put_back(self) -> list[str]:
         """Undoes what the lease's trial did, and returns what it could not. The caller holds the lock."""

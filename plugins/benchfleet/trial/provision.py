@@ -14,9 +14,7 @@ from benchfleet.schema.measurement import Action
 from benchfleet.suite.base import digest
 from benchfleet.suite.variables import BatchRule, BatchSearch
 from benchfleet.trial.cooldown import answering
-from benchfleet.trial.launch.base import run_to_end
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.node import Node, Preparation
 from benchfleet.trial.resources.provide import provide
 from benchfleet.trial.sensors.gpu import Gpu
@@ -141,6 +139,8 @@ def _search_batch_size(search: BatchSearch, launcher: Launcher) -> tuple[int, st
     if len(earlier) == 1 and None not in earlier:
         return earlier.pop(), "searched for earlier in the campaign"
 
+    log_file, timeout_s = launcher.trial_dir / "search.log", trial.case.settings.timeout_s
+
     def stop_reason() -> str | None:
         has_failed = any(status != "succeeded" for status in node.peers.waiting())
         return node.stop_reason or ("Another node's try failed." if has_failed else None)
@@ -148,9 +148,8 @@ def _search_batch_size(search: BatchSearch, launcher: Launcher) -> tuple[int, st
     def fits(batch_size: int) -> bool:
         launcher.preparation.batch_size = batch_size
         launcher.empty_trial_dir()
-        output = JobOutput(launcher.trial_dir / "search.log", launcher.secrets, echo=node.echo)
         runner = launcher.job_runner(search.arguments, is_measured=False)
-        status, reason = run_to_end(runner, output, trial.case.settings.timeout_s, node.clock, stop_reason)
+        status, reason = launcher.run_unmeasured(runner, log_file, timeout_s, stop_reason)
         node.rest.job_exited()
         # A node that runs out of memory makes the others fail in any way.
         fitted = "out_of_memory" not in node.peers.gather("has tried", status)

@@ -29,7 +29,7 @@ def serve(program: Sequence[str]) -> None:
     settings = Settings.from_env()
     try:
         requests = _Requests(replace(settings, home=claim_home(settings.home)), program)
-        _answer(getattr(requests, request.pop("verb"))(**request))
+        _answer(getattr(requests, request.pop("verb"))(**request) or {})
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = f"Free some space in {settings.home}" if is_full else f"Check {settings.home}"
@@ -62,12 +62,11 @@ class _Requests:
         if copies and not mailbox.is_open():
             return {"manifests": {name: _manifest_of(self._folder / name) for name in copies}}
         mailbox.start(step, spec, confidential, self._program, os.environ)
-        return {}
+        return None
 
-    def put(self, copy: str, manifest: dict[str, str]) -> Any:
+    def put(self, copy: str, manifest: dict[str, str]) -> None:
         with self._between_steps():
             _update_copy(self._folder / copy, manifest, sys.stdin.buffer)
-        return {}
 
     def follow(self, trial_id: str, step: Step, offset: int) -> Any:
         _answer({"log": "", "offset": offset})  # Tells a connection that worked from one that never did.
@@ -80,11 +79,10 @@ class _Requests:
         )
         return {"result": result and result._asdict()}
 
-    def cancel(self, trial_id: str, reason: str) -> Any:
+    def cancel(self, trial_id: str, reason: str) -> None:
         self._mailbox(trial_id).cancel(reason)
-        return {}
 
-    def fetch(self, trial_id: str) -> Any:
+    def fetch(self, trial_id: str) -> None:
         import tarfile
 
         with self._between_steps():
@@ -93,11 +91,9 @@ class _Requests:
                 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
                     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
                         archive.add(path.resolve(), str(path.relative_to(folder)))
-        return {}
 
-    def discard(self, trial_id: str) -> Any:
+    def discard(self, trial_id: str) -> None:
         shutil.rmtree(self._mailbox(trial_id).trial_folder, ignore_errors=True)
-        return {}
 
     def diagnose(self, entry: dict[str, Any]) -> Any:
         from benchfleet.suite.fleet import Host
@@ -128,11 +124,7 @@ def _manifest_of(copy: Path) -> dict[str, str]:
     """Returns the manifest that was sent, without files that have gone since, so that they are sent again."""
     with suppress(FileNotFoundError, ValueError):
         sent = json.loads(_manifest_file(copy).read_bytes())
-        return {
-            name: state
-            for name, state in sent.items()
-            if (copy / name).is_symlink() or (copy / name).exists()
-        }
+        return {name: state for name, state in sent.items() if os.path.lexists(copy / name)}
     return {}
 
 

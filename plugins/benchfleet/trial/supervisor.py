@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from benchfleet.settings import Settings
 from benchfleet.trial import steps
@@ -57,13 +58,10 @@ class TrialSupervisor:
 
     def _wait_for_step(self, spec: TrialSpec) -> Step | None:
         """Returns the next step that is asked for, or None when the trial is over or has been given up."""
-        idle_since_s = time.monotonic()
+        idle_since_s, patience_s = time.monotonic(), spec.entry.restore_after_s
         if not self._node().is_leased_to(spec.id):
             return None
-        while (
-            not self._stop_reason()
-            and (idle_s := time.monotonic() - idle_since_s) < spec.entry.restore_after_s
-        ):
+        while not self._stop_reason() and (idle_s := time.monotonic() - idle_since_s) < patience_s:
             if step := self._mailbox.next_step():
                 return step
             time.sleep(poll_interval_s(idle_s / 10))
@@ -80,16 +78,10 @@ class TrialSupervisor:
             self._repair(step, spec)
 
     def _repair(self, step: Step, spec: TrialSpec) -> None:
-        reason = self._stop_reason()
-        self._fork(
-            step,
-            lambda node: self._mailbox.put_result(step, steps.repair(node, spec, reason)),
-            may_stop=False,
-        )
+        reason, put_result = self._stop_reason(), partial(self._mailbox.put_result, step)
+        self._fork(step, lambda node: put_result(steps.repair(node, spec, reason)), may_stop=False)
         if self._mailbox.result(step) is None:
-            self._mailbox.put_result(
-                step, StepResult(ends_trial=True, problems=["The host was not put back: see the log."])
-            )
+            put_result(StepResult(ends_trial=True, problems=["The host was not put back: see the log."]))
 
     def _fork(self, step: Step, work: Callable[[Node], object], may_stop: bool = True) -> None:
         """Runs `work` in a child process, and returns when that has ended in any way."""

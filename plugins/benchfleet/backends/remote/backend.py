@@ -35,7 +35,7 @@ _LOAD = (
 )
 _WAITING_VERBS = ("follow", "put", "fetch", "restore")
 """These wait for a job, which can take any time."""
-Payload = Callable[[IO[bytes]], object]
+_Payload = Callable[[IO[bytes]], object]
 
 
 @dataclass
@@ -194,7 +194,7 @@ class RemoteBackend(Backend):
                 "put", lambda tar: folders.write_tar(folder, changed, tar), copy=copy, manifest=manifest
             )
 
-    def _ask(self, verb: str, payload: Payload | None = None, /, **arguments: Any) -> Any:
+    def _ask(self, verb: str, payload: _Payload | None = None, /, **arguments: Any) -> Any:
         with self._serving({"verb": verb, **arguments}, payload) as (_, answer):
             return answer
 
@@ -202,7 +202,7 @@ class RemoteBackend(Backend):
     def _serving(
         self,
         request: dict[str, Any],
-        payload: Payload | None = None,
+        payload: _Payload | None = None,
         stop: Callable[[], bool] = lambda: False,
     ) -> Iterator[tuple[_Call, Any]]:
         """Yields a request's call and first answer. A host that lacks this host side gets it first."""

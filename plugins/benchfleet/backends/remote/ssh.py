@@ -19,7 +19,7 @@ from benchfleet.backends.remote.bootstrap import UNREACHABLE
 from benchfleet.suite.base import digest
 from benchfleet.trial.launch.output import last_line
 
-Explain = Callable[[int, str], HostUnavailable]
+_Explain = Callable[[int, str], HostUnavailable]
 """From a command's exit status and standard error to the error to raise."""
 # For each of these, ssh takes the first value that it is given: a fleet entry's, then ours, then its files'.
 _OPTIONS = {
@@ -95,7 +95,7 @@ class Shell:
         return done
 
     @contextmanager
-    def pipe(self, program: str, explain: Explain, arguments: Sequence[str]) -> Iterator[Pipe]:
+    def pipe(self, program: str, explain: _Explain, arguments: Sequence[str]) -> Iterator[Pipe]:
         """Starts a program, given as the shell's text, with these arguments, and yields its streams."""
         command = f"{program} {shlex.join(arguments)}"
         with tempfile.TemporaryFile() as stderr, self._started(command, stderr) as process:

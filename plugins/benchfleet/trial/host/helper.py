@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path("/")
-MOUNTS = Path("mnt/benchfleet")
+_MOUNTS = Path("mnt/benchfleet")
 CPUS = Path("sys/devices/system/cpu")
 _UUID = r"GPU-[0-9a-f-]{36}"
 
@@ -83,7 +83,7 @@ def _gpu_unlock_clocks(uuid: str) -> None:
 
 def mount_point(device: str) -> Path:
     """Returns the folder where the verb `mount` puts a device."""
-    return ROOT / MOUNTS / device.removeprefix("/dev/").replace("/", "_")
+    return ROOT / _MOUNTS / device.removeprefix("/dev/").replace("/", "_")
 
 
 def _mount(device: str) -> None:

@@ -19,7 +19,7 @@ from benchfleet.schema.raw_format import MEASUREMENT_FILE, DamagedFile, NewerFor
 from benchfleet.schema.record import IdleReading
 
 log = logging.getLogger(__name__)
-ABANDONED_AFTER_S = 180
+_ABANDONED_AFTER_S = 180
 _POLL_S = 0.2
 _SAME_BOOT_WITHIN_S = 3600
 _IF_INTERRUPTED_FILE = ".if-interrupted.json"
@@ -75,9 +75,9 @@ class HostLock:
         except FileNotFoundError:
             return None
 
-    def write_lease(self, lease: Lease) -> None:
-        """Saves the lease, stamped with the present time."""
-        lease.touched_s = self._clock.monotonic_s()
+    def write_lease(self, trial_id: str, lane: str | None, state: dict[str, Any]) -> None:
+        """Saves a lease for this trial, stamped with the present time."""
+        lease = Lease(trial_id=trial_id, lane=lane, touched_s=self._clock.monotonic_s(), state=state)
         write_atomically(self._path, lease.model_dump_json().encode())
 
     def end_lease(self) -> None:
@@ -92,7 +92,7 @@ class HostLock:
         lease = self.lease()
         if lease is None or lease.trial_id == trial_id or lease.lane in (None, lane):
             return True
-        if not 0 <= self._clock.monotonic_s() - lease.touched_s < ABANDONED_AFTER_S:
+        if not 0 <= self._clock.monotonic_s() - lease.touched_s < _ABANDONED_AFTER_S:
             return True
         self._lock.release()
         return False
@@ -136,9 +136,7 @@ class RestLog:
         self._update(idle=self.baselines() | idle)
 
     def _read(self) -> _RestState:
-        return (
-            _RestState.model_validate_json(self._path.read_bytes()) if self._path.exists() else _RestState()
-        )
+        return _RestState.model_validate_json(self._path.read_bytes() if self._path.exists() else b"{}")
 
     def _update(self, **fields: object) -> None:
         write_atomically(self._path, self._read().model_copy(update=fields).model_dump_json().encode())

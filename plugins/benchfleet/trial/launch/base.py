@@ -17,6 +17,7 @@ TRIAL_ID_VARIABLE = "BENCHFLEET_TRIAL_ID"
 """In the environment of everything that a trial starts, which is how its leftovers are found."""
 STOP_GRACE_S = 2.0
 """The time between SIGTERM and SIGKILL."""
+# Airflow's own credentials and marks are none of a job's business.
 _WITHHELD = (
     "AIRFLOW__",
     "AIRFLOW_CONN_",
@@ -28,6 +29,7 @@ _WITHHELD = (
 )
 Sink = Callable[[Stream, bytes], None]
 EarlyStop = tuple[Status, str]
+"""The status and the reason of a job that was stopped before its end."""
 _POLL_S = 0.25
 _SHORTEST_PAUSE_S = 0.5
 
@@ -93,7 +95,7 @@ class Runner(Protocol):
 class JobExit:
     """A job's exit, with what was noticed while it was followed."""
 
-    exit: ProcessExit
+    process: ProcessExit
     interruption: EarlyStop | None
     paused_s: float = 0
     """For how long its follower didn't run, as after Ctrl-Z or while the machine slept."""
@@ -104,12 +106,12 @@ class JobExit:
         """Returns the trial's status, and the reason for any but `succeeded`."""
         if self.interruption:
             return self.interruption
-        code = self.exit.code
-        if code == 0 and not self.exit.killed_for_memory:
+        code = self.process.code
+        if code == 0 and not self.process.killed_for_memory:
             return "succeeded", None
         how = f"Exited with {code}." if code >= 0 else f"Killed by signal {-code}."
         quoted = f" Its last line: {line}" if (line := output.last_line()) else ""
-        if self.exit.killed_for_memory or output.shows_out_of_memory():
+        if self.process.killed_for_memory or output.shows_out_of_memory():
             return "out_of_memory", f"Ran out of memory. {how}{quoted}"
         return "failed", how + quoted
 
@@ -159,24 +161,3 @@ def follow_job(
             return JobExit(process_exit, reason, pauses.total_s)  # Waiting for the job to stop is no pause.
     # Whatever stops a task can reach its job first.
     return pauses.job_exit(process_exit, interruption() if process_exit.code else None)
-
-
-def run_to_end(
-    runner: Runner,
-    output: JobOutput,
-    timeout_s: float | None,
-    clock: Clock,
-    stop_reason: Callable[[], str | None],
-) -> tuple[Status, str | None]:
-    """Runs a command that isn't measured, and returns its status and reason."""
-
-    def interruption() -> EarlyStop | None:
-        return ("cancelled", reason) if (reason := stop_reason()) else None
-
-    try:
-        runner.start(output.add)
-        job_exit = follow_job(runner, timeout_s, clock, interruption)
-    finally:
-        runner.close()
-        output.close()
-    return job_exit.status(output)

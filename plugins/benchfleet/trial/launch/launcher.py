@@ -5,19 +5,21 @@ from __future__ import annotations
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from benchfleet.errors import BadInput, TrialNotRun
+from benchfleet.schema.measurement import Status
 from benchfleet.suite.job import VISIBILITY_VARIABLES, Container, Wrapper
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.trial.launch.apptainer import in_apptainer, variable_in
-from benchfleet.trial.launch.base import Launch, Runner, inheritable_env
+from benchfleet.trial.launch.base import EarlyStop, Launch, Runner, follow_job, inheritable_env
 from benchfleet.trial.launch.docker import ContainerRunner, docker_client, image_env, required_login
+from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.process import ProcessRunner
 from benchfleet.trial.launch.wrappers import bpftrace_launcher, strace_summary
 from benchfleet.trial.node import Node, Preparation
@@ -120,6 +122,19 @@ class Launcher:
         if self.job.container:
             return self._container_runner(command, self.job.container)
         return self._process_runner(*self._wrap(command)) if is_measured else self._process_runner(command)
+
+    def run_unmeasured(
+        self, runner: Runner, log_file: Path, timeout_s: float | None, stop_reason: Callable[[], str | None]
+    ) -> tuple[Status, str | None]:
+        """Runs a hook or a try of a batch size to its end, and returns its status and reason."""
+
+        def interruption() -> EarlyStop | None:
+            return ("cancelled", reason) if (reason := stop_reason()) else None
+
+        with closing(JobOutput(log_file, self.secrets, echo=self.node.echo)) as output, closing(runner):
+            runner.start(output.add)
+            job_exit = follow_job(runner, timeout_s, self.node.clock, interruption)
+        return job_exit.status(output)
 
     def _docker(self, base_url: str | None, connection_id: str | None) -> Any:
         return docker_client(base_url, connection_id, self.trial.confidential.registries.get)

@@ -130,15 +130,16 @@ def build_record(
 ) -> Record:
     """Returns the host's record of a run: what `derive` needs besides the samples and the events."""
     sampler, before, after = run.sampler, run.sampler.start_activity, run.sampler.end_activity
-    described.started_at, described.exit_code = run.started_at, run.job_exit.exit.code
+    process = run.job_exit.process
+    described.started_at, described.exit_code = run.started_at, process.code
     described.findings += _faults_of_recording(run)
     return Record(
         described=described,
-        started_s=run.job_exit.exit.started_s,
-        duration_s=run.duration_s,
+        started_s=process.started_s,
+        duration_s=process.ended_s - process.started_s,
         paused_s=run.job_exit.paused_s,
         exit_late_s=run.job_exit.exit_late_s,
-        job_was_stopped=run.job_exit.exit.was_stopped,
+        job_was_stopped=process.was_stopped,
         heard=run.listener.heard,
         gpus=[
             watch.record(preparation.idle.get(watch.gpu.info.uuid), baselines.get(watch.gpu.info.uuid))
@@ -147,7 +148,7 @@ def build_record(
         power_interval_s=sampler.rates.power_interval_s,
         sampler_failed=sampler.error is not None,
         rapl_problems={domain: problem for domain in DOMAINS if (problem := sampler.rapl.problem(domain))},
-        job_cpu_s=run.job_exit.exit.cpu_s,
+        job_cpu_s=process.cpu_s,
         host_cpu_busy_s=_growth(before.cpu_busy_s, after.cpu_busy_s),
         host_cpu_total_s=_growth(before.cpu_total_s, after.cpu_total_s),
         rest_s=preparation.rest_s,
@@ -165,12 +166,12 @@ def save_and_derive(record: Record, folder: Path, live_report: JobReport) -> Mea
     record.events_sha256 = sha256_of(folder / EVENTS_FILE)
     record.probe_sha256 = sha256_of(folder / PROBE_FILE) if (folder / PROBE_FILE).exists() else None
     write_atomically(folder / RECORD_FILE, encode(record))
-    progress = live_report
+    report = live_report
     if not record.heard.events_are_cut:
         with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
-            progress = replay_events(lines, record.described.target_accuracy)
-    progress.ranks = read_ranks(folder / PROBE_FILE, record)
-    return derive(record, SpooledRows(folder, record.started_s), progress)
+            report = replay_events(lines, record.described.target_accuracy)
+    report.ranks = read_ranks(folder / PROBE_FILE, record)
+    return derive(record, SpooledRows(folder, record.started_s), report)
 
 
 def unmet_tuning(
@@ -225,9 +226,8 @@ def _keep_files(launcher: Launcher, folder: Path) -> list[str]:
     """Copies the wrapper's files and those in the job's `keep`. Returns what was left out, and why."""
     left_bytes = launcher.job.keep_limit_mb * 1e6
     problems: list[str] = []
-    for path in dict.fromkeys(
-        [*filter(Path.is_file, launcher.wrapper_files), *_files_to_keep(launcher, problems)]
-    ):
+    paths = [*filter(Path.is_file, launcher.wrapper_files), *_files_to_keep(launcher, problems)]
+    for path in dict.fromkeys(paths):
         inside = next(filter(path.is_relative_to, (launcher.trial_dir, launcher.workdir)), None)
         name = path.relative_to(inside) if inside and ".." not in path.parts else Path(path.name)
         try:

@@ -18,7 +18,7 @@ from benchfleet.suite.placeholders import fill
 from benchfleet.trial.cooldown import idle_without_waiting
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.job_report import JobReport
-from benchfleet.trial.launch.base import EarlyStop, JobExit, Runner, follow_job, run_to_end
+from benchfleet.trial.launch.base import EarlyStop, JobExit, Runner, follow_job
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.launch.output import JobOutput
 from benchfleet.trial.launch.process import has_trial_id
@@ -41,23 +41,16 @@ class ObservedRun:
     output: JobOutput
     job_memory: Sequence[MemoryReading] = ()
 
-    @property
-    def duration_s(self) -> float:
-        """The time from the job's start to its exit."""
-        return self.job_exit.exit.ended_s - self.job_exit.exit.started_s
-
 
 def run_hooks(launcher: Launcher, when: str, folder: Path, findings: list[Finding]) -> None:
     """Runs the job's `before` or `after` commands, and raises an error at the first that fails."""
-    node = launcher.node
 
     def stop_reason() -> str | None:
-        return node.stop_reason if when == "before" else None  # A cancelled trial still cleans up.
+        return launcher.node.stop_reason if when == "before" else None  # A cancelled trial still cleans up.
 
     for command in getattr(launcher.job, when):
-        output = JobOutput(folder / HOOKS_FILE, launcher.secrets, echo=node.echo)
         runner = launcher.hook_runner(command)
-        status, reason = run_to_end(runner, output, _HOOK_TIMEOUT_S, node.clock, stop_reason)
+        status, reason = launcher.run_unmeasured(runner, folder / HOOKS_FILE, _HOOK_TIMEOUT_S, stop_reason)
         if (ended := runner.wait(0)) and ended.leftovers:
             names = ", ".join(sorted(set(ended.leftovers))[:10])
             evidence = f"The `{when}` command {command[0]} left {names} running, which was ended with it."
@@ -72,23 +65,21 @@ def run_job(launcher: Launcher, folder: Path) -> ObservedRun:
     node, job, settings = launcher.node, launcher.job, launcher.trial.case.settings
     clock, rates, gpus, limit = node.clock, settings.sampling, launcher.selection.gpus, launcher.trial.limit
     if gpus and not launcher.preparation.has_action("cooldown"):
-        launcher.preparation.idle = idle_without_waiting(
-            gpus, launcher.trial.suite.cooldown, node.rest, clock
-        )
+        rules = launcher.trial.suite.cooldown
+        launcher.preparation.idle = idle_without_waiting(gpus, rules, node.rest, clock)
     with ExitStack() as cleanup:
         runner = launcher.job_runner()
         cleanup.callback(runner.close)
-        sampler = Sampler(
-            gpus, node.settings.host_root, folder, rates, clock, partial(_owner_of, runner, launcher)
-        )
+        owner_of = partial(_owner_of, runner, launcher)
+        sampler = Sampler(gpus, node.settings.host_root, folder, rates, clock, owner_of)
         cleanup.callback(sampler.stop)
         memory = JobMemory(lambda pid: has_trial_id(pid, launcher.trial.id) or runner.owns(pid))
         cleanup.callback(memory.stop)
-        progress = JobReport(settings.target_accuracy, on_edge=sampler.edge)
+        report = JobReport(settings.target_accuracy, on_edge=sampler.edge)
         masks = (launcher.env_values.mask_text, launcher.secrets.mask_text)
         limit_bytes = job.output_limit_mb * 1e6
         parser = make_parser(job.parser, launcher.trial.suite.metrics)
-        listener = OutputListener(parser, progress, folder, clock, *masks, limit_bytes)
+        listener = OutputListener(parser, report, folder, clock, *masks, limit_bytes)
         hear = (lambda _: None) if job.parser.file else listener.hear
         output = JobOutput(folder / OUTPUT_FILE, launcher.secrets, int(limit_bytes), hear, node.echo)
 
@@ -119,13 +110,13 @@ def run_job(launcher: Launcher, folder: Path) -> ObservedRun:
             node.rest.job_exited()
             raise
         sampler.job_ended()
-        node.rest.job_exited(job_exit.exit.ended_s)
+        node.rest.job_exited(job_exit.process.ended_s)
         runner.close()
         # Only a closed runner knows of the job's leftovers and their CPU time.
-        job_exit = replace(job_exit, exit=replace(runner.wait(0) or job_exit.exit, **span_s))
+        job_exit = replace(job_exit, process=replace(runner.wait(0) or job_exit.process, **span_s))
         # Long enough for the counter's next tick, and for a power reading that is not stale.
         clock.sleep(SETTLE_S + min(rates.power_interval_s, 1) if gpus else 0)
-        _sleep_unless_stopped(launcher, job_exit.exit.ended_s + rates.margin_after_s - clock.monotonic_s())
+        _sleep_unless_stopped(launcher, job_exit.process.ended_s + rates.margin_after_s - clock.monotonic_s())
     output.close()
     if job.parser.file:
         try:
@@ -134,9 +125,8 @@ def run_job(launcher: Launcher, folder: Path) -> ObservedRun:
             listener.note_unreadable(f"{error.filename}: {error.strerror}")
     sampler.close()
     listener.close()
-    return ObservedRun(
-        started_at, job_exit, sampler, listener, output, memory.readings(job_exit.exit.started_s)
-    )
+    job_memory = memory.readings(job_exit.process.started_s)
+    return ObservedRun(started_at, job_exit, sampler, listener, output, job_memory)
 
 
 def gpu_loss(sampler: Sampler) -> str | None:
@@ -150,7 +140,7 @@ def _span_of_all_nodes(launcher: Launcher, job_exit: JobExit, met_s: float) -> d
 
     The nodes tell each other only times since they met, so their clocks needn't agree.
     """
-    peers, clock, own_exit = launcher.node.peers, launcher.node.clock, job_exit.exit
+    peers, clock, own_exit = launcher.node.peers, launcher.node.clock, job_exit.process
     if job_exit.interruption or own_exit.code:
         peers.fail(job_exit.interruption[0] if job_exit.interruption else "failed")
     spans_s = peers.gather("has exited", [own_exit.started_s - met_s, own_exit.ended_s - met_s])

@@ -105,13 +105,11 @@ def pull(image: str, fixed: str, connection_id: str | None, context: ResourceCon
                 raise BenchfleetError(
                     f"this host lacks {image} with the id {fixed}; load it, or push it to a registry"
                 )
-            puller = context.engine(connection_id)
-            for progress in puller.pull(fixed, stream=True, decode=True):
+            for progress in context.engine(connection_id).pull(fixed, stream=True, decode=True):
                 if "error" in progress:
                     raise BenchfleetError(f"Docker could not pull {fixed}: {progress['error']}")
-        return ReadyResource(
-            client.inspect_image(fixed)["Id"], f"{image} as {fixed}", reused, image_digest=digest
-        )
+        image_id = client.inspect_image(fixed)["Id"]
+    return ReadyResource(image_id, f"{image} as {fixed}", reused, image_digest=digest)
 
 
 def _is_in_no_registry(local: Any, repository: str, client: Any, has_login: bool) -> bool:

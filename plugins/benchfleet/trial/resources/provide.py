@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,15 +27,7 @@ from benchfleet.suite.placeholders import (
     names_in,
     sole_name,
 )
-from benchfleet.suite.suite import (
-    BuildSteps,
-    Download,
-    Image,
-    ImageBuild,
-    Repository,
-    Resource,
-    Venv,
-)
+from benchfleet.suite.suite import BuildSteps, Download, Image, ImageBuild, Repository, Resource, Venv
 from benchfleet.trial.resources import files, image, repository, sif, venv
 from benchfleet.trial.resources.base import Cache, ProvidedResources, ReadyResource, ResourceContext
 from benchfleet.trial.secrets import redact, without_login
@@ -85,7 +77,7 @@ def fill_resource(resource: Resource, values: Mapping[str, Any]) -> Resource:
 
 def pin_key(resource: Resource, case: Case) -> str:
     """Returns the key of a resource's pin, which is the same for every machine and case that asks alike."""
-    keys = {name: pin_key(case.suite.resources[name], case) for name in _resources_named_by(resource, case)}
+    keys = {name: pin_key(case.suite.resources[name], case) for name in _inputs_of(resource, case)}
     built_in = {name: name for name in BUILT_IN_PLACEHOLDERS if name not in case.values}
     symbols = case.preview_values | built_in | keys
     asked = fill_resource(resource, symbols).model_dump_json(exclude={"needs", "fresh"})
@@ -126,9 +118,7 @@ def replace_pins(pins: Mapping[str, Any], case: Case, by_name: Mapping[str, Any]
     resources = resources_of(case)
 
     def depends(resource: Resource) -> bool:
-        return any(
-            name in by_name or depends(resources[name]) for name in _resources_named_by(resource, case)
-        )
+        return any(name in by_name or depends(resources[name]) for name in _inputs_of(resource, case))
 
     stale = {pin_key(resource, case) for resource in resources.values() if depends(resource)}
     kept = {key: pinned for key, pinned in pins.items() if key not in stale}
@@ -145,14 +135,13 @@ def provide(
             resource = fill_resource(declared, {**values, **provided.values})
         with _naming_errors(name, resource, context):
             log.info("Providing %s", name)
-            salt = [
-                *(provided.values[need] for need in resource.needs),
-                *[context.campaign_id] * resource.fresh,
-            ]
+            salt = [provided.values[need] for need in resource.needs]
+            if resource.fresh:
+                salt.append(context.campaign_id)
             if context.entry.kubernetes and isinstance(resource, Image):
                 ready = ReadyResource(resource.image, f"{resource.image} is the pod's own", reused=True)
             else:
-                inputs = [provided.values[need] for need in _resources_named_by(declared, case)]
+                inputs = [provided.values[need] for need in _inputs_of(declared, case)]
                 pinned = _pin_for(pin_key(declared, case), resource, pins, context, inputs)
                 ready = _make(resource, pinned, Cache(context.home, name, salt or None), context)
         if name in case.suite.resources:
@@ -168,7 +157,7 @@ def provide(
     return provided
 
 
-def _resources_named_by(resource: Resource, case: Case) -> list[str]:
+def _inputs_of(resource: Resource, case: Case) -> list[str]:
     """Returns the resources in a resource's placeholders, also by way of derived values."""
     names = list(names_in(resource.model_dump()))
     for name in names:
@@ -186,11 +175,7 @@ def _naming_errors(name: str, resource: Resource, context: ResourceContext) -> I
 
 
 def _pin_for(
-    key: str,
-    resource: Resource,
-    pins: Mapping[str, Any],
-    context: ResourceContext,
-    inputs: Sequence[str] = (),
+    key: str, resource: Resource, pins: Mapping[str, Any], context: ResourceContext, inputs: list[str]
 ) -> dict[str, Any]:
     """Returns the campaign's pin, or else the first that this host resolved in it from the same `inputs`."""
     if key in pins or not _can_move(resource):
@@ -236,7 +221,7 @@ def _with_inputs(
     resource: Resource, case: Case, values: dict[str, Any], pins: Mapping[str, Any], context: ResourceContext
 ) -> Resource:
     """Returns the resource filled in, after fetching what its requirements or Dockerfile may lie in."""
-    for name in _resources_named_by(resource, case):
+    for name in _inputs_of(resource, case):
         declared = case.suite.resources[name]
         if isinstance(declared, (Image, ImageBuild)):
             values[name] = _ANY_IMAGE_ID

@@ -60,10 +60,8 @@ def pull(resource: SifImage, fixed: str, cache: Cache, context: ResourceContext)
         )
 
     folder, reused = cache.folder(fixed, make, lambda folder: (folder / "image.sif").exists())
-    digest = fixed.partition("@")[2]
-    return ReadyResource(
-        str(folder / "image.sif"), f"{resource.image} as {fixed}", reused, image_digest=digest
-    )
+    file, digest = folder / "image.sif", fixed.partition("@")[2]
+    return ReadyResource(str(file), f"{resource.image} as {fixed}", reused, image_digest=digest)
 
 
 def find(resource: SifImage, cache: Cache, context: ResourceContext) -> ReadyResource:
