@@ -19,10 +19,9 @@ from benchfleet.suite.job import Sampling
 from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.launch.base import JobExit, ProcessExit
 from benchfleet.trial.launch.output import JobOutput
+from benchfleet.trial.listener import OutputListener
+from benchfleet.trial.measure import ObservedRun, build_record, save_and_derive
 from benchfleet.trial.node import Preparation
-from benchfleet.trial.observe.listener import OutputListener
-from benchfleet.trial.observe.measurement import build_record, save_and_derive
-from benchfleet.trial.observe.run import ObservedRun
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuInfo, Health

@@ -9,8 +9,8 @@ from benchfleet.schema.measurement import Action
 from benchfleet.schema.record import GpuRecord
 from benchfleet.suite.job import Tuning
 from benchfleet.trial import steps
+from benchfleet.trial.measure import note_locked_clocks, unmet_tuning
 from benchfleet.trial.node import Preparation
-from benchfleet.trial.observe.measurement import note_locked_clocks, unmet_tuning
 from benchfleet.trial.sensors.gpu import GpuSystem
 from tests.quality.verdicts import codes
 

@@ -11,7 +11,7 @@ from pytest import approx
 from benchfleet.clock import Clock
 from benchfleet.schema.event import Event
 from benchfleet.trial.figures.job_report import JobReport
-from benchfleet.trial.observe.listener import OutputListener
+from benchfleet.trial.listener import OutputListener
 from benchfleet.trial.parsers.jsonl import JsonLines
 from tests.quality.verdicts import codes
 from tests.trial.replay import frames, replay

@@ -23,8 +23,8 @@ from benchfleet.trial.host import diagnosis, tuning
 from benchfleet.trial.host.diagnosis import Check, host_record
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.mailbox import Step, StepMailbox, StepResult, mailboxes_in
+from benchfleet.trial.measure import describe_trial, measure_job
 from benchfleet.trial.node import Node, Preparation
-from benchfleet.trial.observe.measurement import describe_trial, measure_job
 from benchfleet.trial.peers import ENDED, Peers
 from benchfleet.trial.provision import check_may_start, make_ready, provision_host
 from benchfleet.trial.spec import TrialSpec, master_port

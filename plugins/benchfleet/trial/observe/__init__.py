@@ -1,1 +1,0 @@
-"""Running a job, and writing down what it and the sensors say."""
