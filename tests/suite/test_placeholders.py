@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from benchfleet.errors import BadInput
 from benchfleet.suite.placeholders import BUILT_IN_PLACEHOLDERS, escape, fill, names_in
+from benchfleet.trial.resources.provide import pin_key
 from tests.suite.planning import commands, plan
 
 texts = st.lists(st.sampled_from([*"{{}}$a_1 ;'\"\n*", "{x}", "{trial_dir}", "$(id)"]), max_size=12).map(
@@ -85,3 +86,10 @@ def test_braces_in_a_secret_are_refused_without_quoting_it():
     with pytest.raises(BadInput, match=r"env\.TOKEN") as raised:
         plan({"env": {"TOKEN": "a{hunter2}"}})
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", BUILT_IN_PLACEHOLDERS)
+def test_each_own_value_of_a_built_ins_name_has_a_pin_of_its_own(name):
+    job = {"matrix": {name: [1, 2]}, "needs": ["box"]}
+    cases = plan(job, resources={"box": {"image": f"model:{{{name}}}"}}).cases
+    assert len({pin_key(case.suite.resources["box"], case) for case in cases}) == 2

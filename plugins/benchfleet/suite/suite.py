@@ -40,8 +40,6 @@ from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper, looks_s
 from benchfleet.suite.variables import DeclaredVariable, Variable
 
 FORM_FIELDS = ("jobs", "hosts", "repetitions", "note", "seed", "resume")
-HOST_PLACEHOLDERS = ("trial_dir", "suite_dir", "workloads", "python", "repetition", "gpu_count")
-NODE_PLACEHOLDERS = ("node_rank", "node_count", "master_addr", "master_port")
 BUILT_IN_WRAPPERS = ("none", "strace", "bpftrace")
 _CRON_PRESETS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
 _RESOURCE_KEYS = ("image", "build", "venv", "repository", "url", "steps", "disk")
