@@ -6,6 +6,7 @@ import json
 import re
 
 from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchfleet.results.analysis import analyse
 from benchfleet.store.raw import Store
@@ -36,6 +37,12 @@ class Site:
 
     def table(self, path, name, **query):
         return list(csv.DictReader(io.StringIO(self.html(path, csv=name, **query).removeprefix("\ufeff"))))
+
+    def gauge(self, name, label):
+        """Its samples, by their values of one label."""
+        families = text_string_to_metric_families(self.html("metrics"))
+        samples = (one for family in families for one in family.samples if one.name == f"benchfleet_{name}")
+        return {sample.labels[label]: sample.value for sample in samples}
 
     def figures(self, path, **query):
         return figures_in(self.html(path, **query))

@@ -105,3 +105,20 @@ def test_the_simulated_nights_show_a_slowdown_and_a_sick_host_and_say_what_they_
         ("worse", "2 cases of sample on the fleet"),
     ]
     assert "were never measured" in sample_site.html("")
+
+
+def test_the_samples_slowdown_and_sick_host_are_never_the_users(site):
+    load_sample(Ingest(site.settings))
+    assert "sample" not in site.html("metrics")
+    site.load([trial()])
+    assert [
+        path for path in ("", "history", "compare", "fleet", "metrics") if "sample-" in shown(site, path)
+    ] == []
+    assert "Every trial is trusted" not in site.html("", suite="sample")
+    assert site.table("fleet", "hosts", host="sample-simulated-3")[0]["Health"].startswith("sick")
+    assert (site.gauge("host_sick", "host"), site.gauge("open_regressions", "suite")) == ({"a": 0}, {})
+
+
+def shown(site, path):
+    """Without the names that the form suggests, by which the sample can be asked for."""
+    return re.sub(r"<datalist.*?</datalist>", "", site.html(path))

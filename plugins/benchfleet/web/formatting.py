@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from benchfleet.clock import in_utc
-from benchfleet.results.filters import SAMPLE_SOURCE
+from benchfleet.results.filters import SAMPLE_SOURCE, Filter
 from benchfleet.results.messages import move_in_words
 from benchfleet.results.views.view import Reasons
 from benchfleet.schema.metrics import metric_named
@@ -21,10 +21,11 @@ from benchfleet.stats.trials import as_text, fact_column, summarise_nights, why_
 from benchfleet.store.warehouse.rows import ChangeRow
 from benchfleet.suite.base import case_name
 from benchfleet.web.content import Cell, Choice, Columns, Link, Notice, Table, Tone
-from benchfleet.web.source import Query
+from benchfleet.web.source import Query, Source
 
 MEANS = "Means of the trusted trials, with their 95% intervals."
 CUT_SHORT = "The probe stopped the job once it was measured, so only its steps are judged."
+_MOST_EXCLUSIONS = 5
 VERDICT_TONES: dict[str, Tone] = {"rejected": "bad", "suspect": "warning", "trusted": "good"}
 
 
@@ -140,6 +141,14 @@ def cut_notice(cut_at: datetime | None) -> list[Notice]:
         return []
     words = f"There are too many trials for one page. Those before {cut_at:%Y-%m-%d %H:%M} UTC are left out"
     return [Notice(f"{words}: filter to see them.", "warning", is_cut=True)]
+
+
+def exclusion_notices(source: Source, *filters: Filter) -> list[Notice]:
+    """Returns a notice for each of the newest exclusions of trials that any of the filters matches."""
+    sentences = list(dict.fromkeys(words for wanted in filters for words in source.exclusions(wanted)))
+    if (more := len(sentences) - _MOST_EXCLUSIONS) > 0:
+        sentences[_MOST_EXCLUSIONS:] = [f"The table `exclusions` has {more:,} more."]
+    return [Notice(words, "warning", is_cut=True) for words in sentences]
 
 
 def tone_of(change: ChangeRow) -> Tone:

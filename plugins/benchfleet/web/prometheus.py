@@ -12,7 +12,14 @@ from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
 from benchfleet.results.causes import causes, still_standing
 from benchfleet.results.filters import Filter
-from benchfleet.results.views.nights import latest_campaigns, latest_nights, read_changes, read_sick_hosts
+from benchfleet.results.views.nights import (
+    excluded_campaigns,
+    excluded_starts,
+    latest_campaigns,
+    latest_nights,
+    read_changes,
+    read_sick_hosts,
+)
 from benchfleet.store.warehouse.rows import CaseStatistics
 from benchfleet.suite.base import settings_in_words
 from benchfleet.suite.files import read_fleet
@@ -26,11 +33,12 @@ GAUGES = {
     "case_trials": "That night's trials, by verdict.",
     "case_last_run_timestamp_seconds": "When that night began.",
     "campaign_last_start_timestamp_seconds": "When the suite's latest finished campaign began.",
-    "campaign_failed": "1 if that campaign failed or left trials unfinished.",
+    "campaign_failed": "1 if that campaign failed or left trials unfinished, and was not excluded.",
+    "campaign_excluded": "1 if that campaign was excluded, so the cases' gauges are of an earlier one.",
     "open_regressions": "Causes of changes for the worse that still stand, and that nobody has accepted.",
     "host_sick": "1 if the latest analysis found the host, or one of its nodes, sick.",
     "host_drained": "1 if fleet.yaml marks it as drained.",
-    "host_last_run_timestamp_seconds": "When its latest case began.",
+    "host_last_run_timestamp_seconds": "When its latest case began, or its latest excluded trial.",
 }
 # A case that hasn't run for this long before its suite's newest night is no longer exported.
 _KEPT = timedelta(days=14)
@@ -69,7 +77,7 @@ def _of_cases(nights: list[CaseStatistics]) -> Iterator[_Sample]:
 
 
 def _of_suites(source: Source, wanted: Filter) -> Iterator[_Sample]:
-    latest = latest_campaigns(source, wanted, finished=True)
+    latest, excluded_ids = latest_campaigns(source, wanted, finished=True), excluded_campaigns(source)
     changes = read_changes(source, wanted)
     standing = Counter(cause.lead.suite or "" for cause in causes(still_standing(changes)))
     for suite in sorted({*latest, *(row.suite or "" for row in changes)}):
@@ -80,15 +88,20 @@ def _of_suites(source: Source, wanted: Filter) -> Iterator[_Sample]:
                 {"suite": suite},
                 _timestamp_s(row.started_at),
             )
-            yield "campaign_failed", {"suite": suite}, bool(row.problem or row.unfinished)
+            is_excluded = row.campaign_id in excluded_ids
+            yield "campaign_failed", {"suite": suite}, bool(row.problem or row.unfinished) and not is_excluded
+            yield "campaign_excluded", {"suite": suite}, is_excluded
 
 
 def _of_hosts(source: Source, wanted: Filter, nights: list[CaseStatistics]) -> Iterator[_Sample]:
     sick = {sign.host for sign in read_sick_hosts(source, wanted)}
-    latest = {row.host: _timestamp_s(row.started_at) for row in nights if row.host}
+    starts = [(row.host, in_utc(row.started_at)) for row in nights if row.host and row.started_at]
+    # A host that has long been gone is not brought back by its excluded trials.
+    since = min((at for _, at in starts), default=None)
+    latest = dict(sorted([*starts, *excluded_starts(source, replace(wanted, since=since), "host")]))
     for host in sorted({*latest, *sick}):
         yield "host_sick", {"host": host}, host in sick
-        yield "host_last_run_timestamp_seconds", {"host": host}, latest.get(host)
+        yield "host_last_run_timestamp_seconds", {"host": host}, _timestamp_s(latest.get(host))
     with suppress(BadInput):
         for host, entry in read_fleet(source.include).hosts.items():
             yield "host_drained", {"host": host}, bool(entry.drained)

@@ -11,13 +11,20 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.clock import in_utc
-from benchfleet.results.filters import Filter
-from benchfleet.results.views.view import View, newest_first
+from benchfleet.results.filters import NO_VALUE, Filter
+from benchfleet.results.views.view import View, newest_first, within_dates
 from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import NIGHT_COLUMNS
 from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow, SickHostRow
-from benchfleet.store.warehouse.schema import campaigns, case_statistics, changes, sick_hosts, trials
+from benchfleet.store.warehouse.schema import (
+    campaigns,
+    case_statistics,
+    changes,
+    exclusions,
+    sick_hosts,
+    trials,
+)
 
 SHOWN_METRICS = ("duration_s", "throughput", "gpu_energy_j")
 _NAMES = ("history_id", "suite", "parameters", "tuning", "reasons_id")
@@ -49,7 +56,7 @@ def last_night(view: View, wanted: Filter) -> Night | None:
     """Returns the latest night that matches, or None if nothing has a date. A campaign counts whole."""
     started = _matching_campaigns(view, wanted)
     latest_trial = newest_first(sa.select(trials.c.started_at, trials.c.campaign_id))
-    latest = latest_trial.where(trials.c.set_aside.is_(None), *view.conditions(wanted)).limit(1).subquery()
+    latest = latest_trial.where(*view.counting(wanted)).limit(1).subquery()
     starts = [
         *view.rows(started.limit(1)),
         *view.rows(sa.select(latest.c.started_at).where(_is_imported(latest.c.campaign_id))),
@@ -76,7 +83,7 @@ def last_night(view: View, wanted: Filter) -> Night | None:
 def _matching_campaigns(view: View, wanted: Filter) -> sa.Select[Any]:
     """Returns the query for the campaigns that match and are no experiments, the newest first."""
     query = campaigns.select().where(campaigns.c.experiment.is_(None), *wanted.visible(campaigns))
-    query = query.where(*wanted_dates(wanted, campaigns.c.started_at)).order_by(campaigns.c.started_at.desc())
+    query = query.where(*within_dates(wanted, campaigns.c.started_at)).order_by(campaigns.c.started_at.desc())
     if wanted.values.keys() <= {"suite", "campaign_id"}:  # A campaign that failed early has no trials.
         return query.where(*(campaigns.c[name].in_(values) for name, values in wanted.values.items()))
     matching_trial = sa.select(trials.c.trial_id).where(
@@ -89,14 +96,28 @@ def _is_imported(campaign_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     return ~sa.exists().where(campaigns.c.campaign_id == campaign_id)
 
 
-def wanted_dates(wanted: Filter, at: sa.ColumnElement[Any]) -> list[sa.ColumnElement[bool]]:
-    """Returns a filter's `since` and `until` as conditions on a column of times."""
-    return [*([at >= wanted.since] if wanted.since else []), *([at <= wanted.until] if wanted.until else [])]
-
-
 def read_campaigns(view: View, campaign_ids: Iterable[str]) -> list[CampaignRecord]:
     """Returns the rows of those of these campaigns that have one. Imports have none."""
     return view.rows(campaigns.select().where(campaigns.c.campaign_id.in_(campaign_ids)))
+
+
+def excluded_campaigns(view: View) -> set[str]:
+    """Returns the ids of the campaigns that were excluded whole."""
+    return {row.campaign_id for row in view.rows(exclusions.select().filter_by(trial_id=None))}
+
+
+def excluded_starts(view: View, wanted: Filter, column: str) -> list[tuple[str, datetime]]:
+    """Returns when each host, suite or job started its last excluded trial of each campaign, oldest first.
+
+    No night's summary has these trials, but they did run, so they are no sign of silence.
+    """
+    if not (campaign_ids := {row.campaign_id for row in view.rows(exclusions.select())}):
+        return []
+    query = sa.select(trials.c[column], last_at := sa.func.max(trials.c.started_at)).where(
+        trials.c.campaign_id.in_(campaign_ids), trials.c.set_aside == "excluded", *view.conditions(wanted)
+    )
+    rows = view.rows(query.group_by(trials.c[column], trials.c.campaign_id).order_by(last_at))
+    return [(name, in_utc(at)) for name, at in rows if name and at]
 
 
 def latest_campaigns(view: View, wanted: Filter, finished: bool = False) -> dict[str, CampaignRecord]:
@@ -133,14 +154,20 @@ def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict
     summary = case_statistics.c
     if wanted.values.keys() - {"suite", "host"}:
         return {}
+    wanted = replace(
+        wanted, since=at - 2 * _SILENCE_REMEMBERED, until=at + timedelta(days=1), without_sample=True
+    )
     query = sa.select(summary[column], sa.func.max(summary.started_at)).where(
-        summary.started_at.between(at - 2 * _SILENCE_REMEMBERED, at + timedelta(days=1)),
         summary[column].is_not(None),
-        *replace(wanted, without_sample=True).visible(case_statistics),
+        *within_dates(wanted, summary.started_at),
+        *wanted.visible(case_statistics),
         *(summary[name].in_(values) for name, values in wanted.values.items()),
     )
     nights: dict[str, dict[object, datetime]] = {}
-    rows = view.rows(query.group_by(summary[column], summary.campaign_id, summary.night))
+    rows = [
+        *view.rows(query.group_by(summary[column], summary.campaign_id, summary.night)),
+        *excluded_starts(view, wanted, column),
+    ]
     for name, start in sorted((name, in_utc(start)) for name, start in rows):
         nights.setdefault(name, {})[start.date()] = start
     silent = {}
@@ -153,25 +180,34 @@ def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict
 
 
 def read_changes(view: View, wanted: Filter, history_ids: Collection[str] | None = None) -> list[ChangeRow]:
-    """Returns the stored changes on the filter's hosts and dates, the newest first."""
-    query = changes.select().where(*wanted.visible(changes), *wanted_dates(wanted, changes.c.first_at))
-    if history_ids is not None:
-        query = query.where(changes.c.history_id.in_(history_ids))
-    rows = view.rows(query.order_by(changes.c.first_at.desc(), changes.c.change_id))
-    return [row for row in rows if wanted.has_host(row.host)]
+    """Returns the stored changes that began within the filter's dates, the newest first."""
+    query = changes.select().where(*within_dates(wanted, changes.c.first_at))
+    return _answers(view, query.order_by(changes.c.first_at.desc(), changes.c.change_id), wanted, history_ids)
 
 
 def read_sick_hosts(
     view: View, wanted: Filter, history_ids: Collection[str] | None = None
 ) -> list[SickHostRow]:
-    """Returns the stored signs of sickness on the filter's hosts and dates, the largest first."""
-    query = sick_hosts.select().where(
-        *wanted.visible(sick_hosts), *wanted_dates(replace(wanted, since=None), sick_hosts.c.first_at)
+    """Returns the stored signs of sickness that overlap the filter's dates, the largest first."""
+    sign = sick_hosts.c
+    query = sick_hosts.select().where(*within_dates(wanted, sign.first_at, sign.last_at))
+    return _answers(
+        view, query.order_by(sa.func.abs(sign.change_pct).desc(), sign.change_id), wanted, history_ids
     )
-    if history_ids is not None:
-        query = query.where(sick_hosts.c.history_id.in_(history_ids))
-    rows = view.rows(query.order_by(sa.func.abs(sick_hosts.c.change_pct).desc(), sick_hosts.c.change_id))
-    return [row for row in rows if wanted.has_host(row.host)]
+
+
+def _answers(
+    view: View, query: sa.Select[Any], wanted: Filter, history_ids: Collection[str] | None
+) -> list[Any]:
+    """Returns the rows of the filter's suites and hosts. Its other fields must be given as `history_ids`."""
+    [table] = query.get_final_froms()
+    chosen = {name: wanted.values.get(name) for name in ("suite", "host")} | {"history_id": history_ids}
+    conditions = [
+        sa.func.coalesce(table.c[name], NO_VALUE).in_(values)
+        for name, values in chosen.items()
+        if values is not None
+    ]
+    return view.rows(query.where(*conditions, *wanted.visible(table)))
 
 
 def job_of_change(view: View, change_id: str) -> str | None:

@@ -1,7 +1,7 @@
 """Trial by trial: one trial, a campaign's, a host's, the cases that they belong to, and those to compare."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from sqlalchemy.sql.util import ClauseAdapter
 from benchfleet.errors import NotFound
 from benchfleet.results.filters import NO_VALUE, Filter
 from benchfleet.results.selection import Selection
-from benchfleet.results.views.view import View, newest_first
+from benchfleet.results.views.view import View, newest_first, within_dates
 from benchfleet.schema.measurement import Result
 from benchfleet.stats.compare.matching import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
 from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
@@ -21,7 +21,6 @@ from benchfleet.store.warehouse.schema import (
     DETAILS,
     campaigns,
     case_statistics,
-    exclusions,
     experiments,
     trials,
 )
@@ -48,13 +47,6 @@ def trial_details(view: View, trial: Result) -> dict[str, list[Any]]:
     }
 
 
-def exclusion_notes(view: View, trial: Result) -> list[str]:
-    """Returns the notes of the exclusions that name a trial or its campaign."""
-    is_named = sa.func.coalesce(exclusions.c.trial_id, trial.trial_id) == trial.trial_id
-    query = exclusions.select().where(exclusions.c.campaign_id == trial.campaign_id, is_named)
-    return [row.note for row in view.rows(query)]
-
-
 def read_findings(view: View, trial_ids: Iterable[str], verdict: str) -> Iterator[Any]:
     """Yields the findings that gave these trials a verdict, each with its `trial_id` and `host`."""
     findings = DETAILS["findings"]
@@ -71,7 +63,16 @@ def count_trials(view: View, wanted: Filter) -> int:
 
 def campaign_trials(view: View, campaign_id: str) -> list[Result]:
     """Returns the names and endings of a campaign's trials, the least trusted first."""
-    names = ("trial_id", *_CASE_NAMES, "host", "started_at", "status", "status_reason", "verdict")
+    names = (
+        "trial_id",
+        *_CASE_NAMES,
+        "host",
+        "started_at",
+        "status",
+        "status_reason",
+        "verdict",
+        "set_aside",
+    )
     query = sa.select(*trials.c[names]).where(trials.c.campaign_id == campaign_id)
     return view.rows(query.order_by(trials.c.verdict, trials.c.started_at))
 
@@ -90,18 +91,23 @@ class HostTrials(NamedTuple):
     """Why each trial that was due since then never started."""
 
 
-def host_trials(view: View, hosts: Iterable[str], most: int) -> dict[str, HostTrials]:
-    """Returns each host's `most` newest trials, and those that it hasn't run since."""
+def host_trials(view: View, wanted: Filter, hosts: Iterable[str], most: int) -> dict[str, HostTrials]:
+    """Returns each host's `most` newest matching trials, and those that it hasn't run since.
+
+    Excluded trials are left out. Warm-ups and experiments stay, as they say as much of a host as any.
+    """
     dated = newest_first(sa.select(*trials.c[("trial_id", "started_at", "verdict", *_HARDWARE)]))
     undated = sa.select(trials.c.status_reason).join(
         campaigns, campaigns.c.campaign_id == trials.c.campaign_id
     )
     undated = undated.where(trials.c.started_at.is_(None)).order_by(campaigns.c.started_at.desc())
     due_at = sa.func.coalesce(campaigns.c.finished_at, campaigns.c.started_at)
-    matching, by_host = view.conditions(view.everything), {}
+    dated = dated.where(*within_dates(wanted, trials.c.started_at))
+    undated = undated.where(*within_dates(wanted, campaigns.c.started_at, due_at))
+    matching, by_host = view.conditions(replace(wanted.without("host"), since=None, until=None)), {}
     with view.results.warehouse.reading() as connection:
         for host in hosts:
-            on_host = [*matching, trials.c.host == host]
+            on_host = [*matching, trials.c.host == host, trials.c.set_aside.is_distinct_from("excluded")]
             recent = connection.execute(dated.where(*on_host).limit(most)).all()
             is_later = due_at > recent[0].started_at if recent else sa.true()
             by_host[host] = HostTrials(recent, connection.scalars(undated.where(*on_host, is_later)).all())
@@ -127,13 +133,13 @@ class CaseOnHost(NamedTuple):
 def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
     """Returns the counts of the matching trials, for each case, history and host."""
     totals: tuple[sa.ColumnElement[int], ...]
-    conditions = view.conditions(wanted)
     fields = {SHORT_NAMES.get(name, name) for name in wanted.values}
     if wanted.since or wanted.until or fields & (set(trials.c.keys()) - set(case_statistics.c.keys())):
-        table, totals = trials, (sa.func.count(), sa.func.count().filter(trials.c.verdict == "trusted"))
+        table, conditions = trials, view.counting(wanted)
+        totals = (sa.func.count(), sa.func.count().filter(trials.c.verdict == "trusted"))
     else:  # The nights' summaries are far fewer than the trials.
         table, adapter = case_statistics, ClauseAdapter(case_statistics, adapt_on_names=True)
-        conditions = [adapter.traverse(condition) for condition in conditions]
+        conditions = [adapter.traverse(condition) for condition in view.conditions(wanted)]
         totals = tuple(sa.func.sum(sa.cast(table.c[n], sa.Integer)) for n in ("trials", "trusted_trials"))
     keys = table.c["case_id", "history_id", "tuning", "host"]
     counts = (
@@ -206,7 +212,7 @@ def trials_to_compare(view: View, wanted: Filter, by: str, ignore: Sequence[str]
         fields.append("case_id")
     sides = newest_first(sa.select(*trials.c["suite", "job", "parameters", "host", "case_id"]))
     for field in (name for name in fields if len(wanted.values.get(name, ())) != 1):
-        rows = view.rows(sides.where(*view.conditions(wanted)).limit(limits.trials + 1))
+        rows = view.rows(sides.where(*view.counting(wanted)).limit(limits.trials + 1))
         if len(rows) <= limits.trials and len(set(rows)) <= limits.sides:
             break
         value = getattr(rows[0], field) or NO_VALUE

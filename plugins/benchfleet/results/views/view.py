@@ -47,13 +47,22 @@ class View:
         with self.results.warehouse.reading() as connection:
             return wanted.conditions(connection)
 
+    def counting(self, wanted: Filter) -> list[sa.ColumnElement[bool]]:
+        """Returns `conditions`, and that the trial is no warm-up, experiment or excluded one."""
+        return [trials.c.set_aside.is_(None), *self.conditions(wanted)]
+
+    def exclusions(self, wanted: Filter) -> list[str]:
+        """Returns a sentence for each exclusion of matching trials, with its reason."""
+        with self.results.warehouse.reading() as connection:
+            return wanted.exclusions_in_words(connection)
+
     def is_empty(self) -> bool:
         """Returns whether the warehouse has no trial and no campaign."""
         return not self.rows(sa.select(sa.exists(trials.select()) | sa.exists(campaigns.select())))[0][0]
 
     def newest(self, wanted: Filter, columns: Sequence[str], most: int) -> tuple[Selection, datetime | None]:
-        """Returns about the `most` newest trials, and the time before which any were left out."""
-        starts = newest_first(sa.select(trials.c.started_at).where(*self.conditions(wanted)))
+        """Returns about the `most` newest trials that count, and the time before which any were left out."""
+        starts = newest_first(sa.select(trials.c.started_at).where(*self.counting(wanted)))
         edge = self.rows(starts.offset(most - 1).limit(2))
         cut_at = in_utc(edge[0].started_at) if len(edge) == 2 else None
         return self.results.select(replace(wanted, since=cut_at or wanted.since), columns), cut_at
@@ -74,3 +83,9 @@ class View:
 def newest_first(query: sa.Select[Any]) -> sa.Select[Any]:
     """Orders a query of trials by time. Undated ones go: PostgreSQL can't put them last and use an index."""
     return query.where(trials.c.started_at.is_not(None)).order_by(trials.c.started_at.desc())
+
+
+def within_dates(wanted: Filter, *times: sa.ColumnElement[Any]) -> list[sa.ColumnElement[bool]]:
+    """Returns a filter's `since` and `until` as conditions on one column, or on a span's start and end."""
+    since = [times[-1] >= wanted.since] if wanted.since else []
+    return [*since, times[0] <= wanted.until] if wanted.until else since

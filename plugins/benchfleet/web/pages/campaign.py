@@ -19,7 +19,15 @@ from benchfleet.store.raw import trial_key
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web.content import Action, Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
-from benchfleet.web.formatting import count, name_of_case, sample_notice, trial_cell, verdict_cell, when
+from benchfleet.web.formatting import (
+    count,
+    exclusion_notices,
+    name_of_case,
+    sample_notice,
+    trial_cell,
+    verdict_cell,
+    when,
+)
 from benchfleet.web.pages.trial import output_log
 from benchfleet.web.source import Query, Run, Source, Visitor
 
@@ -35,7 +43,8 @@ def campaign_page(source: Source, query: Query) -> Page:
         raise NotFound(f"benchfleet has no {asked} that you may see")
     loaded = campaign_trials(source, campaign_id)
     is_active = bool(run and run.is_active)
-    blocks = list(_chosen_output(source, suite, campaign_id, query.one("trial")))
+    blocks: list[Block] = [*exclusion_notices(source, source.everything.narrowed(campaign_id=[campaign_id]))]
+    blocks += _chosen_output(source, suite, campaign_id, query.one("trial"))
     if run and is_active:
         blocks += _running_blocks(source.visitor, run, query)
     else:
@@ -77,11 +86,13 @@ def _ending(
         return
     yield from map(Notice, experiment_summaries(source, record.campaign_id))
     cancelled = sum(trial.status == "cancelled" for trial in loaded)
-    trusted = sum(trial.verdict == "trusted" for trial in loaded)
+    excluded = sum(trial.set_aside == "excluded" for trial in loaded)
+    trusted = sum(trial.verdict == "trusted" and trial.set_aside != "excluded" for trial in loaded)
     yield Tiles(
         {
             "Done": count(len(loaded) - cancelled),
             "Trusted": count(trusted, "good"),
+            **({"Excluded": count(excluded, "warning")} if excluded else {}),
             "Cancelled": count(cancelled, "warning"),
             "Ended (UTC)": when(record.finished_at),
         }
@@ -123,7 +134,7 @@ def _trials_table(rows: list[Result]) -> Table:
         "Host": lambda row: row.host,
         "Start (UTC)": lambda row: when(row.started_at),
         "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
-        "Verdict": lambda row: verdict_cell(row.verdict),
+        "Verdict": lambda row: replace(verdict_cell(row.verdict), detail=row.set_aside),
     }
     return Table("trials", "Trials in the warehouse", rows, columns, most_shown=30)
 

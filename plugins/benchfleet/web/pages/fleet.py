@@ -1,13 +1,14 @@
 """The fleet: hosts, their hardware, state and health."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
 from benchfleet.results.messages import machine_name
-from benchfleet.results.views.nights import read_sick_hosts
+from benchfleet.results.views.nights import excluded_starts, read_sick_hosts
 from benchfleet.results.views.trials import cases_on_hosts, host_trials
 from benchfleet.store.warehouse.rows import SickHostRow
 from benchfleet.suite.files import read_fleet
@@ -37,6 +38,8 @@ class _HostRow:
     recent: Sequence[Any]
     not_run: Sequence[str | None]
     signs: Sequence[SickHostRow]
+    excluded_at: datetime | None
+    """When its latest excluded trial started."""
 
     def latest(self, column: str) -> Any:
         return next((value for row in self.recent if (value := getattr(row, column)) is not None), None)
@@ -53,11 +56,18 @@ def fleet_page(source: Source, query: Query) -> Page:
         blocks.append(Notice(f"The hosts' states are not known: {error}", "bad"))
     cases = cases_on_hosts(source, wanted)
     listed = fleet.hosts if wanted.values.keys() <= {"host"} else {}
-    names = {row.host for row in cases if row.host} | set(filter(wanted.has_host, listed))
+    excluded_at = dict(excluded_starts(source, wanted, "host"))
+    names = {*excluded_at, *(row.host for row in cases if row.host)} | set(filter(wanted.has_host, listed))
     signs = read_sick_hosts(source, wanted, {row.history_id for row in cases} if wanted.values else None)
     rows = [
-        _HostRow(name, fleet.all_hosts().get(name), *trials, [sign for sign in signs if sign.host == name])
-        for name, trials in host_trials(source, sorted(names), _RECENT_TRIALS).items()
+        _HostRow(
+            name,
+            fleet.all_hosts().get(name),
+            *trials,
+            [sign for sign in signs if sign.host == name],
+            excluded_at.get(name),
+        )
+        for name, trials in host_trials(source, wanted, sorted(names), _RECENT_TRIALS).items()
     ]
     rows.sort(key=lambda row: (not row.signs, not row.not_run, _health(row).tone != "warning"))
     columns: Columns = {
@@ -72,11 +82,7 @@ def fleet_page(source: Source, query: Query) -> Page:
         "CPU": lambda row: Cell(row.latest("cpu_name") or "not recorded", detail=_cpus_and_memory(row)),
         "Driver": lambda row: row.latest("driver_version"),
         "Kernel": lambda row: row.latest("kernel"),
-        "Latest trial (UTC)": lambda row: (
-            when(row.latest("started_at"), Link.to("trial", id=row.latest("trial_id")))
-            if row.recent
-            else "none"
-        ),
+        "Latest trial (UTC)": _latest_trial,
     }
     caption = (
         f"Hardware is as each host's newest {_RECENT_TRIALS} trials met it. A host is found slow only beside "
@@ -101,7 +107,7 @@ def _health(row: _HostRow) -> Cell:
         signs = some(" ".join(filter(None, (sign.node, sign.symptom))) for sign in row.signs)
         return Cell(f"sick: {signs}", tone="bad", detail=detail)
     if not row.recent:
-        return Cell("unknown", tone="plain", detail="it has no dated trial")
+        return Cell("unknown", tone="plain", detail="no dated trial of it counts")
     if 2 * trusted <= len(row.recent):
         return Cell("few trusted trials", tone="warning", detail=detail)
     return Cell("no sign of sickness", tone="plain", detail=detail)
@@ -118,6 +124,13 @@ def _state(row: _HostRow) -> Cell:
         state = "in use" if hours.open_until(datetime.now(UTC)) else "outside its hours"
         return Cell(state, detail=f"{hours.start:%H:%M} to {hours.end:%H:%M} {hours.timezone}")
     return Cell("in use")
+
+
+def _latest_trial(row: _HostRow) -> Cell:
+    started_at = row.latest("started_at")
+    if row.excluded_at and not (started_at and in_utc(started_at) > row.excluded_at):
+        return replace(when(row.excluded_at), detail="excluded")
+    return when(started_at, Link.to("trial", id=row.latest("trial_id"))) if started_at else Cell("none")
 
 
 def _gpus(row: _HostRow) -> str:

@@ -49,6 +49,7 @@ from benchfleet.web.formatting import (
     count,
     counted,
     cut_notice,
+    exclusion_notices,
     level_columns,
     metric_choice,
     metric_label,
@@ -101,6 +102,7 @@ def history_page(source: Source, query: Query) -> Page:
     night_columns |= level_columns(metrics, reasons)
     hosts = {None, *results["host"].unique()}
     notes = [note for note in read_annotations(source.results.warehouse) if note.host in hosts]
+    notes = [note for note in notes if (wanted.since or note.at) <= note.at <= (wanted.until or note.at)]
     note_columns: Columns = {
         "At (UTC)": lambda note: when(note.at),
         "Host": lambda note: note.host or "all",
@@ -110,6 +112,7 @@ def history_page(source: Source, query: Query) -> Page:
     blocks: list[Block] = [
         *sample_notice(trials["source"].unique()),
         *cut_notice(cut_at),
+        *exclusion_notices(source, wanted),
         *charts[:1],
         _changes_table(changes, with_case=False),
         Table("annotations", "Annotations", notes[::-1], note_columns, most_shown=10),

@@ -1,6 +1,6 @@
 """Last night: what ran, what failed, what changed and which hosts are sick."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -14,11 +14,14 @@ from benchfleet.results.filters import SAMPLE_SOURCE, Filter
 from benchfleet.results.views.nights import (
     SHOWN_METRICS,
     Night,
+    excluded_campaigns,
+    excluded_starts,
     last_night,
     read_campaigns,
     read_changes,
     read_sick_hosts,
 )
+from benchfleet.results.views.trials import cases_on_hosts
 from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
@@ -31,6 +34,7 @@ from benchfleet.web.formatting import (
     count,
     counted,
     cut_notice,
+    exclusion_notices,
     level_columns,
     night_levels,
     sample_notice,
@@ -61,7 +65,7 @@ def last_night_page(source: Source, query: Query) -> Page:
     suite_problems = list(project_items(source, wanted)) if is_latest else []
     if (night := last_night(source, wanted)) is None:
         notice = Notice("No trial with a date matches. History and Compare show undated ones.")
-        return Page(_TITLE, [notice, attention_table(suite_problems)])
+        return Page(_TITLE, [notice, *exclusion_notices(source, wanted), attention_table(suite_problems)])
     trials = with_nights(night.trials, source.results.warehouse.unstable_pct)
     nights = night_levels(trials, SHOWN_METRICS)
     night_causes = _causes(
@@ -70,9 +74,10 @@ def last_night_page(source: Source, query: Query) -> Page:
     sick = [cause_item(cause) for cause in night_causes if cause.signs]
     steps = [cause_item(cause) for cause in night_causes if not cause.signs]
     worse = [item for item in steps if item.kind == "worse"]
+    excluded_ids = excluded_campaigns(source)
     items = [
         *suite_problems,
-        *campaign_items(night.campaigns),
+        *campaign_items([row for row in night.campaigns if row.campaign_id not in excluded_ids]),
         *sick,
         *worse,
         *silence_items(source, wanted, night),
@@ -81,9 +86,7 @@ def last_night_page(source: Source, query: Query) -> Page:
         *unstable_items(nights),
         *(item for item in steps if item.kind != "worse"),
     ]
-    unfinished = _running(source, wanted) if is_latest else []
-    unfinished += [row.campaign_id for row in night.campaigns if row.finished_at is None]
-    doubts = [*map(_unfinished_notice, dict.fromkeys(unfinished)), *(_stale(night) if is_latest else ())]
+    doubts = list(_doubts(source, wanted, night, is_latest))
     reasons = source.reasons(trials["reasons_id"].unique())
     columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
     nights = nights.sort_values(
@@ -114,7 +117,9 @@ def before_any_result(source: Source) -> list[Block]:
 
 def _causes(source: Source, wanted: Filter, night: Night) -> list[Cause]:
     """The sick hosts, the recent changes, and older ones for as long as they stand unaccepted."""
-    history_ids = set(night.trials["history_id"]) if wanted.values else None
+    history_ids = None
+    if wanted.values.keys() - {"suite", "host"}:  # A case that missed the night keeps its regressions.
+        history_ids = {case.history_id for case in cases_on_hosts(source, replace(wanted, until=None))}
     known = read_changes(source, wanted, history_ids)
     recent = [row for row in known if not row.accepted and in_utc(row.first_at) >= night.at - _RECENT]
     changes = {row.change_id: row for row in (*recent, *still_standing(known))}
@@ -126,6 +131,23 @@ def _subtitle(night: Night) -> str:
     first = min([night.at, *starts, *trials["started_at"].nsmallest(1).dropna()])
     hosts = f" on {counted(trials['host'].nunique(), 'host')}" if trials["host"].notna().any() else ""
     return f"From {first:%A %Y-%m-%d %H:%M} UTC: {counted(trials['case_id'].nunique(), 'case')}{hosts}."
+
+
+def _doubts(source: Source, wanted: Filter, night: Night, is_latest: bool) -> Iterator[Notice]:
+    """Yields why the night may not be the whole story: it is unfinished, excluded, or long ago."""
+    unfinished = _running(source, wanted) if is_latest else []
+    unfinished += [row.campaign_id for row in night.campaigns if row.finished_at is None]
+    yield from map(_unfinished_notice, dict.fromkeys(unfinished))
+    # An excluded import is not the night, and lies after it. A campaign's trials may have no dates.
+    from_then = replace(wanted, since=night.at - NIGHT)
+    ids = [row.campaign_id for row in night.campaigns]
+    in_campaigns = [replace(wanted, since=None, until=None).narrowed(campaign_id=ids)] if ids else []
+    yield from exclusion_notices(source, *in_campaigns, from_then)
+    ends = [in_utc(row.finished_at) for row in night.campaigns if row.finished_at]
+    ends += [at for _, at in excluded_starts(source, from_then, "job")]
+    age = datetime.now(UTC) - max([night.ended_at, *ends])
+    if is_latest and age > _STALE and set(night.trials["source"].unique()) != {SAMPLE_SOURCE}:
+        yield Notice(f"Nothing has run for {counted(age.days, 'day')}.", "warning")
 
 
 def _running(source: Source, wanted: Filter) -> list[str]:
@@ -147,13 +169,6 @@ def _running(source: Source, wanted: Filter) -> list[str]:
 def _unfinished_notice(campaign_id: str) -> Notice:
     words = f"Campaign {campaign_id} has not finished, so its figures are not complete."
     return Notice(words, link=Link.to("campaign", id=campaign_id))
-
-
-def _stale(night: Night) -> list[Notice]:
-    ends = [night.ended_at, *(in_utc(row.finished_at) for row in night.campaigns if row.finished_at)]
-    age = datetime.now(UTC) - max(ends)
-    is_stale = age > _STALE and set(night.trials["source"].unique()) != {SAMPLE_SOURCE}
-    return [Notice(f"Nothing has run for {counted(age.days, 'day')}.", "warning")] if is_stale else []
 
 
 def _tiles(trials: pd.DataFrame, worse: int, sick: int) -> Tiles:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from benchfleet.errors import BenchfleetError
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.views.nights import read_campaigns
-from benchfleet.results.views.trials import exclusion_notes, find_trial, trial_details
+from benchfleet.results.views.trials import find_trial, trial_details
 from benchfleet.schema.measurement import Result
 from benchfleet.schema.metrics import METRICS, own_metric
 from benchfleet.schema.raw_format import MEASUREMENT_FILE
@@ -18,6 +18,7 @@ from benchfleet.web.formatting import (
     byte_unit,
     count,
     digits,
+    exclusion_notices,
     metric_label,
     name_of_case,
     number,
@@ -106,8 +107,8 @@ def trial_page(source: Source, query: Query) -> Page:
 
 def _set_aside(source: Source, trial: Result) -> Iterator[Block]:
     if trial.set_aside:
-        notes = " ".join(exclusion_notes(source, trial))
-        yield Notice(f"It joins no history or statistic: {trial.set_aside}. {notes}", "warning")
+        yield Notice(f"It joins no history or statistic: {trial.set_aside}.", "warning")
+        yield from exclusion_notices(source, source.everything.narrowed(trial_id=[trial.trial_id]))
 
 
 def _as_far_as_readable(blocks: Iterator[Block]) -> Iterator[Block]:
