@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from benchfleet.campaign.finish import opening_outcome
+from benchfleet.campaign.finish import count_usable, opening_outcome
 from benchfleet.campaign.storage import read_campaign, read_outcome, unreadable_measurement
 from benchfleet.errors import BadInput
 from benchfleet.ingest.batch import Batch, stored_trials
@@ -51,5 +51,5 @@ def stored_campaign(campaign_id: str, store: Store, warehouse: Warehouse, proble
 
 def _recounted(outcome: Outcome, validated: Sequence[Measurement]) -> Outcome:
     if outcome.finished_at:
-        outcome.usable_trials = sum(trial.verdict != "rejected" for trial in validated)
+        outcome.usable_trials = count_usable(validated)
     return outcome
