@@ -12,6 +12,7 @@ import pandas as pd
 
 from benchfleet.schema.metrics import SPEED_AND_ENERGY
 from benchfleet.stats.history.changes import Change, find_changes, not_yet_alerted
+from benchfleet.stats.history.histories import Histories
 from benchfleet.stats.history.marks import Mark
 from benchfleet.stats.history.sick_hosts import SYMPTOMS, find_sick_hosts
 from benchfleet.stats.trials import prepare_trials
@@ -147,9 +148,10 @@ def print_time_for_a_million_trials(seed: int) -> None:
     results = as_results(noise(generator, len(nights)), hosts=50)
     for metric in dict.fromkeys((*SPEED_AND_ENERGY, *SYMPTOMS)):
         results[metric] = 100 * stepped(noise(generator, len(nights)), nights, 5).ravel()
+    histories = Histories(results)
     for analyse in (find_changes, find_sick_hosts):
         started_s = time.perf_counter()
-        rows = len(analyse(results))
+        rows = len(analyse(histories))
         print(
             f"{analyse.__name__}: {len(results)} trials, {rows} rows, {time.perf_counter() - started_s:.1f} s"
         )

@@ -261,15 +261,19 @@ def test_the_gate_on_changes_needs_evidence_that_all_is_well(warehouse, trials, 
 def test_a_provisional_change_is_judged_by_its_latest_night_and_not_by_its_mean(warehouse):
     load(warehouse, history([100] * 20 + [108, 130]) + history(STEADY, job="fine"))
     assert rows("changes", "change_pct", "provisional") == [(approx(18.5, abs=0.3), True)]
-    assert fails(
-        "changes --fail-above-pct 20 --allow-unjudged", r"duration_s is \+(29|30)\.\d% from its baseline"
-    )
+    assert fails("changes --fail-above-pct 20 --allow-unjudged", r"It stands at \+(29|30)\.\d%")
     assert "gate passed" in run("changes --fail-above-pct 35").stderr
 
 
 @pytest.mark.parametrize(
     ("later_s", "words"),
-    [([], None), ([112], None), ([110] * 5, None), ([140], r"is \+2[67]\."), ([120] * 3, r"is \+[89]\.")],
+    [
+        ([], None),
+        ([112], None),
+        ([110] * 5, None),
+        ([140], r"at \+2[67]\.\d% from the accepted"),
+        ([120] * 3, r"at \+[67]\.\d% from the accepted"),
+    ],
 )
 def test_accepting_a_change_allows_only_the_size_that_it_had_then(warehouse, later_s, words):
     load(warehouse, history([100] * 20 + [110]))

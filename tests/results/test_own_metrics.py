@@ -10,9 +10,8 @@ from benchfleet.errors import BadInput
 from benchfleet.results.analysis import analyse
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.gates import change_gate, comparison_gate
+from benchfleet.results.gates import comparison_gate
 from benchfleet.results.results import Results
-from benchfleet.stats.history.gate import Threshold
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial
@@ -55,10 +54,7 @@ def alerts(results):
 
 
 def gate_on_changes(results, threshold_pct, metrics=()):
-    selection = results.select(Filter())
-    found = selection.every_change(metrics)
-    threshold = Threshold(threshold_pct, 1, found, selection.accepted)
-    return change_gate(found, selection.coverage(metrics, threshold, bool(metrics)), threshold_pct)
+    return results.select(Filter()).judge_changes(metrics, threshold_pct=threshold_pct)[1]
 
 
 def test_a_planted_step_in_a_declared_metric_raises_one_alert(results):

@@ -49,8 +49,7 @@ def test_sick_nodes_are_stored_told_shown_and_accepted_one_by_one(site):
     assert {row["Nodes"] for row in site.table("history", "nights", case=trial().case_id)} == {"5 nodes"}
 
     accept(results.select(Filter()), [results.sick_hosts()["change_id"][0]], None)
-    selection = results.select(Filter())
-    gate = selection.sick_host_gate(selection.sick_hosts())
+    _, gate = results.select(Filter()).judge_hosts()
     assert ([words[:10] for words in gate.failures], gate.unjudged, gate.judged) == (["n2 of pool"], [], 5)
 
 

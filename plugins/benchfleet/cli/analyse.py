@@ -68,24 +68,18 @@ def changes(
     """List the steps in each case's speed, energy and failures, and whether one host moved or the fleet."""
     from benchfleet.cli import briefs
     from benchfleet.results import rows
-    from benchfleet.results.gates import change_gate, gaps_in_words
-    from benchfleet.stats.history.gate import Threshold
 
     options.check_gate_options(fail_above_pct, allow_unjudged)
     selection = options.select(
         suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
     )
-    if fail_above_pct:  # A step past the threshold must not be too small to count as a change.
-        least_pct = min(least_pct, fail_above_pct)
-    every_change = selection.every_change(metrics or (), least_pct)
-    print_rows(*rows.changes(selection.shown(every_change)), format, briefs.change)
+    shown, gate = selection.judge_changes(metrics or (), least_pct, fail_above_pct)
+    print_rows(*rows.changes(shown), format, briefs.change)
     options.say_left_out(selection.trials_on_shown_hosts())
     if fail_above_pct is None:
-        options.say_unjudged(gaps_in_words(selection.coverage(metrics or (), all_needed=bool(metrics))))
+        options.say_unjudged(gate.unjudged)
     else:
-        threshold = Threshold(fail_above_pct, least_pct, every_change, selection.accepted)
-        cases = selection.coverage(metrics or (), threshold, all_needed=bool(metrics))
-        options.enforce(change_gate(every_change, cases, fail_above_pct), allow_unjudged)
+        options.enforce(gate, allow_unjudged)
 
 
 def sick_hosts(
@@ -117,10 +111,9 @@ def sick_hosts(
     selection = options.select(
         suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
     )
-    sick = selection.sick_hosts(least_pct, least_c)
+    sick, gate = selection.judge_hosts(least_pct, least_c)
     print_rows(*rows.sick_hosts(sick), format, briefs.sick_host)
     options.say_left_out(selection.trials_on_shown_hosts())
-    gate = selection.sick_host_gate(sick)
     if fail:
         options.enforce(gate, allow_unjudged)
     else:

@@ -8,7 +8,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
-from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, metric_named, own_metric
+from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, own_metric
 from benchfleet.stats.groups import group_numbers
 from benchfleet.stats.nights import MEASURED_SOURCE
 from benchfleet.stats.trials import COLUMNS, fact_column
@@ -98,21 +98,6 @@ def _metric_columns(trials: pd.DataFrame, rows: pd.DataFrame, names: dict[Metric
             columns[fact_column(metric, "unit")] = units[name].astype("category")
             columns[metric.column] = values[name]
     return pd.DataFrame(columns).reindex(trials.index)
-
-
-def with_watched_metrics(trials: pd.DataFrame, usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-    """Returns the trials, and the usual metrics' names followed by the declared ones.
-
-    A declared metric's values are kept only in the jobs that declare it.
-    """
-    names, watched_values = list(usual), {}
-    for column in (name.removesuffix(":watched") for name in trials.columns if name.endswith(":watched")):
-        metric = metric_named(column)
-        values = trials[column].where(trials[fact_column(metric, "watched")])
-        if metric.name not in names and values.notna().any():
-            names.append(metric.name)
-            watched_values[column] = values
-    return trials.assign(**watched_values) if watched_values else trials, names
 
 
 def jobs_in_parts(warehouse: Warehouse, wanted: Filter) -> list[list[str]]:

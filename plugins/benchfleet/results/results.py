@@ -26,7 +26,9 @@ Names = str | Sequence[str] | None
 
 
 class Results:
-    """The warehouse at `url`, or else the one that the commands use. Raw files come from their store.
+    """The trials in a warehouse, and the answers about them, as DataFrames.
+
+    The warehouse is at `url`, or else is the one that the commands use. Raw files come from their store.
 
     The filters are the commands': `suite`, `job`, `host`, `campaign`, `since`, `until`, and `where`, as in
     `where={"framework": "jax"}`. A list allows several values.
@@ -39,6 +41,7 @@ class Results:
 
     @classmethod
     def of(cls, warehouse: Warehouse, store: Store) -> Self:
+        """Returns the results of a warehouse that is already open."""
         results = cls.__new__(cls)
         results.warehouse, results.store = warehouse, store
         return results
@@ -54,26 +57,26 @@ class Results:
     def compare(
         self, by: str, *, baseline: object = None, metric: Names = None, ignore: Names = None, **filters: Any
     ) -> pd.DataFrame:
-        """The rows of `benchfleet compare`."""
+        """Returns the rows of `benchfleet compare`."""
         selection = self.select(self._checked(filters))
         chosen = None if baseline is None else str(baseline)
         return rows.comparisons(selection.compare(by, several(metric), chosen, several(ignore))).frame()
 
     def changes(self, *, metric: Names = None, least_pct: float = 1.0, **filters: Any) -> pd.DataFrame:
-        """The rows of `benchfleet changes`."""
+        """Returns the rows of `benchfleet changes`."""
         return rows.changes(self.select(self._checked(filters)).changes(several(metric), least_pct)).frame()
 
     def sick_hosts(self, *, least_pct: float = 3.0, least_c: float = 5.0, **filters: Any) -> pd.DataFrame:
-        """The rows of `benchfleet sick-hosts`."""
+        """Returns the rows of `benchfleet sick-hosts`."""
         return rows.sick_hosts(self.select(self._checked(filters)).sick_hosts(least_pct, least_c)).frame()
 
     def vet(self, *, metric: Names = None, **filters: Any) -> pd.DataFrame:
-        """The rows of `benchfleet vet`."""
+        """Returns the rows of `benchfleet vet`."""
         references = read_references(Settings.from_env().include)
         return vetting(self.select(self._checked(filters)), references, several(metric)).rows().frame()
 
     def timeline(self, trial_id: Names = None, **filters: Any) -> pd.DataFrame:
-        """Every reading of these trials: a row for each device and time, in seconds since the job's start."""
+        """Returns every reading of these trials, by device and by seconds since the job's start."""
         chosen = self.trials(trial_id=trial_id, **filters).fillna({"raw_uri": "", "nodes": ""}).itertuples()
         lines = []
         for trial in chosen:
@@ -84,11 +87,11 @@ class Results:
         return rows.readings(lines)
 
     def sql(self, query: str) -> pd.DataFrame:
-        """One statement, which can only read."""
+        """Returns the rows of one SQL statement, which can only read."""
         return rows.Rows(*run_sql(self.warehouse, query)).frame()
 
     def select(self, wanted: Filter, columns: Sequence[str] = COLUMNS) -> Selection:
-        """For benchfleet's own callers, which need more than rows: gates, alerts and accepting."""
+        """Returns a `Selection`, for benchfleet's own gates, alerts and pages, which need more than rows."""
         return Selection(self.warehouse, self.store, wanted, columns)
 
     def checked(self, wanted: Filter, may_be_empty: bool = False) -> Filter:

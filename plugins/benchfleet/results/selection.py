@@ -11,29 +11,18 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
-from benchfleet.results.gates import Gate, sick_host_gate
-from benchfleet.results.reading import (
-    jobs_in_parts,
-    meanings,
-    read_results,
-    with_metrics,
-    with_watched_metrics,
-)
-from benchfleet.schema.metrics import (
-    METRICS,
-    PER_STEP_METRICS,
-    SPEED_AND_ENERGY,
-    judged_metrics,
-    own_metric,
-)
+from benchfleet.results.gates import Gate, change_gate, sick_host_gate
+from benchfleet.results.reading import jobs_in_parts, meanings, read_results, with_metrics
+from benchfleet.schema.metrics import METRICS, SPEED_AND_ENERGY, judged_metrics, own_metric
 from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.compare.comparison import DEFAULT_METRICS, compare
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.stats.history.changes import Change, find_changes
-from benchfleet.stats.history.gate import Coverage, Threshold, coverage
+from benchfleet.stats.history.gate import judge_changes, judge_hosts
+from benchfleet.stats.history.histories import Histories
 from benchfleet.stats.history.marks import Mark
-from benchfleet.stats.history.sick_hosts import SYMPTOMS, SickHost, find_sick_hosts
-from benchfleet.stats.trials import as_text, prepare_trials
+from benchfleet.stats.history.sick_hosts import SickHost, find_sick_hosts
+from benchfleet.stats.trials import as_text, prepare_trials, stand_ins, with_default_metrics
 from benchfleet.store.decisions import read_annotations, read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
@@ -102,7 +91,7 @@ class Selection:
         def read(jobs: list[str]) -> Self:
             part = replace(self, wanted=self.wanted.narrowed(job=jobs))
             vars(part).update(shared)
-            part._histories_having(metrics)
+            part._names_in_histories(metrics)
             return part
 
         # Unlike an executor, this pool doesn't keep Ctrl-C waiting for a read.
@@ -122,62 +111,91 @@ class Selection:
         all_needed: bool = False,
         usual: Sequence[str] = DEFAULT_METRICS,
     ) -> list[Comparison]:
+        """Returns the comparisons of the selected trials by one field."""
         trials, names = self.trials_with(metrics, usual)
         return compare(trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed)
 
-    def trials_with(self, metrics: Sequence[str], usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-        """With the metrics asked for, or else the usual and the declared ones. Also those metrics' names."""
-        judged_metrics(metrics, self.stored_names.own)
-        return self._chosen(self._with_metrics(self.trials, self.wanted, metrics or usual), metrics, usual)
-
-    def histories_with(
-        self, metrics: Sequence[str], usual: Sequence[str] = SPEED_AND_ENERGY
-    ) -> tuple[pd.DataFrame, list[str]]:
-        """As `trials_with`."""
-        return self._chosen(self._histories_having(metrics), metrics, usual)
-
-    def _histories_having(self, metrics: Sequence[str]) -> pd.DataFrame:
-        judged_metrics(metrics, self.stored_names.own)
-        already_read = {*self._asked_metrics, *(METRICS.keys() & self.columns)}
-        if more := tuple(name for name in metrics if name not in already_read):
-            self._asked_metrics += more
-            vars(self).pop("histories", None)
-        return self.histories
-
     def changes(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
-        return self.shown(self.every_change(metrics, least_pct))
+        """Returns the changes on the filter's hosts and dates."""
+        return [row for row in self.every_change(metrics, least_pct) if self.shows(row.host, row.first_at)]
 
     def every_change(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
-        changes = find_changes(*self.histories_with(metrics), self.accepted, least_pct)
-        annotations = read_annotations(self.warehouse)
-        return [_with_annotations(change, annotations) for change in changes] if annotations else changes
-
-    def shown(self, changes: Sequence[Change]) -> list[Change]:
-        return [row for row in changes if self.shows(row.host, row.first_at)]
+        """Returns the changes in all of `histories`, on other hosts and earlier nights too."""
+        names = self._names_in_histories(metrics)
+        return self._annotated(find_changes(self._fitted, names, self.accepted, least_pct))
 
     def sick_hosts(
         self, least_pct: float = 3.0, least_c: float = 5.0, accepted_too: bool = False
     ) -> list[SickHost]:
-        found = find_sick_hosts(self.histories, () if accepted_too else self.accepted, least_pct, least_c)
-        return [row for row in found if self.shows(row.host, row.last_at)]
+        """Returns the signs of sickness on the filter's hosts and dates."""
+        sick = find_sick_hosts(self._fitted, () if accepted_too else self.accepted, least_pct, least_c)
+        return [row for row in sick if self.shows(row.host, row.last_at)]
 
-    def coverage(
-        self, metrics: Sequence[str] = (), threshold: Threshold | None = None, all_needed: bool = False
-    ) -> list[Coverage]:
-        found = coverage(*self.histories_with(metrics), threshold, all_needed)
-        return [row for row in found if self.shows(row.host, row.last_at)]
+    def judge_changes(
+        self, metrics: Sequence[str] = (), least_pct: float = 1.0, threshold_pct: float | None = None
+    ) -> tuple[list[Change], Gate]:
+        """Returns `changes` and their gate. A regression fails it however long ago it began."""
+        names = self._names_in_histories(metrics)
+        changes, verdicts = judge_changes(self._fitted, names, self.accepted, least_pct, threshold_pct)
+        verdicts = [verdict for verdict in verdicts if self.shows(verdict.host, verdict.last_at)]
+        for verdict in (verdict for verdict in verdicts if verdict.regressions):
+            verdict.regressions = self._annotated(verdict.regressions)
+        shown = [row for row in changes if self.shows(row.host, row.first_at)]
+        return self._annotated(shown), change_gate(verdicts)
 
-    def sick_host_gate(self, sick: Sequence[SickHost]) -> Gate:
-        trials, names = self.histories_with(list(SYMPTOMS))
-        changes = find_changes(trials, names, self.accepted, by_node=True)
-        cases = coverage(trials, names, by_node=True)
-        return sick_host_gate(sick, changes, [row for row in cases if self.shows(row.host, row.last_at)])
+    def judge_hosts(self, least_pct: float = 3.0, least_c: float = 5.0) -> tuple[list[SickHost], Gate]:
+        """Returns `sick_hosts` and their gate."""
+        sick, verdicts = judge_hosts(self._fitted, self.accepted, least_pct, least_c)
+        sick = [row for row in sick if self.shows(row.host, row.last_at)]
+        return sick, sick_host_gate(sick, [one for one in verdicts if self.shows(one.host, one.last_at)])
+
+    def shows(self, host: str | None, at: datetime | None) -> bool:
+        """Returns whether the filter allows an answer about this host at this time."""
+        since = self.wanted.since
+        return self.wanted.has_host(host) and (since is None or at is None or at >= since)
+
+    def trials_with(self, metrics: Sequence[str], usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
+        """Returns `trials` with the metrics that were asked for or else the default ones, and their names."""
+        judged_metrics(metrics, self.stored_names.own)
+        trials = self._with_metrics(self.trials, self.wanted, metrics or usual)
+        if metrics:
+            return trials, self._names_in(trials, metrics)
+        # A trial that ran to its end is set beside a stopped one on the figures per step of both.
+        per_step = stand_ins(trials, [*SPEED_AND_ENERGY, *usual])
+        return with_default_metrics(trials, list(dict.fromkeys([*usual, *per_step])))
+
+    def histories_with(self, metrics: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
+        """Returns the same of `histories`."""
+        names = self._names_in_histories(metrics)
+        return (self.histories, names) if names else with_default_metrics(self.histories, SPEED_AND_ENERGY)
 
     def trials_on_shown_hosts(self) -> pd.DataFrame:
+        """Returns the rows of `histories` on the filter's hosts."""
         hosts = self.histories["host"]
-        return self.histories[
-            hosts.isin([host for host in hosts.unique() if self.wanted.has_host(as_text(host))])
-        ]
+        shown = [host for host in hosts.unique() if self.wanted.has_host(as_text(host))]
+        return self.histories[hosts.isin(shown)]
+
+    @cached_property
+    def _fitted(self) -> Histories:
+        return Histories(self.histories)
+
+    def _names_in_histories(self, metrics: Sequence[str]) -> list[str]:
+        """Returns the names that these metrics have in `histories`, which is read again if it lacks any."""
+        judged_metrics(metrics, self.stored_names.own)
+        already_read = {*self._asked_metrics, *(METRICS.keys() & self.columns)}
+        if more := tuple(name for name in metrics if name not in already_read):
+            self._asked_metrics += more
+            for cached in ("histories", "_fitted"):
+                vars(self).pop(cached, None)
+        return self._names_in(self.histories, metrics)
+
+    def _names_in(self, trials: pd.DataFrame, asked: Sequence[str]) -> list[str]:
+        """Returns the metrics' names. A column with no value gives way to a job's own metric of that name."""
+        names = []
+        for options in (meanings(name, self.stored_names) for name in asked):
+            measured = (one for one in options if one.column in trials and trials[one.column].notna().any())
+            names.append(next(measured, options[0]).name)
+        return list(dict.fromkeys(names))
 
     def _with_metrics(self, trials: pd.DataFrame, wanted: Filter, names: Sequence[str]) -> pd.DataFrame:
         """Adds these metrics and the declared ones."""
@@ -185,24 +203,14 @@ class Selection:
         metrics = dict.fromkeys(one for name in (*names, *stored.declared) for one in meanings(name, stored))
         return with_metrics(trials, self.warehouse, wanted, list(metrics), stored)
 
-    def _chosen(
-        self, trials: pd.DataFrame, asked: Sequence[str], usual: Sequence[str]
-    ) -> tuple[pd.DataFrame, list[str]]:
-        """A column with no value in these trials gives way to the job's own metric of that name."""
-        if not asked:
-            stand_ins = [new for name, new in PER_STEP_METRICS.items() if name in (*SPEED_AND_ENERGY, *usual)]
-            by_step = trials.reindex(columns=["duration_s", *stand_ins])
-            by_step = by_step[by_step["duration_s"].isna()]
-            return with_watched_metrics(trials, [*usual, *by_step.dropna(axis="columns", how="all").columns])
-        names = []
-        for options in (meanings(name, self.stored_names) for name in asked):
-            measured = (one for one in options if one.column in trials and trials[one.column].notna().any())
-            names.append(next(measured, options[0]).name)
-        return trials, list(dict.fromkeys(names))
+    @cached_property
+    def _annotations(self) -> list[Annotation]:
+        return read_annotations(self.warehouse)
 
-    def shows(self, host: str | None, at: datetime | None) -> bool:
-        since = self.wanted.since
-        return self.wanted.has_host(host) and (since is None or at is None or at >= since)
+    def _annotated(self, changes: list[Change]) -> list[Change]:
+        return (
+            [_with_annotations(row, self._annotations) for row in changes] if self._annotations else changes
+        )
 
 
 def _with_annotations(change: Change, annotations: Sequence[Annotation]) -> Change:

@@ -48,11 +48,11 @@ HISTORY_COLUMNS = (
     *("gpu_energy_per_step_j", "gpu_temp_max_c", "gpu_power_mean_w", "gpu_throttled_s"),
 )
 """The columns that the search for changes and sick hosts reads, besides the metrics that suites declare."""
-ONLY_TO_COMPARE = (
+_ONLY_TO_COMPARE = (
     *("model", "framework", "mode", "precision", "wrapper", "derived", "timeout_variables", "cpu_name"),
     *("samples_per_step", "tokens_per_step", "padding_pct"),
 )
-COLUMNS = tuple(dict.fromkeys((*HISTORY_COLUMNS, *ONLY_TO_COMPARE, *ALWAYS_ANALYSED)))
+COLUMNS = tuple(dict.fromkeys((*HISTORY_COLUMNS, *_ONLY_TO_COMPARE, *ALWAYS_ANALYSED)))
 """The columns that every frame from `prepare_trials` has: those that `compare` and `vet` read too."""
 _FAILURES = ("failed", "timed_out", "out_of_memory")
 
@@ -93,9 +93,7 @@ def with_nights(
     - `night_at`: when that night started. One in which nothing ran is dated by its campaign.
     - `unstable`: its night is unstable. On a pool, its node's part of the night is.
     """
-    is_stopped = np.zeros(len(results), bool)
-    if "stopped_when_measured" in results:
-        is_stopped = results["stopped_when_measured"].isin([True]).to_numpy()
+    is_stopped = _is_stopped(results)
     columns = {name: _cleaned(results, name, is_stopped) for name in (*needed, *results.columns)}
     trials = _in_time_order(pd.DataFrame(columns, copy=False))
     trials["usable"] = _test_endings(trials, is_usable)
@@ -160,10 +158,10 @@ def in_unstable_group(trials: pd.DataFrame, groups: "pd.Series[int]", threshold_
     Nodes differ, so each node's part of a group is judged by itself. The times are durations, or step times
     if any of the trials is judged per step.
     """
-    parts = group_numbers(trials, [groups, "nodes"])
-    is_per_step = np.isin(parts, parts[_is_judged_per_step(trials)])
+    parts, usable = group_numbers(trials, [groups, "nodes"]), trials["usable"].to_numpy()
+    is_per_step = np.isin(parts, parts[usable & _is_judged_per_step(trials)])
     times_s = np.where(is_per_step, trials["step_time_p50_s"], trials["duration_s"])
-    times_s[~trials["usable"].to_numpy()] = np.nan
+    times_s[~usable] = np.nan
     longest_s, shortest_s = np.full((2, parts.max(initial=0) + 1), np.nan)
     np.fmax.at(longest_s, parts, times_s)
     np.fmin.at(shortest_s, parts, times_s)
@@ -228,7 +226,7 @@ def count_left_out(results: pd.DataFrame) -> LeftOut:
 
 
 def with_default_metrics(trials: pd.DataFrame, usual: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-    """Returns the prepared trials, and the metrics to judge them on when the user names none.
+    """Returns the trials, and the metrics to judge them on when the user names none.
 
     Every history is judged on the `usual` metrics. One with trials that the probe stopped is also judged on
     their `stand_ins`, and a job on the metrics that it declares. Such a metric is made NaN in all other
@@ -239,7 +237,7 @@ def with_default_metrics(trials: pd.DataFrame, usual: Sequence[str]) -> tuple[pd
         for column in trials.columns
         if column.endswith(":watched")
     }
-    if per_step_names := stand_ins(trials, usual):
+    if per_step_names := [name for name in stand_ins(trials, usual) if name not in usual]:
         history_ids = trials["history_id"]
         is_per_step = history_ids.isin(history_ids[_is_judged_per_step(trials)].unique()).to_numpy()
         for name in per_step_names:
@@ -252,18 +250,25 @@ def with_default_metrics(trials: pd.DataFrame, usual: Sequence[str]) -> tuple[pd
     return trials.assign(**added) if added else trials, [*usual, *(metric_named(name).name for name in added)]
 
 
-def stand_ins(trials: pd.DataFrame, names: Iterable[str]) -> list[str]:
-    """Returns the metrics per step that take the place of these totals in any of the prepared trials."""
+def stand_ins(trials: pd.DataFrame, names: Sequence[str]) -> list[str]:
+    """Returns the metrics per step that take the place of these totals in any of the trials."""
     is_per_step = _is_judged_per_step(trials)
-    per_step_names = filter(None, map(PER_STEP_METRICS.get, names))
+    per_step_names = (new for total, new in PER_STEP_METRICS.items() if total in names and new in trials)
     return [name for name in per_step_names if trials[name][is_per_step].count()]
 
 
 def _is_judged_per_step(trials: pd.DataFrame) -> Bools:
-    """Returns for each trial whether it is usable, and has a step time but no duration to be judged on."""
-    durations_s, step_times_s = trials["duration_s"].to_numpy(), trials["step_time_p50_s"].to_numpy()
-    is_per_step: Bools = trials["usable"].to_numpy() & np.isnan(durations_s) & ~np.isnan(step_times_s)
-    return is_per_step
+    """Returns for each trial, prepared or not, whether it has a step time and no duration to be judged on."""
+    if "step_time_p50_s" not in trials:
+        return np.zeros(len(trials), bool)
+    has_no_duration = _is_stopped(trials) | trials["duration_s"].isna().to_numpy()
+    return has_no_duration & trials["step_time_p50_s"].notna().to_numpy()
+
+
+def _is_stopped(trials: pd.DataFrame) -> Bools:
+    if "stopped_when_measured" not in trials:
+        return np.zeros(len(trials), bool)
+    return trials["stopped_when_measured"].to_numpy(bool, na_value=False)
 
 
 def why_not_judged(name: str, stopped_when_measured: Any) -> str | None:

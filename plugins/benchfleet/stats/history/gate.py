@@ -1,297 +1,267 @@
-"""Whether the histories give evidence that all is well."""
+"""The verdicts behind the gates of `changes` and `sick-hosts`.
+
+A gate passes only on evidence that all is well. Finding nothing is no such evidence where the trials could
+not have shown anything, or where the latest nights leave a doubt.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from scipy.special import stdtrit
 
-from benchfleet.schema.metrics import SHARES, Metric, judged_metrics, own_names
-from benchfleet.stats.groups import group_numbers
-from benchfleet.stats.history.changes import Change, Names
-from benchfleet.stats.history.corrections import Methods
-from benchfleet.stats.history.histories import History, from_level, to_levels
+from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
+from benchfleet.stats.groups import Bools, Groups, group_numbers
+from benchfleet.stats.history.changes import SHARES_OF_THE_JOB, Change, changes_by_history, oldest_first
+from benchfleet.stats.history.fit import TO_DOUBT, TO_PASS
+from benchfleet.stats.history.histories import Figures, Histories, History, TrialNames, from_level
 from benchfleet.stats.history.levels import LASTING_NIGHTS, LEAST_NOISE
-from benchfleet.stats.history.marks import Mark
-from benchfleet.stats.history.pools import host_histories
-from benchfleet.stats.history.steps import (
-    DOUBT_CHANCE,
-    LEAST_DOUBTFUL_RISE_PCT,
-    Step,
-    noise_around_levels,
-    standing_rises,
-    steps_in,
-)
-from benchfleet.stats.trials import MACHINE, prepare_trials
+from benchfleet.stats.history.marks import Mark, Marks
+from benchfleet.stats.history.regressions import Baseline
+from benchfleet.stats.history.sick_hosts import Checkup, SickHost
+from benchfleet.stats.history.steps import LEAST_DOUBTFUL_RISE_PCT, Segments, peers_of, standing_rises
+from benchfleet.stats.trials import why_not_judged
 
-# MERGED doubts:
-# Whether a history's latest nights are within a gate's threshold, which its steps alone don't show.
-
-DOUBTFUL_NIGHT_SIGMAS = 3.0
-
-HistoryKey = tuple[str, str | None, str, str | None]
-"""A history's id, host, metric and unit."""
+_FEWEST_NIGHTS = 2 * LASTING_NIGHTS
+# This is the chance of a false rise in a share that is too unsure to report, but that a gate must not pass.
+_DOUBTFUL_RISE_CHANCE = 0.3
 
 
-@dataclass(frozen=True)
-class Doubt:
-    """Why a gate can't pass. If it `is_regression`, the gate fails whatever else is allowed."""
+@dataclass
+class Verdict:
+    """What a gate makes of one case on one host or node. `names` are of its latest trial."""
 
-    words: str
-    is_regression: bool = False
+    names: TrialNames
+    node: str | None
+    last_at: datetime | None
+    unjudged: str | None
+    """Why something wrong could have gone unseen."""
+    regressions: list[Change] = field(default_factory=list)
+    """The open changes that stand past the threshold."""
 
-
-class Baseline(NamedTuple):
-    level: float
-    nights: float
-    """How many it is the mean of. Infinite if its own error is not to be counted."""
-
-
-def by_history(changes: Iterable[Change]) -> dict[HistoryKey, list[Change]]:
-    found: dict[HistoryKey, list[Change]] = {}
-    for change in changes:
-        key = change.history_id, change.host, change.metric, change.definition.unit
-        found.setdefault(key, []).append(change)
-    return found
+    @property
+    def host(self) -> str | None:
+        """The host, by which filters choose among verdicts."""
+        return self.names.host
 
 
-def counted(changes: Sequence[Change]) -> list[Change]:
-    """Those of one history that a gate believes: one good night doesn't clear a regression."""
-    return [change for change in changes if change.worse is not False or not change.provisional]
+def judge_changes(
+    results: pd.DataFrame | Histories,
+    metrics: Sequence[str] = (),
+    accepted: Iterable[Mark] = (),
+    least_pct: float = 1.0,
+    threshold_pct: float | None = None,
+) -> tuple[list[Change], list[Verdict]]:
+    """Returns what `find_changes` does, and a verdict on each case on each host.
+
+    A case fails exactly when one of its changes `stands_past` the threshold. Otherwise its latest nights must
+    show that it is within the threshold. Without one, the verdicts only say where the trials are too few.
+    """
+    if threshold_pct:  # A step past the threshold must not be too small to count as a change.
+        least_pct = min(least_pct, threshold_pct)
+    histories = Histories.of(results)
+    figures = histories.figures(metrics, SPEED_AND_ENERGY)
+    by_history = list(changes_by_history(histories, figures, accepted, least_pct))
+    coverage = _Coverage(histories, figures, [one.segments.history for one in by_history], by_node=False)
+    verdicts = coverage.verdicts(are_named=bool(metrics))
+    if threshold_pct is not None:
+        for segments, changes, _ in by_history:
+            verdict = verdicts[coverage.place_of(segments.history)]
+            verdict.regressions += [change for change in changes if change.stands_past(threshold_pct)]
+        for segments, _, baselines in by_history:
+            verdict = verdicts[coverage.place_of(segments.history)]
+            if not (verdict.regressions or verdict.unjudged) and coverage.is_current(segments.history):
+                verdict.unjudged = _doubt(segments, baselines, max(threshold_pct, least_pct))
+    return oldest_first(by_history), list(verdicts.values())
 
 
-def measured_from(changes: Sequence[Change]) -> list[Change]:
-    """One history's changes that a gate measures from, oldest first. Only the first can be accepted."""
-    found = [change for change in counted(changes) if not change.is_correction]
-    found = found[max((place for place, change in enumerate(found) if change.accepted), default=0) :]
-    if found and found[0].worse is None:  # With no direction, the way back must not count as a second move.
-        return found[: 1 + found[0].accepted]
-    return [change for change in found if change.worse]
+def judge_hosts(
+    results: pd.DataFrame | Histories,
+    accepted: Iterable[Mark] = (),
+    least_pct: float = 3.0,
+    least_c: float = 5.0,
+) -> tuple[list[SickHost], list[Verdict]]:
+    """Returns what `find_sick_hosts` does, and for each case on each machine whether sickness would show."""
+    histories, marks = Histories.of(results), Marks(accepted)
+    checkup = Checkup(histories, least_pct, least_c)
+    fleets = [[segments.history for segments in fleet] for fleet in checkup.fleets]
+    coverage = _Coverage(histories, checkup.figures, [one for fleet in fleets for one in fleet], by_node=True)
+    verdicts = coverage.verdicts(are_named=False)
+    judged = [verdict for verdict in verdicts.values() if not verdict.unjudged]
+    machines = Counter((verdict.names.history_id, verdict.names.gpu_name) for verdict in judged)
+    for verdict in judged:
+        if machines[verdict.names.history_id, verdict.names.gpu_name] < 2:
+            verdict.unjudged = "no other host ran it on this GPU model"
+    for segmented, fleet in zip(checkup.fleets, fleets, strict=True):
+        sudden = [segments.provisional for segments in segmented if segments.provisional]
+        for step, peers in peers_of(sudden, fleet).items():
+            metric, verdict = step.history.metric, verdicts[coverage.place_of(step.history)]
+            is_sign = metric.is_worse(step.levels[1] - step.levels[0]) and peers.scope == "host"
+            if is_sign and not verdict.unjudged and step.identity(histories, "host", True) not in marks:
+                verdict.unjudged = (
+                    f"{metric.name} has just got worse, and it is too early to tell if that lasts"
+                )
+    return checkup.signs(marks), list(verdicts.values())
 
 
-def move_from(metric: Metric, before: float, after: float) -> str:
+def move_from(metric: Metric, baseline: float, difference: float) -> str:
+    """Returns a move from a baseline in percent, or in the metric's unit where it has no ratios."""
     if metric.scale:
-        return " ".join(filter(None, [f"{after - before:+.4g}", metric.unit]))
-    return f"{100 * (after / before - 1):+.1f}%"
+        return " ".join(filter(None, [f"{difference:+.4g}", metric.unit]))
+    return f"{100 * difference / baseline:+.1f}%"
 
 
-class Threshold:
-    """A gate's threshold, with the `changes` found at `least_pct`, which say what it is measured from."""
-
-    def __init__(
-        self, pct: float, least_pct: float, changes: Iterable[Change], accepted: Sequence[Mark] = ()
-    ) -> None:
-        self._pct, self._least_step = max(pct, least_pct), math.log1p(least_pct / 100)
-        self._changes, self._accepted = by_history(changes), accepted
-
-    def doubt(self, history: History, key: HistoryKey) -> Doubt | None:
-        steps, metric = steps_in(history, self._least_step), history.metric
-        if metric.is_share:
-            return None if steps else _doubt_about_share(history)
-        cuts = [step.night for step in steps if not step.provisional]
-        is_sudden = len(cuts) < len(steps)
-        settled = history.levels[: steps[-1].night] if is_sudden else history.levels
-        noise, freedom = noise_around_levels(settled, cuts)
-        baselines = self._baselines(history, steps, self._changes.get(key, []))
-        if not baselines:
-            return None
-        latest = history.raw_levels[-1]
-        metric = metric.opposing(latest - baselines[0].level)
-        level, nights = min(baselines, key=lambda baseline: metric.worse_sign * baseline.level)
-
-        def past_threshold(later_level: float) -> str | None:
-            before, after = from_level(metric, level), from_level(metric, later_level)
-            is_past = metric.worse_by_pct(after - before, before) > self._pct
-            return move_from(metric, before, after) if is_past else None
-
-        stands_out = abs(latest - level) > DOUBTFUL_NIGHT_SIGMAS * noise
-        if (is_sudden or stands_out) and (move := past_threshold(latest)):
-            words = f"{metric.name} is {move} from its baseline on its latest night"
-            if is_sudden and stands_out:
-                return Doubt(words, is_regression=True)
-            return Doubt(f"{words}, and it is too early to tell if that lasts")
-        if is_sudden:
-            return None
-        recent = history.levels[-LASTING_NIGHTS:].mean()
-        if move := past_threshold(recent):
-            return Doubt(f"{metric.name} is {move} from its baseline over its latest nights")
-        if metric.scale and noise <= LEAST_NOISE:  # A count that stays at 0 hides nothing.
-            return None
-        margin = stdtrit(freedom, 0.95) * noise * math.sqrt(1 / LASTING_NIGHTS + 1 / nights)
-        if move := past_threshold(recent + metric.worse_sign * margin):
-            return Doubt(f"{metric.name} is so noisy that its latest nights could hide a change of {move}")
+def _doubt(segments: Segments, baselines: list[Baseline], threshold_pct: float) -> str | None:
+    """Returns why the latest nights of a history with no failing change don't show that it may pass."""
+    history, metric = segments.history, segments.history.metric
+    if metric.is_share:
+        return (
+            _doubt_about_share(history) if metric.name in SHARES_OF_THE_JOB and not segments.steps else None
+        )
+    if not segments.provisional:
+        current = history.levels[segments.latest_start :]
+        earlier = current[:-LASTING_NIGHTS]
+        is_long = len(earlier) >= LASTING_NIGHTS
+        baselines = [
+            *baselines,
+            Baseline(earlier.mean(), len(earlier)) if is_long else Baseline(current.mean()),
+        ]
+    if not baselines:
         return None
+    latest, recent = history.raw_levels[-1], history.levels[-LASTING_NIGHTS:].mean()
+    metric = metric.opposing(latest - baselines[0].level)
+    best = min(baselines, key=lambda baseline: metric.worse_sign * baseline.level)
 
-    def _baselines(self, history: History, steps: list[Step], changes: list[Change]) -> list[Baseline]:
-        """The level before each change for the worse, the level that was accepted, and the current one."""
-        starts = (change.first_at for change in changes if not change.is_correction)
-        step_of = dict(zip(starts, steps, strict=True))
-        found = []
-        for change in measured_from(changes):
-            step = step_of[change.first_at]
-            if change.accepted:
-                found.append(Baseline(self._accepted_level(step, change), math.inf))
-            else:
-                found.append(Baseline(step.levels[0], step.night - step.start))
-        if not (steps and steps[-1].provisional):
-            current = history.levels[steps[-1].night if steps else 0 :]
-            earlier = current[:-LASTING_NIGHTS]
-            is_long = len(earlier) >= LASTING_NIGHTS
-            found.append(
-                Baseline(earlier.mean(), len(earlier)) if is_long else Baseline(current.mean(), math.inf)
-            )
-        return found
+    def past_threshold(level: float) -> str | None:
+        before, after = from_level(metric, best.level), from_level(metric, level)
+        is_past = metric.worse_by_pct(after - before, before) > threshold_pct
+        return move_from(metric, before, after - before) if is_past else None
 
-    def _accepted_level(self, step: Step, change: Change) -> float:
-        """The step as large as it was when accepted: later nights may have made it grow since."""
-        history, metric, levels = step.history, step.history.metric.opposing(change.difference), []
-        before = from_level(metric, step.levels[0])
-        for mark in filter(change.identity.matches, self._accepted):
-            size = (mark.difference or 0) if mark.change_pct is None else before * mark.change_pct / 100
-            levels.append(float(to_levels(metric, np.array(before + size))))
-            if mark.host != change.host:
-                # A fleet's change is stored with one host's size, and this host's may have been larger.
-                first_nights = history.raw_levels[step.night :][: 1 if mark.provisional else LASTING_NIGHTS]
-                levels.append(float(np.median(first_nights)))
-        return max(levels, key=lambda level: metric.worse_sign * level)
-
-
-def _doubt_about_share(history: History) -> Doubt | None:
-    name = history.metric.name
-    if rises := standing_rises(history, DOUBT_CHANCE)[1:]:
-        return Doubt(f"{name} may have risen since {history.started_at(rises[0]):%Y-%m-%d}")
-    usual_pct = 100 * np.average(history.levels[:-1], weights=history.counts[:-1])
-    latest_pct = 100 * history.levels[-1]
-    if usual_pct < LEAST_DOUBTFUL_RISE_PCT < latest_pct - usual_pct:
-        return Doubt(f"{name} is {latest_pct:.0f} on its latest night, and was {usual_pct:.0f}")
+    if (move := past_threshold(latest)) and (
+        segments.provisional or abs(latest - best.level) > segments.margin(TO_DOUBT, 1, math.inf)
+    ):
+        words = f"{metric.name} is {move} from its baseline on its latest night"
+        return f"{words}, and it is too early to tell if that lasts"
+    if segments.provisional:
+        return None
+    if move := past_threshold(recent):
+        return f"{metric.name} is {move} from its baseline over its latest nights"
+    if metric.scale and segments.noise()[0] <= LEAST_NOISE:  # A count that stays at 0 hides nothing.
+        return None
+    if move := past_threshold(
+        recent + metric.worse_sign * segments.margin(TO_PASS, LASTING_NIGHTS, best.nights)
+    ):
+        return f"{metric.name} is so noisy that its latest nights could hide a change of {move}"
     return None
 
 
-# MERGED coverage:
-# Where finding no change says nothing, because the trials could not have shown one.
-
-FEWEST_NIGHTS = 2 * LASTING_NIGHTS
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """One history on one host. `gap` is why a change could go unseen. `peers` are other hosts without one."""
-
-    history_id: str
-    suite: str | None
-    job: str | None
-    parameters: str | None
-    tuning: str | None
-    host: str | None
-    last_at: datetime | None
-    gap: str | None
-    peers: int
-    doubt: Doubt | None
-    """About its latest nights, if a threshold was given."""
-    node: str | None
+def _doubt_about_share(history: History) -> str | None:
+    name = history.metric.name
+    if rises := standing_rises(history, _DOUBTFUL_RISE_CHANCE)[1:]:
+        return f"{name} may have risen since {history.started_at(rises[0]):%Y-%m-%d}"
+    usual_pct = 100 * np.average(history.levels[:-1], weights=history.counts[:-1])
+    latest_pct = 100 * history.levels[-1]
+    if usual_pct < LEAST_DOUBTFUL_RISE_PCT < latest_pct - usual_pct:
+        return f"{name} is {latest_pct:.0f} on its latest night, and was {usual_pct:.0f}"
+    return None
 
 
-def coverage(
-    results: pd.DataFrame,
-    metrics: Sequence[str],
-    threshold: Threshold | None = None,
-    all_needed: bool = False,
-    by_node: bool = False,
-) -> list[Coverage]:
-    """Every metric that a case ever measured on a host needs enough nights there, its latest among them.
+class _Coverage:
+    """Which metrics have enough nights in each place, which is a case on a host or, `by_node`, on a node."""
 
-    If they are `all_needed`, so does a metric that it never measured.
-    With a gate's threshold, the latest nights must also show that nothing has got worse by more than that.
-    """
-    trials = prepare_trials(results)
-    if trials.empty:
-        return []
-    if by_node:  # A trial that a pool never gave a node says nothing of any.
-        is_pool = trials["host"].isin(trials["host"][trials["nodes"].notna()].unique())
-        trials = trials[trials["nodes"].notna() | ~is_pool | trials["usable"]].reset_index(drop=True)
-    keys = ["history_id", *(MACHINE if by_node else ["host"])]
-    owners = trials.groupby(keys, dropna=False, sort=False).ngroup().to_numpy()
-    judged = judged_metrics(metrics, own_names(trials.columns))
-    measured = trials[[metric.column for metric in judged]].notna().groupby(owners).any().to_numpy()
-    names = Names(trials)
-    nights = trials["night"].where(trials["night_at"].notna(), -1)
-    latest_rows = nights[::-1].groupby(owners[::-1]).idxmax().to_numpy()
-    latest, night_of = trials.iloc[latest_rows], nights.to_numpy()
+    def __init__(self, histories: Histories, figures: Figures, built: list[History], by_node: bool) -> None:
+        trials = histories.trials
+        self._histories, self._figures, self._built, self._by_node = histories, figures, built, by_node
+        self._places = group_numbers(trials, ["history_id", "host", *["nodes"] * by_node])
+        nights, rows = (
+            trials["night"].where(trials["night_at"].notna(), -1).to_numpy(),
+            np.arange(len(trials)),
+        )
+        if by_node:  # A trial that a pool never gave a node says nothing of any.
+            has_node = trials["nodes"].notna()
+            rows = rows[has_node | ~trials["host"].isin(trials["host"][has_node].unique()) | trials["usable"]]
+        rows = rows[np.lexsort((nights[rows], self._places[rows]))]
+        self._latest_rows = rows[Groups.of(self._places[rows]).lasts]
+        # Each trial is given the row of its place's latest trial.
+        self._latest = np.zeros(len(trials), np.int64)
+        self._latest[self._places[self._latest_rows]] = self._latest_rows
+        self._latest = self._latest[self._places]
+        self._is_on_latest_night = nights == nights[self._latest]
 
-    is_current: dict[tuple[int, str], bool] = {}
-    doubts: dict[int, Doubt] = {}
-    shares = [] if threshold is None else [SHARES["failed_pct"], SHARES["missed_target_pct"]]
-    for fleet in host_histories(trials, [*judged, *shares], by_node):
-        for history in (history for history in fleet if len(history.levels) >= FEWEST_NIGHTS):
-            key = owner, _ = int(owners[history.last_rows[-1]]), history.metric.name
-            ran_last = bool(night_of[history.last_rows[-1]] == night_of[latest_rows[owner]])
-            is_current[key] = is_current.get(key, False) or ran_last
-            if ran_last and threshold is not None:
-                own, metric = names.of(history.last_rows[-1]), history.metric
-                doubt = threshold.doubt(history, (own.history_id, own.host, metric.name, metric.unit))
-                if doubt and (doubt.is_regression or owner not in doubts):
-                    doubts[owner] = doubt
-    excused = set() if all_needed else _begun_or_ended_by_us(trials, judged, owners, latest_rows, is_current)
-    gaps = []
-    for owner, row in enumerate(measured):
-        states = {name: is_current.get((owner, name)) for name, has in zip(metrics, row, strict=True) if has}
-        expected = {name: state for name, state in states.items() if (owner, name) not in excused}
-        gaps.append(_gap(expected or states, metrics if all_needed else ()))
-    latest = latest.assign(judged=[gap is None for gap in gaps])
-    peers = (
-        latest.groupby(["history_id", "gpu_name"], dropna=False)["judged"].transform("sum") - latest["judged"]
-    )
-    times = latest["started_at"].fillna(latest["night_at"])
-    found = []
-    for owner, (own, at, count) in enumerate(zip(map(names.of, latest_rows), times, peers, strict=True)):
-        place = own.history_id, own.suite, own.job, own.parameters, own.tuning, own.host
-        last_at, node = None if pd.isna(at) else at, own.nodes if by_node else None
-        found.append(Coverage(*place, last_at, gaps[owner], count, doubts.get(owner), node))
-    return found
+    def place_of(self, history: History) -> int:
+        """Returns the number of the history's place."""
+        return int(self._places[history.rows[0]])
 
+    def is_current(self, history: History) -> bool:
+        """Returns whether the history has enough nights, and its place's latest among them."""
+        return len(history.levels) >= _FEWEST_NIGHTS and bool(self._is_on_latest_night[history.rows[-1]])
 
-def _begun_or_ended_by_us(
-    trials: pd.DataFrame,
-    metrics: Sequence[Metric],
-    owners: NDArray[np.integer[Any]],
-    latest_rows: NDArray[np.integer[Any]],
-    is_current: dict[tuple[int, str], bool],
-) -> set[tuple[int, str]]:
-    """Returns the owners' metrics that an upgrade of benchfleet has just begun to measure, or has ended."""
-    versions = group_numbers(trials, ["corrections"])
-    if not versions.any():
-        return set()
+    def verdicts(self, are_named: bool) -> dict[int, Verdict]:
+        """Returns a verdict for each place, which is unjudged unless all that it measured is current.
 
-    def owners_of(rows: NDArray[np.bool_]) -> set[int]:
-        return set(np.unique(owners[rows]).tolist())
+        Metrics that the user named must also have been measured.
+        """
+        gaps = {metric.name: self._gaps(metric, are_named) for metric in self._figures}
+        latest, verdicts = self._histories.trials.iloc[self._latest_rows], {}
+        times, flags = latest["started_at"].fillna(latest["night_at"]), latest["stopped_when_measured"]
+        for row, last_at, is_stopped in zip(self._latest_rows, times, flags, strict=True):
+            place, names = int(self._places[row]), self._histories.names[row]
+            of_place = {name: by_place[place] for name, by_place in gaps.items() if place in by_place}
+            why = _why_unjudged(of_place, list(gaps) if are_named else [], is_stopped)
+            node = names.nodes if self._by_node else None
+            verdicts[place] = Verdict(names, node, None if pd.isna(last_at) else last_at, why)
+        return verdicts
 
-    found, known_methods = set(), Methods(trials)
-    is_earlier = versions != versions[latest_rows][owners]
-    for metric in metrics:
-        has_value = trials[metric.column].notna().to_numpy()
-        begun = owners_of(is_earlier) - owners_of(is_earlier & has_value)
-        found |= {(owner, metric.name) for owner in begun if (owner, metric.name) not in is_current}
-        if (methods := known_methods.numbered(metric)) is not None:
-            is_latest = methods == methods[latest_rows][owners]
-            found |= {
-                (owner, metric.name) for owner in owners_of(has_value) - owners_of(has_value & is_latest)
-            }
-    return found
+    def _gaps(self, metric: Metric, is_named: bool) -> dict[int, "_Gap"]:
+        """Returns the metric's gap in each place that ever measured it."""
+        histories, has_value = self._histories, ~np.isnan(self._figures[metric])
+        built = [history for history in self._built if history.metric.name == metric.name]
+        long = {self.place_of(history) for history in built if len(history.levels) >= _FEWEST_NIGHTS}
+        current = {self.place_of(history) for history in built if self.is_current(history)}
+        stale = long - current - self._places_of(has_value & histories.is_counted & self._is_on_latest_night)
+        measured, excused = self._places_of(has_value), set[int]()
+        if not is_named:
+            # A gate doesn't wait for a metric that an upgrade of benchfleet has just begun, or has ended.
+            is_earlier = histories.methods.versions != histories.methods.versions[self._latest]
+            excused = self._places_of(is_earlier) - self._places_of(is_earlier & has_value) - long
+            if (methods := histories.methods.numbered(metric)) is not None:
+                excused |= measured - self._places_of(has_value & (methods == methods[self._latest]))
+        return {
+            place: _Gap(
+                None if place in current else "stale" if place in stale else "short", place in excused
+            )
+            for place in measured
+        }
+
+    def _places_of(self, is_chosen: Bools) -> set[int]:
+        return set(np.flatnonzero(np.bincount(self._places[is_chosen])).tolist())
 
 
-def _gap(is_current: dict[str, bool | None], needed: Sequence[str]) -> str | None:
-    """None in place of a bool stands for a history that is too short."""
-    if not is_current:
+class _Gap(NamedTuple):
+    """Whether a metric has too few nights in a place or none lately, and whether a gate can do without it."""
+
+    kind: Literal["short", "stale"] | None
+    is_excused: bool
+
+
+def _why_unjudged(gaps: dict[str, _Gap], named: Sequence[str], is_stopped: Any) -> str | None:
+    """Returns why a place can't be judged, from the gaps of the metrics that it ever measured."""
+    for name in named:
+        if reason := why_not_judged(name, is_stopped):
+            return f"its latest trial {reason}"
+    if not gaps:
         return "none of the metrics was measured"
-    if missing := [name for name in needed if name not in is_current]:
+    if missing := [name for name in named if name not in gaps]:
         return f"{', '.join(missing)} was never measured"
-    if short := [name for name, current in is_current.items() if current is None]:
-        return f"fewer than {FEWEST_NIGHTS} nights have a usable {', '.join(short)}"
-    if stale := [name for name, current in is_current.items() if not current]:
+    expected = [
+        name for name, gap in gaps.items() if not (gap.is_excused or why_not_judged(name, is_stopped))
+    ]
+    if short := [name for name in expected or gaps if gaps[name].kind == "short"]:
+        return f"fewer than {_FEWEST_NIGHTS} nights have a usable {', '.join(short)}"
+    if stale := [name for name in expected or gaps if gaps[name].kind == "stale"]:
         return f"its latest night has no usable {', '.join(stale)}"
     return None

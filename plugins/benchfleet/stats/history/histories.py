@@ -1,95 +1,84 @@
-"""Trials gathered into histories: one level per night, for each case, host and metric."""
+"""Trials gathered into histories: one level a night, for each case, machine and metric."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
-from benchfleet.stats.groups import Floats, Groups, Ints, group_numbers
+from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, own_names
+from benchfleet.stats.groups import Bools, Floats, Groups, Ints, ParsedRows, group_numbers
 from benchfleet.stats.history.corrections import (
     Join,
     Methods,
     continued_units,
     find_joins,
-    rows_left_out,
+    is_superseded,
     shifts_of,
 )
-from benchfleet.stats.history.fit import OffsetModel, Proposal, proposals
-from benchfleet.stats.history.levels import (
-    LASTING_NIGHTS,
-    NightLevels,
-    night_levels,
-    night_shares,
-    without_spikes,
-)
-from benchfleet.stats.trials import as_declared, fact_column
+from benchfleet.stats.history.fit import HostFit, PoolFit, host_fits
+from benchfleet.stats.history.levels import LASTING_NIGHTS, night_levels, night_shares, without_spikes
+from benchfleet.stats.trials import as_declared, as_text, fact_column, prepare_trials, with_default_metrics
 
-DAY_US = 86_400_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+Figures = dict[Metric, Floats]
+"""Some metrics, each with every trial's value. It is NaN where the trial is not judged on that metric."""
 
 
 def to_levels(metric: Metric, values: Floats) -> Floats:
-    """Steps are sought among levels, where 0.01 is about 1%, one degree, or one point of a share."""
+    """Returns values on the scale where steps are sought: 0.01 is about 1%, a degree or a share's point."""
     if metric.scale:
         return values / metric.scale
     return values / 100 if metric.is_temperature or metric.is_share else np.log(values)
 
 
 def from_level(metric: Metric, level: float) -> float:
+    """Returns a level in the metric's own unit."""
     if metric.scale:
         return float(level) * metric.scale
     return float(level) * 100 if metric.is_temperature or metric.is_share else math.exp(level)
 
 
-def scaled(metric: Metric, values: Any) -> Metric:
-    """For a history of these values. If any is 0 or less, or is negligible, it has no ratios."""
-    if not metric.can_be_zero or metric.is_share or values.min() > metric.negligible:
-        return metric
-    sizes = np.abs(values[values != 0])
-    return replace(metric, scale=max(float(np.median(sizes)) if len(sizes) else 1.0, metric.negligible))
-
-
 def change_pct(metric: Metric, level: float, later_level: float) -> float:
-    """For a share, which can rise from 0, the difference in percentage points."""
+    """Returns the move between two levels in percent, or for a share, which can rise from 0, in points."""
     before, after = from_level(metric, level), from_level(metric, later_level)
     return after - before if metric.is_share else 100 * (after / before - 1)
 
 
 @dataclass(eq=False, slots=True)
 class History:
-    """Each array has one entry per night. Rows are positions in the prepared trials."""
+    """One metric of one case on one machine. Each array has an entry for each night, oldest first.
+
+    Rows are positions in the prepared trials.
+    """
 
     metric: Metric
     starts_us: Ints
     levels: Floats
-    """Without spikes."""
+    """Without spikes, unlike `raw_levels`."""
     raw_levels: Floats
     lowest_trials: Floats
     highest_trials: Floats
     counts: Ints
     trial_variances: Floats
+    """How unsure each night's level is, from the noise between its trials."""
     first_rows: Ints
     last_rows: Ints
-    left_out: int
     rows: Ints
     """Of every trial, night after night."""
-    proposal: Proposal
-    """Where it may have steps, unless it is a share's or a pool's."""
-    pool: OffsetModel | None = None
-    """Where the nights ran on several nodes. Their offsets are then taken out of the levels."""
+    fit: HostFit | PoolFit | None
+    """A share has none. On a pool, the offsets of the nodes are taken out of all levels."""
     joins: tuple[Join, ...] = ()
     """Where benchfleet's method changed. All levels are then shifted to those of the latest method."""
 
     @property
     def shifts(self) -> Floats:
-        """For each night, its level less what was measured."""
+        """Each night's level less what was measured."""
         return shifts_of(self.joins, len(self.levels))
 
     @property
@@ -101,158 +90,198 @@ class History:
         return float(to_levels(metric, np.array(from_level(metric, lowest) + metric.negligible)) - lowest)
 
     def rows_of(self, night: int) -> Ints:
+        """Returns the rows of one night's trials."""
         start = self.counts[:night].sum()
         return self.rows[start : start + self.counts[night]]
 
     def started_at(self, night: int) -> datetime:
+        """Returns when a night started."""
         return _EPOCH + timedelta(microseconds=self.starts_us.item(night))
 
     def edges_us(self, nights: Iterable[int]) -> list[int]:
-        """When these nights start. The night after the last may be among them."""
+        """Returns when these nights start. The night after the last may be among them."""
         start_us, count = self.starts_us.item, len(self.starts_us)
         return [start_us(night) if night < count else 2 * start_us(-1) - start_us(-2) for night in nights]
 
 
-def histories(
-    trials: pd.DataFrame, keys: Sequence[str], metrics: Sequence[Metric]
-) -> Iterator[list[History]]:
-    """For each metric and `history_id`, the histories that `keys` tell apart, unless they are too short."""
-    if trials.empty:
-        return
-    times_us = np.asarray(trials["night_at"].astype("int64"), dtype=np.int64)
-    # An unstable night has no one level.
-    counted = (trials["usable"] & ~trials["unstable"]).to_numpy()
-    # A night without a time has no place in a history.
-    timed = trials["night_at"].notna().to_numpy()
-    layouts: dict[tuple[str, ...], _Layout] = {}
-    known_methods = Methods(trials)
-    for metric in metrics:
-        values = trials[metric.column].to_numpy(np.float64)
-        has_value = timed & ~np.isnan(values) & (counted | metric.is_share)
+class TrialNames(NamedTuple):
+    """The columns that say whose a trial is, as text."""
+
+    history_id: str
+    case_id: str
+    suite: str | None
+    job: str
+    parameters: str | None
+    tuning: str | None
+    host: str | None
+    nodes: str | None
+    gpu_name: str | None
+    gpu_uuids: str | None
+
+
+class Histories:
+    """Prepared trials, and the histories that are built from them.
+
+    Give the same one to `find_changes` and `find_sick_hosts`, and what both need is fitted only once.
+    """
+
+    def __init__(self, results: pd.DataFrame) -> None:
+        self.trials = trials = prepare_trials(results)
+        self.names = ParsedRows(trials, TrialNames._fields, lambda row: TrialNames._make(map(as_text, row)))
+        self.methods, self.nodes = Methods(trials), group_numbers(trials, ["nodes"])
+        # An unstable night has no one level, and a night without a time has no place in a history.
+        self.is_counted: Bools = (trials["usable"] & ~trials["unstable"]).to_numpy()
+        self._is_timed = trials["night_at"].notna().to_numpy()
+        self._times_us = np.asarray(trials["night_at"].astype("int64"), np.int64)
+        self._layouts: dict[tuple[str | None, ...], _Layout] = {}
+        self._fleets: dict[tuple[Any, ...], list[list[History]]] = {}
+
+    @classmethod
+    def of(cls, results: "pd.DataFrame | Histories") -> "Histories":
+        """Returns the histories of rows of `results`, or those that were given."""
+        return results if isinstance(results, Histories) else cls(results)
+
+    @cached_property
+    def case_ids(self) -> dict[str, frozenset[str]]:
+        """For each `history_id`, all the case ids that it has had."""
+        case_ids: dict[str, frozenset[str]] = {}
+        for history_id, case_id in {(row[0], row[1]) for row in self.names.distinct}:
+            case_ids[history_id] = case_ids.get(history_id, frozenset()) | {case_id}
+        return case_ids
+
+    def figures(self, asked: Sequence[str], usual: Sequence[str] = ()) -> Figures:
+        """Returns the metrics that a user asked for or, if there are none, the defaults around `usual`."""
+        trials, names = (self.trials, asked) if asked else with_default_metrics(self.trials, usual)
+        metrics = judged_metrics(names, own_names(trials.columns))
+        return {metric: trials[metric.column].to_numpy(np.float64) for metric in metrics}
+
+    def shares(self, names: Iterable[str]) -> Figures:
+        """Returns these shares of trials that went wrong."""
+        return {metric_named(name): self.trials[name].to_numpy(np.float64) for name in names}
+
+    def left_out(self, history: History, keys: Sequence[str]) -> int:
+        """Returns how many trials of a history's case and machine are not usable, or are unstable."""
+        layout = self._layout(None, keys)
+        return int(layout.left_out[layout.machines[history.rows[0]]])
+
+    def fleets(self, metric: Metric, values: Floats, keys: Sequence[str]) -> list[list[History]]:
+        """Returns for each case the histories of the machines that `keys` tell apart, unless too short."""
+        has_value = self._is_timed & ~np.isnan(values) & (self.is_counted | metric.is_share)
         if not (has_value & (values != 0) if metric.is_share else has_value).any():
-            continue
-        # In another unit it is another quantity.
-        unit = fact_column(metric, "unit")
-        of_case = ("history_id", unit) if unit in trials else ("history_id",)
-        methods = known_methods.numbered(metric)
-        if methods is not None and unit in trials:
-            layout = _Layout(trials, [continued_units(trials, unit, methods, has_value)], keys)
-        elif of_case in layouts:
-            layout = layouts[of_case]
+            return []
+        # In another unit it is another quantity, and so another case.
+        unit = column if (column := fact_column(metric, "unit")) in self.trials else None
+        methods = self.methods.numbered(metric)
+        if methods is not None and unit:
+            layout = _Layout(self, continued_units(self.trials, unit, methods, has_value), keys)
         else:
-            layout = layouts[of_case] = _Layout(trials, of_case, keys)
-        rows, nights, owners = layout.lasting(has_value)
+            layout = self._layout(unit, keys)
+        rows, nights, machines = layout.lasting(has_value)
         if methods is not None and len(rows):
-            has_value[rows_left_out(metric, values, methods, rows, nights, owners)] = False
-            rows, nights, owners = layout.lasting(has_value)
+            has_value[rows] = ~is_superseded(metric, values[rows], methods[rows], nights, machines)
+            rows, nights, machines = layout.lasting(has_value)
         if not len(rows):
-            continue
-        first_rows = rows[nights.firsts[owners.firsts]]
-        fleets, own_metrics = Groups.of(layout.cases[first_rows]), []
-        # Hosts are set against each other, so they share one scale.
-        of_fleets = Groups.sized(fleets.sums(owners.sums(nights.counts)))
-        for own, count in zip(of_fleets.slices, fleets.counts.tolist(), strict=True):
-            own_metrics += [scaled(as_declared(trials, metric, rows[own][:1]), values[rows[own]])] * count
-        left_out = np.bincount(layout.owners[~counted], minlength=layout.owners.max() + 1)[
-            layout.owners[first_rows]
+            return []
+        # Other keys usually group the trials alike, as when each host has one set of GPUs.
+        if (grouping := (metric, rows.tobytes(), machines.counts.tobytes())) not in self._fleets:
+            cases, metrics = Groups.of(layout.cases[rows[nights.firsts[machines.firsts]]]), []
+            case_rows = Groups.sized(cases.sums(machines.sums(nights.counts))).slices
+            for case, count in zip(case_rows, cases.counts.tolist(), strict=True):
+                # A case's machines are set against each other, so they share one scale.
+                declared = as_declared(self.trials, metric, rows[case][:1])
+                metrics += [_scaled(declared, values[rows[case]])] * count
+            histories = self.build(metrics, values, rows, nights, machines)
+            if methods is not None and not metric.is_share:
+                histories = [self._joined(history, values, methods) for history in histories]
+            self._fleets[grouping] = [histories[case] for case in cases.slices]
+        return self._fleets[grouping]
+
+    def build(
+        self,
+        metrics: Sequence[Metric],
+        values: Floats,
+        rows: Ints,
+        nights: Groups,
+        machines: Groups,
+        shifts: Floats | float = 0.0,
+    ) -> list[History]:
+        """Returns a history for each of `machines`, which group `nights`, which group `rows`.
+
+        `metrics` has the one metric in each machine's scale. `shifts` are added to the levels of `rows`.
+        """
+        trials = Groups.sized(machines.sums(nights.counts))
+        trial_levels, scales = values[rows], Groups.of(np.array([metric.scale or 0 for metric in metrics]))
+        for first, alike in zip(scales.firsts, Groups.sized(scales.sums(trials.counts)).slices, strict=True):
+            trial_levels[alike] = to_levels(metrics[first], trial_levels[alike])
+        trial_levels += shifts
+        is_share = metrics[0].is_share
+        raw = night_shares(trial_levels, nights) if is_share else night_levels(trial_levels, nights, machines)
+        levels = raw.means if is_share else without_spikes(raw.means, machines)
+        fits = None if is_share else host_fits(levels, raw.variances, machines)
+        first_rows, last_rows = rows[nights.firsts], rows[nights.lasts]
+        starts_us = self._times_us[first_rows]
+        return [
+            History(
+                metric=metrics[number],
+                starts_us=starts_us[span],
+                levels=levels[span],
+                raw_levels=raw.means[span],
+                lowest_trials=raw.lowest[span],
+                highest_trials=raw.highest[span],
+                counts=nights.counts[span],
+                trial_variances=raw.variances[span],
+                first_rows=first_rows[span],
+                last_rows=last_rows[span],
+                rows=rows[trials.slices[number]],
+                fit=fits[number] if fits else None,
+            )
+            for number, span in enumerate(machines.slices)
         ]
-        found = histories_of(own_metrics, rows, nights, owners, values, times_us, left_out.tolist())
-        if methods is not None and not metric.is_share:
-            found = [_joined(history, methods, values, times_us) for history in found]
-        yield from (found[fleet] for fleet in fleets.slices)
 
+    def _joined(self, history: History, values: Floats, methods: Ints) -> History:
+        """Returns the history with its levels joined wherever the method changes between two nights."""
+        if not len(upgrades := np.flatnonzero(np.diff(methods[history.last_rows])) + 1):
+            return history
+        joins = find_joins(history.metric, history.raw_levels, history.trial_variances, upgrades.tolist())
+        nights, whole = Groups.sized(history.counts), Groups.sized([len(history.counts)])
+        shifts = nights.spread(shifts_of(joins, len(history.counts)))
+        [shifted] = self.build([history.metric], values, history.rows, nights, whole, shifts)
+        return replace(shifted, joins=joins)
 
-def _joined(history: History, methods: Ints, values: Floats, times_us: Ints) -> History:
-    """Returns the history with its levels joined wherever the method changes from one night to the next."""
-    if not len(new_methods := np.flatnonzero(np.diff(methods[history.last_rows])) + 1):
-        return history
-    joins = find_joins(history.metric, history.raw_levels, history.trial_variances, new_methods.tolist())
-    nights, whole = Groups.sized(history.counts), Groups.sized([len(history.counts)])
-    shifts = nights.spread(shifts_of(joins, len(history.counts)))
-    [shifted] = histories_of(
-        [history.metric], history.rows, nights, whole, values, times_us, [history.left_out], shifts
-    )
-    return replace(shifted, joins=joins)
+    def _layout(self, unit_column: str | None, keys: Sequence[str]) -> "_Layout":
+        if (key := (unit_column, *keys)) not in self._layouts:
+            cases = group_numbers(self.trials, ["history_id", *filter(None, [unit_column])])
+            self._layouts[key] = _Layout(self, cases, keys)
+        return self._layouts[key]
 
 
 class _Layout:
-    """The trials by case, owner and night, which is the same for most metrics."""
+    """The order of the trials by case, machine and night, which is the same for most metrics."""
 
-    def __init__(self, trials: pd.DataFrame, of_case: Sequence[str | Ints], keys: Sequence[str]) -> None:
-        self.cases, self.owners = group_numbers(trials, of_case), group_numbers(trials, [*of_case, *keys])
-        nights = trials["night"].to_numpy()
-        self._order = np.lexsort((nights, _narrow(self.owners), _narrow(self.cases)))
-        self._nights = Groups.of(self.owners[self._order], nights[self._order])
-        self._owners = Groups.of(self.owners[self._order[self._nights.firsts]])
+    def __init__(self, histories: Histories, cases: Ints, keys: Sequence[str]) -> None:
+        self.cases, self.machines = cases, group_numbers(histories.trials, [cases, *keys])
+        self.left_out = np.bincount(self.machines, ~histories.is_counted)
+        nights = histories.trials["night"].to_numpy()
+        # NumPy sorts numbers of one or two bytes several times faster.
+        narrow = [numbers.astype(np.min_scalar_type(numbers.max())) for numbers in (self.machines, cases)]
+        self._order = np.lexsort((nights, *narrow))
+        self._nights = Groups.of(self.machines[self._order], nights[self._order])
+        self._machines = Groups.of(self.machines[self._order[self._nights.firsts]])
 
-    def lasting(self, has_value: NDArray[np.bool_]) -> tuple[Ints, Groups, Groups]:
-        """The rows with a value, of owners with enough such nights, and the runs of nights and owners."""
+    def lasting(self, has_value: Bools) -> tuple[Ints, Groups, Groups]:
+        """Returns the rows with a value, of machines with enough such nights, by night and by machine."""
         is_kept = has_value[self._order]
         trials = self._nights.sums(is_kept)
-        nights = self._owners.sums(trials > 0)
+        nights = self._machines.sums(trials > 0)
         if (is_short := nights < LASTING_NIGHTS).any():
-            trials[self._owners.spread(is_short)] = 0
+            trials[self._machines.spread(is_short)] = 0
             is_kept &= self._nights.spread(trials > 0)
         return self._order[is_kept], Groups.sized(trials[trials > 0]), Groups.sized(nights[~is_short])
 
 
-def histories_of(
-    metrics: Sequence[Metric],
-    rows: Ints,
-    nights: Groups,
-    owners: Groups,
-    values: Floats,
-    times_us: Ints,
-    left_out: Sequence[int],
-    shifts: Floats | float = 0.0,
-) -> list[History]:
-    """`nights` are runs of `rows`, and `owners` runs of nights. Each owner has its scale of one metric.
-
-    `shifts` are added to the levels of `rows`.
-    """
-    trials = Groups.sized(owners.sums(nights.counts))
-    trial_levels, alike = values[rows], Groups.of(np.array([metric.scale or 0 for metric in metrics]))
-    for first, own in zip(alike.firsts, Groups.sized(alike.sums(trials.counts)).slices, strict=True):
-        trial_levels[own] = to_levels(metrics[first], trial_levels[own])
-    trial_levels += shifts
-    if metrics[0].is_share:
-        raw = night_shares(trial_levels, nights)
-        levels, proposed = raw.means, [Proposal([], 0)] * len(metrics)
-    else:
-        raw, levels, proposed = _summed_up(
-            *(a.tobytes() for a in (trial_levels, nights.counts, owners.counts))
-        )
-    first_rows, last_rows = rows[nights.firsts], rows[nights.lasts]
-    starts_us = times_us[first_rows]
-    return [
-        History(
-            metric=metrics[number],
-            starts_us=starts_us[own],
-            levels=levels[own],
-            raw_levels=raw.means[own],
-            lowest_trials=raw.lowest[own],
-            highest_trials=raw.highest[own],
-            counts=nights.counts[own],
-            trial_variances=raw.variances[own],
-            first_rows=first_rows[own],
-            last_rows=last_rows[own],
-            left_out=left_out[number],
-            rows=rows[trials.slices[number]],
-            proposal=proposed[number],
-        )
-        for number, own in enumerate(owners.slices)
-    ]
-
-
-@lru_cache(maxsize=len(SPEED_AND_ENERGY) + 1)
-def _summed_up(levels: bytes, trials: bytes, nights: bytes) -> tuple[NightLevels, Floats, list[Proposal]]:
-    """Arrays come as bytes, to be a key: the search for sick hosts asks what that for changes just did."""
-    of_nights, of_owners = (Groups.sized(np.frombuffer(counts, np.int64)) for counts in (trials, nights))
-    raw = night_levels(np.frombuffer(levels), of_nights, of_owners)
-    cleaned = without_spikes(raw.means, of_owners)
-    return raw, cleaned, proposals(cleaned, of_owners)
-
-
-def _narrow(numbers: Ints) -> NDArray[np.unsignedinteger[Any]]:
-    """NumPy sorts numbers of one or two bytes several times faster."""
-    return numbers.astype(np.min_scalar_type(numbers.max()))
+def _scaled(metric: Metric, values: Floats) -> Metric:
+    """Returns the metric with a `scale` if these values have no ratios, as one is 0, less, or negligible."""
+    if not metric.can_be_zero or metric.is_share or values.min() > metric.negligible:
+        return metric
+    sizes = np.abs(values[values != 0])
+    return replace(metric, scale=max(float(np.median(sizes)) if len(sizes) else 1.0, metric.negligible))

@@ -1,150 +1,127 @@
 """One history for a pool, whose nodes differ, and whose nights run on different ones of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
-from benchfleet.schema.metrics import Metric
-from benchfleet.stats.groups import Floats, Groups, Ints, group_numbers
+from benchfleet.stats.groups import Floats, Groups, Ints
 from benchfleet.stats.history.corrections import refitted
-from benchfleet.stats.history.fit import (
-    ASSUMED_NOISE,
-    ASSUMED_SPREAD,
-    ASSUMED_WEIGHT,
-    PoolNights,
-    fitted,
-    levels_without_offsets,
-)
-from benchfleet.stats.history.histories import History, histories, histories_of
+from benchfleet.stats.history.fit import ASSUMED_NOISE, ASSUMED_SPREAD, ASSUMED_WEIGHT, PoolFit, PoolNights
+from benchfleet.stats.history.histories import Figures, Histories, History
 from benchfleet.stats.history.levels import LASTING_NIGHTS, night_levels
-from benchfleet.stats.history.steps import Step, peers_of, steps_in
-from benchfleet.stats.trials import MACHINE
+from benchfleet.stats.history.steps import Segments, peers_of
 
 # A night alerts at once only if it stands out even where its offset is wrong by this many standard errors.
-OFFSET_SIGMAS = 3.0
+_OFFSET_SIGMAS = 3.0
 _STRAY_ROUNDS = 3
 
 
-def host_histories(
-    trials: pd.DataFrame, metrics: Sequence[Metric], by_node: bool = False
-) -> Iterator[list[History]]:
-    """As `histories` by host. The levels of a pool are those of its average node, unless it is `by_node`."""
-    nodes = group_numbers(trials, ["nodes"])
-    has_pools = nodes.any()
-    for fleet in histories(trials, MACHINE if by_node else ["host"], metrics):
-        yield [
-            _pooled_and_joined(history, nodes[history.rows], trials)
-            if has_pools and not history.metric.is_share and np.ptp(nodes[history.rows])
-            else history
-            for history in fleet
-        ]
+def host_fleets(histories: Histories, figures: Figures) -> Iterator[list[History]]:
+    """Yields for each metric and case its history on each host. A pool's is that of its average node."""
+    has_pools = histories.nodes.any()
+    for metric, values in figures.items():
+        for fleet in histories.fleets(metric, values, ["host"]):
+            yield [
+                _pooled_and_joined(histories, history, values)
+                if has_pools and not metric.is_share and np.ptp(histories.nodes[history.rows])
+                else history
+                for history in fleet
+            ]
 
 
-def is_on_most_nodes(step: Step, trials: pd.DataFrame) -> bool:
-    """Whether the trials that go wrong since a share rose are on most of a pool's nodes, and two at least."""
-    history = step.history
-    since = trials.iloc[history.rows[history.counts[: step.night].sum() :]]
-    went_wrong = since.groupby("nodes", observed=True)[history.metric.name].any()
-    return bool(went_wrong.sum() > max(len(went_wrong) / 2, 1))
-
-
-def _pooled_and_joined(history: History, nodes: Ints, trials: pd.DataFrame) -> History:
+def _pooled_and_joined(histories: Histories, history: History, values: Floats) -> History:
     """Joins were first fitted to whichever nodes ran, so they are fitted again without the nodes' offsets."""
-    pooled = _pooled(history, nodes, trials)
-    if pooled.joins and pooled.pool:
-        pooled = _pooled(replace(history, joins=refitted(pooled.joins, pooled.pool)), nodes, trials)
+    pooled, fit = _pooled(histories, history, values)
+    if history.joins:
+        pooled, _ = _pooled(histories, replace(history, joins=refitted(history.joins, fit)), values)
     return pooled
 
 
-def _pooled(history: History, nodes: Ints, trials: pd.DataFrame) -> History:
-    """A visit is the trials of one node on one night."""
-    metric, values = history.metric, trials[history.metric.column].to_numpy(np.float64)
-    times_us = np.asarray(trials["night_at"].astype("int64"), dtype=np.int64)
+def _pooled(histories: Histories, history: History, values: Floats) -> tuple[History, PoolFit]:
+    """Returns the history without the offsets of its nodes, and its fit.
+
+    A visit is the trials of one node on one night.
+    """
+    metric, nodes = history.metric, histories.nodes[history.rows]
     nights = np.repeat(np.arange(len(history.counts)), history.counts)
     order = np.lexsort((nights, nodes))
     rows, nodes, nights = history.rows[order], nodes[order], nights[order]
-    by_visit = Groups.of(nights, nodes)
-    firsts = by_visit.firsts
-    whole, joined = Groups.sized([len(firsts)]), history.shifts[nights]
-    [visits] = histories_of([metric], rows, by_visit, whole, values, times_us, [0], joined)
+    by_visit, shifts = Groups.of(nights, nodes), history.shifts[nights]
+    nodes, nights = nodes[by_visit.firsts], nights[by_visit.firsts]
+    [visits] = histories.build([metric], values, rows, by_visit, Groups.sized([len(nights)]), shifts)
 
-    by_node = Groups.of(nodes[firsts])
-    count = len(by_node.counts)
-    of_nodes = histories_of([metric] * count, rows, by_visit, by_node, values, times_us, [0] * count, joined)
-    lasting = {
-        start: own
-        for start, own in zip(by_node.firsts.tolist(), of_nodes, strict=True)
-        if len(own.levels) >= LASTING_NIGHTS
-    }
-    offset_starts = np.sort([*by_node.firsts, *_own_steps(lasting)])
-    offset_numbers = offset_starts.searchsorted(np.arange(len(firsts)), "right") - 1
+    by_node = Groups.of(nodes)
+    of_nodes = histories.build([metric] * len(by_node.counts), values, rows, by_visit, by_node, shifts)
+    offset_starts = np.sort([*by_node.firsts, *_steps_of_single_nodes(of_nodes, by_node)])
+    offset_numbers = offset_starts.searchsorted(np.arange(len(nights)), "right") - 1
 
-    by_night = np.argsort(nights[firsts], kind="stable")
-    nights, offset_numbers = nights[firsts][by_night], offset_numbers[by_night]
-    kept, offsets, loadings = _offsets_within_nights(visits.raw_levels[by_night], nights, offset_numbers)
-    chosen, offsets = by_night[kept], offsets[offset_numbers[kept]]
-    starts = np.flatnonzero(np.diff(nights[kept], prepend=-1))
-    counts = np.diff(starts, append=len(chosen))
-    means = np.add.reduceat(visits.raw_levels[chosen] - offsets, starts) / counts
-    variances = np.add.reduceat(visits.trial_variances[chosen], starts) / counts**2
+    in_time = np.argsort(nights, kind="stable")
+    nights, offset_numbers = nights[in_time], offset_numbers[in_time]
+    kept, offsets, loadings = _offsets_within_nights(visits.raw_levels[in_time], nights, offset_numbers)
+    chosen, offsets, by_night = in_time[kept], offsets[offset_numbers[kept]], Groups.of(nights[kept])
+    means = by_night.sums(visits.raw_levels[chosen] - offsets) / by_night.counts
+    variances = by_night.sums(visits.trial_variances[chosen]) / by_night.counts**2
     directions, lengths, _ = np.linalg.svd(loadings, full_matrices=False)
 
-    model = fitted(PoolNights(means, variances, directions, lengths**2))
-    levels, raw_levels = levels_without_offsets(model)
-    shifts, margins = raw_levels - means, OFFSET_SIGMAS * model.offset_errors()
-    return replace(
+    fit = PoolFit.of(PoolNights(means, variances, directions, lengths**2))
+    levels, raw_levels = fit.levels_without_offsets()
+    lowest = np.minimum.reduceat(visits.lowest_trials[chosen] - offsets, by_night.firsts)
+    highest = np.maximum.reduceat(visits.highest_trials[chosen] - offsets, by_night.firsts)
+    moves, margins = raw_levels - means, _OFFSET_SIGMAS * fit.offset_errors()
+    pooled = replace(
         history,
         levels=levels,
         raw_levels=raw_levels,
-        lowest_trials=np.minimum.reduceat(visits.lowest_trials[chosen] - offsets, starts) + shifts - margins,
-        highest_trials=np.maximum.reduceat(visits.highest_trials[chosen] - offsets, starts)
-        + shifts
-        + margins,
+        lowest_trials=lowest + moves - margins,
+        highest_trials=highest + moves + margins,
         trial_variances=variances,
-        pool=model,
+        fit=fit,
     )
+    return pooled, fit
 
 
-def _own_steps(of_nodes: dict[int, History]) -> list[int]:
-    """The visits from which a node needs a new offset, because it stepped and its peers didn't.
+def _steps_of_single_nodes(of_nodes: list[History], by_node: Groups) -> list[int]:
+    """Returns the visits from which a node needs a new offset, because it stepped and its peers didn't.
 
-    `of_nodes` is by each node's first visit. What happens to most nodes in turn is a change of the pool.
+    What happens to most nodes in turn is a change of the pool instead.
     """
-    starts = {history: start for start, history in of_nodes.items()}
-    steps = [step for history in starts for step in steps_in(history, 0)]
-    own = [
-        step
-        for step, peers in zip(steps, peers_of(steps, list(starts)), strict=True)
-        if peers.count and peers.scope == "host"
-    ]
-    is_of_few = 2 * len({step.history for step in own}) <= len(starts)
-    return [starts[step.history] + step.night for step in own if is_of_few]
+    first_visits = {
+        history: first
+        for history, first in zip(of_nodes, by_node.firsts.tolist(), strict=True)
+        if len(history.levels) >= LASTING_NIGHTS
+    }
+    steps = [step for history in first_visits for step in Segments(history, 0).steps]
+    peers_by_step = peers_of(steps, list(first_visits))
+    alone = [step for step, peers in peers_by_step.items() if peers.total and peers.scope == "host"]
+    if 2 * len({step.history for step in alone}) > len(first_visits):
+        return []
+    return [first_visits[step.history] + step.night for step in alone]
 
 
 def _offsets_within_nights(levels: Floats, nights: Ints, numbers: Ints) -> tuple[Ints, Floats, Floats]:
-    """What nodes that ran on one night say of each other, which no step can touch. Visits are by night.
+    """Estimates offsets from the differences between nodes that ran on one night, which no step can touch.
 
-    Returns the visits that are no strays, the offsets, and how their remaining errors move each night.
+    The arguments are of visits in time order, and `numbers` say which offset each has. Returns the visits
+    that are no strays, the offsets by ridge regression, and how their remaining errors move each night.
     """
     by_night, kept = Groups.of(nights), np.arange(len(levels))
-    firsts, whole = by_night.firsts, Groups.sized([len(by_night.firsts)])
-    for round in range(_STRAY_ROUNDS):
-        ran = np.zeros((len(firsts), numbers.max() + 1))
+    night_count = len(by_night.firsts)
+    for attempt in range(_STRAY_ROUNDS):
+        ran = np.zeros((night_count, numbers.max() + 1))
         ran[nights[kept], numbers[kept]] = 1
         shares = ran / ran.sum(axis=1, keepdims=True)
         centred = levels[kept] - (np.bincount(nights[kept], levels[kept]) / ran.sum(axis=1))[nights[kept]]
         sums = np.bincount(numbers[kept], centred, ran.shape[1])
         sizes, axes = np.linalg.eigh(np.diag(ran.sum(axis=0)) - ran.T @ shares)
-        known, along, contrasts = sizes > 1e-9, axes.T @ sums, len(kept) - len(firsts)
-        squares = centred @ centred - (along[known] ** 2 / sizes[known]).sum()
-        noise = (squares + ASSUMED_WEIGHT * ASSUMED_NOISE**2) / (contrasts - known.sum() + ASSUMED_WEIGHT)
+        is_seen, along, contrasts = sizes > 1e-9, axes.T @ sums, len(kept) - night_count
+        squares = centred @ centred - (along[is_seen] ** 2 / sizes[is_seen]).sum()
+        noise = (squares + ASSUMED_WEIGHT * ASSUMED_NOISE**2) / (contrasts - is_seen.sum() + ASSUMED_WEIGHT)
         weight = max(centred @ centred / max(contrasts, 1), ASSUMED_SPREAD**2) / noise
-        unknown_shares = 1 / (1 + weight * sizes * known)
+        unknown_shares = 1 / (1 + weight * sizes * is_seen)
         offsets = axes @ (weight * unknown_shares * along)
-        typical = np.flatnonzero(night_levels(levels - offsets[numbers], by_night, whole).kept)
-        if round == _STRAY_ROUNDS - 1 or np.array_equal(typical, kept):
+        is_typical = night_levels(levels - offsets[numbers], by_night, Groups.sized([night_count])).is_kept
+        if attempt == _STRAY_ROUNDS - 1 or np.array_equal(np.flatnonzero(is_typical), kept):
             break
-        kept = typical
+        kept = np.flatnonzero(is_typical)
     return kept, offsets, shares @ axes * np.sqrt(unknown_shares)
