@@ -128,7 +128,7 @@ class DispatchOperator(BaseOperator):
         """Queues the next trials, and defers until one ends. `progress` is what the last turn left."""
         if event is None:
             _refuse_after_validation(context)
-            self.defer(trigger=WarmUpTrigger(), method_name="execute")
+            self.defer(trigger=WarmUpTrigger(), method_name="execute")  # type: ignore[no-untyped-call]
         campaign, settings = pull_campaign(context), settings_of(context)
         assert campaign is not None
         progress = HostProgress.model_validate(progress or {})

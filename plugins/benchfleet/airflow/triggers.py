@@ -71,7 +71,6 @@ class _Trigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", asdict(self)
 
 
-@dataclass(eq=False, repr=False)
 class WarmUpTrigger(_Trigger):
     """Fires after one query. A triggerer's first takes seconds of CPU, which must not fall within a trial."""
 
