@@ -126,3 +126,12 @@ def test_a_late_load_of_the_first_run_does_not_undo_a_resumed_trial(settings, st
     assert (resumed.status, found(resumed)) == ("succeeded", [])
     Ingest(settings).validate(Batch([resumed, cancelled]))
     assert [Ingest(settings).load([each], []) for each in (resumed, cancelled)] == [1, 0]
+
+
+def test_a_suspect_trial_is_not_usable_and_does_not_fail_the_campaign(settings, store):
+    campaign = planned_campaign()
+    trials = [measured(trial) for trial in campaign.trials("local")]
+    for trial, verdict in zip(trials, ["trusted"] * 2 + ["suspect"] * 4, strict=True):
+        trial.verdict = verdict
+    outcome = finish.closing_outcome(store, campaign, {}, trials, NOW)
+    assert (outcome.usable_trials, outcome.problem) == (2, None)

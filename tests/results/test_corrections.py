@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from benchfleet.results.analysis import analyse
-from benchfleet.results.causes import still_standing
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.results import Results
@@ -57,7 +56,7 @@ class Nights:
     def open_regressions(self):
         """The shipped query and the pages must agree."""
         found = self.results.sql((SHIPPED / "include/sql/open_regressions.sql").read_text())
-        assert set(found["change_id"]) == {row.change_id for row in still_standing(self.changes())}
+        assert set(found["change_id"]) == {row.change_id for row in self.changes() if row.state == "open"}
         return found["change_pct"].round().tolist()
 
     def suspects(self):

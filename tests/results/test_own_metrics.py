@@ -7,6 +7,7 @@ from pytest import approx
 from scipy import stats
 
 from benchfleet.errors import BadInput
+from benchfleet.results import selection
 from benchfleet.results.analysis import analyse
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
@@ -211,3 +212,22 @@ def test_a_step_below_zero_is_found_on_a_pool_whose_nodes_differ(results):
         )
     [change] = results.changes().itertuples()
     assert (change.change_pct, change.difference) == (None, approx(20, abs=0.5))
+
+
+@on_sqlite
+@pytest.mark.filterwarnings("error")
+def test_accepting_reads_the_unwatched_metrics_only_for_an_id_of_theirs(results, monkeypatch):
+    trials = nights(step(100, 120))
+    for row in trials:
+        row.metrics |= {f"layer{n}": 5.0 for n in range(60)} | {"unwatched": row.metrics["p99"]}
+    load(results.warehouse, trials)
+    ids = results.changes(metric=["p99", "unwatched"]).set_index("metric")["change_id"]
+    counts, read = [], selection.with_metrics
+    monkeypatch.setattr(
+        selection, "with_metrics", lambda *given: counts.append(len(given[3])) or read(*given)
+    )
+
+    assert [row.metric for row in accept(results.select(Filter()), [ids["p99"]], None)] == ["p99"]
+    assert set(counts) == {1}
+    assert [row.metric for row in accept(results.select(Filter()), [ids["unwatched"]], None)] == ["unwatched"]
+    assert sum(count > 1 for count in counts) == 1

@@ -67,7 +67,7 @@ def causes(changes: Iterable[Any], signs: Sequence[Any] = ()) -> list[Cause]:
             host.changes += of_case.changes
         else:
             kind = "speed" if lead.metric in _LEADING else lead.metric
-            key = (lead.suite, _place(lead), kind, way_in_words(lead), lead.accepted)
+            key = (lead.suite, _place(lead), kind, way_in_words(lead), lead.accepted, lead.state)
             alike.setdefault((*key, lead.metric in SHARES and lead.job), []).append(of_case)
     steps = [cause for rows in alike.values() for night in _by_night(rows) for cause in _by_size(night)]
     return [*sick.values(), *sorted(steps, key=lambda cause: (not cause.lead.worse, -size_of(cause.lead)))]
@@ -81,7 +81,7 @@ def one_per_event(changes: Iterable[Any]) -> list[Any]:
     alike: dict[tuple[Any, ...], list[Cause]] = {}
     for row in changes:
         place = "fleet" if row.scope == "fleet" else row.change_id
-        key = row.history_id, row.metric, place, way_in_words(row), row.accepted
+        key = row.history_id, row.metric, place, way_in_words(row), row.accepted, row.state
         alike.setdefault(key, []).append(Cause([row]))
     nights = (night for rows in alike.values() for night in _by_night(rows))
     events = (middle_sized([cause.lead for cause in night]) for night in nights)

@@ -158,11 +158,10 @@ def _current_answers(selection: Selection, least_pct: float, metrics: Sequence[s
     """Returns the changes in these metrics or the watched ones, and the sick hosts, accepted or not."""
     # An id is a way of asking for the sample by name.
     with_sample = replace(selection, wanted=replace(selection.wanted, without_sample=False))
-    return [
-        answer
-        for part in with_sample.parts(metrics)
-        for answer in (*part.every_change(metrics, least_pct), *part.sick_hosts(accepted_too=True))
-    ]
+    answers: list[Answer] = []
+    for part in with_sample.parts(metrics):
+        answers += [*part.every_change(metrics, least_pct), *part.sick_hosts(accepted_too=True)]
+    return answers
 
 
 def _find_among(
@@ -195,7 +194,7 @@ def _with_its_cause(answer: Answer, current: Sequence[Answer], all_cases: bool) 
     """Returns the answer, and those that the pages show under the same cause."""
     candidates = [row for row in current if all_cases or row.history_id == answer.history_id]
     changes = [
-        replace(row, accepted=False)
+        replace(row, accepted=False, state=None)
         for row in candidates
         if isinstance(row, Change) and not row.is_correction
     ]

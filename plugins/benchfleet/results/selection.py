@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
-from typing import Self
 
 import pandas as pd
 import sqlalchemy as sa
@@ -81,14 +80,14 @@ class Selection:
             trials["campaign_started_at"] = by_campaign.reindex(trials["campaign_id"]).array
         return prepare_trials(trials, self.warehouse.unstable_pct)
 
-    def parts(self, metrics: Sequence[str] = ()) -> Iterator[Self]:
+    def parts(self, metrics: Sequence[str] = ()) -> Iterator["Selection"]:
         """Yields the selection a few jobs at a time, so that memory is bounded however large it is.
 
         Each part's `histories` are read, with these metrics, while the caller works on the part before.
         """
         shared = {"stored_names": self.stored_names, "accepted": self.accepted}
 
-        def read(jobs: list[str]) -> Self:
+        def read(jobs: list[str]) -> Selection:
             part = replace(self, wanted=self.wanted.narrowed(job=jobs))
             vars(part).update(shared)
             part._names_in_histories(metrics)

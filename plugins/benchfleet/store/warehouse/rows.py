@@ -124,6 +124,10 @@ class ChangeRow(BaseModel, use_attribute_docstrings=True):
     """Of `before`, `after` and `difference`."""
     is_correction: bool
     """benchfleet's own method changed on that night. Such a row is `accepted`, and `worse` is NULL."""
+    state: str | None
+    """`open` while a regression stands, `accepted`, or `undone` by later changes. NULL if it is none."""
+    standing_pct: float | None
+    """For a regression, how far the latest level is from `before`, or from the level that was accepted."""
 
     @classmethod
     def of(cls, change: "Change") -> Self:

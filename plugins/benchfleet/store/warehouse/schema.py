@@ -128,17 +128,6 @@ case_statistics = sa.Table(
     sa.Index("statistics_by_host", "host", "started_at"),
     sa.Index("statistics_by_time", "started_at"),
 )
-# A campaign's rows get a new `version` whenever any of its trials changes. Trials set aside don't count.
-job_versions = sa.Table(
-    "job_versions",
-    metadata,
-    sa.Column("campaign_id", sa.Text),
-    sa.Column("suite", sa.Text),
-    sa.Column("job", sa.Text),
-    sa.Column("trials", sa.BigInteger),
-    sa.Column("version", sa.Text),
-    sa.Index("versions_by_campaign", "campaign_id"),
-)
 # Of each job's first trial that recorded them. They stand in for those of the trials that didn't.
 first_conditions = sa.Table(
     "first_conditions",

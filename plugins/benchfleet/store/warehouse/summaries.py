@@ -54,7 +54,7 @@ def case_summaries(connection: sa.Connection, campaign_id: str, unstable_pct: fl
     rows["night"] = days.round().fillna(0) if trials["night_of_campaign"].any() else 0
     rows = rows.assign(**{column: nights[name] for column, name in _FIGURES.items()}).astype(object)
     return [
-        CaseStatistics(**row, **_related_case_ids(row))
+        CaseStatistics.model_validate({**row, **_related_case_ids(row)})
         for row in rows.where(rows.notna(), None).to_dict("records")
     ]
 
