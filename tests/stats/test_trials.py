@@ -102,3 +102,10 @@ def test_a_night_of_mixed_units_has_no_figures():
     mixed, alike = summary(results, "throughput"), summary(results[:2], "throughput")
     assert mixed["throughput mixed"] and mixed[["throughput", "throughput max"]].isna().all()
     assert alike[["throughput", "throughput_unit", "throughput mixed"]].tolist() == [5, "a/s", False]
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_metrics_of_a_job_s_own_are_prepared_without_a_warning():
+    own_metrics = pd.DataFrame(1.0, range(3), [f"metrics.m{number}" for number in range(150)])
+    trials = prepare_trials(pd.concat([one_night([1, 1, 1]), own_metrics], axis=1))
+    assert trials.assign(side="a").filter(like="metrics.").shape == (3, 150)

@@ -95,7 +95,8 @@ def with_nights(
     """
     is_stopped = _is_stopped(results)
     columns = {name: _cleaned(results, name, is_stopped) for name in (*needed, *results.columns)}
-    trials = _in_time_order(pd.DataFrame(columns, copy=False))
+    # A copy joins the columns into a few blocks. pandas warns of adding to a frame that has over 100.
+    trials = _in_time_order(pd.DataFrame(columns, copy=len(columns) > 80))
     trials["usable"] = _test_endings(trials, is_usable)
     starts, campaigns = trials["started_at"], group_numbers(trials, ["case_id", "host", "campaign_id"])
     trials["night_of_campaign"] = within_campaign = _nights_within(trials, campaigns)
