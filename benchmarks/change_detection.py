@@ -148,7 +148,9 @@ def print_time_for_a_million_trials(seed: int) -> None:
     results = as_results(noise(generator, len(nights)), hosts=50)
     for metric in dict.fromkeys((*SPEED_AND_ENERGY, *SYMPTOMS)):
         results[metric] = 100 * stepped(noise(generator, len(nights)), nights, 5).ravel()
+    started_s = time.perf_counter()
     histories = Histories(results)
+    print(f"preparing: {len(results)} trials, {time.perf_counter() - started_s:.1f} s")
     for analyse in (find_changes, find_sick_hosts):
         started_s = time.perf_counter()
         rows = len(analyse(histories))

@@ -109,3 +109,16 @@ def test_many_metrics_of_a_job_s_own_are_prepared_without_a_warning():
     own_metrics = pd.DataFrame(1.0, range(3), [f"metrics.m{number}" for number in range(150)])
     trials = prepare_trials(pd.concat([one_night([1, 1, 1]), own_metrics], axis=1))
     assert trials.assign(side="a").filter(like="metrics.").shape == (3, 150)
+
+
+@pytest.mark.parametrize(("source", "expected"), [("csv", [0, 0, 1, 1, 2, 2]), ("benchfleet", [0] * 6)])
+def test_only_an_imported_campaign_has_several_nights(source, expected):
+    starts = [
+        "2026-01-01 01:00",
+        "2026-01-01 23:00",
+        "2026-01-02 22:00",
+        "2026-01-03 03:00",
+        "2026-01-04 00:00",
+    ]
+    trials = with_nights(one_night([1] * 6, started_at=[*starts, None], source=source), 20)
+    assert trials["night"].tolist() == trials["night_of_campaign"].tolist() == expected

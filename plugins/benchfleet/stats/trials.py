@@ -25,7 +25,7 @@ from benchfleet.schema.metrics import (
     metric_named,
 )
 from benchfleet.stats.groups import Bools, Floats, Groups, Ints, first_rows, group_numbers
-from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, night_numbers, node_set
+from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, node_set
 from benchfleet.stats.stability import is_unstable
 
 _REQUIRED = ("trial_id", "campaign_id", "case_id", "job", "started_at")
@@ -138,13 +138,20 @@ def _in_time_order(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def _nights_within(trials: pd.DataFrame, campaigns: Ints) -> Ints:
-    """Returns each trial's night within its campaign. Only an import that spans days has more than one."""
+    """Returns each trial's night within its campaign, from 0.
+
+    Only an imported campaign can have several. There a night is a trial and those that start within `NIGHT`
+    of it or on its UTC date. Trials without a start join the last night.
+    """
     starts, numbers = trials["started_at"], np.zeros(len(trials), np.int64)
     is_late = (starts - _earliest(starts, campaigns) >= NIGHT) & (trials["source"] != MEASURED_SOURCE)
-    if (is_long := np.isin(campaigns, campaigns[is_late])).any():
-        for _, campaign_starts in starts[is_long].groupby(campaigns[is_long]):
-            moments = [None if pd.isna(start) else start for start in campaign_starts]
-            numbers[campaign_starts.index] = night_numbers(moments, None)
+    is_long = np.isin(campaigns, campaigns[is_late])
+    latest_nights: dict[int, tuple[int, pd.Timestamp]] = {}
+    for row, start in zip(np.flatnonzero(is_long), starts[is_long], strict=True):
+        number, first = latest_nights.get(campaigns[row], (0, start))
+        if start - first >= NIGHT and start.date() != first.date():
+            number, first = number + 1, start
+        numbers[row], latest_nights[campaigns[row]] = number, (number, first)
     return numbers
 
 
