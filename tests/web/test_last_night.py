@@ -49,6 +49,22 @@ def test_an_old_slowdown_stays_until_it_is_accepted_or_undone(site, later_s, kin
     assert [kind for kind, _ in news(site)] == kinds
 
 
+def test_a_slowdown_that_was_partly_undone_stays_red_and_says_where_it_stands(each_site):
+    each_site.load(history([100] * 10 + [130] * 10 + [114.4] * 20))
+    [row] = each_site.table("", "attention")
+    sizes = re.fullmatch(r"Duration \+(.*)% from 2025-03-11, now \+(.*)%\.", row["Evidence, and what to do"])
+    assert [float(size) for size in sizes.groups()] == approx([30, 14.4], abs=0.3)
+    assert each_site.gauge("open_regressions", "suite") == {"nightly": 1}
+
+
+def test_a_recent_slowdown_that_was_undone_is_not_red_and_needs_no_accepting(site):
+    site.load(history([100] * 10 + [120] * 5 + [100] * 5))
+    assert [kind for kind, _ in news(site)] == ["better", "undone"]
+    for html in (site.html(""), site.html("history"), site.html("history", case=trial().case_id)):
+        assert "undone" in html and "badge bad" not in html and "If it is meant" not in html
+    assert site.gauge("open_regressions", "suite") == {"nightly": 0}
+
+
 def test_an_old_campaign_shows_nothing_from_its_future(site):
     site.load(slowdown_and_sick_host(JOBS[:1]))
     assert ALL_CLEAR in site.html("", campaign="nightly-15")

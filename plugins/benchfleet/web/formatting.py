@@ -152,13 +152,19 @@ def exclusion_notices(source: Source, *filters: Filter) -> list[Notice]:
 
 
 def tone_of(change: ChangeRow) -> Tone:
-    """Returns the colour of a change."""
-    return "plain" if change.accepted or change.worse is None else "bad" if change.worse else "good"
+    """Returns the colour of a change: red only for an open regression, and green for a gain."""
+    is_gain = change.worse is False and not change.accepted
+    return "bad" if change.state == "open" else "good" if is_gain else "plain"
 
 
-def standing_in_words(change: ChangeRow) -> str | None:
-    """Returns what a reader must know of a change besides its size, if anything."""
-    return "accepted" if change.accepted else "provisional" if change.provisional else None
+def state_in_words(change: ChangeRow) -> str:
+    """Returns what has become of a change: accepted, undone, provisional, or how far it stands now."""
+    if change.state != "open" and (change.state or change.accepted):
+        return change.state or "accepted"
+    if change.standing_pct is not None and (change.accepted or not change.is_latest):
+        baseline = " past what was accepted" if change.accepted else ""
+        return f"now {move_in_words(change.metric, change.standing_pct)}{baseline}"
+    return "provisional" if change.provisional else ""
 
 
 def metric_choice(query: Query, usual: str, every_metric: Sequence[str]) -> Choice:

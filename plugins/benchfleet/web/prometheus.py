@@ -10,17 +10,16 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
-from benchfleet.results.causes import causes, still_standing
 from benchfleet.results.filters import Filter
 from benchfleet.results.views.nights import (
     excluded_campaigns,
     excluded_starts,
     latest_campaigns,
     latest_nights,
-    read_changes,
-    read_sick_hosts,
+    open_causes,
+    read_answers,
 )
-from benchfleet.store.warehouse.rows import CaseStatistics
+from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow
 from benchfleet.suite.base import settings_in_words
 from benchfleet.suite.files import read_fleet
 from benchfleet.web.source import Source
@@ -35,7 +34,7 @@ GAUGES = {
     "campaign_last_start_timestamp_seconds": "When the suite's latest finished campaign began.",
     "campaign_failed": "1 if that campaign failed or left trials unfinished, and was not excluded.",
     "campaign_excluded": "1 if that campaign was excluded, so the cases' gauges are of an earlier one.",
-    "open_regressions": "Causes of changes for the worse that still stand, and that nobody has accepted.",
+    "open_regressions": "Causes of regressions that have been neither accepted nor undone.",
     "host_sick": "1 if the latest analysis found the host, or one of its nodes, sick.",
     "host_drained": "1 if fleet.yaml marks it as drained.",
     "host_last_run_timestamp_seconds": "When its latest case began, or its latest excluded trial.",
@@ -49,12 +48,9 @@ def exposition(source: Source) -> bytes:
     """Returns every gauge in Prometheus's text format."""
     registry, gauges = CollectorRegistry(), dict[str, Gauge]()
     wanted = replace(source.everything, without_sample=True)
-    nights = latest_nights(source, wanted, _KEPT)
-    for name, labels, value in (
-        *_of_cases(nights),
-        *_of_suites(source, wanted),
-        *_of_hosts(source, wanted, nights),
-    ):
+    nights, (changes, signs) = latest_nights(source, wanted, _KEPT), read_answers(source, wanted)
+    of_hosts = _of_hosts(source, wanted, nights, {sign.host for sign in signs})
+    for name, labels, value in (*_of_cases(nights), *_of_suites(source, wanted, changes), *of_hosts):
         if value is not None:
             if name not in gauges:
                 gauges[name] = Gauge(name, GAUGES[name], labels, "benchfleet", registry=registry)
@@ -76,25 +72,21 @@ def _of_cases(nights: list[CaseStatistics]) -> Iterator[_Sample]:
             yield "case_trials", labels | {"verdict": verdict}, trials
 
 
-def _of_suites(source: Source, wanted: Filter) -> Iterator[_Sample]:
+def _of_suites(source: Source, wanted: Filter, changes: list[ChangeRow]) -> Iterator[_Sample]:
     latest, excluded_ids = latest_campaigns(source, wanted, finished=True), excluded_campaigns(source)
-    changes = read_changes(source, wanted)
-    standing = Counter(cause.lead.suite or "" for cause in causes(still_standing(changes)))
+    open_counts = Counter(cause.lead.suite or "" for cause in open_causes(changes))
     for suite in sorted({*latest, *(row.suite or "" for row in changes)}):
-        yield "open_regressions", {"suite": suite}, standing[suite]
-        if row := latest.get(suite):
-            yield (
-                "campaign_last_start_timestamp_seconds",
-                {"suite": suite},
-                _timestamp_s(row.started_at),
-            )
-            is_excluded = row.campaign_id in excluded_ids
-            yield "campaign_failed", {"suite": suite}, bool(row.problem or row.unfinished) and not is_excluded
-            yield "campaign_excluded", {"suite": suite}, is_excluded
+        yield "open_regressions", {"suite": suite}, open_counts[suite]
+    for suite, row in latest.items():
+        is_excluded = row.campaign_id in excluded_ids
+        yield "campaign_last_start_timestamp_seconds", {"suite": suite}, _timestamp_s(row.started_at)
+        yield "campaign_failed", {"suite": suite}, bool(row.problem or row.unfinished) and not is_excluded
+        yield "campaign_excluded", {"suite": suite}, is_excluded
 
 
-def _of_hosts(source: Source, wanted: Filter, nights: list[CaseStatistics]) -> Iterator[_Sample]:
-    sick = {sign.host for sign in read_sick_hosts(source, wanted)}
+def _of_hosts(
+    source: Source, wanted: Filter, nights: list[CaseStatistics], sick: set[str]
+) -> Iterator[_Sample]:
     starts = [(row.host, in_utc(row.started_at)) for row in nights if row.host and row.started_at]
     # A host that has long been gone is not brought back by its excluded trials.
     since = min((at for _, at in starts), default=None)

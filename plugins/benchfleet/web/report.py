@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
-from benchfleet.results.views.nights import read_changes
+from benchfleet.results.views.nights import read_answers
 from benchfleet.results.views.trials import (
     LIKELIEST_FIELDS,
     Limits,
@@ -64,7 +64,7 @@ def _varied_fields(source: Source, query: Query) -> list[str]:
 
 def _case_ids(source: Source, query: Query) -> list[str]:
     cases = {row.case_id: row for row in cases_on_hosts(source, query.wanted)}
-    changed = [row.case_id for row in read_changes(source, query.wanted) if row.case_id in cases]
+    changed = [row.case_id for row in read_answers(source, query.wanted)[0] if row.case_id in cases]
     return list(dict.fromkeys([*changed, *sorted(cases, key=lambda case_id: name_of_case(cases[case_id]))]))
 
 

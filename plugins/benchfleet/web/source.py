@@ -120,8 +120,5 @@ class Source(View):
     def with_filter(self, query: Query, may_be_empty: bool = False) -> Query:
         """Returns the query with its checked filter in `wanted`, and a campaign's id in place of `latest`."""
         wanted = self.results.checked(self.unchecked_filter(query), may_be_empty)
-        pairs = [pair for pair in query.pairs if pair[0] != "campaign"]
-        pairs += [
-            ("campaign", name) for name in wanted.values.get("campaign_id", ()) if query.all("campaign")
-        ]
-        return Query(tuple(pairs), wanted)
+        named = [("campaign", name) for name in wanted.values["campaign_id"]] if query.all("campaign") else []
+        return Query((*(pair for pair in query.pairs if pair[0] != "campaign"), *named), wanted)

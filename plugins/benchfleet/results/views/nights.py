@@ -1,6 +1,6 @@
 """Night by night: what last night was, what stopped running, and what the latest analysis found."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -11,7 +11,8 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.clock import in_utc
-from benchfleet.results.filters import NO_VALUE, Filter
+from benchfleet.results.causes import Cause, causes
+from benchfleet.results.filters import NO_VALUE, Condition, Filter
 from benchfleet.results.views.view import View, newest_first, within_dates
 from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
@@ -31,7 +32,8 @@ _NAMES = ("history_id", "suite", "parameters", "tuning", "reasons_id")
 SHOWN_COLUMNS = tuple(dict.fromkeys((*NIGHT_COLUMNS, *_NAMES, *SHOWN_METRICS)))
 """The columns of the trials that a page shows night by night."""
 _MOST_IMPORTED_TRIALS = 30_000
-_SILENCE_REMEMBERED = timedelta(days=30)
+# A host or suite that has been silent for this long is no longer named.
+_REMEMBERED = timedelta(days=30)
 _FEWEST_REGULAR_NIGHTS = 5
 
 
@@ -123,29 +125,27 @@ def excluded_starts(view: View, wanted: Filter, column: str) -> list[tuple[str, 
 def latest_campaigns(view: View, wanted: Filter, finished: bool = False) -> dict[str, CampaignRecord]:
     """Returns each suite's newest campaign. With `finished`, it is the newest ordinary one that has ended."""
     only = [campaigns.c.finished_at.is_not(None), campaigns.c.experiment.is_(None)] if finished else []
-    return {
-        row.suite: row for row in _newest_rows(view, campaigns, ("suite",), *wanted.visible(campaigns), *only)
-    }
+    return {row.suite: row for row in _newest_rows(view, wanted, campaigns, ("suite",), only)}
 
 
 def latest_nights(view: View, wanted: Filter, within: timedelta) -> list[CaseStatistics]:
     """Returns the last night of each history on each host, if it lies `within` its suite's newest night."""
-    summary, visible = case_statistics.c, wanted.visible(case_statistics)
-    newest = sa.select(summary.suite, sa.func.max(summary.started_at)).where(*visible)
+    summary = case_statistics.c
+    newest = sa.select(summary.suite, sa.func.max(summary.started_at)).where(*wanted.visible(case_statistics))
     windows = [
         summary.suite.is_not_distinct_from(suite) & (summary.started_at >= at - within)
         for suite, at in view.rows(newest.group_by(summary.suite))
         if at
     ]
-    return _newest_rows(view, case_statistics, ("history_id", "host"), *visible, sa.or_(sa.false(), *windows))
+    return _newest_rows(view, wanted, case_statistics, ("history_id", "host"), [sa.or_(sa.false(), *windows)])
 
 
 def _newest_rows(
-    view: View, table: sa.Table, keys: tuple[str, ...], *only: sa.ColumnElement[bool]
+    view: View, wanted: Filter, table: sa.Table, keys: tuple[str, ...], only: Sequence[Condition]
 ) -> list[Any]:
     """Returns the newest row for each value of `keys`, the oldest of them first."""
     age = sa.func.row_number().over(partition_by=[*table.c[keys]], order_by=table.c.started_at.desc())
-    ranked = sa.select(table, age.label("age")).where(*only).subquery()
+    ranked = sa.select(table, age.label("age")).where(*wanted.visible(table), *only).subquery()
     return view.rows(sa.select(ranked).where(ranked.c.age == 1).order_by(ranked.c.started_at))
 
 
@@ -154,9 +154,7 @@ def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict
     summary = case_statistics.c
     if wanted.values.keys() - {"suite", "host"}:
         return {}
-    wanted = replace(
-        wanted, since=at - 2 * _SILENCE_REMEMBERED, until=at + timedelta(days=1), without_sample=True
-    )
+    wanted = replace(wanted, since=at - 2 * _REMEMBERED, until=at + timedelta(days=1), without_sample=True)
     query = sa.select(summary[column], sa.func.max(summary.started_at)).where(
         summary[column].is_not(None),
         *within_dates(wanted, summary.started_at),
@@ -164,54 +162,44 @@ def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict
         *(summary[name].in_(values) for name, values in wanted.values.items()),
     )
     nights: dict[str, dict[object, datetime]] = {}
-    rows = [
-        *view.rows(query.group_by(summary[column], summary.campaign_id, summary.night)),
-        *excluded_starts(view, wanted, column),
-    ]
-    for name, start in sorted((name, in_utc(start)) for name, start in rows):
+    rows = view.rows(query.group_by(summary[column], summary.campaign_id, summary.night))
+    for name, start in sorted(
+        [(name, in_utc(at)) for name, at in rows] + excluded_starts(view, wanted, column)
+    ):
         nights.setdefault(name, {})[start.date()] = start
     silent = {}
     for name, by_date in nights.items():
         if len(starts := list(by_date.values())) >= _FEWEST_REGULAR_NIGHTS:
             usual_gap_s = median((later - start).total_seconds() for start, later in pairwise(starts))
-            if timedelta(seconds=0.9 * usual_gap_s) < at - starts[-1] < _SILENCE_REMEMBERED:
+            if timedelta(seconds=0.9 * usual_gap_s) < at - starts[-1] < _REMEMBERED:
                 silent[name] = starts[-1]
     return silent
 
 
-def read_changes(view: View, wanted: Filter, history_ids: Collection[str] | None = None) -> list[ChangeRow]:
-    """Returns the stored changes that began within the filter's dates, the newest first."""
-    query = changes.select().where(*within_dates(wanted, changes.c.first_at))
-    return _answers(view, query.order_by(changes.c.first_at.desc(), changes.c.change_id), wanted, history_ids)
-
-
-def read_sick_hosts(
+def read_answers(
     view: View, wanted: Filter, history_ids: Collection[str] | None = None
-) -> list[SickHostRow]:
-    """Returns the stored signs of sickness that overlap the filter's dates, the largest first."""
-    sign = sick_hosts.c
-    query = sick_hosts.select().where(*within_dates(wanted, sign.first_at, sign.last_at))
-    return _answers(
-        view, query.order_by(sa.func.abs(sign.change_pct).desc(), sign.change_id), wanted, history_ids
-    )
+) -> tuple[list[ChangeRow], list[SickHostRow]]:
+    """Returns the stored changes, the newest first, and the signs of sickness, the largest first.
+
+    They are those of the filter's suites, hosts and dates. Its other fields must be given as `history_ids`.
+    """
+    chosen = {name: wanted.values[name] for name in wanted.values.keys() & {"suite", "host"}}
+
+    def read(table: sa.Table, rank: sa.ColumnElement[Any], *span: str) -> list[Any]:
+        query = table.select().where(*wanted.visible(table), *within_dates(wanted, *table.c[span]))
+        query = query.where(*(sa.func.coalesce(table.c[name], NO_VALUE).in_(chosen[name]) for name in chosen))
+        query = query if history_ids is None else query.where(table.c.history_id.in_(history_ids))
+        return view.rows(query.order_by(rank.desc(), table.c.change_id))
+
+    signs = read(sick_hosts, sa.func.abs(sick_hosts.c.change_pct), "first_at", "last_at")
+    return read(changes, changes.c.first_at, "first_at"), signs
 
 
-def _answers(
-    view: View, query: sa.Select[Any], wanted: Filter, history_ids: Collection[str] | None
-) -> list[Any]:
-    """Returns the rows of the filter's suites and hosts. Its other fields must be given as `history_ids`."""
-    [table] = query.get_final_froms()
-    chosen = {name: wanted.values.get(name) for name in ("suite", "host")} | {"history_id": history_ids}
-    conditions = [
-        sa.func.coalesce(table.c[name], NO_VALUE).in_(values)
-        for name, values in chosen.items()
-        if values is not None
-    ]
-    return view.rows(query.where(*conditions, *wanted.visible(table)))
+def open_causes(changes: Iterable[ChangeRow], signs: Sequence[SickHostRow] = ()) -> list[Cause]:
+    """Returns the open regressions by cause. Those that a sick host in `signs` explains go under it."""
+    return causes([row for row in changes if row.state == "open"], signs)
 
 
 def job_of_change(view: View, change_id: str) -> str | None:
     """Returns the job of a stored change, or None if the latest analysis has no such id."""
-    return next(
-        (row.job for row in view.rows(changes.select().where(changes.c.change_id == change_id))), None
-    )
+    return next((row.job for row in view.rows(changes.select().filter_by(change_id=change_id))), None)

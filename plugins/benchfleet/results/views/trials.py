@@ -17,13 +17,7 @@ from benchfleet.stats.compare.matching import COMES_WITH, ONLY_COMPARED_BY, SHOR
 from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
 from benchfleet.store.warehouse.histories import with_other_names
 from benchfleet.store.warehouse.load import batched
-from benchfleet.store.warehouse.schema import (
-    DETAILS,
-    campaigns,
-    case_statistics,
-    experiments,
-    trials,
-)
+from benchfleet.store.warehouse.schema import DETAILS, campaigns, case_statistics, experiments, trials
 from benchfleet.suite.base import case_name
 
 LIKELIEST_FIELDS = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from benchfleet.clock import in_utc
-from benchfleet.results.filters import Filter
+from benchfleet.results.filters import Condition, Filter
 from benchfleet.results.results import Results
 from benchfleet.results.selection import Selection
 from benchfleet.store.warehouse.query import stored_suites
@@ -42,12 +42,12 @@ class View:
         with self.results.warehouse.reading() as connection:
             return list(connection.execute(query))
 
-    def conditions(self, wanted: Filter) -> list[sa.ColumnElement[bool]]:
+    def conditions(self, wanted: Filter) -> list[Condition]:
         """Returns a filter's conditions on the table `trials`."""
         with self.results.warehouse.reading() as connection:
             return wanted.conditions(connection)
 
-    def counting(self, wanted: Filter) -> list[sa.ColumnElement[bool]]:
+    def counting(self, wanted: Filter) -> list[Condition]:
         """Returns `conditions`, and that the trial is no warm-up, experiment or excluded one."""
         return [trials.c.set_aside.is_(None), *self.conditions(wanted)]
 
@@ -85,7 +85,7 @@ def newest_first(query: sa.Select[Any]) -> sa.Select[Any]:
     return query.where(trials.c.started_at.is_not(None)).order_by(trials.c.started_at.desc())
 
 
-def within_dates(wanted: Filter, *times: sa.ColumnElement[Any]) -> list[sa.ColumnElement[bool]]:
+def within_dates(wanted: Filter, *times: sa.ColumnElement[Any]) -> list[Condition]:
     """Returns a filter's `since` and `until` as conditions on one column, or on a span's start and end."""
     since = [times[-1] >= wanted.since] if wanted.since else []
     return [*since, times[0] <= wanted.until] if wanted.until else since

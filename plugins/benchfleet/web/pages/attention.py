@@ -15,13 +15,18 @@ from croniter import croniter
 from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, located
-from benchfleet.results.causes import Cause, group_findings, middle_sized, way_in_words
+from benchfleet.results.causes import Cause, causes, group_findings, middle_sized, way_in_words
 from benchfleet.results.filters import Filter
 from benchfleet.results.messages import machine_name, peers_in_words, step_in_words
-from benchfleet.results.views.nights import Night, fallen_silent, latest_campaigns
+from benchfleet.results.views.nights import (
+    Night,
+    excluded_campaigns,
+    fallen_silent,
+    latest_campaigns,
+    open_causes,
+)
 from benchfleet.results.views.trials import read_findings
-from benchfleet.schema.outcome import CampaignRecord
-from benchfleet.store.warehouse.rows import ChangeRow
+from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.files import read_fleet, read_suite, suite_files
 from benchfleet.web.content import Cell, Columns, Link, Table, Tone
@@ -31,7 +36,7 @@ from benchfleet.web.formatting import (
     metric_name,
     name_of_case,
     some,
-    standing_in_words,
+    state_in_words,
     tone_of,
     with_short_hashes,
 )
@@ -112,10 +117,11 @@ def _checked_suite(path: Path, saved_s: float, _fleet_saved_s: float) -> _SuiteF
     return _SuiteFile(name, saved_s, None, suite.schedule, suite.timezone)
 
 
-def campaign_items(campaigns: Sequence[CampaignRecord]) -> Iterator[Item]:
-    """Yields the campaigns that failed or left trials unfinished."""
-    for row in campaigns:
-        if evidence := row.problem or row.unfinished:
+def campaign_items(source: Source, night: Night) -> Iterator[Item]:
+    """Yields the campaigns that failed or left trials unfinished, unless they were excluded."""
+    excluded_ids = excluded_campaigns(source)
+    for row in night.campaigns:
+        if row.campaign_id not in excluded_ids and (evidence := row.problem or row.unfinished):
             kind, link = "failed" if row.problem else "unfinished", Link.to("campaign", id=row.campaign_id)
             yield Item(kind, "bad", f"Campaign {row.campaign_id}", link, evidence)
 
@@ -135,9 +141,12 @@ def silence_items(source: Source, wanted: Filter, night: Night) -> Iterator[Item
                 yield Item("silent", "warning", f"The {column} {name}", link, evidence, remedy)
 
 
-def cause_item(cause: Cause) -> Item:
-    """Returns the line of a sick host, or of a step in one or more cases."""
-    return _sick_host_item(cause) if cause.signs else _step_item(cause)
+def cause_items(changes: Sequence[ChangeRow], signs: Sequence[SickHostRow]) -> Iterator[Item]:
+    """Yields a line for each cause: sick hosts, open regressions, other changes, then settled ones."""
+    unsettled = [row for row in changes if row.state is None and not row.accepted]
+    settled = [row for row in changes if row.state != "open" and (row.state or row.accepted)]
+    for cause in (*open_causes(changes, signs), *causes(unsettled), *causes(settled)):
+        yield _sick_host_item(cause) if cause.signs else _step_item(cause)
 
 
 def _sick_host_item(cause: Cause) -> Item:
@@ -146,11 +155,8 @@ def _sick_host_item(cause: Cause) -> Item:
     move, peers = step_in_words(largest), peers_in_words(largest.metric, largest.peers_change_pct)
     if largest.symptom == "hotter":
         move, peers = f"{largest.after - largest.before:+.0f} °C", ""
-    evidence = (
-        f"{metric_name(largest.metric)} {move} "
-        f"since {largest.first_at:%Y-%m-%d} in {name_of_case(largest)}"
-        f"{peers}.{others}"
-    )
+    since = f"since {largest.first_at:%Y-%m-%d} in {name_of_case(largest)}"
+    evidence = f"{metric_name(largest.metric)} {move} {since}{peers}.{others}"
     what = f"{machine_name(largest.host, largest.node)} is {some(sign.symptom for sign in cause.signs)}"
     way_out = "have the pool's scheduler drain it" if largest.node else "mark it as drained in fleet.yaml"
     leads = _commonest_lead(cause.changes)
@@ -166,21 +172,14 @@ def _step_item(cause: Cause) -> Item:
     moves = ", ".join(
         f"{metric_name(name)} {step_in_words(middle_sized(rows))}" for name, rows in cause.by_metric().items()
     )
-    evidence = (
-        ", ".join(filter(None, [f"{moves} from {lead.first_at:%Y-%m-%d}", standing_in_words(lead)])) + "."
-    )
+    state = state_in_words(lead)
+    evidence = f"{moves} from {lead.first_at:%Y-%m-%d}{', ' * bool(state)}{state}."
     if cause.cases > 1:
         evidence += f" These are the middle sizes, in {some(row.job for row in cause.changes)}."
-    advice = "" if lead.accepted or lead.worse is False else _how_to_accept(cause)
+    kind = "undone" if lead.state == "undone" else way_in_words(lead)
+    remedy = _commonest_lead(cause.changes) + (_how_to_accept(cause) if lead.state == "open" else "")
     link = Link.to("history", case=lead.case_id, host=host)
-    return Item(
-        way_in_words(lead),
-        tone_of(lead),
-        what + place,
-        link,
-        evidence,
-        _commonest_lead(cause.changes) + advice,
-    )
+    return Item(kind, tone_of(lead), what + place, link, evidence, remedy)
 
 
 def _commonest_lead(changes: Sequence[ChangeRow]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput
 from benchfleet.results.messages import machine_name
-from benchfleet.results.views.nights import excluded_starts, read_sick_hosts
+from benchfleet.results.views.nights import excluded_starts, read_answers
 from benchfleet.results.views.trials import cases_on_hosts, host_trials
 from benchfleet.store.warehouse.rows import SickHostRow
 from benchfleet.suite.files import read_fleet
@@ -58,17 +58,11 @@ def fleet_page(source: Source, query: Query) -> Page:
     listed = fleet.hosts if wanted.values.keys() <= {"host"} else {}
     excluded_at = dict(excluded_starts(source, wanted, "host"))
     names = {*excluded_at, *(row.host for row in cases if row.host)} | set(filter(wanted.has_host, listed))
-    signs = read_sick_hosts(source, wanted, {row.history_id for row in cases} if wanted.values else None)
-    rows = [
-        _HostRow(
-            name,
-            fleet.all_hosts().get(name),
-            *trials,
-            [sign for sign in signs if sign.host == name],
-            excluded_at.get(name),
-        )
-        for name, trials in host_trials(source, wanted, sorted(names), _RECENT_TRIALS).items()
-    ]
+    _, signs = read_answers(source, wanted, {row.history_id for row in cases} if wanted.values else None)
+    rows, entries = [], fleet.all_hosts()
+    for name, (recent, not_run) in host_trials(source, wanted, sorted(names), _RECENT_TRIALS).items():
+        host_signs = [sign for sign in signs if sign.host == name]
+        rows.append(_HostRow(name, entries.get(name), recent, not_run, host_signs, excluded_at.get(name)))
     rows.sort(key=lambda row: (not row.signs, not row.not_run, _health(row).tone != "warning"))
     columns: Columns = {
         "Host": lambda row: Cell(
@@ -85,8 +79,8 @@ def fleet_page(source: Source, query: Query) -> Page:
         "Latest trial (UTC)": _latest_trial,
     }
     caption = (
-        f"Hardware is as each host's newest {_RECENT_TRIALS} trials met it. A host is found slow only beside "
-        "peers with the same GPU, after six nights."
+        f"Hardware is as each host's newest {_RECENT_TRIALS} matching trials met it. A host is found slow "
+        "only beside peers with the same GPU, after six nights."
     )
     blocks += [
         *sample_notice(row.source for row in cases),

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchfleet.results.causes import causes, one_per_event
+from benchfleet.results.causes import one_per_event
 from benchfleet.results.messages import step_in_words
-from benchfleet.results.views.nights import SHOWN_COLUMNS, SHOWN_METRICS, read_changes, read_sick_hosts
+from benchfleet.results.views.nights import SHOWN_COLUMNS, SHOWN_METRICS, read_answers
 from benchfleet.results.views.trials import CaseOnHost, cases_on_hosts, histories_of
 from benchfleet.results.views.view import Reasons
 from benchfleet.schema.metrics import SHARES, metric_named
@@ -60,13 +60,13 @@ from benchfleet.web.formatting import (
     percent,
     sample_notice,
     some,
-    standing_in_words,
+    state_in_words,
     tone_of,
     trials_table,
     when,
     with_short_hashes,
 )
-from benchfleet.web.pages.attention import attention_table, cause_item
+from benchfleet.web.pages.attention import attention_table, cause_items
 from benchfleet.web.source import Query, Source
 
 _MOST_COLOURED_HOSTS = 4
@@ -80,7 +80,7 @@ def history_page(source: Source, query: Query) -> Page:
     if (case_id := query.one("case")) is None:
         return _cases_page(source, query)
     history_ids, wanted = histories_of(source, query.wanted, case_id)
-    changes = one_per_event(read_changes(source, wanted, history_ids))
+    changes = one_per_event(read_answers(source, wanted, history_ids)[0])
     usual = [*SHOWN_METRICS, *(change.metric for change in changes if change.metric not in SHARES)]
     selection, cut_at = source.newest(wanted, SHOWN_COLUMNS, _MOST_TRIALS)
     choices = [Choice("case", "Case", case_id), metric_choice(query, "speed, energy", selection.every_metric)]
@@ -137,10 +137,7 @@ def _cases_page(source: Source, query: Query) -> Page:
     histories: dict[str, list[CaseOnHost]] = {}
     for case in sorted(cases, key=lambda case: (case.last_at is not None, case.last_at), reverse=True):
         histories.setdefault(case.history_id, []).append(case)
-    history_ids = histories.keys() if query.wanted.values else None
-    changes = read_changes(source, query.wanted, history_ids)
-    all_causes = causes(changes, read_sick_hosts(source, query.wanted, history_ids))
-    all_causes.sort(key=lambda cause: not cause.signs and cause.lead.accepted)
+    changes, signs = read_answers(source, query.wanted, histories.keys() if query.wanted.values else None)
     columns: Columns = {
         "Case": lambda rows: Cell(name_of_case(rows[0]), link=query.link("history", case=rows[0].case_id)),
         "Hosts": lambda rows: some(row.host for row in rows),
@@ -151,7 +148,7 @@ def _cases_page(source: Source, query: Query) -> Page:
     by_name = sorted(histories.values(), key=lambda rows: name_of_case(rows[0]))
     blocks: list[Block] = [
         *sample_notice(case.source for case in cases),
-        attention_table(list(map(cause_item, all_causes)), "What changed, by cause", "causes"),
+        attention_table(list(cause_items(changes, signs)), "What changed, by cause", "causes"),
         replace(_changes_table(one_per_event(changes), with_case=True), title="Every change", folded=True),
         Table("cases", "Cases", by_name, columns, most_shown=300),
     ]
@@ -191,7 +188,7 @@ def _step_cell(change: ChangeRow) -> Cell:
 
 def _id_cell(change: ChangeRow) -> Cell:
     why = Link.to("why", change=change.change_id) if change.host and change.metric not in SHARES else None
-    return Cell(change.change_id, link=why, detail=standing_in_words(change))
+    return Cell(change.change_id, link=why, detail=state_in_words(change))
 
 
 def _charts(

@@ -9,23 +9,22 @@ import pandas as pd
 
 from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
-from benchfleet.results.causes import Cause, causes, still_standing
 from benchfleet.results.filters import SAMPLE_SOURCE, Filter
 from benchfleet.results.views.nights import (
     SHOWN_METRICS,
     Night,
-    excluded_campaigns,
     excluded_starts,
     last_night,
+    open_causes,
+    read_answers,
     read_campaigns,
-    read_changes,
-    read_sick_hosts,
 )
 from benchfleet.results.views.trials import cases_on_hosts
 from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
+from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table, Tiles
 from benchfleet.web.formatting import (
     MEANS,
@@ -44,7 +43,7 @@ from benchfleet.web.formatting import (
 from benchfleet.web.pages.attention import (
     attention_table,
     campaign_items,
-    cause_item,
+    cause_items,
     finding_items,
     project_items,
     silence_items,
@@ -68,27 +67,25 @@ def last_night_page(source: Source, query: Query) -> Page:
         return Page(_TITLE, [notice, *exclusion_notices(source, wanted), attention_table(suite_problems)])
     trials = with_nights(night.trials, source.results.warehouse.unstable_pct)
     nights = night_levels(trials, SHOWN_METRICS)
-    night_causes = _causes(
-        source, replace(wanted, since=None, until=None if is_latest else night.ended_at), night
+    changes, signs = _answers(
+        source, replace(wanted, since=None, until=None if is_latest else night.ended_at)
     )
-    sick = [cause_item(cause) for cause in night_causes if cause.signs]
-    steps = [cause_item(cause) for cause in night_causes if not cause.signs]
-    worse = [item for item in steps if item.kind == "worse"]
-    excluded_ids = excluded_campaigns(source)
+    changes = [row for row in changes if row.state == "open" or _is_news(row, night)]
+    by_cause = list(cause_items(changes, signs))
     items = [
         *suite_problems,
-        *campaign_items([row for row in night.campaigns if row.campaign_id not in excluded_ids]),
-        *sick,
-        *worse,
+        *campaign_items(source, night),
+        *(item for item in by_cause if item.tone == "bad"),
         *silence_items(source, wanted, night),
         *finding_items(source, trials, "rejected"),
         *finding_items(source, trials, "suspect"),
         *unstable_items(nights),
-        *(item for item in steps if item.kind != "worse"),
+        *(item for item in by_cause if item.tone != "bad"),
     ]
     doubts = list(_doubts(source, wanted, night, is_latest))
     reasons = source.reasons(trials["reasons_id"].unique())
-    columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
+    columns: Columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
+    columns |= level_columns(SHOWN_METRICS, reasons)
     nights = nights.sort_values(
         ["rejected", "suspect", "unstable", "job", "parameters", "host"], ascending=[False] * 3 + [True] * 3
     )
@@ -97,11 +94,9 @@ def last_night_page(source: Source, query: Query) -> Page:
         *sample_notice(trials["source"].unique()),
         *cut_notice(night.cut_at),
         *doubts,
-        _tiles(trials, len(worse), len(sick)),
+        _tiles(trials, len(open_causes(changes)), len({(sign.host, sign.node) for sign in signs})),
         attention_table(items) if items or doubts else _all_clear(trials),
-        Table(
-            "cases", "What ran", FrameRows(nights), columns | level_columns(SHOWN_METRICS, reasons), MEANS, 20
-        ),
+        Table("cases", "What ran", FrameRows(nights), columns, MEANS, most_shown=20),
         _campaigns_table(night.campaigns),
         replace(trials_table(trusted_last, SHOWN_METRICS, reasons, with_case=True), folded=True),
     ]
@@ -115,15 +110,17 @@ def before_any_result(source: Source) -> list[Block]:
     return [*map(_unfinished_notice, _running(source, source.everything)), attention_table(items)]
 
 
-def _causes(source: Source, wanted: Filter, night: Night) -> list[Cause]:
-    """The sick hosts, the recent changes, and older ones for as long as they stand unaccepted."""
-    history_ids = None
-    if wanted.values.keys() - {"suite", "host"}:  # A case that missed the night keeps its regressions.
-        history_ids = {case.history_id for case in cases_on_hosts(source, replace(wanted, until=None))}
-    known = read_changes(source, wanted, history_ids)
-    recent = [row for row in known if not row.accepted and in_utc(row.first_at) >= night.at - _RECENT]
-    changes = {row.change_id: row for row in (*recent, *still_standing(known))}
-    return causes(changes.values(), read_sick_hosts(source, wanted, history_ids))
+def _answers(source: Source, wanted: Filter) -> tuple[list[ChangeRow], list[SickHostRow]]:
+    """Returns the changes and signs of every case that matches, whether or not it ran last night."""
+    if wanted.values.keys() <= {"suite", "host"}:
+        return read_answers(source, wanted)
+    cases = cases_on_hosts(source, replace(wanted, until=None))
+    return read_answers(source, wanted, {case.history_id for case in cases})
+
+
+def _is_news(change: ChangeRow, night: Night) -> bool:
+    is_accepted = change.accepted or change.state == "accepted"
+    return not is_accepted and in_utc(change.first_at) >= night.at - _RECENT
 
 
 def _subtitle(night: Night) -> str:
@@ -179,7 +176,7 @@ def _tiles(trials: pd.DataFrame, worse: int, sick: int) -> Tiles:
             "Trusted trials": replace(trusted, detail=f"of {len(trials):,}"),
             "Failed or rejected": count(int(verdicts.get("rejected", 0)), "bad"),
             "Suspect": count(int(verdicts.get("suspect", 0)), "warning"),
-            "Changes for the worse": replace(count(worse, "bad"), detail="that nobody has accepted"),
+            "Changes for the worse": replace(count(worse, "bad"), detail="neither accepted nor undone"),
             "Sick hosts": replace(count(sick, "bad"), detail="found beside their peers"),
         }
     )
