@@ -16,40 +16,10 @@ from benchfleet.schema.metrics import (
     judged_metrics,
     own_names,
 )
-from benchfleet.stats.compare.effects import (
-    Effect,
-    Sample,
-    SideRows,
-    effect,
-    holm,
-    is_confounded,
-    on_shared_nodes,
-    paired_effect,
-)
-from benchfleet.stats.compare.matching import (
-    ONLY_COMPARED_BY,
-    UNSET,
-    Pair,
-    differences,
-    field_named,
-    fields_of,
-    fingerprints,
-    pairs,
-)
-from benchfleet.stats.compare.outcomes import (
-    Comparison,
-    Outcome,
-    doubt_about,
-    failure_rows,
-    outcome_of,
-    with_failure_outcomes,
-)
-from benchfleet.stats.compare.throughput_units import (
-    RATE_COLUMNS,
-    NoCommonUnit,
-    in_one_unit,
-    why_samples_differ,
-)
+from benchfleet.stats.compare import effects, matching, outcomes, throughput_units
+from benchfleet.stats.compare.effects import Effect, Sample, SideRows
+from benchfleet.stats.compare.matching import Pair
+from benchfleet.stats.compare.outcomes import Comparison, Outcome
 from benchfleet.stats.groups import Floats, Ints
 from benchfleet.stats.nights import FEWEST_TRIALS
 from benchfleet.stats.trials import (
@@ -91,17 +61,17 @@ def compare(
     trials = _with_failures_described(prepare_trials(results, unstable_pct))
     if trials.empty:
         return []
-    fields = fields_of(trials)
-    by = field_named(by, fields)
+    fields = matching.fields_of(trials)
+    by = matching.field_named(by, fields)
     if by in (*ENVIRONMENT, *HARDWARE):
         # No wrapper is a value to compare, but a driver that wasn't recorded could be any.
-        recorded = fields[by] != UNSET
+        recorded = fields[by] != matching.UNSET
         if not recorded.any():
             raise BadInput(f"none of these trials recorded its {by}")
         trials, fields = trials[recorded].reset_index(drop=True), fields[recorded].reset_index(drop=True)
     baseline = _checked_baseline(baseline, fields[by])
-    prints = fingerprints(trials, fields, by, ignore)
-    context = fields.drop(columns=list({by, "gpu_uuids", *ONLY_COMPARED_BY}))
+    prints = matching.fingerprints(trials, fields, by, ignore)
+    context = fields.drop(columns=list({by, "gpu_uuids", *matching.ONLY_COMPARED_BY}))
     # A split between the sides is what is being compared, not instability.
     side_nights = trials.groupby(["night", fields[by]], sort=False).ngroup()
     trials = trials.assign(
@@ -115,26 +85,35 @@ def compare(
     )
     columns = {str(name): column.to_numpy() for name, column in trials.items()}
 
-    may_differ = by in HARDWARE or not {field_named(name, fields) for name in ignore}.isdisjoint(MACHINE)
+    may_differ = by in HARDWARE or not {matching.field_named(name, fields) for name in ignore}.isdisjoint(
+        MACHINE
+    )
 
     rows_and_effects = []
-    for pair in pairs(prints, fields[by], baseline):
+    for pair in matching.pairs(prints, fields[by], baseline):
         shared = _shared_fields(columns, pair) | {"by": by}
         sides = context.iloc[pair.rows], context.iloc[pair.baseline_rows]
-        shared["also_differs"] = () if pair.mismatches or pair.baseline is None else differences(*sides)
+        shared["also_differs"] = (
+            () if pair.mismatches or pair.baseline is None else matching.differences(*sides)
+        )
         shared["like"] = tuple(prints.iloc[pair.rows[0]].items())
         measured = [metric for metric in asked if all_needed or _applies(columns, pair, metric)]
         rows_and_effects += [
             _row(columns, pair, metric, shared, may_differ) for metric in measured or asked[:1]
         ]
-        rows_and_effects += [(row, None) for row in failure_rows(columns, pair, rows_and_effects[-1][0])]
-    return sorted(with_failure_outcomes(_with_outcomes(rows_and_effects)), key=_refusals_last)
+        rows_and_effects += [
+            (row, None) for row in outcomes.failure_rows(columns, pair, rows_and_effects[-1][0])
+        ]
+    return sorted(outcomes.with_failure_outcomes(_with_outcomes(rows_and_effects)), key=_refusals_last)
 
 
 def rates_in(columns: Any, rows: Ints) -> list[dict[str, Any]]:
     """Returns what `in_one_unit` needs of these rows. `columns` is a frame, or its columns by name."""
-    by_column = (map(plain_value, np.asarray(columns[name])[rows]) for name in RATE_COLUMNS)
-    return [dict(zip(RATE_COLUMNS, values, strict=True)) for values in zip(*by_column, strict=True)]
+    by_column = (map(plain_value, np.asarray(columns[name])[rows]) for name in throughput_units.RATE_COLUMNS)
+    return [
+        dict(zip(throughput_units.RATE_COLUMNS, values, strict=True))
+        for values in zip(*by_column, strict=True)
+    ]
 
 
 def _checked_baseline(baseline: str | None, values: "pd.Series[str]") -> str | None:
@@ -182,7 +161,7 @@ def _row(
     measured = [rows[usable[rows] & ~np.isnan(values[rows])] for rows in (pair.rows, pair.baseline_rows)]
     measured, changed_method = _of_latest_method(columns, metric, measured)
     ours, theirs = (rows[~unstable[rows]] for rows in measured)
-    sides = on_shared_nodes(columns["node_number"], ours, theirs)
+    sides = effects.on_shared_nodes(columns["node_number"], ours, theirs)
     side_values = _side_values(columns, pair, metric, np.concatenate(measured))
     unmeasured = [
         name or "none"
@@ -211,7 +190,7 @@ def _row(
         outcome, reason = "unstable", f"durations drift or split into groups in {', '.join(campaigns[:3])}"
     elif min(len(ours), len(theirs)) < FEWEST_TRIALS:
         reason = f"each side needs at least {FEWEST_TRIALS} usable trials"
-    elif not nodes_may_differ and is_confounded(columns["node_number"], sides, columns["nodes"]):
+    elif not nodes_may_differ and effects.is_confounded(columns["node_number"], sides, columns["nodes"]):
         outcome = "not comparable"
         reason = "the sides ran on different nodes, and on too few to allow for that: give --ignore nodes"
     row = Comparison(
@@ -227,7 +206,7 @@ def _row(
         baseline_trials=len(sides.theirs),
         trials_left_out=int((~usable[both]).sum()),
         trials_unstable=sum(map(len, measured)) - len(ours) - len(theirs),
-        doubt=doubt_about(columns, pair, len(ours), len(theirs)),
+        doubt=outcomes.doubt_about(columns, pair, len(ours), len(theirs)),
     )
     if reason:
         return row, None
@@ -281,15 +260,17 @@ def _side_values(columns: dict[str, Any], pair: Pair, metric: Metric, measured: 
         columns[metric.column], as_declared(columns, metric, measured), units[0] if len(units) == 1 else None
     )
     if len(units) <= 1:
-        throughput_units = map(plain_value, columns["throughput_unit"][measured])
-        refusal = _why_cut_short(columns, pair, metric) or why_samples_differ(metric.name, throughput_units)
+        rate_units = map(plain_value, columns["throughput_unit"][measured])
+        refusal = _why_cut_short(columns, pair, metric) or throughput_units.why_samples_differ(
+            metric.name, rate_units
+        )
         return replace(as_stored, refusal=refusal)
     if metric.name != "throughput":
         listed = " against ".join(sorted(map(str, units)))
         return replace(as_stored, refusal=f"the unit of {metric.name}: {listed}")
     try:
-        converted = in_one_unit(rates_in(columns, measured))
-    except NoCommonUnit as error:
+        converted = throughput_units.in_one_unit(rates_in(columns, measured))
+    except throughput_units.NoCommonUnit as error:
         return replace(as_stored, refusal=str(error))
     values = as_stored.values.copy()
     values[measured] = converted.values
@@ -324,19 +305,19 @@ def _effect(columns: dict[str, Any], values: Any, sides: SideRows) -> tuple[floa
         Sample(values[rows], [groups[rows] for groups in groupings]) for rows in (sides.ours, sides.theirs)
     )
     if sides.shared_nodes > 1:
-        return paired_effect(ours, theirs, (groupings[-1][sides.ours], groupings[-1][sides.theirs]))
-    return float(ours.values.mean()), float(theirs.values.mean()), effect(ours, theirs)
+        return effects.paired_effect(ours, theirs, (groupings[-1][sides.ours], groupings[-1][sides.theirs]))
+    return float(ours.values.mean()), float(theirs.values.mean()), effects.effect(ours, theirs)
 
 
 def _with_outcomes(rows_and_effects: list[tuple[Comparison, Effect | None]]) -> list[Comparison]:
     """Returns the rows with their effects and outcomes, which need the p-values of all the tests."""
     p_values = [result.p_value for _, result in rows_and_effects if result]
-    adjusted = iter(holm(p_values))
+    adjusted = iter(effects.holm(p_values))
     rows = []
     for row, result in rows_and_effects:
         if result:
             p_adjusted = next(adjusted)
-            outcome, reason = outcome_of(row.definition, result, p_adjusted, len(p_values))
+            outcome, reason = outcomes.outcome_of(row.definition, result, p_adjusted, len(p_values))
             reason = "; ".join(filter(None, (row.reason, reason))) or None
             row = replace(
                 row, ratio=result.ratio, ratio_low=result.low, ratio_high=result.high, a12=result.a12
