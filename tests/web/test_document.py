@@ -45,9 +45,9 @@ def test_a_report_has_every_page_and_needs_no_other_file(site, written, monkeypa
 
 def test_a_report_is_filtered_and_bounded_and_says_so(site, written, monkeypatch):
     site.load([*history([100], job="bert"), *history([100], job="resnet")])
-    assert "resnet" not in written(jobs=["bert"])
+    assert "resnet" not in written(job=["bert"])
     with pytest.raises(BadInput, match="no trial has job"):
-        written(jobs=["bart"])
+        written(job=["bart"])
     monkeypatch.setattr(document, "_HISTORIES_BYTES", 1)
     assert "the histories of 2 cases" in written()
 

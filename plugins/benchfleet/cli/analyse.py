@@ -11,7 +11,9 @@ from benchfleet.errors import BadInput
 from benchfleet.settings import Settings
 
 
+@options.with_filters
 def compare(
+    filters: options.Filters,
     by: Annotated[
         str,
         typer.Option(
@@ -23,13 +25,6 @@ def compare(
     ignore: Annotated[
         list[str] | None, typer.Option(help="A field in which the sides may differ. Repeatable.")
     ] = None,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
     fail_above_pct: options.FailAbove = None,
     allow_unjudged: options.AllowUnjudged = False,
     format: FormatOption = Format.TABLE,
@@ -40,9 +35,7 @@ def compare(
     from benchfleet.results.gates import comparison_gate
 
     options.check_gate_options(fail_above_pct, allow_unjudged)
-    selection = options.select(
-        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
-    )
+    selection = options.select(filters)
     all_needed = bool(metrics) and fail_above_pct is not None
     comparisons = selection.compare(by, metrics or (), baseline, ignore or (), all_needed)
     print_rows(*rows.comparisons(comparisons), format, briefs.comparison)
@@ -51,16 +44,11 @@ def compare(
         options.enforce(comparison_gate(comparisons, fail_above_pct), allow_unjudged)
 
 
+@options.with_filters
 def changes(
+    filters: options.Filters,
     metrics: options.Metrics = None,
     least_pct: options.LeastPct = 1.0,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
     fail_above_pct: options.FailAbove = None,
     allow_unjudged: options.AllowUnjudged = False,
     format: FormatOption = Format.TABLE,
@@ -70,9 +58,7 @@ def changes(
     from benchfleet.results import rows
 
     options.check_gate_options(fail_above_pct, allow_unjudged)
-    selection = options.select(
-        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
-    )
+    selection = options.select(filters)
     shown, gate = selection.judge_changes(metrics or (), least_pct, fail_above_pct)
     print_rows(*rows.changes(shown), format, briefs.change)
     options.say_left_out(selection.trials_on_shown_hosts())
@@ -82,20 +68,15 @@ def changes(
         options.enforce(gate, allow_unjudged)
 
 
+@options.with_filters
 def sick_hosts(
+    filters: options.Filters,
     least_pct: Annotated[
         float, typer.Option(help="How much more time or energy, beyond its peers, makes a host sick.")
     ] = 3.0,
     least_c: Annotated[
         float, typer.Option(help="How many degrees more, beyond its peers, make a host sick.")
     ] = 5.0,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
     fail: Annotated[
         bool, typer.Option("--fail", help="Exit 1 if any host is sick, or can't be judged.")
     ] = False,
@@ -108,9 +89,7 @@ def sick_hosts(
 
     if allow_unjudged and not fail:
         raise BadInput("--allow-unjudged is for a gate; give --fail too")
-    selection = options.select(
-        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
-    )
+    selection = options.select(filters)
     sick, gate = selection.judge_hosts(least_pct, least_c)
     print_rows(*rows.sick_hosts(sick), format, briefs.sick_host)
     options.say_left_out(selection.trials_on_shown_hosts())
@@ -120,15 +99,10 @@ def sick_hosts(
         options.say_unjudged(gate.unjudged)
 
 
+@options.with_filters
 def vet(
+    filters: options.Filters,
     metrics: options.Metrics = None,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
     fail: Annotated[
         bool,
         typer.Option("--fail", help="Exit 1 if any machine is slow, has bad memory, or can't be judged."),
@@ -143,9 +117,7 @@ def vet(
 
     if allow_unjudged and not fail:
         raise BadInput("--allow-unjudged is for a gate; give --fail too")
-    selection = options.select(
-        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
-    )
+    selection = options.select(filters)
     vetted = vetting(selection, read_references(Settings.from_env().include), metrics or ())
     print_rows(*vetted.rows(), format, briefs.vetted)
     options.say_left_out(selection.trials_on_shown_hosts())
@@ -167,11 +139,9 @@ def why(
     from benchfleet.results.why import COLUMNS, TrialEvidence, explain, sides_of_change
 
     def evidence(name: str) -> TrialEvidence:
-        return (
-            TrialEvidence.in_folder(Path(name))
-            if Path(name).is_dir()
-            else TrialEvidence.in_warehouse(Results(), name)
-        )
+        if Path(name).is_dir():
+            return TrialEvidence.in_folder(Path(name))
+        return TrialEvidence.in_warehouse(Results(), name)
 
     explanation = explain(
         *(sides_of_change(Results(), before, Filter()) if after is None else map(evidence, (before, after)))
@@ -182,27 +152,21 @@ def why(
         say(missing)
 
 
+@options.with_filters
 def report(
+    filters: options.Filters,
     out: Annotated[Path, typer.Option(metavar="FILE.html", dir_okay=False, help="The file to write.")],
     by: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD", help="Compare by this, instead of by what varies. Repeatable."),
     ] = None,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
 ) -> None:
     """Write the results pages as one self-contained file."""
+    from benchfleet.results.filters import several
     from benchfleet.web.report import report_html
     from benchfleet.web.source import Query, Source
 
-    filters = {"suite": suites, "job": jobs, "host": hosts, "campaign": campaigns, "where": where}
-    pairs = [(name, value) for name, values in filters.items() for value in values or ()]
-    pairs += [(name, value) for name, value in (("since", since), ("until", until)) if value]
+    pairs = [(name, value) for name, values in filters.items() for value in several(values) if value]
     content, left_out = report_html(Source.of(Settings.from_env()), Query(tuple(pairs)), by or ())
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

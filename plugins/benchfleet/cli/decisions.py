@@ -10,7 +10,9 @@ from benchfleet.cli.terminal import say
 from benchfleet.errors import BadInput
 
 
+@options.with_filters
 def accept(
+    filters: options.Filters,
     change_ids: Annotated[list[str], typer.Argument(help="Ids from `changes`, `sick-hosts` or an alert.")],
     note: Annotated[str | None, typer.Option(help="The reason, for whoever reads the history later.")] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Take the acceptance back.")] = False,
@@ -18,22 +20,13 @@ def accept(
         bool, typer.Option("--all-cases", help="Also accept the other cases that have the same cause.")
     ] = False,
     least_pct: options.LeastPct = 1.0,
-    suites: options.Suites = None,
-    jobs: options.Jobs = None,
-    hosts: options.Hosts = None,
-    campaigns: options.Campaigns = None,
-    where: options.Where = None,
-    since: options.Since = None,
-    until: options.Until = None,
 ) -> None:
     """Accept changes, and the metrics that moved with them: they no longer alert or fail a gate."""
     from benchfleet.results import decisions
     from benchfleet.results.messages import step_in_words
     from benchfleet.suite.base import case_name
 
-    selection = options.select(
-        suite=suites, job=jobs, host=hosts, campaign=campaigns, where=where, since=since, until=until
-    )
+    selection = options.select(filters)
     if undo:
         answers = decisions.unaccept(selection, change_ids, least_pct)
     else:
@@ -71,7 +64,7 @@ def exclude(
         raise BadInput("give either --campaign ID or --trial ID")
     if note is None and not undo:
         raise BadInput("give --note TEXT, so that whoever reads the history later knows why")
-    selection = options.select(may_be_empty=True, campaign=campaigns, trial_id=trials)
+    selection = options.select({"campaign": campaigns, "trial_id": trials}, may_be_empty=True)
     [(field, ids)] = selection.wanted.values.items()
     count = decisions.exclude(selection.warehouse, selection.store, field, ids, None if undo else note)
     done = "Took back the exclusion of" if undo else "Excluded"
@@ -101,7 +94,7 @@ def annotate(
 
     when = moment("--at", at) or datetime.now(UTC)
     is_in_fleet = host is None or host in read_fleet(Settings.from_env().include).all_hosts()
-    selection = options.select(may_be_empty=True, host=None if is_in_fleet else host)
+    selection = options.select({"host": None if is_in_fleet else host}, may_be_empty=True)
     warehouse, store = selection.warehouse, selection.store
     if undo:
         say(f"Removed: {decisions.unannotate(warehouse, store, text).text}")

@@ -1,7 +1,10 @@
 """The options that several commands share: the filters that choose trials, and the gates."""
 
+import functools
 import math
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,41 +18,18 @@ if TYPE_CHECKING:
     from benchfleet.results.selection import Selection
 
 
-_PANEL = "Filters (repeat one to allow several values)"
-Suites = Annotated[
-    list[str] | None, typer.Option("--suite", help="Only trials of this suite.", rich_help_panel=_PANEL)
-]
-Jobs = Annotated[
-    list[str] | None, typer.Option("--job", help="Only trials of this job.", rich_help_panel=_PANEL)
-]
-Hosts = Annotated[
-    list[str] | None, typer.Option("--host", help="Only trials on this host.", rich_help_panel=_PANEL)
-]
-Campaigns = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--campaign", help="Only trials of this campaign: its id, or `latest`.", rich_help_panel=_PANEL
-    ),
-]
-Where = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--where",
-        metavar="FIELD=VALUE",
-        help="Only trials with this value in a parameter or a column of `results`.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Since = Annotated[
-    str | None,
-    typer.Option(
-        "--since", help="From this ISO date or time, in UTC unless it has an offset.", rich_help_panel=_PANEL
-    ),
-]
-Until = Annotated[
-    str | None,
-    typer.Option("--until", help="Up to and including this ISO date or time.", rich_help_panel=_PANEL),
-]
+_FILTERS_PANEL = "Filters (repeat one to allow several values)"
+_FILTERS = {
+    "suite": "Only trials of this suite.",
+    "job": "Only trials of this job.",
+    "host": "Only trials on this host.",
+    "campaign": "Only trials of this campaign: its id, or `latest`.",
+    "where": "Only trials with this value in a parameter or a column of `results`.",
+    "since": "From this ISO date or time, in UTC unless it has an offset.",
+    "until": "Up to and including this ISO date or time.",
+}
+Filters = dict[str, Any]
+"""The filter options' values, by the names that `Filter.of` takes."""
 Metrics = Annotated[
     list[str] | None,
     typer.Option(
@@ -69,7 +49,27 @@ AllowUnjudged = Annotated[
 ]
 
 
-def select(may_be_empty: bool = False, **filters: list[str] | str | None) -> "Selection":
+def with_filters(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the filter options. Their values reach it together, as its first argument."""
+
+    @functools.wraps(command)
+    def filtered(*arguments: Any, **options: Any) -> None:
+        filters = {name: options.pop(name, None) for name in _FILTERS}
+        command(filters, *arguments, **options)
+
+    # Typer takes a command's options from its signature.
+    _, *parameters = signature(command).parameters.values()
+    for name, words in _FILTERS.items():
+        metavar = "FIELD=VALUE" if name == "where" else None
+        option = typer.Option(f"--{name}", metavar=metavar, help=words, rich_help_panel=_FILTERS_PANEL)
+        is_time = name in ("since", "until")
+        annotation = Annotated[str | None, option] if is_time else Annotated[list[str] | None, option]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    filtered.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return filtered
+
+
+def select(filters: Filters, may_be_empty: bool = False) -> "Selection":
     """Returns the trials that the filters choose. Raises BadInput for a value that no trial has.
 
     Unless the selection `may_be_empty`, it also raises if every trial that matches was excluded.
