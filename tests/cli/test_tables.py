@@ -11,7 +11,7 @@ from benchfleet import Results
 from benchfleet.cli.main import app
 from benchfleet.cli.terminal import Brief, Format, print_rows, quantity
 from benchfleet.store.warehouse.load import load
-from tests.store.warehouse.trials import trial
+from tests.store.warehouse.trials import history, trial
 
 LONG_CASE = {f"a_long_parameter_{number}": "and_its_long_value" for number in range(8)}
 LONG_HOST = "gpu-node-0017.rack-12.a-data-centre.example.test"
@@ -51,7 +51,7 @@ def test_compare_shows_both_means_with_their_unit_and_keeps_the_rest_for_json(wa
     ("command", "shown"),
     [
         ("compare --by host --baseline a", "duration_s"),
-        ("changes", "100 to 130 s +30.0% host worse"),
+        ("changes", "100 to 130 s +30.0% host open"),
         ("sick-hosts", "100 to 130 s +30.0%"),
         ("vet", "130 s 100 peers +30.0%"),
     ],
@@ -64,6 +64,11 @@ def test_long_names_are_wrapped_to_100_columns_and_figures_stay_whole(warehouse,
     table = printed(command)
     assert max(map(len, table.splitlines())) <= 100
     assert any(shown in line for line in words(table))
+
+
+def test_changes_shows_that_a_slowdown_was_undone(warehouse):
+    load(warehouse, history([100] * 8 + [120] * 8 + [100] * 8))
+    assert [line.split()[-1] for line in words(printed("changes"))[3:]] == ["undone", "better"]
 
 
 def test_a_note_is_said_once_and_names_its_rows_unless_it_is_about_all(capsys):

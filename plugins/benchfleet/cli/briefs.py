@@ -46,8 +46,8 @@ def ab(row: Any) -> Brief:
 
 def change(row: Any) -> Brief:
     """Returns a row of `changes`: where and when a metric stepped, how far, and whether that stands."""
-    direction = {True: "worse", False: "better", None: "moved"}[row.worse]
-    state = "correction" if row.is_correction else "accepted" if row.accepted else direction
+    # Only a change for the worse has a state.
+    state = "correction" if row.is_correction else row.state or ("better" if row.worse is False else None)
     return Brief(
         {
             "id": row.change_id,
