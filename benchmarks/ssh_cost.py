@@ -54,7 +54,7 @@ def main(stack):
     time.sleep(WINDOW_S)
     assert set(hosts[0].processes("")) == {job, *following, *measuring}, "a process came or went"
     for name, processes, began_s in zip(
-        ("SSH and the log", "Keeper and sampler"), (following, measuring), before_s, strict=True
+        ("SSH and the log", "Supervisor and sampler"), (following, measuring), before_s, strict=True
     ):
         print(f"{name}: {100 * (cpu_s(processes) - began_s) / WINDOW_S:.2f}% of a core")
 

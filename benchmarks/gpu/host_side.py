@@ -70,13 +70,13 @@ def run(folder, home):
         assert any('"train"' in line or print(line, end="") for line in trial.stderr), "the job never trained"
         time.sleep(3)
         ours = (p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-2:-1] == ["keep"])
-        keeper, sampler = sorted(ours, key=lambda process: -len(process.children(recursive=True)))
-        before_s = {process: cpu_s(process) for process in (sampler, keeper)}
+        supervisor, sampler = sorted(ours, key=lambda process: -len(process.children(recursive=True)))
+        before_s = {process: cpu_s(process) for process in (sampler, supervisor)}
         threads_s = thread_cpu_s(sampler)
         time.sleep(WINDOW_S)
         busiest_s = max(used_s - threads_s.get(thread, 0) for thread, used_s in thread_cpu_s(sampler).items())
         print(f"the sampler's thread: {100 * busiest_s / WINDOW_S:.2f}% of a core")
-        for name, process in (("its whole process", sampler), ("keeper", keeper)):
+        for name, process in (("its whole process", sampler), ("supervisor", supervisor)):
             cpu_pct = 100 * (cpu_s(process) - before_s[process]) / WINDOW_S
             print(f"{name}: {cpu_pct:.3f}% of a core, {process.memory_info().rss / 2**20:.0f} MiB")
         written = Path(trial.communicate()[0].strip())

@@ -113,7 +113,7 @@ class PoolSite(Site):
 
 
 def processes_of(trial_id):
-    """Its job's, its keeper and its steps, in whichever namespace they are."""
+    """Its job's, its supervisor and its steps, in whichever namespace they are."""
     while True:
         with suppress(psutil.NoSuchProcess):  # One ended while they were listed.
             return _listed(trial_id)

@@ -125,12 +125,12 @@ def test_a_task_that_is_tried_again_does_not_run_a_cancelled_job_again(site):
     assert "host_samples.parquet" in measured.files
 
 
-@pytest.mark.parametrize("victims", ["the step", "the step and its keeper"])
+@pytest.mark.parametrize("victims", ["the step", "the step and its supervisor"])
 def test_a_trial_whose_processes_are_killed_is_cancelled_once_and_keeps_its_samples(site, victims):
     site.start_job(driver := site.trial(GATED))
     ours = {p.pid: p for p in processes_of(driver.spec.id) if "keep" in (p.info["cmdline"] or ())}
-    keeper, step = sorted(ours.values(), key=lambda process: process.ppid() in ours)
-    for process in [step] if victims == "the step" else [keeper, step]:
+    supervisor, step = sorted(ours.values(), key=lambda process: process.ppid() in ours)
+    for process in [step] if victims == "the step" else [supervisor, step]:
         process.kill()
     measured = driver.measurement(driver.wait("measure", StepLog()))
     assert (measured.status, measured.duration_s, site.starts()) == ("cancelled", None, 1)
@@ -146,7 +146,7 @@ def test_a_daemon_with_its_own_session_and_environment_ends_with_a_killed_step(w
     assert not psutil.pid_exists(int((tmp_path / "daemon").read_text()))
 
 
-def test_preparation_does_not_outlive_a_keeper_that_died_between_steps(site):
+def test_preparation_does_not_outlive_a_supervisor_that_died_between_steps(site):
     site.take(driver := site.trial("true"), "provision", "drop_caches", "cooldown")
     for process in processes_of(driver.spec.id):
         process.kill()
