@@ -38,9 +38,20 @@ def as_derived_again(row):
     }
 
 
+def with_only_trusted_trials_usable(campaign, release):
+    """The releases counted suspect trials too, which no mean uses."""
+    of_campaign = (
+        row for row in release["views"]["results"] if row["campaign_id"] == campaign["campaign_id"]
+    )
+    suspect = sum(row["verdict"] == "suspect" for row in of_campaign)
+    return campaign | {"usable_trials": campaign["usable_trials"] - suspect} if suspect else campaign
+
+
 def assert_released_views(release, ignored=(), on_postgresql=False, rebuilt=False):
     for view, then in release["views"].items():
         then = list(map(as_derived_again, then)) if rebuilt else then
+        if view == "campaigns":
+            then = [with_only_trusted_trials_usable(row, release) for row in then]
         today = printed("sql", f"SELECT * FROM {view}")
         if on_postgresql:
             today = [{name: as_in_sqlite(name, value) for name, value in row.items()} for row in today]

@@ -17,6 +17,9 @@ _SAME_NIGHT = timedelta(days=3, hours=12)
 _SAME_SICKNESS = timedelta(days=7)
 _SAME_SIZE_RATIO = 2.5
 _LEADING = ("duration_s", "step_time_p50_s", "throughput")
+# Readings, sizes, addresses and process ids differ within one problem. A short number, such as an exit
+# code, does not.
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
 
 
 @dataclass
@@ -88,33 +91,6 @@ def one_per_event(changes: Iterable[Any]) -> list[Any]:
     return sorted(events, key=lambda row: (row.first_at, row.change_id), reverse=True)
 
 
-def still_standing(changes: Sequence[Any]) -> list[Any]:
-    """The changes for the worse that nobody accepted, and that later changes haven't mostly undone."""
-    histories: dict[tuple[Any, ...], list[Any]] = {}
-    for row in sorted(changes, key=lambda row: row.first_at):
-        histories.setdefault(_history(row), []).append(row)
-    return [
-        row
-        for row in changes
-        if row.worse
-        and not row.accepted
-        and (level_since(row, histories[_history(row)]) - row.before) / row.difference > 0.5
-    ]
-
-
-def level_since(change: Any, history: Sequence[Any]) -> float:
-    """Returns the level after the user's last change, as the method of `change` would have measured it.
-
-    `history` has the changes of one history, or their rows, with the oldest first.
-    """
-    last = [row for row in history if not row.is_correction][-1]
-    level: float = last.after
-    for row in reversed(history):
-        if row.is_correction and change.first_at < row.first_at <= last.first_at:
-            level = level - row.difference if row.change_pct is None else level * row.before / row.after
-    return level
-
-
 def middle_sized(rows: Sequence[Any]) -> Any:
     """Returns the row whose change is the median in size."""
     return sorted(rows, key=lambda row: (size_of(row), row.change_id))[len(rows) // 2]
@@ -180,14 +156,6 @@ def _rank(row: Any) -> tuple[bool, int, float]:
 
 def _place(row: Any) -> tuple[str, str | None]:
     return row.scope, None if row.scope == "fleet" else row.host
-
-
-def _history(row: Any) -> tuple[Any, ...]:
-    return row.history_id, row.host, row.metric
-
-
-# Readings, sizes, addresses and process ids. A short whole number, as an exit code is, counts.
-_VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
 
 
 def group_findings(findings: Iterable[Any]) -> list[list[Any]]:
