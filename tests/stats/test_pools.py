@@ -155,3 +155,13 @@ def test_one_node_against_another_is_not_taken_for_a_change(generator):
     assert ignored.ratio == by_node.ratio != approx(1, abs=0.01)
     [row] = compare(two_campaigns(generator, [0, 1, 2] * 5, [3, 4, 5] * 5, 0), "campaign")
     assert row.outcome == "no clear difference"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_large_steps_of_a_small_pool_fall_on_their_nights_and_make_no_node_sick(seed):
+    generator = np.random.default_rng(seed)
+    nodes, levels = generator.integers(3, size=(25, 3)), np.repeat([1, 1.6, 1.144, 1.3], [7, 6, 6, 6])
+    values = levels[:, None] * np.array([1, 1.02, 0.985])[nodes] * generator.normal(1, 0.002, (1, 25, 3))
+    results = on_nodes(values, nodes)
+    assert [night for night, _ in steps(results)] == [7, 13, 19]
+    assert find_sick_hosts(results) == []

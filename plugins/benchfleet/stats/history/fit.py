@@ -170,14 +170,14 @@ class PoolFit:
     def with_cuts(self, cuts: Sequence[int]) -> "PoolFit":
         """Returns the fit with these cuts, each moved to its likeliest night between its neighbours."""
         nights, cuts = self.nights, list(cuts)
-        fit = self if cuts == self.cuts else PoolFit(nights, cuts, self.spikes)
+        fit = self._recut(cuts)
         for index in range(len(cuts)):
             start, _, end = [0, *cuts, len(nights.levels)][index : index + 3]
             # The ratio is kept, because without its cut the step would count as noise.
             without = PoolFit(nights, cuts[:index] + cuts[index + 1 :], fit.spikes, fit._ratio)
             gains = without._gains()[start + LASTING_NIGHTS - 1 : end - LASTING_NIGHTS]
             cuts[index] = start + _likeliest_cut(gains, fit._variance**0.5)
-        return fit if cuts == fit.cuts else PoolFit(nights, cuts, fit.spikes)
+        return fit._recut(cuts)._with_spikes_on_their_side()
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -214,6 +214,26 @@ class PoolFit:
         with_spikes = levels.copy()
         with_spikes[self.spikes] = self.fitted[self.spikes] + self._spike_sizes
         return levels, with_spikes
+
+    def _recut(self, cuts: list[int]) -> "PoolFit":
+        return self if cuts == self.cuts else PoolFit(self.nights, cuts, self.spikes)
+
+    def _with_spikes_on_their_side(self) -> "PoolFit":
+        """Moves each cut past any spikes beside it that are nearer to the level on its other side.
+
+        A spike's night is out of the fit, so the squared error is the same on whichever side it lies.
+        """
+        levels = dict(zip(self.spikes, self.fitted[self.spikes] + self._spike_sizes, strict=True))
+        edges = [0, *self.cuts, len(self.fitted)]
+        for index, cut in enumerate(self.cuts, 1):
+            before, after = self.fitted[cut - 1 : cut + 1]
+            is_later = {night: abs(level - after) < abs(level - before) for night, level in levels.items()}
+            while is_later.get(cut - 1, False) and cut - edges[index - 1] > LASTING_NIGHTS:
+                cut -= 1
+            while not is_later.get(cut, True) and edges[index + 1] - cut > LASTING_NIGHTS:
+                cut += 1
+            edges[index] = cut
+        return self._recut(edges[1:-1])
 
     def _gains(self) -> Floats:
         """Returns the squared error that one more cut would remove, after each night."""

@@ -20,7 +20,7 @@ from benchfleet.stats.history.fit import TO_CALL_SICK
 from benchfleet.stats.history.histories import Histories, History, TrialNames, change_pct, from_level
 from benchfleet.stats.history.levels import robust_sigma
 from benchfleet.stats.history.marks import Identity, Mark, Marks
-from benchfleet.stats.history.steps import Segments, Step, mean_levels, peers_of
+from benchfleet.stats.history.steps import Segments, Step, levels_on_nights, mean_levels, peers_of
 from benchfleet.stats.trials import MACHINE
 
 SYMPTOMS = {
@@ -141,9 +141,11 @@ class Checkup:
                 mean_levels(fleet, np.concatenate(edges_us)),
             )
             for (number, steps), span in zip(stepped.items(), spans.slices, strict=True):
-                yield list(self._unhealed(steps, means[_peers(number, names), span.start : span.stop - 1]))
+                peers = _peers(number, names)
+                peer_levels = means[peers, span.start : span.stop - 1]
+                yield list(self._unhealed(steps, [fleet[peer] for peer in peers], peer_levels))
 
-    def _unhealed(self, steps: list[Step], peer_levels: Floats) -> Iterator[SickHost]:
+    def _unhealed(self, steps: list[Step], peers: list[History], peer_levels: Floats) -> Iterator[SickHost]:
         """Yields the steps for the worse since which every level was worse than the peers' moves explain.
 
         `peer_levels` has a row for each peer: its mean before the first step, and after each.
@@ -157,9 +159,11 @@ class Checkup:
                 continue
             usual = column_medians(peer_moves)
             excesses = sign * (levels[index + 1 :] - levels[index] - usual)
-            if np.nanmin(excesses) < least_move:
-                continue
-            if excesses[-1] >= _PEER_SPREAD_SIGMAS * robust_sigma(peer_moves[:, -1] - usual[-1]):
+            if (
+                np.nanmin(excesses) >= least_move
+                and excesses[-1] >= _PEER_SPREAD_SIGMAS * robust_sigma(peer_moves[:, -1] - usual[-1])
+                and not _kept_pace(step, steps[-1], peers, least_move / 2)
+            ):
                 yield self._sign(step, float(levels[-1]), float(usual[-1]), len(peer_moves), _CARDS)
 
     def _risen_shares(self) -> Iterator[list[SickHost]]:
@@ -209,6 +213,22 @@ class Checkup:
             tuning=names.tuning,
             identity=step.identity(self._histories, "host", of_node=True),
         )
+
+
+def _kept_pace(step: Step, last: Step, peers: list[History], tolerance: float) -> bool:
+    """Returns whether a machine stands as it did before a step, beside peers that ran on the same nights.
+
+    One that skips nights, as a pool's nodes do, meets the fleet's steps late or blends two of its levels. Its
+    means then differ from its peers' although no night does.
+    """
+    history = step.history
+    gaps = history.raw_levels - np.array([levels_on_nights(peer, history) for peer in peers])
+    before, now = (
+        column_medians(gaps[:, nights].T)
+        for nights in (slice(step.start, step.night), slice(last.night, None))
+    )
+    [move] = column_medians((now - before)[:, None])
+    return bool(history.metric.worse_sign * move < tolerance)  # Without such peers it is NaN.
 
 
 def _peers(number: int, names: list[TrialNames]) -> list[int]:

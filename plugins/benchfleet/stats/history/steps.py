@@ -306,6 +306,14 @@ def mean_levels(fleet: list[History], edges_us: Ints, lasting: bool = True) -> F
     return means
 
 
+def levels_on_nights(peer: History, history: History) -> Floats:
+    """Returns the peer's raw level on each of the history's nights, or NaN where it did not run."""
+    reach_us = min(np.median(np.diff(peer.starts_us)), np.median(np.diff(history.starts_us)), _DAY_US) / 2
+    nearest = ((peer.starts_us[1:] + peer.starts_us[:-1]) // 2).searchsorted(history.starts_us)
+    is_same_night = np.abs(peer.starts_us[nearest] - history.starts_us) <= reach_us
+    return np.where(is_same_night, peer.raw_levels[nearest], np.nan)
+
+
 def _window_us(step: Step) -> list[int]:
     nights = max(step.start, step.night - _PEER_NIGHTS), step.night, min(step.end, step.night + _PEER_NIGHTS)
     return step.history.edges_us(nights)
