@@ -323,6 +323,14 @@ def test_a_comparison_draws_both_sides_in_the_unit_that_they_share(site):
         assert [(side["x"][0], side["y"][0]) for side in figure["data"][:2]] == [(1000, 1), (500, 2)]
 
 
+def test_stopped_trials_with_no_throughput_are_drawn_by_their_steps(site):
+    for job, time_s in (("fast", 0.1), ("slow", 0.2)):
+        figures = {"step_time_p50_s": time_s, "gpu_energy_per_step_j": 300 * time_s, "gpu_energy_j": 1}
+        site.load(history([20], job=job, stopped_when_measured=True, **figures))
+    energy = site.figures("compare", by="job")[1]
+    assert [(side["x"][0], side["y"][0]) for side in energy["data"][:2]] == [(0.1, 30), (0.2, 60)]
+
+
 @pytest.mark.parametrize(
     ("metric", "before", "after"), [("recompilations", 0, 3), ("memory_growth_bytes_per_step", -40, 1e6)]
 )

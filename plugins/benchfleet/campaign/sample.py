@@ -24,10 +24,8 @@ _LAST_NIGHT = datetime(2026, 12, 25, 2, tzinfo=UTC)
 _NIGHTS, _HOSTS, _REPETITIONS = 30, 4, 3
 _DURATIONS_S = {"simulated-vision": 60.0, "simulated-language": 140.0}
 _NEW_DRIVER_NIGHTS, _SICK_NIGHTS, _SICK_HOST = 12, 6, 3
-
-
 SAMPLE = SHIPPED / "include/sample"
-"""Laid out as a store. `benchmarks/gpu/sample.py` makes it."""
+"""The real trials, laid out as a store. `benchmarks/gpu/sample.py` makes them."""
 
 
 def load_sample(ingest: Ingest) -> tuple[int, int]:

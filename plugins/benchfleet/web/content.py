@@ -200,6 +200,11 @@ def chart_numbers(values: Iterable[float]) -> list[float | None]:
     return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values]
 
 
+def full_height(kind: str, x0: object, x1: object, **options: Any) -> dict[str, Any]:
+    """Returns a line or a rectangle that reaches from a chart's bottom to its top."""
+    return {"type": kind, "x0": x0, "x1": x1, "yref": "paper", "y0": 0, "y1": 1, **options}
+
+
 def axis(*title: str, **options: Any) -> dict[str, Any]:
     """Returns an axis with a title of one or more lines."""
     return {"title": {"text": label_text(*title)}, **options}

@@ -105,9 +105,7 @@ def when(moment: Any, link: Link | None = None) -> Cell:
 
 def name_of_case(row: Any) -> str:
     """Returns the name of the case of any row that has a suite, a job and parameters."""
-    return case_name(
-        as_text(row.suite), as_text(row.job), as_text(row.parameters), as_text(getattr(row, "tuning", None))
-    )
+    return case_name(*map(as_text, (row.suite, row.job, row.parameters, getattr(row, "tuning", None))))
 
 
 def case_cell(row: Any, host: Any = None) -> Cell:
@@ -189,11 +187,11 @@ def level_columns(metrics: Sequence[str], reasons: Reasons) -> Columns:
         "Trusted": lambda row: count(row.trusted),
         "Suspect": lambda row: count(row.suspect, "warning"),
         "Rejected": lambda row: count(row.rejected, "bad"),
-        **{_heading(metric): partial(_level, metric, reasons) for metric in metrics},
+        **{_heading(metric): partial(_mean, metric, reasons) for metric in metrics},
     }
 
 
-def _level(metric: str, reasons: Reasons, row: Any) -> Cell:
+def _mean(metric: str, reasons: Reasons, row: Any) -> Cell:
     if row.unstable:
         return Cell("unstable", why="The durations drift or split into groups, so a mean would mislead.")
     if not row.trusted:
@@ -201,13 +199,13 @@ def _level(metric: str, reasons: Reasons, row: Any) -> Cell:
     column = metric_named(metric).column
     if getattr(row, f"{column} mixed", False):
         return Cell("no mean", why="The trials' units differ.")
-    margin, trials = getattr(row, f"{column} margin"), getattr(row, f"{column} trials")
-    interval = None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
+    if (cell := _figure(metric, reasons, row)).why:
+        return cell
+    mean, margin, trials = (getattr(row, column + suffix) for suffix in ("", " margin", " trials"))
+    plus_minus = None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
     few = f"(n={trials})" if trials < max(2, row.trusted) else None
-    detail = " ".join(filter(None, [interval, _unit(metric, row), few]))
-    mean = getattr(row, column)
-    cell = _number(mean, metric, reasons, row, detail)
-    return cell if pd.isna(margin) else replace(cell, interval=(float(mean - margin), float(mean + margin)))
+    interval = (float(mean - margin), float(mean + margin)) if plus_minus else None
+    return replace(cell, detail=" ".join(filter(None, [plus_minus, cell.detail, few])), interval=interval)
 
 
 def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons, with_case: bool) -> Table:
@@ -220,33 +218,26 @@ def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons,
         "Start (UTC)": lambda row: when(row.started_at),
         "Status": lambda row: as_text(row.status) or "not recorded",
         "Verdict": lambda row: verdict_cell(row.verdict),
-        **{_heading(metric): partial(_value, metric, reasons) for metric in metrics},
+        **{_heading(metric): partial(_figure, metric, reasons) for metric in metrics},
     }
     return Table("trials", "Trials", FrameRows(trials), columns, most_shown=30)
 
 
-def _value(metric: str, reasons: Reasons, row: Any) -> Cell:
-    value = getattr(row, metric_named(metric).column)
-    return _number(value, metric, reasons, row, _unit(metric, row))
-
-
-def _number(value: Any, metric: str, reasons: Reasons, row: Any, detail: str | None) -> Cell:
-    if pd.isna(value) and why_not_judged(metric, row.stopped_when_measured):
+def _figure(metric: str, reasons: Reasons, row: Any) -> Cell:
+    """Returns a trial's figure or a night's mean, with the unit that it states, or why there is none."""
+    definition = metric_named(metric)
+    if pd.isna(value := getattr(row, definition.column)) and why_not_judged(
+        metric, row.stopped_when_measured
+    ):
         return Cell("not judged", why=CUT_SHORT)
-    return number(value, reasons.get((row.reasons_id, metric)), detail)
+    unit = None
+    if _states_its_unit(metric):
+        unit = as_text(getattr(row, fact_column(definition, "unit"))) or definition.unit
+    return number(value, reasons.get((row.reasons_id, metric)), unit)
 
 
 def _heading(metric: str) -> str:
     return metric_name(metric) if _states_its_unit(metric) else metric_label(metric)
-
-
-def _unit(metric: str, row: Any) -> str | None:
-    definition = metric_named(metric)
-    return (
-        (as_text(getattr(row, fact_column(definition, "unit"))) or definition.unit)
-        if _states_its_unit(metric)
-        else None
-    )
 
 
 class FrameRows(Sequence[Any]):

@@ -110,19 +110,16 @@ def _chosen_output(source: Source, suite: str, campaign_id: str, trial_id: str |
         yield next(logs, Notice(f"{trial_id} left no output."))
 
 
-def _actions(visitor: Visitor, run: Run | None, unfinished: Campaign | None) -> Iterator[Action]:
+def _actions(visitor: Visitor, run: Run | None, campaign: Campaign | None) -> Iterator[Action]:
+    """Yields Cancel while the run is active, and otherwise Resume if there is a `campaign` to resume."""
     if run and run.is_active:
         if visitor.may("cancel", run.suite):
             path = f"dags/{run.dag_id}/dagRuns/{quote(run.run_id, safe='')}"
             then = Link.to("campaign", dag=run.dag_id, run=run.run_id)
             yield Action("Cancel", "PATCH", path, {"state": "failed"}, then)
-    elif (
-        unfinished
-        and visitor.may("resume", unfinished.suite.name)
-        and (dag_id := visitor.dag_of(unfinished.suite.name))
-    ):
-        run_id = f"resume__{unfinished.id}__{datetime.now(UTC):%Y%m%dT%H%M%S}"
-        body = {"dag_run_id": run_id, "logical_date": None, "conf": {"resume": unfinished.id}}
+    elif campaign and visitor.may("resume", name := campaign.suite.name) and (dag_id := visitor.dag_of(name)):
+        run_id = f"resume__{campaign.id}__{datetime.now(UTC):%Y%m%dT%H%M%S}"
+        body = {"dag_run_id": run_id, "logical_date": None, "conf": {"resume": campaign.id}}
         then = Link.to("campaign", dag=dag_id, run=run_id)
         yield Action("Resume", "POST", f"dags/{dag_id}/dagRuns", body, then)
 
@@ -156,12 +153,10 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
     lanes = [_lane(run, campaign, name) for name in campaign.lanes]
     busy = [lane for lane in lanes if lane.step]
     may_stop_early = campaign.experiment or not isinstance(campaign.suite.repetitions, int)
-    done, to_come = count(sum(lane.done for lane in lanes)), count(sum(lane.to_come for lane in lanes))
-    to_come, time_left = (
-        replace(to_come, detail="at most" if may_stop_early else None),
-        _time_left(run, campaign, lanes),
-    )
-    yield Tiles({"Done": done, "Running": count(len(busy)), "To come": to_come, "Time left": time_left})
+    to_come = count(sum(lane.to_come for lane in lanes))
+    counts = {"Done": count(sum(lane.done for lane in lanes)), "Running": count(len(busy))}
+    counts["To come"] = replace(to_come, detail="at most") if may_stop_early else to_come
+    yield Tiles(counts | {"Time left": _time_left(run, campaign, lanes)})
     if not any(lane.trial or lane.to_come for lane in lanes):
         yield Notice("Its trials have ended, and are being validated and loaded.")
     columns: Columns = {
@@ -189,9 +184,8 @@ def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
         positions = [trial.position for trial in needed_trials(campaign, name, progress)]
         done = sum(position < progress.next_position for position in positions) - len(progress.waiting_for)
         left = len(progress.waiting_for) if progress.ended_early else len(positions) - done
-    return _Lane(
-        name, done, left - bool(step), awaited_trial(campaign, name, progress), step, progress.ended_early
-    )
+    trial = awaited_trial(campaign, name, progress)
+    return _Lane(name, done, left - bool(step), trial, step, progress.ended_early)
 
 
 def _trial_name(trial: Trial) -> str:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from benchfleet.web.content import (
     chart_numbers,
     colour,
     figure,
+    full_height,
     label_text,
     shortened,
 )
@@ -107,31 +109,19 @@ def _ratios_chart(rows: Sequence[Comparison]) -> Iterator[Block]:
 def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
     if trials.empty:
         return
-    per_sample = "gpu_energy_per_sample_j"
-    converted = _in_one_unit(trials)
-    if converted is not None and why_samples_differ(
-        per_sample, map(as_text, trials["throughput_unit"].unique())
-    ):
-        per_sample = "gpu_energy_per_token_j"
-    trials = trials if converted is None else converted
-    has_one_rate = trials["throughput"].notna().all() and trials["throughput_unit"].nunique(dropna=False) == 1
+    trials, per_sample = _in_one_unit(trials)
     # A trial that the probe stopped has no totals, so its side would be missing from a chart of those.
-    speed = (
-        "throughput"
-        if has_one_rate
-        else _most_measured(trials, "duration_s", "throughput", "step_time_p50_s")
-    )
+    speed = _most_measured(trials, "duration_s", "throughput", "step_time_p50_s")
+    if trials["throughput"].notna().all() and trials["throughput_unit"].nunique(dropna=False) == 1:
+        speed = "throughput"
     per_work = {"throughput": [per_sample], "step_time_p50_s": ["gpu_energy_per_step_j"]}.get(speed, [])
     energies = (name for name in (*per_work, "gpu_energy_j", "cpu_energy_j") if trials[name].count())
     energy, cost = next(energies, "gpu_energy_j"), _most_measured(trials, "cost_usd", "cost_per_step_usd")
-    missing = []
+    missing, reasons_id = [], trials["reasons_id"].iloc[-1]
     for price in (energy, cost):
         points = trials.dropna(subset=[speed, price])
         if points.empty:
-            absent, reasons_id = (
-                speed if trials[price].notna().any() else price,
-                trials["reasons_id"].iloc[-1],
-            )
+            absent = speed if trials[price].count() else price
             why = source.reasons([reasons_id]).get((reasons_id, absent), "")
             missing.append(Notice(f"{metric_name(absent)} was not measured. {why}"))
             continue
@@ -150,15 +140,15 @@ def _most_measured(trials: pd.DataFrame, *metrics: str) -> str:
     return max(metrics, key=lambda metric: trials[metric].count())
 
 
-def _in_one_unit(trials: pd.DataFrame) -> pd.DataFrame | None:
-    """Returns the trials with their throughputs converted, or None if there is no need or no way."""
-    if trials["throughput"].hasnans or trials["throughput_unit"].nunique(dropna=False) == 1:
-        return None
-    try:
-        converted = in_one_unit(rates_in(trials, np.arange(len(trials))))
-    except NoCommonUnit:
-        return None
-    return trials.assign(throughput=converted.values, throughput_unit=converted.unit)
+def _in_one_unit(trials: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Returns the trials with their throughputs in one unit if they can be, and the energy per that unit."""
+    per_sample, units = "gpu_energy_per_sample_j", list(map(as_text, trials["throughput_unit"].unique()))
+    if len(units) > 1 and not trials["throughput"].hasnans:
+        with suppress(NoCommonUnit):
+            rates = in_one_unit(rates_in(trials, np.arange(len(trials))))
+            trials = trials.assign(throughput=rates.values, throughput_unit=rates.unit)
+            return trials, "gpu_energy_per_token_j" if why_samples_differ(per_sample, units) else per_sample
+    return trials, per_sample
 
 
 def _outcomes_table(rows: Sequence[Comparison]) -> Table:
@@ -230,8 +220,7 @@ def _ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[
     for number, metric in enumerate(metrics, 1):
         domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
         axes[f"xaxis{number}"] = axis(metric_name(metric), "(× baseline)", domain=domain, nticks=4)
-        one = {"x0": 1, "x1": 1, "xref": f"x{number}", "y0": 0, "y1": 1, "yref": "paper"}
-        shapes.append({"type": "line", "line": {"color": GREY, "width": 1}, **one})
+        shapes.append(full_height("line", 1, 1, xref=f"x{number}", line={"color": GREY, "width": 1}))
         traces += [
             _ratio_trace(row, pairs.index(name)) | {"xaxis": f"x{number}"}
             for name, row in named

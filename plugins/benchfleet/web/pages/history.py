@@ -38,6 +38,7 @@ from benchfleet.web.content import (
     chart_numbers,
     colour,
     figure,
+    full_height,
     label_text,
     shortened,
 )
@@ -329,7 +330,7 @@ def _times(moments: "pd.Series[Any]") -> Any:
 
 def _vertical_line(moment: datetime, tone: Tone, dash: str) -> dict[str, Any]:
     at, line = f"{moment:%Y-%m-%dT%H:%M:%S}", {"color": TONE_COLOURS[tone], "dash": dash, "width": 1.5}
-    return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+    return full_height("line", at, at, line=line)
 
 
 def _note_label(position: int, note: Annotation) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from benchfleet.web.content import (
     chart_numbers,
     colour,
     figure,
+    full_height,
     label_text,
 )
 from benchfleet.web.formatting import byte_unit, digits, metric_label
@@ -137,15 +138,7 @@ def _phase_bars(spans: Sequence[tuple[str, float, float]]) -> Iterator[Trace]:
 
 def _phase_shade(name: str, start_s: float, end_s: float) -> dict[str, Any]:
     fill = {"fillcolor": _PHASE_COLOURS.get(name, GREY), "opacity": 0.08, "line": {"width": 0}}
-    return fill | {
-        "type": "rect",
-        "layer": "below",
-        "x0": start_s,
-        "x1": end_s,
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-    }
+    return full_height("rect", start_s, end_s, layer="below", **fill)
 
 
 def step_charts(raw: RawFiles, whose: str) -> Iterator[Block]:
