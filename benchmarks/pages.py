@@ -55,6 +55,7 @@ def urls(settings: Settings) -> dict[str, str]:
         "Compare by campaign": "/compare?by=campaign",
         "Fleet": "/fleet",
         "Fleet, 60 nights": f"/fleet?since={since}",
+        "Prometheus": "/metrics",
         "A trial of an hour on 8 GPUs": f"/trial?id={trial_id}",
     }
 
@@ -70,7 +71,7 @@ def _readings() -> pd.DataFrame:
 def measure(settings: Settings) -> bool:
     """Prints the figures, and returns whether they are within the limit."""
     within = True
-    with TestClient(create_app(lambda: settings, require_login=lambda: None)) as client:
+    with TestClient(create_app(lambda: settings, lambda: None)) as client:
         for name, url in urls(settings).items():
             times_ms, cpu_ms = [], []
             for _ in range(REQUESTS):

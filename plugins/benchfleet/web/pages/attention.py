@@ -29,17 +29,8 @@ from benchfleet.results.views.trials import read_findings
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.files import read_fleet, read_suite, suite_files
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Cell, Columns, Link, Table, Tone
-from benchfleet.web.formatting import (
-    VERDICT_TONES,
-    counted,
-    metric_name,
-    name_of_case,
-    some,
-    state_in_words,
-    tone_of,
-    with_short_hashes,
-)
 from benchfleet.web.source import Source
 
 # A scheduled campaign may start this late before it counts as missed.
@@ -151,13 +142,13 @@ def cause_items(changes: Sequence[ChangeRow], signs: Sequence[SickHostRow]) -> I
 
 def _sick_host_item(cause: Cause) -> Item:
     largest = cause.lead
-    others = f" It shows in {counted(cause.cases, 'case')}." if cause.cases > 1 else ""
+    others = f" It shows in {fmt.counted(cause.cases, 'case')}." if cause.cases > 1 else ""
     move, peers = step_in_words(largest), peers_in_words(largest.metric, largest.peers_change_pct)
     if largest.symptom == "hotter":
         move, peers = f"{largest.after - largest.before:+.0f} °C", ""
-    since = f"since {largest.first_at:%Y-%m-%d} in {name_of_case(largest)}"
-    evidence = f"{metric_name(largest.metric)} {move} {since}{peers}.{others}"
-    what = f"{machine_name(largest.host, largest.node)} is {some(sign.symptom for sign in cause.signs)}"
+    since = f"since {largest.first_at:%Y-%m-%d} in {fmt.name_of_case(largest)}"
+    evidence = f"{fmt.metric_name(largest.metric)} {move} {since}{peers}.{others}"
+    what = f"{machine_name(largest.host, largest.node)} is {fmt.some(sign.symptom for sign in cause.signs)}"
     way_out = "have the pool's scheduler drain it" if largest.node else "mark it as drained in fleet.yaml"
     leads = _commonest_lead(cause.changes)
     remedy = f"{leads}Check its cooling and settings, or {way_out}. {_how_to_accept(cause)}"
@@ -168,23 +159,26 @@ def _step_item(cause: Cause) -> Item:
     lead = cause.lead
     host = None if lead.scope == "fleet" else lead.host
     place = " on the fleet" if lead.scope == "fleet" else f" on {host}" if host else ""
-    what = name_of_case(lead) if cause.cases == 1 else f"{cause.cases:,} cases of {lead.suite or 'no suite'}"
-    moves = ", ".join(
-        f"{metric_name(name)} {step_in_words(middle_sized(rows))}" for name, rows in cause.by_metric().items()
+    what = (
+        fmt.name_of_case(lead) if cause.cases == 1 else f"{cause.cases:,} cases of {lead.suite or 'no suite'}"
     )
-    state = state_in_words(lead)
+    moves = ", ".join(
+        f"{fmt.metric_name(name)} {step_in_words(middle_sized(rows))}"
+        for name, rows in cause.by_metric().items()
+    )
+    state = fmt.state_in_words(lead)
     evidence = f"{moves} from {lead.first_at:%Y-%m-%d}{', ' * bool(state)}{state}."
     if cause.cases > 1:
-        evidence += f" These are the middle sizes, in {some(row.job for row in cause.changes)}."
+        evidence += f" These are the middle sizes, in {fmt.some(row.job for row in cause.changes)}."
     kind = "undone" if lead.state == "undone" else way_in_words(lead)
     remedy = _commonest_lead(cause.changes) + (_how_to_accept(cause) if lead.state == "open" else "")
     link = Link.to("history", case=lead.case_id, host=host)
-    return Item(kind, tone_of(lead), what + place, link, evidence, remedy)
+    return Item(kind, fmt.tone_of(lead), what + place, link, evidence, remedy)
 
 
 def _commonest_lead(changes: Sequence[ChangeRow]) -> str:
     leads = Counter(filter(None, (row.environment_changes for row in changes)))
-    return "".join(f"Also changed: {with_short_hashes(words)}. " for words, _ in leads.most_common(1))
+    return "".join(f"Also changed: {fmt.with_short_hashes(words)}. " for words, _ in leads.most_common(1))
 
 
 def _how_to_accept(cause: Cause) -> str:
@@ -196,10 +190,10 @@ def finding_items(source: Source, trials: pd.DataFrame, verdict: str) -> Iterato
     judged = trials[trials["verdict"] == verdict].set_index("trial_id")
     for alike in group_findings(read_findings(source, judged.index, verdict)):
         rows, first = judged[judged.index.isin([finding.trial_id for finding in alike])], alike[0]
-        what = f"{first.code}: {counted(len(rows), 'trial')} of {some(rows['job'])}{_on_hosts(rows)}"
+        what = f"{first.code}: {fmt.counted(len(rows), 'trial')} of {fmt.some(rows['job'])}{_on_hosts(rows)}"
         evidence = "In one of them: " * any(row.evidence != first.evidence for row in alike) + first.evidence
         link = Link.to("trial", id=first.trial_id)
-        yield Item(verdict, VERDICT_TONES[verdict], what, link, evidence, first.remedy)
+        yield Item(verdict, fmt.VERDICT_TONES[verdict], what, link, evidence, first.remedy)
 
 
 def unstable_items(nights: pd.DataFrame) -> Iterator[Item]:
@@ -207,9 +201,9 @@ def unstable_items(nights: pd.DataFrame) -> Iterator[Item]:
     evidence = "Its durations drift or split into groups, so it has no mean."
     remedy = "Look for what differs between its trials, such as a cache that fills."
     for case_id, rows in nights[nights["unstable"]].groupby("case_id"):
-        what = name_of_case(next(rows.itertuples())) + _on_hosts(rows)
+        what = fmt.name_of_case(next(rows.itertuples())) + _on_hosts(rows)
         yield Item("unstable", "warning", what, Link.to("history", case=str(case_id)), evidence, remedy)
 
 
 def _on_hosts(rows: pd.DataFrame) -> str:
-    return f" on {hosts}" if (hosts := some(rows["host"])) else ""
+    return f" on {hosts}" if (hosts := fmt.some(rows["host"])) else ""

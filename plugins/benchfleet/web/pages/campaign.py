@@ -18,16 +18,8 @@ from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.store.raw import trial_key
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign, Trial
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Action, Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
-from benchfleet.web.formatting import (
-    count,
-    exclusion_notices,
-    name_of_case,
-    sample_notice,
-    trial_cell,
-    verdict_cell,
-    when,
-)
 from benchfleet.web.pages.trial import output_log
 from benchfleet.web.source import Query, Run, Source, Visitor
 
@@ -43,7 +35,9 @@ def campaign_page(source: Source, query: Query) -> Page:
         raise NotFound(f"benchfleet has no {asked} that you may see")
     loaded = campaign_trials(source, campaign_id)
     is_active = bool(run and run.is_active)
-    blocks: list[Block] = [*exclusion_notices(source, source.everything.narrowed(campaign_id=[campaign_id]))]
+    blocks: list[Block] = [
+        *fmt.exclusion_notices(source, source.everything.narrowed(campaign_id=[campaign_id]))
+    ]
     blocks += _chosen_output(source, suite, campaign_id, query.one("trial"))
     if run and is_active:
         blocks += _running_blocks(source.visitor, run, query)
@@ -55,7 +49,7 @@ def campaign_page(source: Source, query: Query) -> Page:
     is_whole = record and record.finished_at and not any(trial.status == "cancelled" for trial in loaded)
     return Page(
         f"Campaign {campaign_id}" if campaign_id else f"A campaign of {suite}",
-        [*sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
+        [*fmt.sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
         f"{'Running' if is_active else 'Not running'}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
         links,
         has_filters=False,
@@ -90,11 +84,11 @@ def _ending(
     trusted = sum(trial.verdict == "trusted" and trial.set_aside != "excluded" for trial in loaded)
     yield Tiles(
         {
-            "Done": count(len(loaded) - cancelled),
-            "Trusted": count(trusted, "good"),
-            **({"Excluded": count(excluded, "warning")} if excluded else {}),
-            "Cancelled": count(cancelled, "warning"),
-            "Ended (UTC)": when(record.finished_at),
+            "Done": fmt.count(len(loaded) - cancelled),
+            "Trusted": fmt.count(trusted, "good"),
+            **({"Excluded": fmt.count(excluded, "warning")} if excluded else {}),
+            "Cancelled": fmt.count(cancelled, "warning"),
+            "Ended (UTC)": fmt.when(record.finished_at),
         }
     )
 
@@ -105,7 +99,7 @@ def _chosen_output(source: Source, suite: str, campaign_id: str, trial_id: str |
         raw = RawFiles(source.results.store, trial_key(campaign_id, trial_id), trial_id)
         with suppress(FileNotFoundError):
             if reason := (trial := raw.measurement()).status_reason:
-                yield Notice(f"{name_of_case(trial)} on {trial.host}: {reason}", "bad")
+                yield Notice(f"{fmt.name_of_case(trial)} on {trial.host}: {reason}", "bad")
         logs = output_log(raw, f" of {trial_id}", folded=False)
         yield next(logs, Notice(f"{trial_id} left no output."))
 
@@ -126,12 +120,12 @@ def _actions(visitor: Visitor, run: Run | None, campaign: Campaign | None) -> It
 
 def _trials_table(rows: list[Result]) -> Table:
     columns: Columns = {
-        "Trial": trial_cell,
-        "Case": name_of_case,
+        "Trial": fmt.trial_cell,
+        "Case": fmt.name_of_case,
         "Host": lambda row: row.host,
-        "Start (UTC)": lambda row: when(row.started_at),
+        "Start (UTC)": lambda row: fmt.when(row.started_at),
         "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
-        "Verdict": lambda row: replace(verdict_cell(row.verdict), detail=row.set_aside),
+        "Verdict": lambda row: replace(fmt.verdict_cell(row.verdict), detail=row.set_aside),
     }
     return Table("trials", "Trials in the warehouse", rows, columns, most_shown=30)
 
@@ -153,8 +147,8 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
     lanes = [_lane(run, campaign, name) for name in campaign.lanes]
     busy = [lane for lane in lanes if lane.step]
     may_stop_early = campaign.experiment or not isinstance(campaign.suite.repetitions, int)
-    to_come = count(sum(lane.to_come for lane in lanes))
-    counts = {"Done": count(sum(lane.done for lane in lanes)), "Running": count(len(busy))}
+    to_come = fmt.count(sum(lane.to_come for lane in lanes))
+    counts = {"Done": fmt.count(sum(lane.done for lane in lanes)), "Running": fmt.count(len(busy))}
     counts["To come"] = replace(to_come, detail="at most") if may_stop_early else to_come
     yield Tiles(counts | {"Time left": _time_left(run, campaign, lanes)})
     if not any(lane.trial or lane.to_come for lane in lanes):
@@ -163,8 +157,8 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
         "Host": lambda lane: Cell(
             lane.name, link=Link.to("campaign", dag=run.dag_id, run=run.run_id, lane=lane.name)
         ),
-        "Done": lambda lane: count(lane.done),
-        "To come": lambda lane: count(lane.to_come),
+        "Done": lambda lane: fmt.count(lane.done),
+        "To come": lambda lane: fmt.count(lane.to_come),
         "Trial": lambda lane: lane.trial and _trial_name(lane.trial),
         "Now": lambda lane: _doing(visitor, lane),
     }

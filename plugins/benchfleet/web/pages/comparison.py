@@ -15,6 +15,7 @@ from benchfleet.stats.compare.matching import field_named, fields_of
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.stats.compare.throughput_units import NoCommonUnit, in_one_unit, why_samples_differ
 from benchfleet.stats.trials import as_text, count_left_out, prepare_trials
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import (
     GREY,
     TONE_COLOURS,
@@ -36,17 +37,6 @@ from benchfleet.web.content import (
     full_height,
     label_text,
     shortened,
-)
-from benchfleet.web.formatting import (
-    counted,
-    cut_notice,
-    digits,
-    metric_choice,
-    metric_label,
-    metric_name,
-    name_of_case,
-    sample_notice,
-    with_short_hashes,
 )
 from benchfleet.web.source import Query, Source
 
@@ -74,7 +64,7 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
 
     extra = results.set_index("trial_id")[["reasons_id"]]
     trials = trials.assign(side=sides.astype("category")).join(extra, on="trial_id")
-    blocks: list[Block] = [*sample_notice(results["source"].unique()), *cut_notice(chosen.cut_at)]
+    blocks: list[Block] = [*fmt.sample_notice(results["source"].unique()), *fmt.cut_notice(chosen.cut_at)]
     if chosen.narrowed_to:
         words = f"Too many trials for one page: this is only {', '.join(chosen.narrowed_to)}."
         advice = "Filter to choose, or run `benchfleet compare`."
@@ -82,14 +72,14 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
     blocks += [*_ratios_chart(rows), *_speed_charts(source, trials[trials["usable"]]), _outcomes_table(rows)]
     counts = count_left_out(results)
     subtitle = (
-        f"{counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
+        f"{fmt.counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
         f"{counts.rejected:,} rejected, {counts.suspect:,} suspect."
     )
     baselines = {"": "automatic"} | {side: side for side in sorted(set(sides))}
     choices = [
         Choice("by", "Compare by", by, {name: name for name in (*fields, by)}),
         Choice("baseline", "Baseline", baseline or "", baselines),
-        metric_choice(query, "speed, energy" if is_brief else "all", chosen.selection.every_metric),
+        fmt.metric_choice(query, "speed, energy" if is_brief else "all", chosen.selection.every_metric),
         *(Choice("ignore", "Ignore", name) for name in ignore),
     ]
     return Page(f"Compare by {by}", blocks, subtitle, choices=choices)
@@ -123,11 +113,11 @@ def _speed_charts(source: Source, trials: pd.DataFrame) -> Iterator[Block]:
         if points.empty:
             absent = speed if trials[price].count() else price
             why = source.reasons([reasons_id]).get((reasons_id, absent), "")
-            missing.append(Notice(f"{metric_name(absent)} was not measured. {why}"))
+            missing.append(Notice(f"{fmt.metric_name(absent)} was not measured. {why}"))
             continue
         units = points["throughput_unit"].fillna("") if speed == "throughput" else [""] * len(points)
         for _, in_unit in points.groupby(pd.Series(units, index=points.index)):
-            title = f"{metric_name(price)} against {metric_name(speed).lower()}"
+            title = f"{fmt.metric_name(price)} against {fmt.metric_name(speed).lower()}"
             shown = in_unit.tail(_MOST_POINTS)
             caption = "One point for each trusted trial"
             caption += "." if len(shown) == len(in_unit) else f" among the newest {len(shown):,}."
@@ -157,7 +147,7 @@ def _outcomes_table(rows: Sequence[Comparison]) -> Table:
         "Case": lambda row: cases[id(row)],
         "Value": lambda row: Cell(row.value, detail=f"n={row.trials}"),
         "Baseline": lambda row: Cell(row.baseline or "", detail=f"n={row.baseline_trials}"),
-        "Metric": lambda row: metric_label(row.metric, row.unit),
+        "Metric": lambda row: fmt.metric_label(row.metric, row.unit),
         "Outcome": lambda row: Cell(row.outcome, tone=_OUTCOME_TONES.get(row.outcome, "plain")),
         "Mean": lambda row: _estimate(row.mean),
         "Baseline's mean": lambda row: _estimate(row.baseline_mean),
@@ -176,8 +166,10 @@ def _outcomes_table(rows: Sequence[Comparison]) -> Table:
 
 def _estimate(value: float | None, low: float | None = None, high: float | None = None) -> Cell:
     if value is None or low is None or high is None:
-        return Cell("") if value is None else Cell(digits(value), value)
-    return Cell(digits(value), value, detail=f"{digits(low)} to {digits(high)}", interval=(low, high))
+        return Cell("") if value is None else Cell(fmt.digits(value), value)
+    return Cell(
+        fmt.digits(value), value, detail=f"{fmt.digits(low)} to {fmt.digits(high)}", interval=(low, high)
+    )
 
 
 def _difference(row: Comparison) -> Cell:
@@ -187,14 +179,17 @@ def _difference(row: Comparison) -> Cell:
 def _remarks(row: Comparison) -> Cell:
     remarks = [f"Also differs: {'; '.join(row.also_differs)}"] if row.also_differs else []
     if row.trials_unstable:
-        remarks.append(f"Left out as unstable: {counted(row.trials_unstable, 'trial')}")
-    return Cell(row.reason or "", detail=with_short_hashes(" · ".join(remarks)) or None)
+        remarks.append(f"Left out as unstable: {fmt.counted(row.trials_unstable, 'trial')}")
+    return Cell(row.reason or "", detail=fmt.with_short_hashes(" · ".join(remarks)) or None)
 
 
 def _pair_names(rows: Sequence[Comparison]) -> list[tuple[str, str]]:
     """Returns each row's sides and case in words, with the fields that tell like-named rows apart."""
     names = [
-        (f"{row.value} against {row.baseline}", name_of_case(row) + (f" on {row.host}" if row.host else ""))
+        (
+            f"{row.value} against {row.baseline}",
+            fmt.name_of_case(row) + (f" on {row.host}" if row.host else ""),
+        )
         for row in rows
     ]
     values: dict[tuple[tuple[str, str], str], set[str]] = {}
@@ -206,7 +201,7 @@ def _pair_names(rows: Sequence[Comparison]) -> list[tuple[str, str]]:
         differing = [
             f"{field} {value or 'unknown'}" for field, value in row.like if len(values[name, field]) > 1
         ]
-        return with_short_hashes(", ".join([name[1], *differing]))
+        return fmt.with_short_hashes(", ".join([name[1], *differing]))
 
     return [(name[0], told_apart(name, row)) for name, row in zip(names, rows, strict=True)]
 
@@ -219,7 +214,7 @@ def _ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[
     axes, shapes = {}, []
     for number, metric in enumerate(metrics, 1):
         domain = [(number - 1) / len(metrics) + 0.015, number / len(metrics) - 0.015]
-        axes[f"xaxis{number}"] = axis(metric_name(metric), "(× baseline)", domain=domain, nticks=4)
+        axes[f"xaxis{number}"] = axis(fmt.metric_name(metric), "(× baseline)", domain=domain, nticks=4)
         shapes.append(full_height("line", 1, 1, xref=f"x{number}", line={"color": GREY, "width": 1}))
         traces += [
             _ratio_trace(row, pairs.index(name)) | {"xaxis": f"x{number}"}
@@ -244,7 +239,7 @@ def _speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any
     """Returns a point for each trial, with its side's colour and its job's shape. Nothing is averaged."""
     jobs, sides = sorted(set(trials["job"])), sorted(trials["side"].cat.categories)
     cases = trials.drop_duplicates("case_id").itertuples()
-    hovers = {row.case_id: label_text(*textwrap.wrap(name_of_case(row), 60)) for row in cases}
+    hovers = {row.case_id: label_text(*textwrap.wrap(fmt.name_of_case(row), 60)) for row in cases}
     symbols = {job: _SYMBOLS[number % len(_SYMBOLS)] for number, job in enumerate(jobs)}
     speeds, prices, case_ids, trial_ids, job_names = (
         trials[name].to_numpy() for name in (speed, price, "case_id", "trial_id", "job")
@@ -281,7 +276,7 @@ def _speed_figure(trials: pd.DataFrame, speed: str, price: str) -> dict[str, Any
 
 
 def _metric_axis(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
-    label = metric_label(metric, trials["throughput_unit"].iloc[0])
+    label = fmt.metric_label(metric, trials["throughput_unit"].iloc[0])
     if trials[metric].max() > 30 * trials[metric].min() > 0:
         return axis(f"{label}, log scale", type="log", dtick=1)
     return axis(label, rangemode="tozero")

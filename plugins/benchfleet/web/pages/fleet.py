@@ -13,17 +13,8 @@ from benchfleet.results.views.trials import cases_on_hosts, host_trials
 from benchfleet.store.warehouse.rows import SickHostRow
 from benchfleet.suite.files import read_fleet
 from benchfleet.suite.fleet import Fleet, Host
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
-from benchfleet.web.formatting import (
-    case_cell,
-    counted,
-    metric_label,
-    number,
-    percent,
-    sample_notice,
-    some,
-    when,
-)
 from benchfleet.web.source import Query, Source
 
 _RECENT_TRIALS = 50
@@ -83,22 +74,22 @@ def fleet_page(source: Source, query: Query) -> Page:
         "only beside peers with the same GPU, after six nights."
     )
     blocks += [
-        *sample_notice(row.source for row in cases),
+        *fmt.sample_notice(row.source for row in cases),
         Table("hosts", "Hosts", rows, columns, caption, 500),
     ]
     if not rows:
         is_filtered = wanted.values or wanted.since or wanted.until
         no_host = "The trials name no host, and fleet.yaml lists none."
         blocks.append(Notice("No host matches these filters." if is_filtered else no_host))
-    subtitle = f"{counted(len(rows), 'host')}; {len({sign.host for sign in signs}):,} found sick."
+    subtitle = f"{fmt.counted(len(rows), 'host')}; {len({sign.host for sign in signs}):,} found sick."
     return Page("Fleet", [*blocks, _signs_table(signs)], subtitle)
 
 
 def _health(row: _HostRow) -> Cell:
     trusted = sum(trial.verdict == "trusted" for trial in row.recent)
-    detail = f"{trusted} of its newest {counted(len(row.recent), 'trial')} trusted"
+    detail = f"{trusted} of its newest {fmt.counted(len(row.recent), 'trial')} trusted"
     if row.signs:
-        signs = some(" ".join(filter(None, (sign.node, sign.symptom))) for sign in row.signs)
+        signs = fmt.some(" ".join(filter(None, (sign.node, sign.symptom))) for sign in row.signs)
         return Cell(f"sick: {signs}", tone="bad", detail=detail)
     if not row.recent:
         return Cell("unknown", tone="plain", detail="no dated trial of it counts")
@@ -111,7 +102,7 @@ def _state(row: _HostRow) -> Cell:
     if row.entry and row.entry.drained:
         return Cell("drained", tone="warning", detail=row.entry.drained)
     if row.not_run:
-        return Cell(f"{counted(len(row.not_run), 'trial')} not run", tone="bad", detail=row.not_run[0])
+        return Cell(f"{fmt.counted(len(row.not_run), 'trial')} not run", tone="bad", detail=row.not_run[0])
     if row.entry is None:
         return Cell("not in fleet.yaml")
     if hours := row.entry.hours:
@@ -123,20 +114,20 @@ def _state(row: _HostRow) -> Cell:
 def _latest_trial(row: _HostRow) -> Cell:
     started_at = row.latest("started_at")
     if row.excluded_at and not (started_at and in_utc(started_at) > row.excluded_at):
-        return replace(when(row.excluded_at), detail="excluded")
-    return when(started_at, Link.to("trial", id=row.latest("trial_id"))) if started_at else Cell("none")
+        return replace(fmt.when(row.excluded_at), detail="excluded")
+    return fmt.when(started_at, Link.to("trial", id=row.latest("trial_id"))) if started_at else Cell("none")
 
 
 def _gpus(row: _HostRow) -> str:
     cards = {uuid for trial in row.recent for uuid in (trial.gpu_uuids or "").split(",") if uuid}
-    models = some(trial.gpu_name for trial in row.recent)
+    models = fmt.some(trial.gpu_name for trial in row.recent)
     return f"{len(cards)} × {models}" if cards and models else models or "none recorded"
 
 
 def _cpus_and_memory(row: _HostRow) -> str:
     cpus, memory_bytes = row.latest("cpu_count"), row.latest("memory_bytes")
     return ", ".join(
-        filter(None, [cpus and counted(cpus, "CPU"), memory_bytes and f"{memory_bytes / 2**30:,.0f} GiB"])
+        filter(None, [cpus and fmt.counted(cpus, "CPU"), memory_bytes and f"{memory_bytes / 2**30:,.0f} GiB"])
     )
 
 
@@ -144,14 +135,14 @@ def _signs_table(signs: Sequence[SickHostRow]) -> Table:
     columns: Columns = {
         "Host": lambda row: Cell(machine_name(row.host, row.node), detail=row.gpu_uuids),
         "Symptom": lambda row: Cell(row.symptom, tone="bad"),
-        "Case": case_cell,
-        "Since (UTC)": lambda row: when(row.first_at),
-        "Metric": lambda row: metric_label(row.metric),
-        "Before": lambda row: number(row.before),
-        "Now": lambda row: number(row.after),
-        "Change (%)": lambda row: percent(row.change_pct, row.metric),
+        "Case": fmt.case_cell,
+        "Since (UTC)": lambda row: fmt.when(row.first_at),
+        "Metric": lambda row: fmt.metric_label(row.metric),
+        "Before": lambda row: fmt.number(row.before),
+        "Now": lambda row: fmt.number(row.after),
+        "Change (%)": lambda row: fmt.percent(row.change_pct, row.metric),
         "Its peers' (%)": lambda row: (
-            None if row.peers_change_pct is None else percent(row.peers_change_pct, row.metric)
+            None if row.peers_change_pct is None else fmt.percent(row.peers_change_pct, row.metric)
         ),
     }
     return Table("signs", "Signs of sickness", signs, columns, most_shown=25)

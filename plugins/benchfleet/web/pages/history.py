@@ -20,6 +20,7 @@ from benchfleet.stats.trials import as_text, fact_column, why_not_judged, with_n
 from benchfleet.store.decisions import read_annotations
 from benchfleet.store.warehouse.rows import ChangeRow
 from benchfleet.suite.base import settings_in_words
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import (
     GREY,
     TONE_COLOURS,
@@ -42,31 +43,6 @@ from benchfleet.web.content import (
     label_text,
     shortened,
 )
-from benchfleet.web.formatting import (
-    CUT_SHORT,
-    MEANS,
-    FrameRows,
-    case_cell,
-    count,
-    counted,
-    cut_notice,
-    exclusion_notices,
-    level_columns,
-    metric_choice,
-    metric_label,
-    metric_name,
-    name_of_case,
-    night_levels,
-    number,
-    percent,
-    sample_notice,
-    some,
-    state_in_words,
-    tone_of,
-    trials_table,
-    when,
-    with_short_hashes,
-)
 from benchfleet.web.pages.attention import attention_table, cause_items
 from benchfleet.web.source import Query, Source
 
@@ -84,7 +60,10 @@ def history_page(source: Source, query: Query) -> Page:
     changes = one_per_event(read_answers(source, wanted, history_ids)[0])
     usual = [*SHOWN_METRICS, *(change.metric for change in changes if change.metric not in SHARES)]
     selection, cut_at = source.newest(wanted, SHOWN_COLUMNS, _MOST_TRIALS)
-    choices = [Choice("case", "Case", case_id), metric_choice(query, "speed, energy", selection.every_metric)]
+    choices = [
+        Choice("case", "Case", case_id),
+        fmt.metric_choice(query, "speed, energy", selection.every_metric),
+    ]
     results, metrics = selection.trials_with(query.all("metric"), list(dict.fromkeys(usual)))
     results = results[results["history_id"].isin(history_ids)]
     if results.empty:
@@ -94,42 +73,45 @@ def history_page(source: Source, query: Query) -> Page:
     if len(history_ids) > 1:  # Each tuning has a line of its own.
         tunings = trials["tuning"].map(lambda tuning: settings_in_words(as_text(tuning)) or "not tuned")
         trials["host"] += " (" + tunings + ")"
-    nights, reasons = night_levels(trials, metrics), source.reasons(trials["reasons_id"].unique())
-    night_columns: Columns = {"Start (UTC)": lambda row: when(row.started_at), "Host": lambda row: row.host}
+    nights, reasons = fmt.night_levels(trials, metrics), source.reasons(trials["reasons_id"].unique())
+    night_columns: Columns = {
+        "Start (UTC)": lambda row: fmt.when(row.started_at),
+        "Host": lambda row: row.host,
+    }
     if trials["nodes"].notna().any():
         night_columns["Nodes"] = lambda row: (
-            counted(row.distinct_nodes, "node") if row.distinct_nodes > 1 else as_text(row.nodes)
+            fmt.counted(row.distinct_nodes, "node") if row.distinct_nodes > 1 else as_text(row.nodes)
         )
-    night_columns |= level_columns(metrics, reasons)
+    night_columns |= fmt.level_columns(metrics, reasons)
     hosts = {None, *results["host"].unique()}
     notes = [note for note in read_annotations(source.results.warehouse) if note.host in hosts]
     notes = [note for note in notes if (wanted.since or note.at) <= note.at <= (wanted.until or note.at)]
     note_columns: Columns = {
-        "At (UTC)": lambda note: when(note.at),
+        "At (UTC)": lambda note: fmt.when(note.at),
         "Host": lambda note: note.host or "all",
         "What happened": lambda note: note.text,
     }
     charts = list(_charts(nights, trials, changes, notes, metrics, reasons))
     blocks: list[Block] = [
-        *sample_notice(trials["source"].unique()),
-        *cut_notice(cut_at),
-        *exclusion_notices(source, wanted),
+        *fmt.sample_notice(trials["source"].unique()),
+        *fmt.cut_notice(cut_at),
+        *fmt.exclusion_notices(source, wanted),
         *charts[:1],
         _changes_table(changes, with_case=False),
         Table("annotations", "Annotations", notes[::-1], note_columns, most_shown=10),
         *charts[1:],
-        Table("nights", "Nights", FrameRows(nights[::-1]), night_columns, MEANS, most_shown=15),
-        trials_table(trials[::-1], metrics, reasons, with_case=False),
+        Table("nights", "Nights", fmt.FrameRows(nights[::-1]), night_columns, fmt.MEANS, most_shown=15),
+        fmt.trials_table(trials[::-1], metrics, reasons, with_case=False),
     ]
     latest, verdicts = next(trials.tail(1).itertuples()), trials["verdict"].value_counts()
     unstable = (trials["unstable"] & trials["usable"]).sum()
     subtitle = (
-        f"{counted(len(trials), 'trial')}. Left out of the means: "
+        f"{fmt.counted(len(trials), 'trial')}. Left out of the means: "
         f"{verdicts.get('rejected', 0):,} failed or rejected, "
         f"{verdicts.get('suspect', 0):,} suspect, and {unstable:,} of unstable nights."
     )
     links = {"Compare this job": query.link("compare", job=str(latest.job))}
-    return Page(name_of_case(latest), blocks, subtitle, links, choices)
+    return Page(fmt.name_of_case(latest), blocks, subtitle, links, choices)
 
 
 def _cases_page(source: Source, query: Query) -> Page:
@@ -140,15 +122,17 @@ def _cases_page(source: Source, query: Query) -> Page:
         histories.setdefault(case.history_id, []).append(case)
     changes, signs = read_answers(source, query.wanted, histories.keys() if query.wanted.values else None)
     columns: Columns = {
-        "Case": lambda rows: Cell(name_of_case(rows[0]), link=query.link("history", case=rows[0].case_id)),
-        "Hosts": lambda rows: some(row.host for row in rows),
-        "Trials": lambda rows: count(sum(row.trials for row in rows)),
-        "Trusted": lambda rows: count(sum(row.trusted_trials for row in rows)),
-        "Latest campaign (UTC)": lambda rows: when(rows[0].last_at),
+        "Case": lambda rows: Cell(
+            fmt.name_of_case(rows[0]), link=query.link("history", case=rows[0].case_id)
+        ),
+        "Hosts": lambda rows: fmt.some(row.host for row in rows),
+        "Trials": lambda rows: fmt.count(sum(row.trials for row in rows)),
+        "Trusted": lambda rows: fmt.count(sum(row.trusted_trials for row in rows)),
+        "Latest campaign (UTC)": lambda rows: fmt.when(rows[0].last_at),
     }
-    by_name = sorted(histories.values(), key=lambda rows: name_of_case(rows[0]))
+    by_name = sorted(histories.values(), key=lambda rows: fmt.name_of_case(rows[0]))
     blocks: list[Block] = [
-        *sample_notice(case.source for case in cases),
+        *fmt.sample_notice(case.source for case in cases),
         attention_table(list(cause_items(changes, signs)), "What changed, by cause", "causes"),
         replace(_changes_table(one_per_event(changes), with_case=True), title="Every change", folded=True),
         Table("cases", "Cases", by_name, columns, most_shown=300),
@@ -158,15 +142,16 @@ def _cases_page(source: Source, query: Query) -> Page:
 
 def _changes_table(changes: Sequence[ChangeRow], with_case: bool) -> Table:
     columns: Columns = {
-        "From (UTC)": lambda row: when(row.first_at),
-        "Case": lambda row: case_cell(row, None if row.scope == "fleet" else row.host),
+        "From (UTC)": lambda row: fmt.when(row.first_at),
+        "Case": lambda row: fmt.case_cell(row, None if row.scope == "fleet" else row.host),
         "Where": _scope_cell,
-        "Metric": lambda row: metric_label(row.metric, row.unit),
+        "Metric": lambda row: fmt.metric_label(row.metric, row.unit),
         "Change (%)": _step_cell,
-        "Before": lambda row: number(row.before),
-        "After": lambda row: number(row.after),
+        "Before": lambda row: fmt.number(row.before),
+        "After": lambda row: fmt.number(row.after),
         "What else changed": lambda row: Cell(
-            with_short_hashes(row.environment_changes or "nothing that was recorded"), row.environment_changes
+            fmt.with_short_hashes(row.environment_changes or "nothing that was recorded"),
+            row.environment_changes,
         ),
         "Id": _id_cell,
     }
@@ -183,13 +168,13 @@ def _scope_cell(change: ChangeRow) -> Cell:
 
 def _step_cell(change: ChangeRow) -> Cell:
     if change.change_pct is None:
-        return Cell(step_in_words(change), detail="a difference", tone=tone_of(change))
-    return percent(change.change_pct, change.metric, tone_of(change))
+        return Cell(step_in_words(change), detail="a difference", tone=fmt.tone_of(change))
+    return fmt.percent(change.change_pct, change.metric, fmt.tone_of(change))
 
 
 def _id_cell(change: ChangeRow) -> Cell:
     why = Link.to("why", change=change.change_id) if change.host and change.metric not in SHARES else None
-    return Cell(change.change_id, link=why, detail=state_in_words(change))
+    return Cell(change.change_id, link=why, detail=fmt.state_in_words(change))
 
 
 def _charts(
@@ -202,7 +187,7 @@ def _charts(
 ) -> Iterator[Block]:
     if undated := int((trials["started_at"].isna() & (trials["verdict"] != "rejected")).sum()):
         yield Notice(
-            f"{counted(undated, 'trial')} without a date can't be charted, but the tables have them."
+            f"{fmt.counted(undated, 'trial')} without a date can't be charted, but the tables have them."
         )
     moved = [change.host for change in changes if change.host and change.scope == "host"]
     shown = set(nights["host"])
@@ -211,7 +196,7 @@ def _charts(
     if trials["nodes"].nunique() > 1:
         caption += " A pool's means move with the nodes that ran; its changes allow for that."
     if len(hosts) > _MOST_COLOURED_HOSTS:
-        more = counted(len(hosts) - _MOST_COLOURED_HOSTS, "more host")
+        more = fmt.counted(len(hosts) - _MOST_COLOURED_HOSTS, "more host")
         caption += f" In grey are the means of {more}: filter by host to see one."
     nights, dated = nights.dropna(subset="started_at"), trials.dropna(subset="started_at")
     dated = dated[dated["verdict"] != "rejected"]
@@ -220,16 +205,16 @@ def _charts(
         if trials[definition.column].isna().all():
             latest = trials.iloc[-1]
             if why_not_judged(metric, latest["stopped_when_measured"]):
-                yield Notice(f"{metric_name(metric)} is not judged. {CUT_SHORT}")
+                yield Notice(f"{fmt.metric_name(metric)} is not judged. {fmt.CUT_SHORT}")
             else:
                 why = reasons.get((latest["reasons_id"], metric), "")
-                yield Notice(f"{metric_name(metric)} was not measured. {why}")
+                yield Notice(f"{fmt.metric_name(metric)} was not measured. {why}")
             continue
         # A metric in another unit is another quantity, and gets a chart of its own.
         night_units, trial_units = (_units(rows, fact_column(definition, "unit")) for rows in (nights, dated))
         for unit in trial_units[dated[definition.column].notna()].unique():
             unit_nights, unit_trials = nights[night_units == unit], dated[trial_units == unit]
-            label = metric_label(metric, unit)
+            label = fmt.metric_label(metric, unit)
             figure = _history_figure(unit_nights, unit_trials, hosts, changes, notes, metric, label)
             yield Chart(label, figure, caption, least_width_px=600)
             caption = ""
@@ -286,7 +271,7 @@ def _history_figure(
         yaxis=axis(label, range=_range(traces, headroom=0.1 + 0.11 * min(len(changes), 4))),
         showlegend=True,
         shapes=[
-            *(_vertical_line(change.first_at, tone_of(change), "dot") for change in changes),
+            *(_vertical_line(change.first_at, fmt.tone_of(change), "dot") for change in changes),
             *(_vertical_line(note.at, "plain", "dash") for note in notes),
         ],
         annotations=[*starmap(_change_label, enumerate(changes)), *starmap(_note_label, enumerate(notes))],
@@ -341,7 +326,7 @@ def _change_label(position: int, change: ChangeRow) -> dict[str, Any]:
     where = "the fleet" if change.scope == "fleet" else change.host
     leads = f" ({shortened(change.environment_changes, 44)})" if change.environment_changes else ""
     words = f"{step_in_words(change)}{f' on {where}' if where else ''}{leads}"
-    return _label(change.first_at, 1 - 0.08 * (position % 4), words, tone_of(change)) | {"yanchor": "top"}
+    return _label(change.first_at, 1 - 0.08 * (position % 4), words, fmt.tone_of(change)) | {"yanchor": "top"}
 
 
 def _label(moment: datetime, height_share: float, words: str, tone: Tone) -> dict[str, Any]:

@@ -25,21 +25,8 @@ from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table, Tiles
-from benchfleet.web.formatting import (
-    MEANS,
-    FrameRows,
-    case_cell,
-    count,
-    counted,
-    cut_notice,
-    exclusion_notices,
-    level_columns,
-    night_levels,
-    sample_notice,
-    trials_table,
-    when,
-)
 from benchfleet.web.pages.attention import (
     attention_table,
     campaign_items,
@@ -64,9 +51,9 @@ def last_night_page(source: Source, query: Query) -> Page:
     suite_problems = list(project_items(source, wanted)) if is_latest else []
     if (night := last_night(source, wanted)) is None:
         notice = Notice("No trial with a date matches. History and Compare show undated ones.")
-        return Page(_TITLE, [notice, *exclusion_notices(source, wanted), attention_table(suite_problems)])
+        return Page(_TITLE, [notice, *fmt.exclusion_notices(source, wanted), attention_table(suite_problems)])
     trials = with_nights(night.trials, source.results.warehouse.unstable_pct)
-    nights = night_levels(trials, SHOWN_METRICS)
+    nights = fmt.night_levels(trials, SHOWN_METRICS)
     changes, signs = _answers(
         source, replace(wanted, since=None, until=None if is_latest else night.ended_at)
     )
@@ -84,21 +71,24 @@ def last_night_page(source: Source, query: Query) -> Page:
     ]
     doubts = list(_doubts(source, wanted, night, is_latest))
     reasons = source.reasons(trials["reasons_id"].unique())
-    columns: Columns = {"Case": lambda row: case_cell(row, row.host), "Host": lambda row: as_text(row.host)}
-    columns |= level_columns(SHOWN_METRICS, reasons)
+    columns: Columns = {
+        "Case": lambda row: fmt.case_cell(row, row.host),
+        "Host": lambda row: as_text(row.host),
+    }
+    columns |= fmt.level_columns(SHOWN_METRICS, reasons)
     nights = nights.sort_values(
         ["rejected", "suspect", "unstable", "job", "parameters", "host"], ascending=[False] * 3 + [True] * 3
     )
     trusted_last = trials.sort_values("verdict", key=lambda verdicts: verdicts == "trusted", kind="stable")
     blocks: list[Block] = [
-        *sample_notice(trials["source"].unique()),
-        *cut_notice(night.cut_at),
+        *fmt.sample_notice(trials["source"].unique()),
+        *fmt.cut_notice(night.cut_at),
         *doubts,
         _tiles(trials, len(open_causes(changes)), len({(sign.host, sign.node) for sign in signs})),
         attention_table(items) if items or doubts else _all_clear(trials),
-        Table("cases", "What ran", FrameRows(nights), columns, MEANS, most_shown=20),
+        Table("cases", "What ran", fmt.FrameRows(nights), columns, fmt.MEANS, most_shown=20),
         _campaigns_table(night.campaigns),
-        replace(trials_table(trusted_last, SHOWN_METRICS, reasons, with_case=True), folded=True),
+        replace(fmt.trials_table(trusted_last, SHOWN_METRICS, reasons, with_case=True), folded=True),
     ]
     before = (night.at - NIGHT).strftime("%Y-%m-%dT%H:%M:%S")
     return Page(_TITLE, blocks, _subtitle(night), {"The night before": query.link("", until=before)})
@@ -126,8 +116,8 @@ def _is_news(change: ChangeRow, night: Night) -> bool:
 def _subtitle(night: Night) -> str:
     trials, starts = night.trials, [in_utc(row.started_at) for row in night.campaigns]
     first = min([night.at, *starts, *trials["started_at"].nsmallest(1).dropna()])
-    hosts = f" on {counted(trials['host'].nunique(), 'host')}" if trials["host"].notna().any() else ""
-    return f"From {first:%A %Y-%m-%d %H:%M} UTC: {counted(trials['case_id'].nunique(), 'case')}{hosts}."
+    hosts = f" on {fmt.counted(trials['host'].nunique(), 'host')}" if trials["host"].notna().any() else ""
+    return f"From {first:%A %Y-%m-%d %H:%M} UTC: {fmt.counted(trials['case_id'].nunique(), 'case')}{hosts}."
 
 
 def _doubts(source: Source, wanted: Filter, night: Night, is_latest: bool) -> Iterator[Notice]:
@@ -139,12 +129,12 @@ def _doubts(source: Source, wanted: Filter, night: Night, is_latest: bool) -> It
     from_then = replace(wanted, since=night.at - NIGHT)
     ids = [row.campaign_id for row in night.campaigns]
     in_campaigns = [replace(wanted, since=None, until=None).narrowed(campaign_id=ids)] if ids else []
-    yield from exclusion_notices(source, *in_campaigns, from_then)
+    yield from fmt.exclusion_notices(source, *in_campaigns, from_then)
     ends = [in_utc(row.finished_at) for row in night.campaigns if row.finished_at]
     ends += [at for _, at in excluded_starts(source, from_then, "job")]
     age = datetime.now(UTC) - max([night.ended_at, *ends])
     if is_latest and age > _STALE and set(night.trials["source"].unique()) != {SAMPLE_SOURCE}:
-        yield Notice(f"Nothing has run for {counted(age.days, 'day')}.", "warning")
+        yield Notice(f"Nothing has run for {fmt.counted(age.days, 'day')}.", "warning")
 
 
 def _running(source: Source, wanted: Filter) -> list[str]:
@@ -170,14 +160,14 @@ def _unfinished_notice(campaign_id: str) -> Notice:
 
 def _tiles(trials: pd.DataFrame, worse: int, sick: int) -> Tiles:
     verdicts = trials["verdict"].value_counts()
-    trusted = count(int(verdicts.get("trusted", 0)), "good")
+    trusted = fmt.count(int(verdicts.get("trusted", 0)), "good")
     return Tiles(
         {
             "Trusted trials": replace(trusted, detail=f"of {len(trials):,}"),
-            "Failed or rejected": count(int(verdicts.get("rejected", 0)), "bad"),
-            "Suspect": count(int(verdicts.get("suspect", 0)), "warning"),
-            "Changes for the worse": replace(count(worse, "bad"), detail="neither accepted nor undone"),
-            "Sick hosts": replace(count(sick, "bad"), detail="found beside their peers"),
+            "Failed or rejected": fmt.count(int(verdicts.get("rejected", 0)), "bad"),
+            "Suspect": fmt.count(int(verdicts.get("suspect", 0)), "warning"),
+            "Changes for the worse": replace(fmt.count(worse, "bad"), detail="neither accepted nor undone"),
+            "Sick hosts": replace(fmt.count(sick, "bad"), detail="found beside their peers"),
         }
     )
 
@@ -193,9 +183,9 @@ def _campaigns_table(rows: Sequence[CampaignRecord]) -> Table:
     columns: Columns = {
         "Campaign": lambda row: Cell(row.campaign_id, link=Link.to("campaign", id=row.campaign_id)),
         "Started by": lambda row: row.started_by,
-        "Start (UTC)": lambda row: when(row.started_at),
-        "End (UTC)": lambda row: when(row.finished_at) if row.finished_at else "not finished",
-        "Planned trials": lambda row: count(row.planned_trials),
+        "Start (UTC)": lambda row: fmt.when(row.started_at),
+        "End (UTC)": lambda row: fmt.when(row.finished_at) if row.finished_at else "not finished",
+        "Planned trials": lambda row: fmt.count(row.planned_trials),
         "Note": lambda row: row.note,
     }
     return Table("campaigns", "Campaigns", rows, columns)

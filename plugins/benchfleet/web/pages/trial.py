@@ -12,20 +12,8 @@ from benchfleet.schema.measurement import Result
 from benchfleet.schema.metrics import METRICS, own_metric
 from benchfleet.schema.raw_format import MEASUREMENT_FILE
 from benchfleet.store.warehouse.query import own_metrics_of
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
-from benchfleet.web.formatting import (
-    VERDICT_TONES,
-    byte_unit,
-    count,
-    digits,
-    exclusion_notices,
-    metric_label,
-    name_of_case,
-    number,
-    sample_notice,
-    verdict_cell,
-    when,
-)
 from benchfleet.web.pages.trial_charts import step_charts, timeline_chart
 from benchfleet.web.source import Query, Source
 
@@ -70,12 +58,12 @@ def trial_page(source: Source, query: Query) -> Page:
     shown = next((node for node in nodes if node.node == query.one("node")), nodes[0] if nodes else None)
     of_node, whose = raw.of_node(shown.rank if shown else 0), f" on {shown.node}" if shown else ""
     figures = {
-        metric_label(name, trial.throughput_unit): number(getattr(trial, name), reasons.get(name))
+        fmt.metric_label(name, trial.throughput_unit): fmt.number(getattr(trial, name), reasons.get(name))
         for name in _TILES
     }
-    verdict = Cell(trial.verdict, tone=VERDICT_TONES[trial.verdict], detail=trial.status)
+    verdict = Cell(trial.verdict, tone=fmt.VERDICT_TONES[trial.verdict], detail=trial.status)
     blocks = [
-        *sample_notice([trial.source]),
+        *fmt.sample_notice([trial.source]),
         *_set_aside(source, trial),
         Tiles({"Verdict": verdict, **figures}),
         _findings_table(details["findings"]),
@@ -100,15 +88,15 @@ def trial_page(source: Source, query: Query) -> Page:
         links["Its campaign"] = Link.to("campaign", id=trial.campaign_id)
     if trial.airflow_path:
         links["Airflow's log"] = Link(f"../{quote(trial.airflow_path, safe='/%')}")
-    started = trial.started_at and f"{when(trial.started_at).text} UTC"
+    started = trial.started_at and f"{fmt.when(trial.started_at).text} UTC"
     subtitle = " · ".join(filter(None, [f"Trial {trial.trial_id}", trial.host, trial.gpu_name, started]))
-    return Page(name_of_case(trial), blocks, subtitle, links, has_filters=False)
+    return Page(fmt.name_of_case(trial), blocks, subtitle, links, has_filters=False)
 
 
 def _set_aside(source: Source, trial: Result) -> Iterator[Block]:
     if trial.set_aside:
         yield Notice(f"It joins no history or statistic: {trial.set_aside}.", "warning")
-        yield from exclusion_notices(source, source.everything.narrowed(trial_id=[trial.trial_id]))
+        yield from fmt.exclusion_notices(source, source.everything.narrowed(trial_id=[trial.trial_id]))
 
 
 def _as_far_as_readable(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -126,7 +114,7 @@ def _raw_files_table(raw: RawFiles, trial: Result) -> Iterator[Block]:
         yield Notice(f"No longer in the store: {', '.join(deleted)}.")
     columns: Columns = {
         "File": lambda name: Cell(name, link=Link.to("raw", id=trial.trial_id, name=name)),
-        "Size (bytes)": lambda name: count(sizes[name]) if name in sizes else None,
+        "Size (bytes)": lambda name: fmt.count(sizes[name]) if name in sizes else None,
     }
     yield Table("files", "Raw files", sorted({*names, *sizes} - set(deleted)), columns)
 
@@ -139,7 +127,7 @@ def output_log(raw: RawFiles, whose: str, folded: bool = True) -> Iterator[Block
 
 def _findings_table(rows: Sequence[Any]) -> Table:
     columns: Columns = {
-        "Verdict": lambda row: verdict_cell(row.verdict),
+        "Verdict": lambda row: fmt.verdict_cell(row.verdict),
         "Code": lambda row: row.code,
         "Evidence": lambda row: Cell(row.evidence, is_prose=True),
         "Remedy": lambda row: Cell(row.remedy, is_prose=True),
@@ -155,11 +143,11 @@ def _phases_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     def total(repeats: Sequence[Any], column: str) -> Cell:
         values = [getattr(row, column) for row in repeats]
         why = reasons.get(column, "It could not be divided among the phases.")
-        return number(None if None in values else sum(values), why)
+        return fmt.number(None if None in values else sum(values), why)
 
     columns: Columns = {
         "Phase": lambda repeats: repeats[0].phase,
-        "Times": lambda repeats: count(len(repeats)),
+        "Times": lambda repeats: fmt.count(len(repeats)),
         "Duration (s)": lambda repeats: total(repeats, "duration_s"),
         "GPU energy (J)": lambda repeats: total(repeats, "gpu_energy_j"),
         "CPU energy (J)": lambda repeats: total(repeats, "cpu_energy_j"),
@@ -169,11 +157,11 @@ def _phases_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
 
 def _nodes_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     def reading(row: Any, metric: str) -> Cell:
-        return number(getattr(row, metric), reasons.get(metric, "The node did not report it."))
+        return fmt.number(getattr(row, metric), reasons.get(metric, "The node did not report it."))
 
     columns: Columns = {
         "Node": lambda row: Cell(row.node, link=Link.to("trial", id=row.trial_id, node=row.node)),
-        "Rank": lambda row: count(row.rank),
+        "Rank": lambda row: fmt.count(row.rank),
         "Status": lambda row: Cell(row.status or "unknown", detail=row.status_reason),
         "GPUs": lambda row: f"{row.gpu_count} × {row.gpu_name}" if row.gpu_name else None,
         "Driver": lambda row: row.driver_version,
@@ -188,7 +176,7 @@ def _nodes_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
 
 def _gpus_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     def reading(value: float | None, metric: str = "") -> Cell:
-        return number(value, reasons.get(metric, "The GPU did not report it."))
+        return fmt.number(value, reasons.get(metric, "The GPU did not report it."))
 
     columns: Columns = {
         "GPU": lambda row: Cell(
@@ -227,7 +215,7 @@ def _preparation_table(rows: Sequence[Any]) -> Table:
 def _own_metrics_table(rows: Sequence[Any], reasons: Mapping[str, str]) -> Table:
     columns: Columns = {
         "Metric": lambda row: row.name,
-        "Value": lambda row: number(row.value, reasons.get(own_metric(row.name).name)),
+        "Value": lambda row: fmt.number(row.value, reasons.get(own_metric(row.name).name)),
         "Unit": lambda row: row.unit,
     }
     return Table("own-metrics", "The job's own metrics", rows, columns, most_shown=len(rows))
@@ -239,11 +227,11 @@ def _step_tables(trial: Result, reasons: Mapping[str, str]) -> list[Table]:
     def value(name: str) -> Cell:
         figure = getattr(trial, name)
         if figure is not None and METRICS[name].unit == "bytes" and abs(figure) >= 1024:
-            unit, size_bytes = byte_unit(figure)
-            return number(figure, detail=f"{digits(figure / size_bytes)} {unit}")
-        return number(figure, reasons.get(name))
+            unit, size_bytes = fmt.byte_unit(figure)
+            return fmt.number(figure, detail=f"{fmt.digits(figure / size_bytes)} {unit}")
+        return fmt.number(figure, reasons.get(name))
 
-    columns: Columns = {"Figure": metric_label, "Value": value}
+    columns: Columns = {"Figure": fmt.metric_label, "Value": value}
     has_steps = trial.steps or trial.step_time_p50_s
     return [
         Table(name, title, metrics, columns, half_width=True)
@@ -254,7 +242,7 @@ def _step_tables(trial: Result, reasons: Mapping[str, str]) -> list[Table]:
 def _metrics_table(trial: Result, reasons: Mapping[str, str]) -> Table:
     columns: Columns = {
         "Column": lambda name: name,
-        "Value": lambda name: number(getattr(trial, name), reasons.get(name)),
+        "Value": lambda name: fmt.number(getattr(trial, name), reasons.get(name)),
         "Meaning": lambda name: Cell(Result.model_fields[name].description or "", is_prose=True),
     }
     return Table("metrics", "Every metric", list(METRICS), columns, most_shown=len(METRICS), folded=True)

@@ -12,6 +12,7 @@ from benchfleet.results.timelines import Lines, StepSeries, read_lines, read_ste
 from benchfleet.schema.measurement import Result
 from benchfleet.stats.groups import Floats
 from benchfleet.trial.probe.inside.steps import PAUSES
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import (
     GREY,
     TONE_COLOURS,
@@ -26,7 +27,6 @@ from benchfleet.web.content import (
     full_height,
     label_text,
 )
-from benchfleet.web.formatting import byte_unit, digits, metric_label
 from benchfleet.web.source import Source
 
 _PHASE_COLOURS = {"warmup": "#e0b341", "train": "#30a46c", "inference": "#30a46c", "evaluation": "#8e6bd9"}
@@ -80,7 +80,7 @@ def timeline_chart(
         if name not in labels and not damaged
     ]
     if "throughput" in labels:
-        labels["throughput"] = metric_label("throughput", trial.throughput_unit)
+        labels["throughput"] = fmt.metric_label("throughput", trial.throughput_unit)
     if any(line.is_thinned for line in lines.values()):
         remarks.append("Thinned to the highest and lowest reading of each stretch; the raw files have all.")
     yield Chart(f"Timeline{whose}", _timeline_figure(lines, labels, phases), " ".join(remarks))
@@ -164,7 +164,7 @@ def _series_charts(series: Mapping[str, StepSeries], whose: str) -> Iterator[Cha
         yield _chart(f"Loss{whose}", _loss_figure(losses), warning, losses.remark)
     for quantity, name in _MEMORIES.items():
         if memory := series.get(quantity):
-            unit, size_bytes = byte_unit(memory.values.max())
+            unit, size_bytes = fmt.byte_unit(memory.values.max())
             # Memory that is held during a pause is as real as any.
             apart = [None if why in PAUSES else why for why in memory.left_out]
             memory = replace(memory, values=memory.values / size_bytes, left_out=apart)
@@ -184,7 +184,7 @@ def _left_out(times: StepSeries, unit: str) -> str:
     for name, value in zip(times.left_out, times.values, strict=True):
         if name:
             longest[name] = max(value, longest.get(name, 0))
-    kinds = ", ".join(f"{name} (up to {digits(value)} {unit})" for name, value in longest.items())
+    kinds = ", ".join(f"{name} (up to {fmt.digits(value)} {unit})" for name, value in longest.items())
     return f"Rates leave out: {kinds}." if kinds else ""
 
 
@@ -200,7 +200,7 @@ def _steady_figure(series: StepSeries, label: str) -> dict[str, Any]:
         heights = np.select([is_above, is_below], [high - edge, low + edge], values[rows])
         symbols = np.select([is_above, is_below], ["triangle-up", "triangle-down"], "circle").tolist()
         marker = {"color": shade, "size": 9, "symbol": symbols}
-        return _marker_trace(name, steps[rows], heights, map(digits, values[rows]), marker)
+        return _marker_trace(name, steps[rows], heights, map(fmt.digits, values[rows]), marker)
 
     steady = _line_trace("steady", steps[is_steady].tolist(), values[is_steady], colour(0))
     traces = [steady] if is_steady.any() else []

@@ -5,8 +5,8 @@ from benchfleet.results.views.nights import job_of_change
 from benchfleet.results.views.trials import find_trial
 from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.raw_format import TRACE_FILE
+from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
-from benchfleet.web.formatting import name_of_case, number, sample_notice
 from benchfleet.web.source import Query, Source
 
 _CAPTION = "Times are in seconds. Rows without a share are leads: they differ, at a cost that isn't known."
@@ -34,7 +34,7 @@ def why_page(source: Source, query: Query) -> Page:
         "Share of the difference (%)": lambda row: _cell(row[4]),
     }
     blocks: list[Block] = [
-        *sample_notice(side.trial.source for side in (before, after)),
+        *fmt.sample_notice(side.trial.source for side in (before, after)),
         Notice(explanation.summary),
         *(Notice(text, "warning") for text in explanation.missing),
     ]
@@ -45,10 +45,10 @@ def why_page(source: Source, query: Query) -> Page:
         links[f"The trial {when}"] = Link.to("trial", id=side.trial.trial_id)
         if side.profile:
             links[f"The trace {when}, for Perfetto"] = Link.to("raw", id=side.trial.trial_id, name=TRACE_FILE)
-    return Page(f"Why: {name_of_case(after.trial)}", blocks, links=links, has_filters=False)
+    return Page(f"Why: {fmt.name_of_case(after.trial)}", blocks, links=links, has_filters=False)
 
 
 def _cell(value: object) -> Cell | None:
     if value is None:
         return None
-    return number(value) if isinstance(value, float) else Cell(str(value))
+    return fmt.number(value) if isinstance(value, float) else Cell(str(value))
