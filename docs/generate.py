@@ -12,7 +12,7 @@ from typing import Any
 
 from mkdocs.structure.files import File, Files
 from typer.main import get_command
-from warehouse_reference import reference
+from warehouse_reference import warehouse_reference
 
 from benchfleet.cli.main import app
 from benchfleet.quality.rules import read_rules
@@ -51,7 +51,7 @@ def generated_pages() -> dict[str, str]:
         "every-option.md": _options(),
         "every-key.md": _keys(),
         "every-metric.md": _metrics(),
-        "every-column.md": [reference()],
+        "every-column.md": warehouse_reference(),
         "every-suite.md": _shipped_suites(),
         "train.md": _train_script(),
         "queries.md": _example_queries(),

@@ -1,71 +1,49 @@
 """The reference page of the warehouse's views and tables."""
 
+import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import sqlalchemy as sa
 
-from benchfleet.settings import Settings
+from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.migrate import open_warehouse
 
-HEADING = "# Every view and column"
-PUBLIC = {
-    "results": "One row per trial. A metric that was not measured is NULL, and `unmeasured` says why.",
-    "trusted_results": "The rows of `results` that are `trusted` and not set aside.",
-    "case_summary": "One row per case, host and [night](methods.md#nights-and-usable-trials).",
-    "findings": "One row per finding of a trial.",
-    "unmeasured": "One row per trial and metric that is NULL.",
-    "metrics": "One row per trial and [metric of its job's own](metrics.md).",
-    "campaigns": "One row per run of a suite. Imports have none.",
-    "changes": "One row per change, as of the last analysis. A fleet's has a row for each host.",
-    "sick_hosts": "One row per host, set of GPUs, case and metric that was sick at the last analysis.",
-    "exclusions": "One row per campaign or trial that `benchfleet exclude` has set aside.",
-    "annotations": "One row per remark of `benchfleet annotate`.",
-    "phases": "One row per phase of a trial.",
-    "epochs": "One row per epoch of a trial.",
-    "trial_gpus": "One row per GPU of a trial.",
-    "trial_nodes": "One row per node of a trial that ran on a pool or a set of hosts.",
-    "preparation": "What was and wasn't done to the host before a trial.",
-    "stops": "Why a case that repeats until precise stopped.",
-    "experiments": "One row per [A/B](ab.md), rerun of a night, or [bisection](bisect.md), with its answer.",
-    "ab_results": "One row per case of an A/B or a rerun.",
-    "bisect_results": "One row per commit of a bisection, the likeliest first.",
-    "wrapper_overhead": "Each wrapped case against itself without a wrapper, on one host in one campaign.",
-    "scaling_efficiency": "Each size of a case against its smallest, on one host in one campaign.",
-    "mlperf_scores": "One row per case, host and campaign with a target, scored by MLPerf's rule.",
-}
-BEHIND_VIEWS = {
+_INTERNAL_TABLES = {"decisions", "first_conditions", "renamed_jobs"}
+_TABLES_BEHIND_VIEWS = {
     "results": "trials",
     "case_summary": "case_statistics",
     "findings": "trial_findings",
     "unmeasured": "null_reasons",
     "metrics": "trial_metrics",
 }
-COMPUTED_IN_VIEWS = {
+# SQL has no place for the description of a column that a view computes.
+_COMPUTED_COLUMNS = {
     "wrapper_overhead": {
-        "trusted_trials": "With the wrapper.",
-        "plain_trusted_trials": "Without it.",
-        "duration_median_s": "With the wrapper.",
-        "plain_duration_median_s": "Without it.",
-        "duration_overhead_pct": "From one median to the other.",
-        "gpu_energy_overhead_pct": "The same for GPU energy.",
+        "trusted_trials": "Trusted trials with the wrapper.",
+        "plain_trusted_trials": "Trusted trials without the wrapper.",
+        "duration_median_s": "The median duration with the wrapper.",
+        "plain_duration_median_s": "The median duration without the wrapper.",
+        "duration_overhead_pct": "How much longer the median duration is with the wrapper.",
+        "gpu_energy_overhead_pct": "How much higher the median GPU energy is with the wrapper.",
     },
     "scaling_efficiency": {
-        "started_at": "Of the first trial.",
-        "trusted_trials": "Of this size.",
-        "throughput_median": "Of those trials.",
-        "throughput_per_gpu": "That over `gpu_count`, which counts the GPUs of all nodes.",
+        "started_at": "When the first trial started.",
+        "trusted_trials": "Trusted trials of this size.",
+        "throughput_median": "Their median throughput.",
+        "throughput_per_gpu": "The median throughput over `gpu_count`, which counts the GPUs of all nodes.",
         "base_case_id": "The size with the fewest GPUs, then nodes, that has a throughput.",
-        "base_gpu_count": "Its GPUs.",
+        "base_gpu_count": "The GPUs of that base size.",
         "speedup": "The throughput over the base's.",
         "efficiency_pct": "The throughput per GPU as a share of the base's. Per node for a job without GPUs.",
     },
     "mlperf_scores": {
-        "started_at": "Of the first run.",
+        "started_at": "When the first run started.",
         "runs": "Its trials that were not cancelled, crashes included.",
-        "converged_runs": "Those that reached it and are not `rejected`.",
-        "suspect_runs": "Those with the verdict `suspect`.",
+        "converged_runs": "Runs that reached the target and are not `rejected`.",
+        "suspect_runs": "Runs with the verdict `suspect`.",
         "scaling_factor": "As in `results`, or 1.",
         "score_s": "The mean time to the target without the fastest and slowest run, scaled.",
         "energy_j": "The mean `system_energy_j` of the same runs, scaled.",
@@ -75,29 +53,34 @@ COMPUTED_IN_VIEWS = {
 }
 
 
-def reference() -> str:
+def warehouse_reference() -> Iterator[str]:
+    """Yields a section for each view and table that `warehouse.md` lists, with its columns from the code."""
+    guide = (SHIPPED / "docs/warehouse.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", guide, re.MULTILINE))
     with tempfile.TemporaryDirectory() as folder:
         inspector = sa.inspect(open_warehouse(Settings(Path(folder), Path(folder))).engine)
-        names = {*inspector.get_view_names(), *schema.metadata.tables} - {
-            *BEHIND_VIEWS.values(),
-            "decisions",
-            "first_conditions",
-            "job_versions",
-            "renamed_jobs",
-        }
-        assert names == set(PUBLIC), f"PUBLIC must describe exactly these: {sorted(names)}"
-        columns = {name: [column["name"] for column in inspector.get_columns(name)] for name in PUBLIC}
-    return "\n\n".join([HEADING, *(_section(name, columns[name]) for name in PUBLIC)]) + "\n"
+        public = {*inspector.get_view_names(), *schema.metadata.tables}
+        public -= {*_TABLES_BEHIND_VIEWS.values(), *_INTERNAL_TABLES}
+        if unmatched := public ^ listed.keys():
+            raise ValueError(
+                f"warehouse.md and the schema disagree on whether these exist: {sorted(unmatched)}"
+            )
+        yield "# Every view and column"
+        for name, row in listed.items():
+            yield from (f"## `{name}`", f"One row for each: {row}.")
+            if name != "trusted_results":
+                yield _column_table(name, [column["name"] for column in inspector.get_columns(name)])
 
 
-def _section(name: str, columns: list[str]) -> str:
-    title = f"## `{name}`\n\n{PUBLIC[name]}"
-    if name == "trusted_results":
-        return title
-    table = schema.metadata.tables.get(BEHIND_VIEWS.get(name, name))
-    own = COMPUTED_IN_VIEWS[name] if table is None else {column.name: column.doc for column in table.columns}
-    shared = [column for column in columns if not own.get(column)]
-    assert all(column in schema.trials.c for column in shared), f"{name} has a column without a description"
-    rows = [f"| {', '.join(f'`{column}`' for column in shared)} | As in `results`. |"] if shared else []
-    rows += [f"| `{column}` | {own[column]} |" for column in columns if column not in shared]
-    return "\n".join([title, "", "| Column | Meaning |", "|---|---|", *rows])
+def _column_table(name: str, columns: list[str]) -> str:
+    table = schema.metadata.tables.get(_TABLES_BEHIND_VIEWS.get(name, name))
+    meanings = (
+        _COMPUTED_COLUMNS[name] if table is None else {one.name: one.doc or "" for one in table.columns}
+    )
+    as_in_results = [column for column in columns if not meanings.get(column)]
+    for column in as_in_results:
+        if column not in schema.trials.c or not schema.trials.c[column].doc:
+            raise ValueError(f"{name}.{column} has no description")
+    rows = [f"| `{'`, `'.join(as_in_results)}` | As in `results`. |"] if as_in_results else []
+    rows += [f"| `{one}` | {' '.join(meanings[one].split())} |" for one in columns if meanings.get(one)]
+    return "\n".join(["| Column | Meaning |", "|---|---|", *rows])
