@@ -19,13 +19,13 @@ import pyarrow.csv
 import sqlalchemy as sa
 
 from benchfleet.results.analysis import analyse
+from benchfleet.results.migrate import migrate
 from benchfleet.schema.metrics import METRICS
 from benchfleet.settings import SHIPPED, Settings
-from benchfleet.stats.stability import is_unstable
+from benchfleet.stats.nights import is_unstable
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.store.warehouse.summaries import CASE_COLUMNS
 from benchfleet.suite.base import canonical_json, digest

@@ -10,7 +10,7 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchfleet.campaign.single import SingleRun
+from benchfleet.campaign.specs import SingleRun
 from benchfleet.clock import Clock
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import SHIPPED, Settings
@@ -25,8 +25,8 @@ from benchfleet.trial.node import Preparation
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuInfo, Health
-from benchfleet.trial.sensors.replay import Frame, ReplayGpu
 from benchfleet.trial.sensors.sampler import Sampler
+from tests.fakes.replay_gpu import Frame, ReplayGpu
 
 GPU_COUNT, POWER_W, EPOCH_S = 8, 500, 600
 PRINTER = """

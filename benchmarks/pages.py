@@ -14,11 +14,11 @@ import pandas as pd
 from fastapi.testclient import TestClient
 
 from benchfleet.results.analysis import analyse
+from benchfleet.results.migrate import migrate
 from benchfleet.schema.raw_format import GPU_SAMPLES
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.raw import Store, trial_key
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.store.warehouse.schema import DETAILS
 from benchfleet.web.app import create_app

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from benchfleet.stats.peer_tolerance import among_other_machines
+from benchfleet.stats.vet import among_other_machines
 from benchmarks.pools import NODES, NOISE, SPREADS, Spread
 from benchmarks.simulation import Floats
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse import schema
-from benchfleet.store.warehouse.migrate import open_warehouse
 
 _INTERNAL_TABLES = {"decisions", "first_conditions", "renamed_jobs"}
 _TABLES_BEHIND_VIEWS = {

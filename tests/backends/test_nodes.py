@@ -12,7 +12,7 @@ from benchfleet.airflow.connections import backend_of
 from benchfleet.backends.base import StepLog
 from benchfleet.backends.driver import TrialDriver, collect_all
 from benchfleet.campaign.specs import spec_of
-from benchfleet.ingest.deriving import derive_again
+from benchfleet.ingest.pipeline import derive_again
 from benchfleet.suite.campaign import TrialConfig
 from benchfleet.suite.fleet import Fleet
 from benchfleet.trial.spec import master_port

@@ -10,7 +10,7 @@ from benchfleet.backends.base import HostUnavailable, Interrupted, StepLog
 from benchfleet.backends.driver import TrialDriver
 from benchfleet.backends.pool.allocations import reasons_for_waiting
 from benchfleet.errors import BadInput, TrialNotRun
-from benchfleet.ingest.deriving import derive_again
+from benchfleet.ingest.pipeline import derive_again
 from benchfleet.trial.spec import NodeRequest
 from tests.backends.site import GATED, ON_CLUSTERS, SCHEDULERS, PoolSite, processes_of
 from tests.quality.verdicts import codes, validated

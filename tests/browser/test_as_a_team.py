@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 
 from benchfleet.airflow import names
 from benchfleet.campaign.storage import find_campaign
+from benchfleet.results.migrate import migrate
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import migrate
 from tests.browser.airflow_ui import log_in
 from tests.browser.team import VIEWER, teams
 from tests.scheduler.project import wait_for

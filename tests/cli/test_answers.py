@@ -10,11 +10,11 @@ from benchfleet.cli.main import app
 from benchfleet.cli.warehouse import import_results
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.results.analysis import analyse
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.schema.outcome import Outcome
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load, load_outcome
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 

@@ -5,9 +5,9 @@ import pytest
 from benchfleet.importers.base import ImportOptions
 from benchfleet.importers.run import import_path
 from benchfleet.ingest.pipeline import Ingest
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.raw import Store
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 
 

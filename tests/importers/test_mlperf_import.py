@@ -5,11 +5,11 @@ import pytest
 from pytest import approx
 
 from benchfleet.importers.mlperf import node_energy_j
+from benchfleet.results.migrate import migrate
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import migrate
 
 FOLDER = "v9.0/acme/results/box/ssd"
 

@@ -10,9 +10,9 @@ from benchfleet.cli.warehouse import rebuild
 from benchfleet.importers.base import ImportOptions
 from benchfleet.importers.run import import_path
 from benchfleet.ingest.pipeline import Ingest
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.raw import trial_key
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.trial.figures import derive
 from tests.trial.conftest import Machine

@@ -6,7 +6,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.ingest.batch import Batch
-from benchfleet.ingest.deriving import derive_again
+from benchfleet.ingest.pipeline import derive_again
 from benchfleet.schema.event import Event
 from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.raw_format import decode_as, encode

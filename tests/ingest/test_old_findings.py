@@ -10,11 +10,11 @@ import psycopg
 import pytest
 
 from benchfleet.quality.rules import forget_verdict, is_from_expectation
+from benchfleet.results.migrate import migrate
 from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.schema.raw_format import expectation_column_in
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import migrate
 from tests.ingest.homes import Home, expect
 from tests.release.frozen_files import RELEASES
 from tests.store.warehouse.trials import trial

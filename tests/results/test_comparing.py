@@ -4,7 +4,7 @@ import pytest
 
 from benchfleet.cli.running import say_comparison
 from benchfleet.results.filters import Filter
-from benchfleet.results.gates import comparison_gate
+from benchfleet.results.messages import comparison_gate
 from benchfleet.results.results import Results
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load

@@ -7,13 +7,13 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
+from benchfleet.results import migrate as migrations
 from benchfleet.results.analysis import analyse
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.results import Results
 from benchfleet.schema.measurement import Action
 from benchfleet.store.raw import Store
-from benchfleet.store.warehouse import migrate as migrations
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.query import run_sql

@@ -11,7 +11,7 @@ from benchfleet.results import selection
 from benchfleet.results.analysis import analyse
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
-from benchfleet.results.gates import comparison_gate
+from benchfleet.results.messages import comparison_gate
 from benchfleet.results.results import Results
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchfleet.cli.main import app
 from benchfleet.results.analysis import analyse
-from benchfleet.results.profiles import profile_of
+from benchfleet.results.raw_files import profile_of
 from benchfleet.results.why import TrialEvidence, explain
 from benchfleet.schema.raw_format import encode
 from benchfleet.store.warehouse.load import load

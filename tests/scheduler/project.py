@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.settings import SHIPPED
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.trial.launch.process import is_alive
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from benchfleet.airflow.client import reparse_dags
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import open_warehouse
 from tests.campaign.experiments.lab import Repository
 from tests.store.warehouse.trials import trial
 

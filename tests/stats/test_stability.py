@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from benchfleet.stats.stability import is_unstable
+from benchfleet.stats.nights import is_unstable
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,6 @@ def test_values_of_zero_or_less_are_precise_against_the_size_of_their_mean(value
 
 
 def test_the_rules_that_run_between_trials_import_no_numpy():
-    code = "import sys; import benchfleet.stats.stability, benchfleet.stats.sequential.stopping; "
+    code = "import sys; import benchfleet.stats.nights, benchfleet.stats.sequential.stopping; "
     code += "print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

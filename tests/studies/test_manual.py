@@ -8,9 +8,9 @@ import pytest
 import sqlalchemy as sa
 
 from benchfleet.cli.plan import checked, init
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.placeholders import fill_command
 
 

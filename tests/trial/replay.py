@@ -19,9 +19,9 @@ from benchfleet.trial.node import Preparation
 from benchfleet.trial.parsers.jsonl import JsonLines
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.sensors.gpu import GpuInfo, Health, Totals
-from benchfleet.trial.sensors.replay import Frame, ReplayGpu
 from benchfleet.trial.sensors.sampler import Sampler
 from tests.fakes.gpus import FakeClock
+from tests.fakes.replay_gpu import Frame, ReplayGpu
 from tests.skips import shared_data
 
 JOB_PID = 100

@@ -9,8 +9,8 @@ from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait, idle_withou
 from benchfleet.trial.host.state import RestLog
 from benchfleet.trial.node import Preparation
 from benchfleet.trial.sensors.gpu import GpuInfo, Health
-from benchfleet.trial.sensors.replay import Frame, ReplayGpu
 from tests.fakes.gpus import FakeClock
+from tests.fakes.replay_gpu import Frame, ReplayGpu
 from tests.quality.verdicts import codes
 from tests.trial.replay import recording
 

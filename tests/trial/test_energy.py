@@ -6,8 +6,8 @@ from pytest import approx
 
 from benchfleet.schema.metrics import METRICS
 from benchfleet.suite.fleet import Host
-from benchfleet.trial.sensors.replay import Frame
 from tests.fakes.host_tree import ONE_PACKAGE, POWERCAP, host_tree, set_rapl_j
+from tests.fakes.replay_gpu import Frame
 from tests.quality.verdicts import codes, validated
 from tests.trial.replay import frames, recording, replay
 

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from random import Random
 
 from benchfleet.trial.sensors.gpu import Health
-from benchfleet.trial.sensors.replay import Frame, ReplayGpu
+from tests.fakes.replay_gpu import Frame, ReplayGpu
 from tests.trial.replay import WORKING
 
 IDLE_W = 126

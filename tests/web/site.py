@@ -9,9 +9,9 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchfleet.results.analysis import analyse
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.web.app import create_app
 
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><a href="https://example.org">x</a>'

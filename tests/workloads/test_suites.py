@@ -7,10 +7,10 @@ import pytest
 
 from benchfleet.cli.running import print_summary
 from benchfleet.cli.terminal import Format
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.results.vetting import read_references
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.placeholders import fill_command

@@ -11,5 +11,5 @@ logging.getLogger("great_expectations").setLevel(logging.ERROR)  # Its import lo
 import benchfleet.airflow.warm_host
 import benchfleet.quality.validator
 import benchfleet.results.analysis
+import benchfleet.results.migrate
 import benchfleet.store.warehouse.load
-import benchfleet.store.warehouse.migrate

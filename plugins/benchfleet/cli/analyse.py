@@ -32,7 +32,7 @@ def compare(
     """Compare time, throughput, energy and cost by one field, like with like."""
     from benchfleet.cli import briefs
     from benchfleet.results import rows
-    from benchfleet.results.gates import comparison_gate
+    from benchfleet.results.messages import comparison_gate
 
     options.check_gate_options(fail_above_pct, allow_unjudged)
     selection = options.select(filters)

@@ -109,9 +109,9 @@ def _check_services(settings: Settings, fleet: "Fleet") -> Iterator["Check"]:
     from benchfleet.airflow import diagnosis
     from benchfleet.airflow.client import AirflowApi
     from benchfleet.airflow.embedded import EmbeddedAirflow
+    from benchfleet.results.migrate import open_warehouse
     from benchfleet.store.raw import Store
     from benchfleet.store.warehouse.connection import Warehouse
-    from benchfleet.store.warehouse.migrate import open_warehouse
     from benchfleet.trial.host.diagnosis import Check
 
     def guarded(service: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:

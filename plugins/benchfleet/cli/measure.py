@@ -58,7 +58,7 @@ def measure(
     ] = None,
 ) -> None:
     """One measured run, without Airflow. It changes no setting of the host."""
-    from benchfleet.campaign.single import SingleRun
+    from benchfleet.campaign.specs import SingleRun
     from benchfleet.ingest.batch import Batch
     from benchfleet.ingest.pipeline import Ingest
     from benchfleet.quality.rules import read_rules

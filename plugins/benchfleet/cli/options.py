@@ -14,7 +14,7 @@ from benchfleet.errors import BadInput, BenchfleetError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from benchfleet.results.gates import Gate
+    from benchfleet.results.messages import Gate
     from benchfleet.results.selection import Selection
 
 

@@ -63,9 +63,9 @@ def run(
 ) -> None:
     """Run a campaign through Airflow: the embedded one, unless BENCHFLEET_AIRFLOW_URL names another."""
     from benchfleet.cli.running import print_summary, say_comparison, through_airflow
+    from benchfleet.results.migrate import open_warehouse
     from benchfleet.results.results import Results
     from benchfleet.store.raw import Store
-    from benchfleet.store.warehouse.migrate import open_warehouse
 
     fields = {
         "repetitions": repetitions,
@@ -116,7 +116,7 @@ def ab(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Run two values of a variable in pairs until it can tell if B is worse. Exits 0 only if it isn't."""
-    from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
+    from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
     from benchfleet.cli import briefs
     from benchfleet.results.messages import ab_comment
     from benchfleet.results.rows import comparisons
@@ -189,7 +189,7 @@ def up(
 ) -> None:
     """Start the embedded Airflow with its UI. Scheduled suites run for as long as it does."""
     from benchfleet.airflow.embedded import EmbeddedAirflow
-    from benchfleet.store.warehouse.migrate import open_warehouse
+    from benchfleet.results.migrate import open_warehouse
 
     settings = Settings.from_env()
     open_warehouse(settings)

@@ -23,16 +23,16 @@ from benchfleet.cli import briefs
 from benchfleet.cli.terminal import Format, on_interrupt, print_rows, say
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.quality.rules import read_rules
-from benchfleet.results.campaign_summary import campaign_medians, campaign_remarks
 from benchfleet.results.filters import Filter
 from benchfleet.results.links import page_url
 from benchfleet.results.messages import on_machine
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.results.results import Results
+from benchfleet.results.rows import campaign_medians, campaign_remarks
 from benchfleet.schema.outcome import Answer
 from benchfleet.settings import Settings
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.base import case_name
 from benchfleet.suite.campaign import Campaign
 

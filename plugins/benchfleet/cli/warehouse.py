@@ -23,7 +23,7 @@ def sql(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Query the warehouse. A query can only read."""
-    from benchfleet.store.warehouse.migrate import open_warehouse
+    from benchfleet.results.migrate import open_warehouse
     from benchfleet.store.warehouse.query import run_sql
 
     text = (
@@ -101,9 +101,9 @@ def sample(
 
 def migrate() -> None:
     """Create or upgrade the warehouse's schema. A shared warehouse is changed by nothing else."""
+    from benchfleet.results import migrate as migrations
     from benchfleet.store.decisions import synchronise
     from benchfleet.store.raw import Store
-    from benchfleet.store.warehouse import migrate as migrations
     from benchfleet.store.warehouse.connection import Warehouse
 
     settings = Settings.from_env()

@@ -13,7 +13,6 @@ from benchfleet.errors import BadInput
 from benchfleet.results.analysis import analyse
 from benchfleet.results.causes import causes
 from benchfleet.results.selection import Selection
-from benchfleet.schema.remarks import Annotation, Exclusion
 from benchfleet.stats.history.changes import NIGHTS_AROUND, Change
 from benchfleet.stats.history.marks import Marks
 from benchfleet.stats.history.sick_hosts import SickHost
@@ -21,6 +20,7 @@ from benchfleet.store.decisions import MarkedChanges, decide, read_decisions, re
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.store.warehouse.rows import Annotation, Exclusion
 from benchfleet.suite.base import digest
 
 MOST_CHARACTERS = 2000

@@ -9,6 +9,7 @@ import pandas as pd
 
 from benchfleet.results import rows
 from benchfleet.results.filters import Filter, several
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.reading import read_results
 from benchfleet.results.selection import Selection
@@ -19,7 +20,6 @@ from benchfleet.settings import Settings
 from benchfleet.stats.trials import COLUMNS
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 
 Names = str | Sequence[str] | None

@@ -10,10 +10,9 @@ import pandas as pd
 import sqlalchemy as sa
 
 from benchfleet.results.filters import Filter
-from benchfleet.results.gates import Gate, change_gate, sick_host_gate
+from benchfleet.results.messages import Gate, change_gate, sick_host_gate
 from benchfleet.results.reading import jobs_in_parts, meanings, read_results, with_metrics
 from benchfleet.schema.metrics import METRICS, SPEED_AND_ENERGY, judged_metrics, own_metric
-from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.compare.comparison import DEFAULT_METRICS, compare
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.stats.history.changes import Change, find_changes
@@ -26,6 +25,7 @@ from benchfleet.store.decisions import read_annotations, read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.query import StoredNames, read_frame, stored_names
+from benchfleet.store.warehouse.rows import Annotation
 from benchfleet.store.warehouse.schema import campaigns
 
 # A change can be placed two nights out, and shows first in the night after its cause.

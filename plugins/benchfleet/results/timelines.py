@@ -26,7 +26,7 @@ from benchfleet.schema.record import Record
 from benchfleet.stats.groups import Floats
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.schema import DETAILS
-from benchfleet.trial.probe.reading import step_series
+from benchfleet.trial.probe.folder import step_series
 
 QUANTITIES = ("power_w", "temp_c", "util_pct", "throughput")
 MOST_BUCKETS = 600

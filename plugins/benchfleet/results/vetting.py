@@ -12,8 +12,7 @@ import pandas as pd
 from pydantic import Field, model_validator
 
 from benchfleet.errors import BadInput
-from benchfleet.results.gates import Gate
-from benchfleet.results.messages import machine_name
+from benchfleet.results.messages import Gate, machine_name
 from benchfleet.results.rows import Rows
 from benchfleet.results.selection import Selection
 from benchfleet.schema.metrics import METRICS, PER_STEP_METRICS, Metric, metric_named

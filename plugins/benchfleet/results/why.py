@@ -15,15 +15,14 @@ import pandas as pd
 from benchfleet.errors import BadInput
 from benchfleet.results.decisions import trials_around
 from benchfleet.results.filters import Filter
-from benchfleet.results.profiles import COMMUNICATION, Profile, profile_of
-from benchfleet.results.raw_files import RawFiles
+from benchfleet.results.raw_files import COMMUNICATION, Profile, RawFiles, profile_of
 from benchfleet.results.results import Results
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.raw_format import GPU_SAMPLES, MEASUREMENT_FILE, PROBE_FILE, TRACE_FILE, decode
 from benchfleet.store.warehouse.schema import trials
+from benchfleet.trial.probe.folder import Rank, parse_ranks
 from benchfleet.trial.probe.inside.steady import steady_state
 from benchfleet.trial.probe.inside.steps import Step, mean_per_step, weighted_quantile
-from benchfleet.trial.probe.reading import Rank, parse_ranks
 
 _UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error)
 _ENVIRONMENT_COLUMNS = (

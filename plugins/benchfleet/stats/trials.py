@@ -25,8 +25,7 @@ from benchfleet.schema.metrics import (
     metric_named,
 )
 from benchfleet.stats.groups import Bools, Floats, Groups, Ints, first_rows, group_numbers
-from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_usable, node_set
-from benchfleet.stats.stability import is_unstable
+from benchfleet.stats.nights import MEASURED_SOURCE, NIGHT, is_unstable, is_usable, node_set
 
 _REQUIRED = ("trial_id", "campaign_id", "case_id", "job", "started_at")
 CASE = ("suite", "job", "model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper")

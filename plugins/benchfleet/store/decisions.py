@@ -20,12 +20,12 @@ from pydantic import AwareDatetime, BaseModel
 
 from benchfleet.schema.measurement import FORMAT_VERSION
 from benchfleet.schema.raw_format import DamagedFile, check_version
-from benchfleet.schema.remarks import Annotation, Exclusion
 from benchfleet.stats.history.marks import Mark
 from benchfleet.store.raw import Store, StoreUnavailable
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.load import insert, refresh_campaign
+from benchfleet.store.warehouse.rows import Annotation, Exclusion
 
 log = logging.getLogger(__name__)
 Kind = Literal[

@@ -42,7 +42,7 @@ from benchfleet.trial.launch.process import has_trial_id
 from benchfleet.trial.listener import OutputListener
 from benchfleet.trial.node import Preparation
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.probe.reading import ended_in_inspection, read_ranks
+from benchfleet.trial.probe.folder import ended_in_inspection, read_ranks
 from benchfleet.trial.provision import check_may_start
 from benchfleet.trial.sensors.activity import JobMemory
 from benchfleet.trial.sensors.rapl import DOMAINS

@@ -7,12 +7,12 @@ from typing import Literal, Self
 
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter
+from benchfleet.results.migrate import open_warehouse
 from benchfleet.results.results import Results
 from benchfleet.results.views.view import View
 from benchfleet.schema.outcome import HostProgress
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
-from benchfleet.store.warehouse.migrate import open_warehouse
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web.content import Link, Notice
 

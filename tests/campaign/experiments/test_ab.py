@@ -3,7 +3,7 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
-from benchfleet.campaign.experiments.ab_answer import COMPARISON_ROWS
+from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
 from benchfleet.campaign.rebuild import stored_campaign
 from benchfleet.errors import BadInput
 from benchfleet.results.filters import Filter

@@ -7,11 +7,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from benchfleet.errors import BadInput
-from benchfleet.store.warehouse import migrate as migrations
+from benchfleet.results import migrate as migrations
+from benchfleet.results.migrate import VERSION_TABLE, migrate, open_warehouse
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse, WarehouseUnavailable
 from benchfleet.store.warehouse.load import load
-from benchfleet.store.warehouse.migrate import VERSION_TABLE, migrate, open_warehouse
 from benchfleet.store.warehouse.query import run_sql
 from tests.store.warehouse.trials import trial
 
@@ -75,9 +75,9 @@ def test_a_users_views_and_rows_survive_a_migration(settings, warehouse, tmp_pat
         connection.exec_driver_sql(
             "CREATE VIEW mine AS SELECT r.job, trials FROM results r JOIN case_summary USING (case_id)"
         )
-    later = shutil.copytree(migrations._HERE, tmp_path / "later")
+    later = shutil.copytree(migrations._WAREHOUSE_FOLDER, tmp_path / "later")
     (later / "migrations/versions/9000_next.py").write_text(NEXT_MIGRATION.format(latest=migrate(warehouse)))
-    monkeypatch.setattr(migrations, "_HERE", later)
+    monkeypatch.setattr(migrations, "_WAREHOUSE_FOLDER", later)
 
     if warehouse.is_shared:
         with pytest.raises(BadInput, match="has the older schema"):

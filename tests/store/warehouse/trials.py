@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from benchfleet.results.migrate import migrate
 from benchfleet.schema.measurement import Measurement
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.connection import Warehouse
-from benchfleet.store.warehouse.migrate import migrate
 from benchfleet.suite.case import case_id
 
 FIRST_NIGHT = datetime(2025, 3, 1, 2, tzinfo=UTC)

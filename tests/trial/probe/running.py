@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from benchfleet.schema.measurement import Measurement
 from benchfleet.suite.job import Probe
-from benchfleet.trial.probe.folder import ProbeFolder
+from benchfleet.trial.probe.folder import ProbeFolder, parse_ranks
 from benchfleet.trial.probe.inside.steps import Step
-from benchfleet.trial.probe.reading import parse_ranks
 from tests.trial.replay import replay
 
 # With these, cuBLAS and the CPU's kernels give the same bits at every run.

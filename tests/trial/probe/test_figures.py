@@ -11,8 +11,8 @@ from benchfleet.suite.fleet import Host
 from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.figures.nodes import NodeFigures, combine_nodes
+from benchfleet.trial.probe.folder import parse_ranks
 from benchfleet.trial.probe.inside.steps import Size
-from benchfleet.trial.probe.reading import parse_ranks
 from tests.quality.verdicts import codes
 from tests.trial.probe.logs import log_of
 from tests.trial.replay import frames, replay

@@ -6,10 +6,10 @@ import tracemalloc
 import pytest
 from pytest import approx
 
+from benchfleet.trial.probe.folder import step_series
 from benchfleet.trial.probe.inside.framework import Framework
 from benchfleet.trial.probe.inside.log import Log, StepKinds, Timeline
 from benchfleet.trial.probe.inside.steps import EVALUATION, OpenStep
-from benchfleet.trial.probe.reading import step_series
 from tests.quality.verdicts import codes
 from tests.trial.replay import replay
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-from benchfleet.trial.probe.reading import step_series
+from benchfleet.trial.probe.folder import step_series
 from tests.quality.verdicts import codes
 from tests.trial.probe.running import Runs
 

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from benchfleet.errors import BadInput
-from benchfleet.ingest.deriving import derive_again
+from benchfleet.ingest.pipeline import derive_again
 from benchfleet.store.raw import Store, trial_key
 from tests.backends.site import processes_of
 from tests.fakes.host_tree import write

@@ -2,8 +2,8 @@ import pytest
 
 from benchfleet.errors import BenchfleetError
 from benchfleet.trial.sensors.gpu import GpuInfo, GpuSystem
-from benchfleet.trial.sensors.replay import ReplayGpu
 from benchfleet.trial.sensors.selection import select_gpus
+from tests.fakes.replay_gpu import ReplayGpu
 
 
 def system(*infos, vendor="nvidia", **options):

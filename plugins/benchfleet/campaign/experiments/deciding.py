@@ -27,7 +27,7 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
 
 def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measurement]) -> Answer:
     """Returns what the experiment found. `validated` are the trials that it chose, in that order."""
-    from benchfleet.campaign.experiments.ab_answer import conclude
+    from benchfleet.campaign.experiments.ab import conclude
     from benchfleet.campaign.experiments.bisect import Bisection
 
     experiment = experiment_of(campaign)

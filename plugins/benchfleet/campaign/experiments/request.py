@@ -122,9 +122,9 @@ def _plan_between_nights(
     from benchfleet.campaign.experiments.confirm import StoredTrial, moved_repositories
     from benchfleet.results.decisions import trials_around
     from benchfleet.results.filters import Filter
+    from benchfleet.results.migrate import open_warehouse
     from benchfleet.results.results import Results
     from benchfleet.store.raw import Store
-    from benchfleet.store.warehouse.migrate import open_warehouse
 
     results, trial_ids = Results.of(open_warehouse(settings), Store.of(settings)), asked.between
     if trial_ids is None:

@@ -15,6 +15,8 @@ from filelock import FileLock
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import Settings
 
+# Not Alembic's default name: the warehouse may share a database with Airflow, which uses that.
+VERSION_TABLE = "benchfleet_version"
 _WRITER_LOCK_ID = 0x62656E6368
 _ANALYSIS_LOCK_ID = _WRITER_LOCK_ID + 1
 _LOCK_PATIENCE_S = 600

@@ -1,11 +1,15 @@
-"""The rows that are worked out from many trials: of `case_summary`, `changes` and `sick_hosts`."""
+"""The rows that don't come from one trial's files: summaries, the analysis's answers, and people's
+remarks.
+"""
+
+from __future__ import annotations
 
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
 
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel
 
-if TYPE_CHECKING:  # Querying needs no pandas or scipy, which are slow to import.
+if TYPE_CHECKING:
     from benchfleet.stats.history.changes import Change
     from benchfleet.stats.history.sick_hosts import SickHost
 
@@ -130,7 +134,7 @@ class ChangeRow(BaseModel, use_attribute_docstrings=True):
     """For a regression, how far the latest level is from `before`, or from the level that was accepted."""
 
     @classmethod
-    def of(cls, change: "Change") -> Self:
+    def of(cls, change: Change) -> Self:
         """Returns the row for a change that the analysis found."""
         in_words = "; ".join(map(str, change.environment_changes)) or None
         return cls.model_validate(vars(change) | {"environment_changes": in_words})
@@ -174,6 +178,32 @@ class SickHostRow(BaseModel, use_attribute_docstrings=True):
     """The sick machine of a pool, or the machines of a job that spans nodes. NULL off pools."""
 
     @classmethod
-    def of(cls, sick: "SickHost") -> Self:
+    def of(cls, sick: SickHost) -> Self:
         """Returns the row for a sign of sickness that the analysis found."""
         return cls.model_validate(vars(sick) | {"change_id": sick.mark.change_id})
+
+
+class Exclusion(BaseModel, use_attribute_docstrings=True):
+    """A decision to leave a campaign or a trial out of every history and statistic."""
+
+    campaign_id: str
+    """The campaign that is excluded, or that the trial is in."""
+    trial_id: str | None = None
+    """NULL if the whole campaign is excluded."""
+    note: str
+    """Why it was excluded."""
+    recorded_at: AwareDatetime
+    """When it was excluded, in UTC."""
+
+
+class Annotation(BaseModel, use_attribute_docstrings=True):
+    """A note on something that happened, such as an upgrade, to be shown beside the results."""
+
+    annotation_id: str
+    """What `benchfleet annotate --undo` takes."""
+    text: str
+    """What happened."""
+    host: str | None = None
+    """The host that it is about. NULL if it is about every host."""
+    at: AwareDatetime
+    """When it happened, in UTC."""

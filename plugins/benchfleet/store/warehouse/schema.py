@@ -8,8 +8,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from benchfleet.schema.measurement import Action, Epoch, Finding, GpuResult, NodeResult, Phase, Result
 from benchfleet.schema.outcome import AbRow, BisectRow, CampaignRecord, ExperimentRecord, Stop
-from benchfleet.schema.remarks import Annotation, Exclusion
-from benchfleet.store.warehouse.rows import CaseStatistics, ChangeRow, SickHostRow
+from benchfleet.store.warehouse.rows import Annotation, CaseStatistics, ChangeRow, Exclusion, SickHostRow
 
 metadata = sa.MetaData()
 _SQL_TYPES: dict[Any, sa.types.TypeEngine[Any]] = {

@@ -18,7 +18,7 @@ from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, s
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases, Repeats
 from benchfleet.trial.figures.reported_rates import RateSeries, ReportedRates, Throughput
-from benchfleet.trial.probe.reading import Rank, read_ranks
+from benchfleet.trial.probe.folder import Rank, read_ranks
 
 # More than are kept, so that a declared metric is not lost behind others that were printed first.
 _MOST_NAMES_FOLLOWED = 100 * MOST_OWN_METRICS

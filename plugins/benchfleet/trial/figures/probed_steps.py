@@ -14,6 +14,7 @@ from benchfleet.schema.record import Record
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.steady_rates import SteadyRates
 from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, why_gave_up
+from benchfleet.trial.probe.folder import Rank
 from benchfleet.trial.probe.inside import steady as rule
 from benchfleet.trial.probe.inside.steps import (
     COMPILING,
@@ -25,7 +26,6 @@ from benchfleet.trial.probe.inside.steps import (
     time_quantile_s,
     weighted_quantile,
 )
-from benchfleet.trial.probe.reading import Rank
 
 # Memory grows only if it moves by this many times its scatter, and leaks only if by much, and evenly.
 _LEAST_NOISE_RATIO = 6

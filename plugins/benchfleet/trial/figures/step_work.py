@@ -9,9 +9,9 @@ from statistics import fmean, variance
 from typing import NamedTuple
 
 from benchfleet.trial.figures.steady_rates import SteadyRates
+from benchfleet.trial.probe.folder import Rank
 from benchfleet.trial.probe.inside.log import Unknowable
 from benchfleet.trial.probe.inside.steps import RARE_KIND, FlopCount, Size, Step, count_kinds, mean_per_step
-from benchfleet.trial.probe.reading import Rank
 
 _MOST_UNCHECKED_SHARE = _MOST_SAMPLING_ERROR = 0.05
 _MOST_FIT_ERROR, _CLOSE_FIT_ERROR = 0.03, 0.001

@@ -15,10 +15,9 @@ from benchfleet.results.views.nights import SHOWN_COLUMNS, SHOWN_METRICS, read_a
 from benchfleet.results.views.trials import CaseOnHost, cases_on_hosts, histories_of
 from benchfleet.results.views.view import Reasons
 from benchfleet.schema.metrics import SHARES, metric_named
-from benchfleet.schema.remarks import Annotation
 from benchfleet.stats.trials import as_text, fact_column, why_not_judged, with_nights
 from benchfleet.store.decisions import read_annotations
-from benchfleet.store.warehouse.rows import ChangeRow
+from benchfleet.store.warehouse.rows import Annotation, ChangeRow
 from benchfleet.suite.base import settings_in_words
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import (

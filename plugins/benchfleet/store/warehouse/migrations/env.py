@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from benchfleet.store.warehouse.migrate import VERSION_TABLE
+from benchfleet.store.warehouse.connection import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

@@ -8,11 +8,9 @@ from benchfleet.errors import BadInput
 from benchfleet.schema.measurement import Result
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
-from benchfleet.store.warehouse.connection import Warehouse
+from benchfleet.store.warehouse.connection import VERSION_TABLE, Warehouse
 
-_HERE = Path(__file__).parent
-# Not Alembic's default name: the warehouse may share a database with Airflow, which uses that.
-VERSION_TABLE = "benchfleet_version"
+_WAREHOUSE_FOLDER = Path(__file__).parents[1] / "store/warehouse"
 
 
 def open_warehouse(settings: Settings) -> Warehouse:
@@ -39,7 +37,9 @@ def migrate(warehouse: Warehouse, store: Store | None = None) -> str:
     with warehouse.writing() as connection:
         if _known_revision(connection, warehouse) != _revisions()[-1]:
             config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", str(_HERE / "migrations").replace("%", "%%"))
+            config.set_main_option(
+                "script_location", str(_WAREHOUSE_FOLDER / "migrations").replace("%", "%%")
+            )
             command.upgrade(config, "head")
             _define_views(connection, warehouse)
             if store:  # In the same transaction, so that no gate is ever asked without them.
@@ -49,7 +49,9 @@ def migrate(warehouse: Warehouse, store: Store | None = None) -> str:
 
 
 def _revisions() -> list[str]:
-    return sorted(path.name.partition("_")[0] for path in (_HERE / "migrations/versions").glob("[0-9]*.py"))
+    return sorted(
+        path.name.partition("_")[0] for path in (_WAREHOUSE_FOLDER / "migrations/versions").glob("[0-9]*.py")
+    )
 
 
 def _known_revision(connection: sa.Connection, warehouse: Warehouse) -> str | None:
@@ -66,7 +68,10 @@ def _define_views(connection: sa.Connection, warehouse: Warehouse) -> None:
     views = {
         "results": f"SELECT {columns} FROM trials",
         "trusted_results": "SELECT * FROM results WHERE verdict = 'trusted' AND set_aside IS NULL",
-    } | {path.stem: path.read_text(encoding="utf-8") for path in sorted((_HERE / "views").glob("*.sql"))}
+    } | {
+        path.stem: path.read_text(encoding="utf-8")
+        for path in sorted((_WAREHOUSE_FOLDER / "views").glob("*.sql"))
+    }
     for name, query in views.items():
         if not warehouse.is_shared:
             connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
