@@ -1,4 +1,4 @@
-"""Bringing a warehouse's schema up to date."""
+"""Opening the warehouse, and bringing its schema and its stored answers up to date."""
 
 from pathlib import Path
 
@@ -14,20 +14,23 @@ _WAREHOUSE_FOLDER = Path(__file__).parents[1] / "store/warehouse"
 
 
 def open_warehouse(settings: Settings) -> Warehouse:
-    """A SQLite file is migrated as needed. Others' programs depend on a shared warehouse, so it is not."""
+    """Returns the warehouse that the settings name, once its schema is known to be this version's.
+
+    A SQLite file is migrated as needed. Others' programs depend on a shared warehouse, so it is not.
+    """
     warehouse = Warehouse.of(settings)
     with warehouse.reading() as connection:
-        found = _known_revision(connection, warehouse)
-    if found != _revisions()[-1]:
+        revision = _known_revision(connection, warehouse)
+    if revision != _revisions()[-1]:
         if warehouse.is_shared:
-            state = "is empty" if found is None else f"has the older schema {found}"
+            state = "is empty" if revision is None else f"has the older schema {revision}"
             raise BadInput(f"the warehouse at {warehouse.name} {state}; run `benchfleet migrate`")
         migrate(warehouse, Store.of(settings))
     return warehouse
 
 
 def migrate(warehouse: Warehouse, store: Store | None = None) -> str:
-    """Returns the revision that the warehouse now has. A new or older one also gets the store's decisions."""
+    """Brings a new or older warehouse to the latest schema, with the store's decisions, and returns that."""
     from alembic import command
     from alembic.config import Config
 
@@ -35,16 +38,19 @@ def migrate(warehouse: Warehouse, store: Store | None = None) -> str:
     from benchfleet.store.warehouse.load import derive_again
 
     with warehouse.writing() as connection:
-        if _known_revision(connection, warehouse) != _revisions()[-1]:
-            config = Config(attributes={"connection": connection})
-            config.set_main_option(
-                "script_location", str(_WAREHOUSE_FOLDER / "migrations").replace("%", "%%")
-            )
-            command.upgrade(config, "head")
-            _define_views(connection, warehouse)
-            if store:  # In the same transaction, so that no gate is ever asked without them.
-                take_from_store(warehouse, connection, store)
-            derive_again(connection, warehouse.unstable_pct)
+        if (revision := _known_revision(connection, warehouse)) == _revisions()[-1]:
+            return _revisions()[-1]
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(_WAREHOUSE_FOLDER / "migrations").replace("%", "%%"))
+        command.upgrade(config, "head")
+        _define_views(connection, warehouse)
+        if store:  # In the same transaction, so that no gate is ever asked without them.
+            take_from_store(warehouse, connection, store)
+        derive_again(connection, warehouse.unstable_pct)
+    if store and revision:  # The stored changes are an older version's answers.
+        from benchfleet.results.analysis import analyse
+
+        analyse(warehouse, store, None)
     return _revisions()[-1]
 
 
@@ -57,10 +63,12 @@ def _revisions() -> list[str]:
 def _known_revision(connection: sa.Connection, warehouse: Warehouse) -> str | None:
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return None
-    found: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
-    if found is not None and found not in _revisions():
-        raise BadInput(f"the warehouse at {warehouse.name} has the newer schema {found}; upgrade benchfleet")
-    return found
+    revision: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
+    if revision is not None and revision not in _revisions():
+        raise BadInput(
+            f"the warehouse at {warehouse.name} has the newer schema {revision}; upgrade benchfleet"
+        )
+    return revision
 
 
 def _define_views(connection: sa.Connection, warehouse: Warehouse) -> None:

@@ -8,12 +8,14 @@ from alembic.migration import MigrationContext
 
 from benchfleet.errors import BadInput
 from benchfleet.results import migrate as migrations
+from benchfleet.results.analysis import analyse
 from benchfleet.results.migrate import VERSION_TABLE, migrate, open_warehouse
+from benchfleet.store.raw import Store
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse, WarehouseUnavailable
 from benchfleet.store.warehouse.load import load
 from benchfleet.store.warehouse.query import run_sql
-from tests.store.warehouse.trials import trial
+from tests.store.warehouse.trials import history, trial
 
 NEXT_MIGRATION = """
 import sqlalchemy as sa
@@ -86,3 +88,22 @@ def test_a_users_views_and_rows_survive_a_migration(settings, warehouse, tmp_pat
 
     assert run_sql(open_warehouse(settings), "SELECT added FROM case_summary")[1] == [(None,)]
     assert run_sql(warehouse, "SELECT * FROM mine")[1] == [("resnet", 1)]
+
+
+def test_the_changes_that_an_older_version_stored_get_their_true_states(settings, warehouse):
+    load(
+        warehouse,
+        history([100] * 6 + [130] * 6 + [114] * 6) + history([100] * 6 + [130] * 6 + [100] * 6, "b"),
+    )
+    analyse(warehouse, store := Store.of(settings), None)
+    with warehouse.writing() as connection:
+        for statement in (
+            "ALTER TABLE changes DROP COLUMN state",
+            "ALTER TABLE changes DROP COLUMN standing_pct",
+            "CREATE TABLE job_versions (job TEXT)",
+            f"UPDATE {VERSION_TABLE} SET version_num = '0007'",
+        ):
+            connection.exec_driver_sql(statement)
+    migrate(warehouse, store)
+    states = run_sql(warehouse, "SELECT host, state FROM changes WHERE worse ORDER BY host")[1]
+    assert states == [("a", "open"), ("b", "undone")]
