@@ -107,7 +107,7 @@ def test_a_request_that_waits_says_why_and_ends_at_its_timeout_or_when_cancelled
         ("slurm", {"partition": "typo"}, "invalid partition specified: typo"),
         ("slurm", {"partition": "brief", "options": ["--time=60"]}, r"\(Partition\w+\), and can never start"),
         ("kubernetes", {"namespace": "typo"}, 'in the namespace "typo"'),
-        ("kubernetes", {"image": "localhost/typo:1"}, "failed to resolve reference"),
+        ("kubernetes", {"image": "localhost/no name"}, "InvalidImageName"),
         ("kubernetes", {"init_image": BUSYBOX}, '"python3": executable file not found'),
         ("kubernetes", {"pod": {"tolerashuns": []}}, 'unknown field "spec.tolerashuns"'),
     ],

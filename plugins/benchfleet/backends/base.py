@@ -29,12 +29,17 @@ class HostUnreachable(HostUnavailable):
 
 Interruption = Literal["preempted", "evicted", "node_failed", "time_limit", "allocation_ended"]
 INTERRUPTIONS = frozenset(get_args(Interruption))
+JobFailure = Literal["failed", "out_of_memory"]
+JOB_FAILURES = frozenset(get_args(JobFailure))
 
 
 class Interrupted(HostUnavailable):
-    """A scheduler has taken the trial's nodes away. That is no fault of the job's, so it is run again."""
+    """A scheduler has taken the trial's nodes away.
 
-    def __init__(self, code: Interruption, message: str) -> None:
+    After an `Interruption`, which is no fault of the job's, it is run again. A `JobFailure` is its status.
+    """
+
+    def __init__(self, code: Interruption | JobFailure, message: str) -> None:
         super().__init__(message)
         self.code = code
 

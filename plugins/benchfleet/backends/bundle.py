@@ -30,10 +30,11 @@ _SOURCES = (
 )
 _MAIN = """\
 import os
+import shlex
 import sys
 
 # In a pod, this runs on a Python that was brought in and ignores the image's settings. Jobs get the image's.
-python = os.environ.get("_BENCHFLEET_INTERPRETER", "").split() or [sys.executable]
+python = shlex.split(os.environ.get("_BENCHFLEET_INTERPRETER", "")) or [sys.executable]
 if len(python) > 1:
     sys.executable = os.environ["_BENCHFLEET_PYTHON"]
     sys.path[1:1] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from benchfleet.backends.base import (
     INTERRUPTIONS,
+    JOB_FAILURES,
     Backend,
     HostUnavailable,
     HostUnreachable,
@@ -128,9 +129,11 @@ class TrialDriver:
     def record_no_measurement(self, error: BenchfleetError) -> Measurement:
         """Stores and returns a stand-in for a measurement that the host didn't give. Resuming tries again."""
         status: Status = "failed" if isinstance(error, BadInput) else "cancelled"
+        if isinstance(error, Interrupted) and error.code in JOB_FAILURES:
+            status = cast(Status, error.code)
         measurement = self.spec.unmeasured(status, str(error))
         measurement.explain_nulls("The host gave no measurement.")
-        if isinstance(error, HostUnavailable):
+        if isinstance(error, HostUnavailable) and status == "cancelled":
             remedy = f"Run `benchfleet doctor --host {self.spec.host}`, then resume the campaign."
             if isinstance(error, Interrupted):
                 remedy = "Resume the campaign, raise the pool's `reruns`, or ask for nodes that last longer."

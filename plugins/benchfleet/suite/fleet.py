@@ -119,6 +119,8 @@ class Kubernetes(Config):
     """For jobs that don't say how many GPUs they need."""
     labels: dict[Text, Text] = {}
     """For the pods, such as the name of a Kueue queue."""
+    annotations: dict[Text, Text] = {}
+    """For the pods, such as the RDMA networks that they join."""
     pod: dict[str, Any] = {}
     """More of the pod's `spec`, such as `tolerations` and `volumes`."""
     container: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from benchfleet.atomic import write_atomically
-from benchfleet.backends.base import HostUnavailable, Interrupted, Interruption
+from benchfleet.backends.base import HostUnavailable, Interrupted, Interruption, JobFailure
 from benchfleet.backends.remote.backend import Channel
 from benchfleet.schema.measurement import Finding
 from benchfleet.settings import Settings
@@ -85,7 +85,7 @@ class Allocation:
     """In Unix seconds."""
     reason: str = ""
     """Why it waits, or has ended, in its scheduler's words."""
-    cause: Interruption | None = None
+    cause: Interruption | JobFailure | None = None
     """What ended it. None where it could not be granted, so that asking again would not help."""
     machines: list[Machine] = field(default_factory=list)
     """By rank."""

@@ -69,6 +69,10 @@ class _Holder:
         python = shlex.split(os.environ.get(INTERPRETER_VARIABLE, "")) or [sys.executable]
         env = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         env["_BENCHFLEET_HOLDER"] = self._id
+        if python[1:2] == ["--library-path"]:
+            # That option replaces LD_LIBRARY_PATH, which may be how the image finds the GPUs' driver.
+            python[2] = ":".join(filter(None, [python[2], *env.get("LD_LIBRARY_PATH", "").split(":")]))
+            env[INTERPRETER_VARIABLE] = shlex.join(python)
         moves = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
         try:
             for stream in streams:
