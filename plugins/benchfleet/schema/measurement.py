@@ -157,9 +157,9 @@ class Result(BaseModel):
     cpu_name: str | None = None
     """The CPU's model."""
     cpu_count: int | None = None
-    """The host's number of logical CPUs."""
+    """How many logical CPUs the job could use, by its affinity and its cgroup's quota, rounded up."""
     memory_bytes: int | None = None
-    """The host's memory."""
+    """The memory that the job could use: the host's, or its cgroup's or container's limit."""
     driver_version: str | None = None
     """The GPU driver's version."""
     cuda_version: str | None = None

@@ -34,6 +34,7 @@ from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.job_report import JobReport, replay_events
 from benchfleet.trial.host.diagnosis import host_record
+from benchfleet.trial.host.limits import Usage, host_limits, job_limits, starvation
 from benchfleet.trial.host.tuning import requested_values
 from benchfleet.trial.launch.base import EarlyStop, JobExit, Runner, follow_job
 from benchfleet.trial.launch.launcher import Launcher
@@ -77,7 +78,7 @@ def describe_trial(launcher: Launcher) -> Measurement:
         gpu_counts = node.peers.meet("counted its GPUs", gpu_count)
         if None not in gpu_counts:
             batch_size = settings.global_batch_size // sum(max(count, 1) for count in gpu_counts)
-    fields = host_record(node.settings.host_root) | {
+    fields = host_record(node.settings.host_root, job_limits(trial)) | {
         "started_at": node.clock.now(),
         "batch_size": batch_size,
         "gpu_count": gpu_count,
@@ -112,7 +113,9 @@ def measure_job(launcher: Launcher, described: Measurement, folder: Path) -> Mea
         _run_hooks(launcher, "before", folder, described.findings)
         drift = node.tuner.drift(tuning, gpu_uuids)
         check_may_start(node, trial)
+        throttled_before_s = job_limits(trial).throttled_s
         run = _run_job(launcher, folder)
+        described.findings += _starved(launcher, run, throttled_before_s)
         drift |= node.tuner.drift(tuning, gpu_uuids)
         problems = _keep_files(launcher, folder)
         try:
@@ -237,6 +240,20 @@ def _run_job(launcher: Launcher, folder: Path) -> ObservedRun:
     listener.close()
     job_memory = memory.readings(job_exit.process.started_s)
     return ObservedRun(started_at, job_exit, sampler, listener, output, job_memory)
+
+
+def _starved(launcher: Launcher, run: ObservedRun, throttled_before_s: float) -> list[Finding]:
+    """Returns a finding for each limit that held back a job that ran to its end."""
+    limits, process = job_limits(launcher.trial), run.job_exit.process
+    usage = Usage(
+        duration_s=process.ended_s - process.started_s,
+        cpu_s=process.cpu_s,
+        throttled_s=limits.throttled_s - throttled_before_s,
+        memory_peak_bytes=run.job_memory[-1].peak_bytes if run.job_memory else 0,
+        has_gpus=bool(launcher.selection.ids),
+    )
+    reasons = starvation(limits, usage, host_limits(launcher.node.settings.host_root))
+    return [] if process.code else [make_finding("starved", reason) for reason in reasons]
 
 
 def _gpu_loss(sampler: Sampler) -> str | None:

@@ -21,6 +21,7 @@ from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.host import diagnosis, tuning
 from benchfleet.trial.host.diagnosis import Check, host_record
+from benchfleet.trial.host.limits import job_limits
 from benchfleet.trial.launch.launcher import Launcher
 from benchfleet.trial.mailbox import Step, StepMailbox, StepResult, mailboxes_in
 from benchfleet.trial.measure import describe_trial, measure_job
@@ -235,7 +236,7 @@ def _end_trial(error: Exception, node: Node, trial: TrialSpec, preparation: Prep
     measurement = trial.unmeasured_on_node(*node.peers.outcome(status, reason))
     if not isinstance(error, TrialNotRun):  # One that was not run may be on the wrong machine.
         measurement = measurement.model_copy(
-            update=host_record(node.settings.host_root) | trial.pod_columns()
+            update=host_record(node.settings.host_root, job_limits(trial)) | trial.pod_columns()
         )
     measurement.preparation = preparation.actions
     measurement.findings += preparation.findings

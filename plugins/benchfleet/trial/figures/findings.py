@@ -35,6 +35,7 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "rapl_wrap_lost": ("trusted", "Check that max_energy_range_uj is readable, and what resets RAPL."),
     "sampler_failed": ("rejected", "Check the host's free disk, and the task's log."),
     "host_not_tuned": ("suspect", "Allow it in the host's fleet entry, and run `benchfleet doctor` there."),
+    "starved": ("suspect", "Ask for more CPUs or memory: in Slurm's `options`, or the container's limits."),
     "tuning_lost": ("suspect", "Allow gpu_persistence, and find what else on the host changes settings."),
     "suspended": ("suspect", "Don't suspend a measurement, its job or its machine."),
     "exit_unseen": ("rejected", "Don't suspend a measurement. Run it again."),

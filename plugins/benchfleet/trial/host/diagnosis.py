@@ -13,20 +13,20 @@ from typing import Any, get_args
 
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
+from benchfleet.trial.host.limits import Limits, host_limits
 from benchfleet.trial.host.tuning import HELPER, Tuner, helper_is_permitted, install_commands
-from benchfleet.trial.sensors.activity import ActivityReader, memory_sizes, read_lines
+from benchfleet.trial.sensors.activity import ActivityReader, read_lines
 from benchfleet.trial.sensors.gpu import MIB, Gpu, GpuLost, GpuSetting, GpuSystem
 from benchfleet.trial.sensors.rapl import DOMAINS, READ_PERMISSION_REMEDY, Rapl
 
 
-def host_record(host_root: Path) -> dict[str, Any]:
-    """Returns this machine's name, CPUs, memory and versions, under the names of the columns of `results`."""
+def host_record(host_root: Path, limits: Limits) -> dict[str, Any]:
+    """Returns the columns of `results` for this machine, and for what a job's limits leave it of that."""
     fields = [line.partition(":") for line in read_lines(host_root / "proc/cpuinfo")]
     return {
         "hostname": socket.gethostname(),
         "cpu_name": next((value.strip() for key, _, value in fields if key.strip() == "model name"), None),
-        "cpu_count": sum(key.strip() == "processor" for key, _, _ in fields) or None,
-        "memory_bytes": memory_sizes(host_root / "proc").get("MemTotal"),
+        **limits.columns(host_limits(host_root)),
         "kernel": platform.release(),
         "python_version": platform.python_version(),
     }
