@@ -259,8 +259,11 @@ class Container(Config):
 
     image: Text
     """The placeholder of an image resource, or the name of an image to pull. Apptainer also takes a file."""
-    engine: Literal["docker", "apptainer"] = "docker"
-    """What runs the image. On Kubernetes the pod does."""
+    engine: Annotated[
+        Literal["docker", "apptainer", "singularity"],
+        AfterValidator(lambda name: "apptainer" if name == "singularity" else name),
+    ] = "docker"
+    """What runs the image. The last two are one: a host uses whichever it has. On Kubernetes the pod does."""
     mounts: Arguments = []
     """`HOST:CONTAINER` or `HOST:CONTAINER:ro`. The trial's folder is mounted at its own path."""
     workdir: Text | None = None

@@ -48,6 +48,20 @@ def run(host, script, image, container=None, **job):
         assert node.put_back() == []
 
 
+def test_singularity_is_apptainers_other_name(host, image):
+    (tools := host.folder / "tools").mkdir()
+    for program in Path(shutil.which("apptainer", path=host.env["PATH"])).parent.iterdir():
+        if program.name != "apptainer":
+            (tools / program.name).symlink_to(program)
+    host.env["PATH"] = f"{tools}{os.pathsep}/usr/bin{os.pathsep}/bin"
+    measured = run(host, 'say "throughput=$RATE"', image, {"engine": "singularity"}, env={"RATE": "42"})
+    assert (measured.status_reason, measured.throughput) == (None, 42)
+    # Singularity itself, unlike this link to Apptainer, reads only variables that have its own name.
+    container = Container(engine="apptainer", image="any.sif")
+    launch = in_apptainer(Launch("trial", ["true"], {"A": "1"}, tools), container, host.env, tools, None)
+    assert (launch.command[0], launch.env["SINGULARITYENV_A"]) == (str(tools / "singularity"), "1")
+
+
 def test_a_job_gets_its_gpu_mounts_and_variables_and_nothing_else(host, image):
     host.add_gpu()
     host.add_gpu()

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import platform
-import shutil
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from benchfleet.errors import BenchfleetError
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.host.limits import Limits, host_limits
 from benchfleet.trial.host.tuning import HELPER, Tuner, helper_is_permitted, install_commands
+from benchfleet.trial.launch.apptainer import find_program, variable_prefix
 from benchfleet.trial.sensors.activity import ActivityReader, read_lines
 from benchfleet.trial.sensors.gpu import MIB, Gpu, GpuLost, GpuSetting, GpuSystem
 from benchfleet.trial.sensors.rapl import DOMAINS, READ_PERMISSION_REMEDY, Rapl
@@ -132,13 +133,16 @@ def _check_activity(host_root: Path) -> Check:
 
 
 def _check_apptainer() -> Check:
-    if not (program := shutil.which("apptainer")):
+    try:
+        program = find_program(os.environ)
+    except BenchfleetError:
         return _optional_gap(
             "Apptainer", "It is not on the PATH. Only jobs with `engine: apptainer` need it."
         )
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         detail = f"{program}. Unless it is setuid, it can't mount an image: this user may not open /dev/fuse."
-        return Check("Apptainer", False, detail, "Ask for access to /dev/fuse, or set APPTAINER_UNSQUASH=1.")
+        fix = f"Ask for access to /dev/fuse, or set {variable_prefix(program)}_UNSQUASH=1."
+        return Check("Apptainer", False, detail, fix)
     return Check("Apptainer", True, f"{program}.")
 
 

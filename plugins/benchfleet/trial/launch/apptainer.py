@@ -19,12 +19,19 @@ _GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], None: []}
 
 
 def find_program(env: Mapping[str, str]) -> str:
-    """Returns the path of `apptainer`, or raises an error that says how to get it."""
-    if path := shutil.which("apptainer", path=env.get("PATH")):
-        return path
+    """Returns the path of `apptainer` or else `singularity`, or raises an error that says how to get one."""
+    for name in ("apptainer", "singularity"):
+        if path := shutil.which(name, path=env.get("PATH")):
+            return path
     raise BenchfleetError(
-        "this host has no `apptainer` on its PATH; install it, or load its module in ~/.bashrc"
+        "this host has no `apptainer` or `singularity` on its PATH; install one, or load its module in "
+        "~/.bashrc"
     )
+
+
+def variable_prefix(program: str) -> str:
+    """Returns how the program's own variables begin. Singularity doesn't read Apptainer's."""
+    return Path(program).name.upper()
 
 
 def in_apptainer(
@@ -34,8 +41,9 @@ def in_apptainer(
     mounts = mounts_of(container, job.workdir)
     if container.workdir is None:
         mounts.insert(0, Mount(job.workdir, str(job.workdir)))
+    program = find_program(host_env)
     command = [
-        *(find_program(host_env), "--quiet", "exec", "--no-privs", *_GPU_FLAGS[gpu_vendor]),
+        *(program, "--quiet", "exec", "--no-privs", *_GPU_FLAGS[gpu_vendor]),
         # Without --no-eval, Apptainer expands `$(…)` in the values of variables.
         *("--cleanenv", "--no-eval"),
         # Not the user's own home, whose Python packages would come before the image's.
@@ -45,7 +53,7 @@ def in_apptainer(
         *(container.image, *(container.entrypoint or ()), *job.command),
     ]
     # Not with --env, since anyone can read a command line.
-    passed = {f"APPTAINERENV_{name}": value for name, value in job_environment(job).items()}
+    passed = {f"{variable_prefix(program)}ENV_{name}": value for name, value in job_environment(job).items()}
     return replace(job, command=command, env={**host_env, **passed})
 
 

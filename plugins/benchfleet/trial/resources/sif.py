@@ -48,12 +48,13 @@ def resolve(resource: SifImage, context: ResourceContext) -> str:
 def pull(resource: SifImage, fixed: str, cache: Cache, context: ResourceContext) -> ReadyResource:
     """Pulls an image from its registry into a .sif file in the cache."""
     program = apptainer.find_program(context.env)
+    prefix = apptainer.variable_prefix(program)
 
     def make(folder: Path) -> None:
         # Layers are unpacked here, since /tmp is often too small for them.
-        env = {**context.env, "APPTAINER_TMPDIR": str(folder)}
+        env = {**context.env, f"{prefix}_TMPDIR": str(folder)}
         if login := context.login(resource.registry_connection):
-            env |= dict(zip(("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD"), login))
+            env |= dict(zip((f"{prefix}_DOCKER_USERNAME", f"{prefix}_DOCKER_PASSWORD"), login))
         flags = ["--disable-cache", *["--no-https"] * image.is_on_loopback(fixed)]
         replace(context, env=env).run(
             program, "--quiet", "pull", *flags, "image.sif", _SCHEME + fixed, cwd=folder
