@@ -28,6 +28,8 @@ from typing import Literal, NamedTuple, get_args
 
 Step = Literal["provision", "drop_caches", "cooldown", "measure", "restore"]
 STEPS: tuple[Step, ...] = get_args(Step)
+HOLDER_VARIABLE = "_BENCHFLEET_HOLDER"
+"""On a pool's node, it has the id of the allocation's holder."""
 RESERVE_FILE = "reserve"
 """Deleted when a job has ended, so that its results can be written even if it has filled the disk."""
 

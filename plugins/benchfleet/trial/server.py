@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from benchfleet.settings import Settings
-from benchfleet.trial.mailbox import Step, StepMailbox, locked
+from benchfleet.trial.mailbox import HOLDER_VARIABLE, Step, StepMailbox, locked
 
 
 def serve(program: Sequence[str]) -> None:
@@ -107,7 +107,7 @@ class _Requests:
         return {"result": steps.restore_host(self._settings, cancelling)._asdict()}
 
     def _mailbox(self, trial_id: str) -> StepMailbox:
-        return StepMailbox(self._folder, trial_id, os.environ.get("_BENCHFLEET_HOLDER", ""))
+        return StepMailbox(self._folder, trial_id, os.environ.get(HOLDER_VARIABLE, ""))
 
     def _between_steps(self) -> Any:
         """Returns the host's lock, because copying would disturb a job that is being measured."""

@@ -8,14 +8,17 @@ import logging
 import shutil
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from benchfleet.atomic import write_atomically
 from benchfleet.errors import BenchfleetError, TrialNotRun
-from benchfleet.schema.measurement import Measurement, Status
+from benchfleet.schema.measurement import Action, Measurement, Status
 from benchfleet.schema.raw_format import SPEC_FILE
 from benchfleet.settings import Settings
+from benchfleet.suite.base import digest
 from benchfleet.suite.fleet import Host
 from benchfleet.trial.cooldown import POKE_INTERVAL_S, CooldownWait
 from benchfleet.trial.figures.findings import make_finding
@@ -23,7 +26,7 @@ from benchfleet.trial.host import diagnosis, tuning
 from benchfleet.trial.host.diagnosis import Check, host_record
 from benchfleet.trial.host.limits import job_limits
 from benchfleet.trial.launch.launcher import Launcher
-from benchfleet.trial.mailbox import Step, StepMailbox, StepResult, mailboxes_in
+from benchfleet.trial.mailbox import HOLDER_VARIABLE, Step, StepMailbox, StepResult, mailboxes_in
 from benchfleet.trial.measure import describe_trial, measure_job
 from benchfleet.trial.node import Node, Preparation
 from benchfleet.trial.peers import ENDED, Peers
@@ -44,13 +47,14 @@ class TrialEnded(Exception):
 
 
 def provision(node: Node, trial: TrialSpec) -> None:
-    """Reserves and tunes the host, and makes the job's resources."""
+    """Reserves and tunes the host, makes the job's resources, and warms up a new allocation."""
     earlier = node.outbox.finished(trial.id) if trial.placement else None
     # A run that a scheduler ended looks like a failure, and one node's part is no use without the others'.
     if earlier and (earlier.status != "succeeded" or (earlier.node_count or 1) > 1):
         shutil.rmtree(node.outbox.folder / trial.id, ignore_errors=True)
     with _running(node, trial, "provision") as preparation:
         provision_host(node, trial, preparation)
+        _warm_up(node, trial, preparation)
 
 
 def drop_caches(node: Node, trial: TrialSpec) -> None:
@@ -80,15 +84,7 @@ def measure(node: Node, trial: TrialSpec) -> Measurement:
         with _running(node, trial, "measure") as preparation:
             launcher = Launcher(node, trial, preparation)
             make_ready(launcher)
-            measurement = describe_trial(launcher)
-            if _is_unprepared(trial, preparation):
-                measurement.findings.append(make_finding("not_prepared", _UNPREPARED))
-            interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
-            interrupted.explain_nulls(_INTERRUPTED)
-            folder = node.outbox.begin(interrupted)
-            kept_spec = _masked(json.loads(trial.as_json()), launcher.secrets.mask_text)
-            (folder / SPEC_FILE).write_text(json.dumps(kept_spec, indent=1), encoding="ascii")
-            measurement = measure_job(launcher, measurement, folder)
+            measurement = _measure_in_outbox(launcher)
             node.outbox.finish(measurement)
             if not preparation.provisioned:
                 node.put_back()
@@ -163,6 +159,45 @@ def restore_host(settings: Settings, cancelling: str | None) -> StepResult:
     if not cancelling:
         problems = restore(node)
     return StepResult(problems=problems, uncollected=node.outbox.uncollected())
+
+
+def _measure_in_outbox(launcher: Launcher) -> Measurement:
+    """Runs the job with its raw files in the trial's folder, and returns its measurement, not yet saved."""
+    trial, measurement = launcher.trial, describe_trial(launcher)
+    if _is_unprepared(trial, launcher.preparation):
+        measurement.findings.append(make_finding("not_prepared", _UNPREPARED))
+    interrupted = measurement.model_copy(update={"status_reason": _INTERRUPTED}, deep=True)
+    interrupted.explain_nulls(_INTERRUPTED)
+    folder = launcher.node.outbox.begin(interrupted)
+    kept_spec = _masked(json.loads(trial.as_json()), launcher.secrets.mask_text)
+    (folder / SPEC_FILE).write_text(json.dumps(kept_spec, indent=1), encoding="ascii")
+    return measure_job(launcher, measurement, folder)
+
+
+def _warm_up(node: Node, trial: TrialSpec, preparation: Preparation) -> None:
+    """Runs those of the case's warm-ups that a pool's allocation has not had, as a lane's later ones haven't.
+
+    Their figures are thrown away. One that fails is the trial's result.
+    """
+    allocation, needed = node.env.get(HOLDER_VARIABLE), trial.suite.warmup_trials
+    if not (allocation and needed):
+        return
+    path = node.folder / "warm-ups" / f"{digest(trial.lane)}.json"
+    counts = Counter(json.loads(path.read_bytes()).get(allocation) if path.exists() else None)
+    case = digest([trial.campaign_id, trial.case.id, trial.pins])
+    if trial.set_aside == "warmup":
+        counts[case] += 1
+    else:
+        for _ in range(max(node.peers.meet("counted its warm-ups", needed - counts[case]))):
+            log.info("Warming up: this is the case's first trial in its allocation")
+            counts[case] += 1
+            preparation.record(Action(action="warm_up", done=True, detail="The allocation was new."))
+            warm_up = _measure_in_outbox(Launcher(node, trial, preparation.model_copy(deep=True)))
+            if warm_up.status != "succeeded":
+                node.outbox.finish(warm_up)
+                raise TrialNotRun(warm_up.status_reason)
+            shutil.rmtree(node.outbox.folder / trial.id)
+    write_atomically(path, json.dumps({allocation: counts}).encode())
 
 
 @contextmanager
