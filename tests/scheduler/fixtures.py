@@ -69,7 +69,9 @@ class Embedded:
         project.write_suite("numbers", numbers, variables={"rate": 0.1, "decay": 0.5, "count": 2**53 + 1})
         env = project.env | {"AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600"}
         env["AIRFLOW__API__AUTO_REFRESH_INTERVAL"] = "60"  # Or an open page of Airflow's keeps a core busy.
-        self.airflow = kind(self.settings.home / "airflow", self.settings, env=env)
+        self.airflow = kind(
+            self.settings.home / "airflow", self.settings, env=env, users={"viewer": "viewer"}
+        )
 
     def start(self):
         self.airflow.start()

@@ -33,6 +33,8 @@ _START_TIMEOUT_S = 600
 _ADDRESS_FILE = "address.json"
 _FACTORY_FILE_NAME = "benchfleet_suites.py"
 _FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
+ROLES = ("viewer", "user", "op", "admin")
+"""The roles of Airflow's simple auth manager, from the fewest rights to the most."""
 _SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -48,7 +50,6 @@ _CONFIG = {
     "CORE__PARALLELISM": "8",
     "CORE__LOAD_EXAMPLES": "False",
     "CORE__AUTH_MANAGER": "airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager",
-    "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
     "CORE__DAGBAG_IMPORT_TIMEOUT": "120",
     "API__HOST": "127.0.0.1",
     "API__WORKERS": "1",
@@ -131,7 +132,10 @@ def _end_with_parent() -> None:
 
 
 class EmbeddedAirflow:
-    """An Airflow that benchfleet starts and stops, with all its state in one folder."""
+    """An Airflow that benchfleet starts and stops, with all its state in one folder.
+
+    `users` has the role of each user besides `admin`.
+    """
 
     def __init__(
         self,
@@ -140,7 +144,9 @@ class EmbeddedAirflow:
         port: int = 0,
         dags: Path | None = None,
         env: Mapping[str, str] | None = None,
+        users: Mapping[str, str] | None = None,
     ) -> None:
+        self.roles = {"admin": "admin", **(users or {})}
         self.folder, self._settings, self._port = folder, settings, port
         self._dags, self._extra_env = dags or _project_dags(settings), env or {}
         self.services = Services(folder)
@@ -163,6 +169,13 @@ class EmbeddedAirflow:
     def url(self) -> str:
         """The address of its UI and API."""
         return f"http://127.0.0.1:{self._port}"
+
+    @property
+    def passwords(self) -> dict[str, str]:
+        """Each user's password, which stays the same from one start to the next."""
+        keys = {name: name if name == "admin" else f"user:{name}" for name in self.roles}
+        saved = _secrets(self.folder, keys.values())
+        return {name: saved[key] for name, key in keys.items()}
 
     def start(self) -> None:
         """Makes or migrates its database, starts its services, and waits until the API answers."""
@@ -203,10 +216,11 @@ class EmbeddedAirflow:
 
     def _environment(self, url: str) -> dict[str, str]:
         keys = _secrets(self.folder)
-        (passwords := self.folder / "passwords.json").write_text(json.dumps({"admin": keys["admin"]}))
+        (passwords := self.folder / "passwords.json").write_text(json.dumps(self.passwords))
         config = _CONFIG | {
             "CORE__DAGS_FOLDER": str(self._dags),
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(passwords),
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(map(":".join, self.roles.items())),
             "CORE__FERNET_KEY": keys["fernet"],
             "API__BASE_URL": url,
             "API__PORT": str(self._port),
@@ -234,13 +248,16 @@ def _project_dags(settings: Settings) -> Path:
     return beside_include if beside_include.is_dir() else SHIPPED / "dags"
 
 
-def _secrets(folder: Path) -> dict[str, str]:
+def _secrets(folder: Path, passwords: Iterable[str] = ("admin",)) -> dict[str, str]:
+    """Returns the folder's keys and these passwords, after making and saving those that it lacks."""
     path = folder / "secrets.json"
-    if not path.exists():
-        keys = {name: secrets.token_hex(32) for name in ("api", "jwt")}
-        keys |= {"admin": secrets.token_hex(8), "fernet": urlsafe_b64encode(secrets.token_bytes(32)).decode()}
-        path.write_text(json.dumps(keys))
-    return dict(json.loads(path.read_text()))
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    made = {name: secrets.token_hex(32) for name in ("api", "jwt")}
+    made |= {name: secrets.token_hex(8) for name in passwords}
+    made["fernet"] = urlsafe_b64encode(secrets.token_bytes(32)).decode()
+    if made.keys() - saved.keys():
+        write_atomically(path, json.dumps(made | saved).encode())
+    return made | dict(saved)
 
 
 def _free_port(port: int) -> int:

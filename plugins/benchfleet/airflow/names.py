@@ -14,6 +14,8 @@ ONLY_SUITE_VARIABLE = "_BENCHFLEET_ONLY_SUITE"
 """Set by `benchfleet run` for an Airflow of its own, which needs no other suite."""
 
 PLAN, DISPATCH, VALIDATE, LOAD, ANALYSE = "plan", "dispatch", "validate", "load", "analyse"
+NOT_CANCELLED = "not_cancelled"
+"""A task that only waits for the dispatches, so it is skipped if and only if someone marks the run."""
 PROVISION, DROP_CACHES, COOLDOWN = "provision", "drop_caches", "cooldown"
 MEASURE, RESTORE, OUTCOME = "measure", "restore", "outcome"
 CAMPAIGN_KEY, PROGRESS_KEY, MEASUREMENT_KEY, ERROR_KEY = "campaign", "progress", "measurement", "error"
@@ -38,6 +40,11 @@ def trial_run_id(trial: Trial) -> str:
     """Returns the id of a trial's run. Running it again, or in a resumed campaign, gives another."""
     parts = (trial.id, trial.rerun and f"rerun-{trial.rerun}", trial.campaign.resumption)
     return ".".join(part for part in parts if part)
+
+
+def run_ids(campaign: Campaign) -> list[str]:
+    """Returns the ids of the runs that began and resumed a campaign, in their order."""
+    return [key.partition("/")[2] for key in campaign.runs]
 
 
 def progress_by_lane(
