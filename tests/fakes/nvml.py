@@ -41,6 +41,8 @@ class NvmlCard:
     link: tuple | None = None
     best_link: tuple | None = None
     sends_events: bool = True
+    numa_node: int | None = None
+    is_forbidden: bool = False
 
 
 def fake_nvml(monkeypatch, cards, init_error=None):
@@ -58,6 +60,11 @@ def fake_nvml(monkeypatch, cards, init_error=None):
         if init_error:
             raise nvml.NVMLError(init_error)
 
+    def handle(index):
+        if cards[index].is_forbidden:
+            raise nvml.NVMLError(nvml.NVML_ERROR_NO_PERMISSION)
+        return cards[index]
+
     def unsupported(*_):
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -70,6 +77,7 @@ def fake_nvml(monkeypatch, cards, init_error=None):
         "UUID": lambda card: card.uuid,
         "Name": lambda card: card.name,
         "MemoryInfo": _memory,
+        "NumaNodeId": lambda card: card.numa_node,
         "PciInfo": lambda card: None if card.bus is None else nvml.nvmlPciInfo_t(bus=card.bus),
         "PowerManagementLimit": lambda card: card.limit_mw,
         "PowerManagementLimitConstraints": lambda _: [200_000, 700_000],
@@ -101,7 +109,7 @@ def fake_nvml(monkeypatch, cards, init_error=None):
     calls |= {
         "nvmlInit": init,
         "nvmlDeviceGetCount": lambda: len(cards),
-        "nvmlDeviceGetHandleByIndex": lambda index: cards[index],
+        "nvmlDeviceGetHandleByIndex": handle,
         "nvmlSystemGetDriverVersion": lambda: "580.65.06",
         "nvmlSystemGetCudaDriverVersion": lambda: 13_000,
         "nvmlEventSetCreate": list,

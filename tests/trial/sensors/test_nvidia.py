@@ -34,6 +34,25 @@ def test_nvidia_slices_xids_and_lost_cards(nvidia):
         gpu.power_w()
 
 
+def test_a_card_that_is_kept_for_another_job_is_neither_lost_nor_counted(nvidia):
+    system = nvidia(*(NvmlCard(f"GPU-{n}", bus=n + 1, is_forbidden=n in (0, 2)) for n in range(4)))
+    assert (system.lost_indexes, system.problem) == ((), None)
+    assert select_gpus(system, None, None, {}).ids == ["GPU-1", "GPU-3"]
+    # Slurm, like CUDA, numbers only the cards that the job may open.
+    second = select_gpus(system, 1, None, {"CUDA_VISIBLE_DEVICES": "1"})
+    assert (second.ids, second.env()["CUDA_VISIBLE_DEVICES"]) == (["GPU-3"], "1")
+    assert "no permission" in nvidia(NvmlCard("GPU-a", is_forbidden=True)).problem
+
+
+@pytest.mark.parametrize("kind", [{"numa_node": 1}, {"name": "NVIDIA GH200 480GB"}, {"name": "NVIDIA GB200"}])
+def test_memory_that_outlives_its_process_is_neither_use_nor_the_next_jobs_peak(nvidia, kind):
+    [gpu] = nvidia(card := NvmlCard("GPU-a", used_mib=60_000, util_pct=0, **kind)).gpus
+    assert (gpu.health().is_in_use, gpu.health().memory_bytes) == (False, None)
+    card.pids = (7,)
+    health = gpu.health()
+    assert (health.is_in_use, health.memory_bytes, health.unlisted_bytes) == (True, 1015 * MIB, None)
+
+
 def test_no_driver_is_no_problem_but_a_broken_one_is(nvidia):
     assert nvidia(init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) == GpuSystem()
     assert "mismatch" in nvidia(init_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH).problem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ _THROTTLE_FIELDS = [
 _MEMBER_OF_VALUE_TYPE = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 # A desktop keeps small graphics processes on a card at all times. A larger one is somebody's work.
 _LARGEST_DESKTOP_PROCESS_BYTES = 1024 * MIB
+# Older drivers can't be asked whether a card is a NUMA node, which these are.
+_SUPERCHIP = re.compile(r"\bG[HB][23]00\b")
 
 
 def open_nvidia() -> GpuSystem | None:
@@ -47,8 +50,14 @@ def open_nvidia() -> GpuSystem | None:
     for index in range(count):
         try:
             gpus.append(NvidiaGpu(nvml.nvmlDeviceGetHandleByIndex(index), index))
-        except (nvml.NVMLError, GpuLost):
+        except GpuLost:
             lost.append(index)
+        except nvml.NVMLError as error:
+            # NVML also counts the cards that a cgroup keeps for other jobs. CUDA doesn't, and nor do we.
+            if error.value != nvml.NVML_ERROR_NO_PERMISSION:
+                lost.append(index)
+    if count and not (gpus or lost):
+        return GpuSystem(vendor="nvidia", problem=f"NVML: no permission to use any of the {count} GPU(s)")
     cuda = _read(nvml.nvmlSystemGetCudaDriverVersion)
     cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
     driver_version = _read(nvml.nvmlSystemGetDriverVersion)
@@ -85,6 +94,8 @@ class NvidiaGpu(Gpu):
         # Drivers before 510 lack this call, and leave what they reserve out of the memory in use.
         detailed_memory = _read(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
         self._reserved_bytes = detailed_memory.reserved if detailed_memory else 0
+        numa_node = plausible(_read(nvml.nvmlDeviceGetNumaNodeId, handle), 2**16)
+        self._is_numa_node = numa_node is not None or _SUPERCHIP.search(self.info.name or "") is not None
         limits_mw = _read(nvml.nvmlDeviceGetPowerManagementLimitConstraints, handle)
         self._highest_limit_w = plausible(limits_mw and limits_mw[1], 10_000, scale=1000)
         self._has_instant_power = self._fields([nvml.NVML_FI_DEV_POWER_INSTANT])[0] is not None
@@ -108,8 +119,7 @@ class NvidiaGpu(Gpu):
         rates = _read(nvml.nvmlDeviceGetUtilizationRates, handle)
         events = _read(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
         temp_c = _read(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
-        memory_bytes = self._used_bytes()
-        pids, unlisted = self._processes(memory_bytes)
+        pids, memory_bytes, unlisted = self._processes_and_memory()
         return Health(
             temp_c=plausible(temp_c, 200) or None,
             util_pct=plausible(rates and rates.gpu, 101),
@@ -169,20 +179,24 @@ class NvidiaGpu(Gpu):
         memory = _read(nvml.nvmlDeviceGetMemoryInfo, self._handle)
         return plausible(memory.used, min(memory.total + 1, 2**50)) if memory else None
 
-    def _processes(self, used_bytes: float | None) -> tuple[frozenset[int] | None, float | None]:
-        """Returns the pids that use the card, and the memory that none of them accounts for."""
+    def _processes_and_memory(self) -> tuple[frozenset[int] | None, float | None, float | None]:
+        """Returns the pids that use the card, the memory in use, and the part that none of them holds."""
+        # Linux manages a NUMA node's memory: NVML's figure has cached files, and what ended processes left.
+        used_bytes = None if self._is_numa_node else self._used_bytes()
         computing = _read(nvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
         if computing is None:
-            return None, None
+            return None, used_bytes, None
         pids = {process.pid for process in computing}
         held_bytes = [self._reserved_bytes, *(process.usedGpuMemory for process in computing)]
+        if self._is_numa_node:
+            return frozenset(pids), sum(held_bytes) if pids and None not in held_bytes else None, None
         if unlisted_bytes(used_bytes, held_bytes, lambda: used_bytes) == 0:  # Saves a call at each reading.
-            return frozenset(pids), 0
+            return frozenset(pids), used_bytes, 0
         graphics = _read(nvml.nvmlDeviceGetGraphicsRunningProcesses, self._handle) or ()
         drawing = [process for process in graphics if process.pid not in pids]
         pids |= {p.pid for p in drawing if (p.usedGpuMemory or 0) > _LARGEST_DESKTOP_PROCESS_BYTES}
         held_bytes += [process.usedGpuMemory for process in drawing]
-        return frozenset(pids), unlisted_bytes(used_bytes, held_bytes, self._used_bytes)
+        return frozenset(pids), used_bytes, unlisted_bytes(used_bytes, held_bytes, self._used_bytes)
 
     def _fields(self, field_ids: list[int]) -> list[float | None]:
         fields = _read(nvml.nvmlDeviceGetFieldValues, self._handle, field_ids)
