@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from benchfleet.results.analysis import analyse
@@ -92,3 +93,12 @@ def test_a_question_about_excluded_trials_says_why_they_were(warehouse, settings
         results.compare("host", campaign="nightly-1")
     assert set(results.trials(campaign="nightly-1")["set_aside"]) == {"excluded"}
     assert results.changes().empty
+
+
+@pytest.mark.parametrize("note", ["", "NULL", "\\.", 'a,"b"\r\n\nc', "\ufeff100% é", None])
+def test_text_and_numbers_are_read_as_they_were_stored(warehouse, note):
+    load(warehouse, [trial(note=note, job="100%", duration_s=0.1 + 0.2, converged=False)])
+    [alone] = read_results(warehouse, Filter.of(job="100%"), ["note"])["note"]
+    assert alone == note or (note is None and pd.isna(alone))
+    [row] = read_results(warehouse, Filter(), ["started_at", "duration_s", "converged"]).to_numpy().tolist()
+    assert row == [trial().started_at, 0.1 + 0.2, False]

@@ -116,6 +116,8 @@ class Warehouse:
         except sa.exc.DBAPIError as error:
             raise_if_interrupted(error)
             raise WarehouseUnavailable(f"the warehouse at {self.name} failed: {error.orig}") from error
+        except self.engine.dialect.loaded_dbapi.Error as error:  # COPY goes past SQLAlchemy.
+            raise WarehouseUnavailable(f"the warehouse at {self.name} failed: {error}") from error
 
 
 def raise_if_interrupted(error: sa.exc.DBAPIError) -> None:

@@ -1,7 +1,9 @@
 """Reading the warehouse: a query as a DataFrame, a user's own SQL, and small look-ups."""
 
+import io
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
@@ -12,6 +14,7 @@ from benchfleet.store.warehouse.schema import DETAILS, campaigns, trial_metrics,
 
 if TYPE_CHECKING:  # `benchfleet sql` needs no pandas, which is slow to import.
     import pandas as pd
+    import pyarrow as pa
 
 # As Python objects, a million rows would take several gigabytes.
 _ROWS_AT_ONCE = 4_000
@@ -34,13 +37,39 @@ def read_frame(connection: sa.Connection, query: sa.Select[Any]) -> "pd.DataFram
         (name, types.get(column.type.python_type, pa.timestamp("us", "UTC")))
         for name, column in query.selected_columns.items()
     )
-    batches = [
-        pa.record_batch(list(zip(*rows, strict=True)), fields)
-        for rows in connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions()
-    ]
-    table = pa.Table.from_batches(batches) if batches else fields.empty_table()
+    if connection.dialect.name == "postgresql":
+        tables = list(_copied(connection, query, fields))
+    else:
+        batches = connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions()
+        tables = [pa.table(list(zip(*rows, strict=True)), schema=fields) for rows in batches]
+    table = pa.concat_tables(tables) if tables else fields.empty_table()
     frame: pd.DataFrame = table.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype()}.get, use_threads=False)
     return frame
+
+
+def _copied(connection: sa.Connection, query: sa.Select[Any], fields: "pa.Schema") -> Iterator["pa.Table"]:
+    """Yields a query's rows by PostgreSQL's COPY, which is twice as fast as fetching them."""
+    from pyarrow import csv
+
+    compiled = query.compile(connection, compile_kwargs={"render_postcompile": True})
+    statement = f"COPY ({compiled}) TO STDOUT (FORMAT csv, ENCODING 'UTF8')"
+    parsing = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+    # COPY writes NULL as nothing, and empty text as a pair of quotes.
+    converting = csv.ConvertOptions(
+        column_types=fields,
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+        true_values=["t"],
+        false_values=["f"],
+    )
+    header = f"{','.join(fields.names)}\n".encode()
+    driver: Any = connection.connection.driver_connection
+    with driver.cursor().copy(statement, compiled.params) as copy:
+        lines = iter(copy)
+        while text := b"".join(islice(lines, _ROWS_AT_ONCE)):
+            in_one_block = csv.ReadOptions(use_threads=False, block_size=len(header) + len(text))
+            yield csv.read_csv(io.BytesIO(header + text), in_one_block, parsing, converting)
 
 
 def run_sql(warehouse: Warehouse, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
