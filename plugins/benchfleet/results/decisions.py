@@ -1,9 +1,12 @@
 """What people decide: accepting a change as the new baseline, excluding trials, and annotating histories.
 
 Each decision is followed by an analysis, so that the tables, the pages and Prometheus show it at once.
+Each records who made it: `by`, or else this process's user.
 """
 
-from collections.abc import Iterable, Sequence
+import getpass
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -34,17 +37,19 @@ def accept(
     note: str | None,
     least_pct: float = 1.0,
     all_cases: bool = False,
+    by: str | None = None,
 ) -> list[Answer]:
     """Accepts all or none of these changes, each with the metrics that moved with it, and returns them all.
 
     With `all_cases`, the other cases that have the same cause are accepted too.
     """
+    note = note and _checked_text(note)
     # Nobody was shown the metrics that aren't watched, so those are accepted only by their own ids.
     watched = _current_answers(selection if all_cases else _of_their_jobs(selection, change_ids), least_pct)
     accepted, records = [], {}
     for answer in _find_among(selection, change_ids, watched, least_pct):
         together = _with_its_cause(answer, watched, all_cases)
-        records[answer.change_id] = MarkedChanges.now((row.mark for row in together), note)
+        records[answer.change_id] = MarkedChanges.now((row.mark for row in together), note, by or _user())
         accepted += together
     decide(selection.warehouse, selection.store, "accepted", records)
     _analyse_suites(selection.warehouse, selection.store, (row.suite for row in accepted))
@@ -54,20 +59,24 @@ def accept(
 def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
     """Takes back these acceptances, each with all that was accepted with it, and returns them all."""
     watched = _current_answers(selection, least_pct)
-    answers = _find_among(selection, change_ids, watched, least_pct)
-    records, names = read_decisions(selection.warehouse, "accepted", MarkedChanges), set[str]()
-    for change_id, answer in zip(change_ids, answers, strict=True):
-        matching = {
-            name for name, record in records.items() if any(map(answer.identity.matches, record.marks))
-        }
-        if not matching:
-            raise BadInput(f"change {change_id} has not been accepted")
-        names |= matching
+    records = read_decisions(selection.warehouse, "accepted", MarkedChanges)
+    # An acceptance outlives a change that later nights have explained away.
+    answers = _find_among(selection, change_ids, watched, least_pct, may_be_gone=records)
+    names = records.keys() & change_ids
+    for answer in answers:
+        if not (matching := [name for name, record in records.items() if covers(record, answer)]):
+            raise BadInput(f"change {answer.change_id} has not been accepted")
+        names.update(matching)
     decide(selection.warehouse, selection.store, "accepted", dict.fromkeys(names))
     marks = Marks(mark for name in names for mark in records[name].marks)
     taken_back = {row.change_id: row for row in (*watched, *answers) if row.identity in marks}
     _analyse_suites(selection.warehouse, selection.store, (row.suite for row in taken_back.values()))
     return list(taken_back.values())
+
+
+def covers(acceptance: MarkedChanges, answer: Answer) -> bool:
+    """Returns whether a change or a sign of sickness is among those that were accepted together."""
+    return any(map(answer.identity.matches, acceptance.marks))
 
 
 def find_by_id(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:
@@ -97,7 +106,14 @@ def trials_around(selection: Selection, change_id: str) -> tuple[Change, tuple[s
     return change, (before.iloc[0], after.iloc[-1])
 
 
-def exclude(warehouse: Warehouse, store: Store, field: str, ids: Sequence[str], note: str | None) -> int:
+def exclude(
+    warehouse: Warehouse,
+    store: Store,
+    field: str,
+    ids: Sequence[str],
+    note: str | None,
+    by: str | None = None,
+) -> int:
     """Keeps campaigns or trials out of every answer, and returns how many trials that concerns.
 
     `field` is `campaign_id` or `trial_id`. A `note` of None lets them count again.
@@ -111,7 +127,7 @@ def exclude(warehouse: Warehouse, store: Store, field: str, ids: Sequence[str], 
     for excluded_id, campaign_id in {getattr(row, field): row.campaign_id for row in rows}.items():
         name = digest([field, excluded_id])
         if note is not None:
-            keys = {"campaign_id": campaign_id, field: excluded_id}
+            keys = {"campaign_id": campaign_id, field: excluded_id, "recorded_by": by or _user()}
             decided[name] = Exclusion(**keys, note=_checked_text(note), recorded_at=datetime.now(UTC))
         elif name in standing:
             decided[name] = None
@@ -124,10 +140,16 @@ def exclude(warehouse: Warehouse, store: Store, field: str, ids: Sequence[str], 
     return len(rows)
 
 
-def annotate(warehouse: Warehouse, store: Store, text: str, host: str | None, at: datetime) -> Annotation:
+def annotate(
+    warehouse: Warehouse, store: Store, text: str, host: str | None, at: datetime, by: str | None = None
+) -> Annotation:
     """Records and returns an event, which becomes a lead for the changes near it."""
     record = Annotation(
-        annotation_id=digest([text, host, at], 12), text=_checked_text(text), host=host, at=at
+        annotation_id=digest([text, host, at], 12),
+        text=_checked_text(text),
+        host=host,
+        at=at,
+        recorded_by=by or _user(),
     )
     decide(warehouse, store, "annotations", {record.annotation_id: record})
     analyse(warehouse, store, None)
@@ -165,7 +187,11 @@ def _current_answers(selection: Selection, least_pct: float, metrics: Sequence[s
 
 
 def _find_among(
-    selection: Selection, change_ids: Sequence[str], watched: list[Answer], least_pct: float
+    selection: Selection,
+    change_ids: Sequence[str],
+    watched: list[Answer],
+    least_pct: float,
+    may_be_gone: Collection[str] = (),
 ) -> list[Answer]:
     """Returns each id's answer. Looking through every metric is slow, so the watched ones are tried first."""
     told = (read_marks(selection.warehouse, kind) for kind in ("told_changes", "told_sick_hosts"))
@@ -182,7 +208,7 @@ def _find_among(
         in_any_metric = _current_answers(selection, least_pct, selection.every_metric)
         answers |= {change_id: answer_for(change_id, in_any_metric) for change_id in missing}
     for change_id, answer in answers.items():
-        if answer is None:
+        if answer is None and change_id not in may_be_gone:
             raise BadInput(
                 f"no change has the id {change_id!r}; `benchfleet changes` lists them, "
                 "and options given to it must be given here too"
@@ -208,6 +234,12 @@ def _with_its_cause(answer: Answer, current: Sequence[Answer], all_cases: bool) 
 def _analyse_suites(warehouse: Warehouse, store: Store, suites: Iterable[str | None]) -> None:
     for suite in set(suites):
         analyse(warehouse, store, None, suite)
+
+
+def _user() -> str | None:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
 
 
 def _checked_text(text: str) -> str:

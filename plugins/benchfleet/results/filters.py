@@ -172,6 +172,7 @@ class Filter:
         return [
             f"{f'Trial {row.trial_id}' if row.trial_id else f'Campaign {row.campaign_id}'} "
             f"was excluded on {in_utc(row.recorded_at):%Y-%m-%d}: {row.note}"
+            + (f" (by {row.recorded_by})" if row.recorded_by else "")
             for row in rows
         ]
 

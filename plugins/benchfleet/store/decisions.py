@@ -41,11 +41,13 @@ class MarkedChanges(BaseModel):
     text: str | None
     """The user's note, or the message that was told."""
     marks: list[Mark]
+    recorded_by: str | None = None
+    """Who accepted them."""
 
     @classmethod
-    def now(cls, marks: Iterable[Mark], text: str | None) -> Self:
+    def now(cls, marks: Iterable[Mark], text: str | None, by: str | None = None) -> Self:
         """Returns a record of these changes, dated now."""
-        return cls(recorded_at=datetime.now(UTC), text=text, marks=list(marks))
+        return cls(recorded_at=datetime.now(UTC), text=text, marks=list(marks), recorded_by=by)
 
 
 _MODELS: dict[Kind, type[BaseModel]] = {

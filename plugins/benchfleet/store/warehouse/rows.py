@@ -194,6 +194,8 @@ class Exclusion(BaseModel, use_attribute_docstrings=True):
     """Why it was excluded."""
     recorded_at: AwareDatetime
     """When it was excluded, in UTC."""
+    recorded_by: str | None = None
+    """The user of Airflow or of the machine who excluded it. NULL if that is not known."""
 
 
 class Annotation(BaseModel, use_attribute_docstrings=True):
@@ -207,3 +209,5 @@ class Annotation(BaseModel, use_attribute_docstrings=True):
     """The host that it is about. NULL if it is about every host."""
     at: AwareDatetime
     """When it happened, in UTC."""
+    recorded_by: str | None = None
+    """The user of Airflow or of the machine who wrote it. NULL if that is not known."""

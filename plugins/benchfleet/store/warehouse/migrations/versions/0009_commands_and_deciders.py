@@ -1,0 +1,12 @@
+"""Decisions say who made them."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0009"
+down_revision = "0008"
+
+
+def upgrade() -> None:
+    for table in ("exclusions", "annotations"):
+        op.add_column(table, sa.Column("recorded_by", sa.Text()))
