@@ -250,6 +250,8 @@ class Result(BaseModel):
     """The share of a step's token positions that are padding."""
     corrections: str | None = None
     """The corrections of benchfleet's own method that its figures have, joined by commas."""
+    job_digests: str | None = None
+    """JSON: a short digest of each part of the job as its suite wrote it, such as `command` or `env.NAME`."""
 
 
 class Finding(BaseModel, frozen=True, use_attribute_docstrings=True):

@@ -1,4 +1,4 @@
-"""Decisions say who made them."""
+"""Decisions say who made them, and trials how their jobs were defined."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,3 +10,4 @@ down_revision = "0008"
 def upgrade() -> None:
     for table in ("exclusions", "annotations"):
         op.add_column(table, sa.Column("recorded_by", sa.Text()))
+    op.add_column("trials", sa.Column("job_digests", sa.Text()))
