@@ -90,7 +90,9 @@ def test_a_users_views_and_rows_survive_a_migration(settings, warehouse, tmp_pat
     assert run_sql(warehouse, "SELECT * FROM mine")[1] == [("resnet", 1)]
 
 
-def test_the_changes_that_an_older_version_stored_get_their_true_states(settings, warehouse):
+def test_the_changes_that_an_older_version_stored_get_their_true_states(
+    settings, warehouse, tmp_path, monkeypatch
+):
     load(
         warehouse,
         history([100] * 6 + [130] * 6 + [114] * 6) + history([100] * 6 + [130] * 6 + [100] * 6, "b"),
@@ -104,6 +106,10 @@ def test_the_changes_that_an_older_version_stored_get_their_true_states(settings
             f"UPDATE {VERSION_TABLE} SET version_num = '0007'",
         ):
             connection.exec_driver_sql(statement)
+    # The warehouse already has what the later migrations add.
+    later = shutil.ignore_patterns("0009_*", "00[1-9]*")
+    up_to_states = shutil.copytree(migrations._WAREHOUSE_FOLDER, tmp_path / "earlier", ignore=later)
+    monkeypatch.setattr(migrations, "_WAREHOUSE_FOLDER", up_to_states)
     migrate(warehouse, store)
     states = run_sql(warehouse, "SELECT host, state FROM changes WHERE worse ORDER BY host")[1]
     assert states == [("a", "open"), ("b", "undone")]
