@@ -3,10 +3,10 @@
 import copy
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
+from urllib.parse import parse_qsl
 
 from airflow.sdk import BaseHook, BaseNotifier, Context
 from airflow.sdk.log import mask_secret
@@ -63,10 +63,16 @@ class SuiteNotifier(BaseNotifier):
         url = self._url()
         mask_secret(url)
         # Apprise knows the webhooks of Slack and others by their addresses. Any other gets JSON.
-        service_of = apprise.Apprise.instantiate
-        service = service_of(url) or service_of(re.sub("^http", "json", url))
+        service = apprise.Apprise.instantiate(url)
+        if service is None and url.startswith("http"):
+            # Apprise would take the query for options of its own, and send none of it.
+            address, _, query = url.partition("?")
+            if service := apprise.Apprise.instantiate(address.replace("http", "json", 1)):
+                cast(Any, service).params = dict(parse_qsl(query, keep_blank_values=True))
         if service is None:
             raise AlertNotSent(f"{self._name} is not a URL that Apprise knows")
+        if service.overflow_mode == apprise.OverflowMode.UPSTREAM:  # Discord and Telegram refuse a long one.
+            service.overflow_mode = apprise.OverflowMode.SPLIT
         title, body = context["dag"].dag_id, str(dict(context)["benchfleet_message"])
         if not apprise.Apprise(service).notify(body, title, body_format=apprise.NotifyFormat.TEXT):
             raise AlertNotSent(f"{self._name} ({service.service_name}) refused it or didn't answer")
