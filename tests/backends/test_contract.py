@@ -168,6 +168,9 @@ def test_a_folder_waits_on_the_host_until_the_store_takes_it(site, tmp_path):
 def test_secrets_reach_the_job_and_are_on_no_disk_or_command_line(site, monkeypatch):
     monkeypatch.setenv("HF_LOGIN", "sesame-named")
     monkeypatch.setenv("AIRFLOW__CORE__FERNET_KEY", "sesame-withheld")
+    for name in ("PGPASSWORD", "PGUSER", "AWS_ACCESS_KEY_ID", "BENCHFLEET_JOIN_KEY", "SLACK_URL"):
+        monkeypatch.setenv(name, "sesame-withheld")
+    (site.suite_dir / "broken.yaml").write_text("notify:\n  - env: SLACK_URL\njobs: [")
     env = {"API_TOKEN": "sesame-written", "PLAIN": "sesame-plain"}
     (site.suite_dir / "dag.py").write_text(json.dumps(env))
     (site.suite_dir / "other.yaml").write_text(json.dumps(env))

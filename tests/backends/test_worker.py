@@ -71,3 +71,17 @@ def test_suites_beside_a_suite_are_not_copied_but_other_yaml_is(worker_site, tmp
     }.items():
         (folder / name).write_text(text)
     assert list(folder_manifest(folder, worker_site.settings)) == ["model.yaml"]
+
+
+def test_a_job_inherits_the_users_variables_and_gets_ours_only_by_listing_them(worker_site, monkeypatch):
+    names = ["AWS_SECRET_ACCESS_KEY", "BENCHFLEET_WAREHOUSE", "HF_TOKEN", "PGI", "PGPASSWORD", "TEAMS"]
+    for name in names:
+        monkeypatch.setenv(name, "sesame")
+    (worker_site.suite_dir / "other.yaml").write_text('{"notify": {"env": "TEAMS"}, "env": {"PGI": "1"}}')
+
+    def seen(**job):
+        worker_site.measure(worker_site.trial('env | grep =sesame | cut -d= -f1 | sort > "$1/seen"', **job))
+        return (worker_site.shared / "seen").read_text().split()
+
+    assert seen() == ["HF_TOKEN", "PGI"]
+    assert seen(secrets=names) == names

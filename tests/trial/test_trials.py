@@ -130,6 +130,15 @@ def test_files_are_kept_up_to_their_limit(machine):
     assert trial.findings[0].evidence == "nothing matches *.csv; big.pt (2,000 bytes) is past the limit."
 
 
+def test_secrets_are_masked_in_kept_text_and_other_files_stay_whole(machine):
+    machine.env["LOGIN"] = "hunter2"
+    script = 'cd "$1"; echo "a: $LOGIN" > config.yaml; printf "\\0%s" "$LOGIN" > weights'
+    trial = machine.measure(script, arguments=["{trial_dir}"], keep=["*"], secrets=["LOGIN"])
+    files = next(machine.folder.rglob(f"{trial.trial_id}/files"))
+    assert (files / "config.yaml").read_text() == "a: ***\n"
+    assert (files / "weights").read_bytes() == b"\0hunter2"
+
+
 def test_a_retry_starts_clean_beside_files_that_it_cannot_remove(machine, monkeypatch):
     worker, trial = machine.worker(), machine.trial('test -z "$(ls "$1")"', arguments=["{trial_dir}"])
     write(worker.trial_dir(trial.id) / "owned-by-root", "")

@@ -1,16 +1,48 @@
 """The interface of a backend. It only moves things: the host side does the same work under all of them."""
 
+import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, get_args
 
 from benchfleet.errors import BenchfleetError
+from benchfleet.settings import Settings
+from benchfleet.suite.files import suite_files
 from benchfleet.trial.host.diagnosis import Check
+from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.mailbox import Step, StepResult
 from benchfleet.trial.spec import TrialSpec
 
 HOST_UNAVAILABLE = "host_unavailable"
+
+
+# What the drivers of the warehouse, the store, Celery and Kubernetes read their logins from.
+_OUR_CREDENTIALS = re.compile(
+    r"PG(PASS|USER|HOST|PORT|DATABASE|SERVICE|SSL)|FSSPEC_|CELERY_|KUBECONFIG$|GOOGLE_APPLICATION_CREDENTIALS$"
+    r"|AWS_(ACCESS_KEY|SECRET|SESSION|SECURITY|SHARED_CRED|WEB_IDENTITY|CONTAINER)|AZURE_(STORAGE|CLIENT)"
+)
+# In a suite, only a `notify` gives `env` a single name. The text is searched so that a suite with a mistake
+# in it still keeps its webhook to itself.
+_NOTIFY_VARIABLE = re.compile(rb"""\benv["']?\s*:\s*["']?(\w+)\b(?!["']?\s*:)""")
+
+
+def env_for_jobs(settings: Settings, *other_suites: Path) -> dict[str, str]:
+    """Returns this worker's environment without what Airflow and benchfleet use for themselves.
+
+    A job that needs one of those variables lists it in its `secrets`.
+    """
+    webhooks: set[str] = set()
+    for path in (*suite_files(settings.include), *other_suites):
+        with suppress(OSError):
+            webhooks.update(map(bytes.decode, _NOTIFY_VARIABLE.findall(path.read_bytes())))
+    return {
+        name: value
+        for name, value in inheritable_env(os.environ).items()
+        if not (name in webhooks or _OUR_CREDENTIALS.match(name))
+    }
 
 
 class HostUnavailable(BenchfleetError):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchfleet.backends.base import Backend
+from benchfleet.backends.base import Backend, env_for_jobs
 from benchfleet.backends.gang import Gang, Member
 from benchfleet.backends.pool.backend import Pool
 from benchfleet.backends.pool.kubernetes import KubernetesScheduler
@@ -25,7 +25,8 @@ def backend_for(
 ) -> Backend:
     """Returns the backend for a fleet entry. The two functions look up Airflow's Connections."""
     if entry.slurm:
-        return Pool(settings, name, entry, SlurmScheduler(name, entry, _address(entry, address_of)))
+        scheduler = SlurmScheduler(name, entry, _address(entry, address_of), env_for_jobs(settings))
+        return Pool(settings, name, entry, scheduler)
     if pool := entry.kubernetes:
         cluster = cluster_of(pool.connection) if pool.connection else Cluster()
         overrides = pool.model_dump(include={"kubeconfig", "context", "namespace"}, exclude_none=True)

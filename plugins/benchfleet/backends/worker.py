@@ -1,18 +1,16 @@
 """A host that runs an Airflow worker: the task is already on it."""
 
 import json
-import os
 import shutil
 import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchfleet.backends.base import Backend, HostUnavailable, StepLog
+from benchfleet.backends.base import Backend, HostUnavailable, StepLog, env_for_jobs
 from benchfleet.settings import Settings
 from benchfleet.suite.fleet import LOCAL, Host
 from benchfleet.trial.host.diagnosis import Check
-from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.mailbox import Step, StepMailbox, StepResult
 from benchfleet.trial.spec import TrialSpec
 
@@ -28,7 +26,8 @@ class WorkerBackend(Backend):
 
     def start(self, spec: TrialSpec, step: Step) -> None:
         spec = spec.model_copy(update={"refused": self._why_not_here() or spec.refused})
-        env = inheritable_env(os.environ) | {"BENCHFLEET_HOST_ROOT": str(self._settings.host_root)}
+        env = env_for_jobs(self._settings, *filter(None, [spec.defined_in]))
+        env["BENCHFLEET_HOST_ROOT"] = str(self._settings.host_root)
         confidential = json.dumps(spec.confidential.model_dump())
         try:
             StepMailbox(self._folder, spec.id).start(step, spec.as_json(), confidential, _HOST_SIDE, env)

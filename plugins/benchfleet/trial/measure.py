@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -398,7 +397,7 @@ def _ran_at(card: GpuRecord, clocks: GpuClocks) -> bool:
 
 def _keep_files(launcher: Launcher, folder: Path) -> list[str]:
     """Copies the wrapper's files and those in the job's `keep`. Returns what was left out, and why."""
-    left_bytes = launcher.job.keep_limit_mb * 1e6
+    left_bytes, secrets = launcher.job.keep_limit_mb * 1e6, launcher.secrets
     problems: list[str] = []
     paths = [*filter(Path.is_file, launcher.wrapper_files), *_files_to_keep(launcher, problems)]
     for path in dict.fromkeys(paths):
@@ -409,7 +408,7 @@ def _keep_files(launcher: Launcher, folder: Path) -> list[str]:
                 problems.append(f"{name} ({size_bytes:,} bytes) is past the limit")
                 continue
             (target := folder / "files" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
+            secrets.copy_masked(path, target)
             left_bytes -= size_bytes
         except OSError as error:
             problems.append(f"{name}: {error.strerror}")

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -46,6 +48,14 @@ class Secrets:
     def mask_text(self, text: str) -> str:
         """Returns the text with `***` in place of each secret."""
         return self.mask(os.fsencode(text)).decode(errors="replace")
+
+    def copy_masked(self, source: Path, target: Path) -> None:
+        """Copies a file, with each secret masked if it is text. Masking would corrupt any other file."""
+        with source.open("rb") as original, target.open("wb") as copy:
+            if self.values and b"\0" not in original.peek():
+                copy.writelines(map(self.mask, original))
+            else:
+                shutil.copyfileobj(original, copy)
 
 
 def without_login(text: str) -> str:

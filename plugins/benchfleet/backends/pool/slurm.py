@@ -1,6 +1,5 @@
 """Slurm as a pool's scheduler, through its own commands, here or on a login node."""
 
-import os
 import re
 import shlex
 from argparse import ArgumentParser
@@ -20,7 +19,6 @@ from benchfleet.backends.remote.ssh import Address, Shell, lacks_python, quoted_
 from benchfleet.schema.measurement import Finding
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.job import VISIBILITY_VARIABLES, looks_secret
-from benchfleet.trial.launch.base import inheritable_env
 from benchfleet.trial.launch.output import last_line
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
@@ -64,14 +62,14 @@ srun --overlap --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit --export=A
 class SlurmScheduler(Scheduler):
     """Slurm, asked for nodes as an ordinary user. `srun` reaches them."""
 
-    def __init__(self, name: str, entry: Host, login: Address | None) -> None:
+    def __init__(self, name: str, entry: Host, login: Address | None, worker_env: dict[str, str]) -> None:
         assert entry.slurm is not None
         self._name, self._entry, self._slurm = name, entry, entry.slurm
         self._python = entry.python or "python3"
         # Slurm keeps a job's environment on its controller's disk.
         env = {
             name: value
-            for name, value in inheritable_env(os.environ).items()
+            for name, value in worker_env.items()
             if not (looks_secret(name) or name in VISIBILITY_VARIABLES or _OF_AN_OUTER_JOB.match(name))
         }
         self._shell = Shell(name, login, env)

@@ -148,7 +148,9 @@ class Launcher:
         return env
 
     def _job_env(self) -> dict[str, str]:
-        return {name: fill(text, self.values) for name, text in self._env_templates.items()}
+        """Returns what the job asks for: the variables in its `secrets`, and its own `env`."""
+        listed = {name: self.node.env[name] for name in self.job.secrets if name in self.node.env}
+        return listed | {name: fill(text, self.values) for name, text in self._env_templates.items()}
 
     def _pod_runner(self, command: list[str], container: Container) -> Runner:
         """Returns a plain process, since the pod is the job's container, and began in its image's folder."""
@@ -183,8 +185,7 @@ class Launcher:
         options["image"] = self.preparation.provided.image_id
         if self.node.peers.are_several:  # Behind Docker's bridge, the other nodes couldn't reach the job.
             options["network"] = options["network"] or "host"
-        passed = {name: self.node.env[name] for name in self.job.secrets if name in self.node.env}
-        env, container = passed | self._job_env(), container.model_copy(update=options)
+        env, container = self._job_env(), container.model_copy(update=options)
         if container.engine == "apptainer":
             job = Launch(self.trial.id, command, self._with_gpus(env), self.workdir.absolute())
             vendor = self.selection.vendor if self.selection.ids else None
