@@ -64,3 +64,20 @@ def test_only_a_line_that_is_stretched_across_the_terminal_is_narrowed():
     stretched = f"{start}{'█' * 120:{room}}{end}\r".encode()
     others = b"a" + b" " * 100 + b"b\n" + b"\xff" + b" " * 2000 + b"c\n"
     assert saved([stretched + others]) == f"{start}{'█' * 10:{room // 12}}{end}\r".encode() + others
+
+
+@pytest.mark.parametrize(
+    ("chunks", "reason"),
+    [
+        ([("stdout", b"step 1"), ("stderr", b"ValueError: no data\n")], "ValueError: no data"),
+        ([("stderr", b"no data\n"), ("stdout", b"step 1\n")], "no data"),
+        ([("stdout", b"Error: no data\n"), ("stderr", b"UserWarning: old\n")], "Error: no data"),
+        ([("stderr", b"bad hunter2hunter2\n\n"), ("stdout", b"step 1\n")], "bad ***"),
+    ],
+)
+def test_a_crashs_reason_is_its_error_even_if_earlier_output_arrives_later(tmp_path, chunks, reason):
+    output = JobOutput(tmp_path / "log", SECRETS)
+    for chunk in chunks:
+        output.add(*chunk)
+    output.close()
+    assert output.last_line() == reason

@@ -7,6 +7,7 @@ import pty
 import re
 import struct
 import termios
+import time
 import tty
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,6 +37,9 @@ _OUT_OF_MEMORY = re.compile(
     rb"|CUBLAS_STATUS_ALLOC_FAILED|OOM when allocating|RESOURCE_EXHAUSTED: Out of memory"
     rb"|OutOfMemoryError|\bMemoryError|DefaultCPUAllocator: can't allocate"
 )
+_ERROR = re.compile(r"error|exception|fatal|abort|fault\b", re.IGNORECASE)
+# A process flushes its standard output as it exits, which is after it has printed its error.
+_FLUSH_S = 2.0
 
 
 def open_terminal() -> tuple[int, int]:
@@ -67,17 +71,19 @@ class JobOutput:
     ) -> None:
         self._file = path.open("ab", buffering=0)
         self._secrets, self._limit_bytes, self._on_lines, self._echo = secrets, limit_bytes, on_lines, echo
-        self._partial = {"stdout": bytearray(), "stderr": bytearray()}
+        self._partial: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
         self._tail = bytearray()
+        self._last_lines: dict[Stream, str] = {}
+        self._heard_s: dict[Stream, float] = {}
         self._total_bytes = self._saved_bytes = 0
         self.dropped_bytes = 0
         self.write_error: OSError | None = None
 
     def add(self, stream: Stream, chunk: bytes) -> None:
         """Takes a piece of one stream, which may end within a line."""
-        partial = self._partial[stream]
+        partial, self._heard_s[stream] = self._partial[stream], time.monotonic()
         if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
-            self._take(bytes(partial) + chunk[:end])
+            self._take(stream, bytes(partial) + chunk[:end])
             partial.clear()
         partial += chunk[end:]
         if len(partial) > _LONGEST_LINE_BYTES:
@@ -88,8 +94,9 @@ class JobOutput:
 
     def close(self) -> None:
         """Takes any unfinished lines, and saves the end of an output that was past the limit."""
-        for rest in filter(None, self._partial.values()):
-            self._take(bytes(rest) + b"\n")
+        for stream, rest in self._partial.items():
+            if rest:
+                self._take(stream, bytes(rest) + b"\n")
         if unsaved_bytes := self._total_bytes - self._saved_bytes:
             tail = bytes(self._tail[-unsaved_bytes:])
             self.dropped_bytes = unsaved_bytes - len(tail)
@@ -98,16 +105,22 @@ class JobOutput:
         self._file.close()
 
     def last_line(self) -> str:
-        """Returns the output's last line, masked."""
-        return last_line(self._tail[-8192:].decode(errors="replace").replace("\0", ""))
+        """Returns, masked, the last line of the stream that is likelier to say why the job ended."""
+        ranked = [
+            (bool(_ERROR.search(line)), self._heard_s[stream] + _FLUSH_S * (stream == "stderr"), line)
+            for stream, line in self._last_lines.items()
+        ]
+        return max(ranked)[2] if ranked else ""
 
     def shows_out_of_memory(self) -> bool:
         """Returns whether the output ends with a framework's error for running out of memory."""
         return _OUT_OF_MEMORY.search(self._tail) is not None
 
-    def _take(self, lines: bytes) -> None:
+    def _take(self, stream: Stream, lines: bytes) -> None:
         self._on_lines(_narrowed(lines))
-        self._save(_narrowed(self._secrets.mask(lines)))
+        self._save(masked := _narrowed(self._secrets.mask(lines)))
+        if line := last_line(masked[-8192:].decode(errors="replace").replace("\0", "")):
+            self._last_lines[stream] = line
 
     def _save(self, lines: bytes) -> None:
         before, self._total_bytes = self._total_bytes, self._total_bytes + len(lines)
