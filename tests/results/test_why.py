@@ -10,9 +10,13 @@ from pytest import approx
 from typer.testing import CliRunner
 
 from benchfleet.cli.main import app
+from benchfleet.errors import BadInput
 from benchfleet.results.analysis import analyse
+from benchfleet.results.filters import Filter
 from benchfleet.results.raw_files import profile_of
-from benchfleet.results.why import TrialEvidence, explain
+from benchfleet.results.results import Results
+from benchfleet.results.why import TrialEvidence, explain, sides_of_change
+from benchfleet.schema.measurement import Finding, Phase
 from benchfleet.schema.raw_format import encode
 from benchfleet.store.warehouse.load import load
 from tests.store.warehouse.trials import trial
@@ -138,3 +142,80 @@ def test_a_few_slow_steps_are_not_taken_for_an_idle_gpu(folder):
     after.steady = [step._replace(time_s=0.3) if n < 2 else step for n, step in enumerate(after.steady)]
     [(kind, name, _, _, share_pct)] = explain(before, after).rows
     assert (kind, name, share_pct) == ("step", "a few slow steps", 100)
+
+
+def evidence(**columns):
+    return TrialEvidence(trial(0, 1, **{"duration_s": 100, "throughput": 1000} | columns))
+
+
+def training(seconds):
+    return [Phase.model_construct(phase="train", duration_s=seconds)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words", "causes"),
+    [
+        ({}, {"throughput": 700, "duration_s": 99.6}, r"^throughput was .*-30\.0%\)\. Too little was", []),
+        (
+            {"phases": training(7)},
+            {"throughput": 700, "phases": training(10)},
+            r"-30\.0%\)\. Training or inference took 7 s",
+            [("phase", 100)],
+        ),
+        (
+            {"step_time_p50_s": 0.1, "samples_per_step": 100, "steps": 9},
+            {"step_time_p50_s": 0.2, "samples_per_step": 50, "steps": 9, "throughput": 250},
+            r"-75\.0%\)\. A steady step took",
+            [("step", 50), ("work", 50)],
+        ),
+        (
+            {"step_time_p50_s": 0.1, "steps": 9},
+            {"step_time_p50_s": 0.1, "steps": 9, "throughput": 700},
+            "Nothing that was timed accounts",
+            [],
+        ),
+        (
+            {"gpu_energy_j": 1e4, "gpu_power_mean_w": 100},
+            {"gpu_energy_j": 2e4, "gpu_power_mean_w": 200},
+            r"^gpu_energy_j was .*\+100\.0%",
+            [("power", 100)],
+        ),
+        ({"memory_peak_bytes": 1e9}, {"memory_peak_bytes": 2e9}, "^memory_peak_bytes .* only leads", []),
+        ({"metrics": {"score": 0}}, {"metrics": {"score": 5}}, "^score was 0, and then 5. ", []),
+        ({"throughput_unit": "a/s"}, {"throughput_unit": "b/s", "throughput": 7}, "^The job took", []),
+        ({}, {"throughput": 995}, r"^The job took .* Nothing stands out", []),
+    ],
+)
+def test_the_metric_that_changed_is_the_one_explained(before, after, words, causes):
+    explanation = explain(evidence(**before), evidence(**after))
+    assert re.search(words, explanation.summary)
+    assert [(row[0], row[4]) for row in explanation.rows if row[4] is not None] == causes
+
+
+def test_a_throughput_is_explained_by_its_steps_and_not_by_start_up(folder):
+    before = TrialEvidence.in_folder(folder(stopped=False))
+    after = TrialEvidence.in_folder(folder(step_ms=150, wait_ms=50.1, first_s=30, stopped=False))
+    assert explain(before, after).rows[0][0] == "startup"
+    assert [(row[0], row[4]) for row in explain(before, after, "throughput").rows] == [("data", approx(100))]
+    for metric, message in (("thruput", "did you mean 'throughput'"), ("accuracy", "has no accuracy")):
+        with pytest.raises(BadInput, match=message):
+            explain(before, after, metric)
+
+
+@pytest.mark.parametrize("settings", ["sqlite"], indirect=True)
+def test_a_change_is_explained_in_its_own_metric_and_a_suspect_trial_is_named(warehouse, settings):
+    draw, site = random.Random(0), Site(settings)
+    nights = [
+        trial(night, n, duration_s=draw.gauss(10, 0.01), throughput=draw.gauss(100 - 5 * (night >= 10), 0.1))
+        for night in range(16)
+        for n in (1, 2, 3)
+    ]
+    busy = Finding(code="busy_host", verdict="suspect", evidence="other_cpu_pct is 80.", remedy="")
+    load(warehouse, [*nights, suspect := trial(15, 4, verdict="suspect", findings=[busy])])
+    [alert] = analyse(warehouse, site.store, None, airflow_url="https://example.org/")
+    results = Results.of(warehouse, site.store)
+    before, after = sides_of_change(results, re.search(r"change=(\S+)", alert)[1], Filter())
+    after.trial.duration_s = 20
+    assert explain(before, after).summary.startswith("throughput was")
+    doubts = explain(before, TrialEvidence.in_warehouse(results, suspect.trial_id)).missing
+    assert doubts[0].startswith(f"{suspect.trial_id} is suspect (busy_host: other_cpu_pct is 80)")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -17,9 +18,11 @@ from benchfleet.results.decisions import trials_around
 from benchfleet.results.filters import Filter
 from benchfleet.results.raw_files import COMMUNICATION, Profile, RawFiles, profile_of
 from benchfleet.results.results import Results
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Finding, Measurement, verdict_of
+from benchfleet.schema.metrics import judged_metrics, metric_named, own_metric, value_in_summary
 from benchfleet.schema.raw_format import GPU_SAMPLES, MEASUREMENT_FILE, PROBE_FILE, TRACE_FILE, decode
-from benchfleet.store.warehouse.schema import trials
+from benchfleet.stats.compare.throughput_units import NoCommonUnit, in_one_unit
+from benchfleet.store.warehouse.schema import DETAILS, trial_metrics, trials
 from benchfleet.trial.probe.folder import Rank, parse_ranks
 from benchfleet.trial.probe.inside.steady import steady_state
 from benchfleet.trial.probe.inside.steps import Step, mean_per_step, weighted_quantile
@@ -28,7 +31,7 @@ _UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error
 _ENVIRONMENT_COLUMNS = (
     *("host", "nodes", "gpu_name", "gpu_count", "cpu_name", "driver_version", "cuda_version", "kernel"),
     *("python_version", "framework_version", "image_digest", "gpu_power_limit_w", "gpu_clocks_mhz"),
-    "batch_size",
+    *("batch_size", "throughput_unit"),
 )
 _LEAST_ON_GPU = 0.02
 """The share of a step that stands out on a GPU, which takes the same time for the same kernels."""
@@ -36,6 +39,21 @@ _LEAST_ON_HOST = 0.15
 """The share that stands out on a host, where two processes of one script can differ by a tenth."""
 _LEAST_WAIT, _LEAST_CLOCK_CHANGE = 0.05, 0.1
 _TF32_APPLIES_TO = {"tf32_matmul": ("mm", "attention"), "tf32_convolution": ("conv",)}
+_LEAST_OTHER_CHANGE = 0.1
+_OTHER_METRICS = (
+    *("gpu_energy_j", "gpu_energy_per_step_j", "gpu_memory_max_bytes", "gpu_allocated_peak_bytes"),
+    *("memory_peak_bytes", "accuracy", "loss"),
+)
+"""With the job's own metrics, those that are explained if they moved that much and the speed didn't."""
+_STEP, _WORK, _JOB = "A steady step", "Training or inference", "The job"
+_PER_STEP = ("step_time_p50_s", "step_time_p99_s", "cost_per_step_usd", "cost_per_million_tokens_usd")
+_ENERGIES = ("gpu_energy_j", "gpu_energy_net_j", "cpu_energy_j", "dram_energy_j", "system_energy_j")
+_TIME_BEHIND = {
+    **dict.fromkeys(("throughput", "tokens_per_s", "mfu_pct", *_PER_STEP), _STEP),
+    **dict.fromkeys(("gpu_energy_per_step_j", "gpu_energy_per_sample_j", "gpu_energy_per_token_j"), _STEP),
+    **dict.fromkeys(("duration_s", "cost_usd", "co2_g", *_ENERGIES), _JOB),
+}
+"""The time that each of these metrics is in proportion to, or a rate in inverse proportion."""
 TIMED_KINDS = ("data", "step", "operator", COMMUNICATION, "gpu_idle", "host", "kernel", "startup", "phase")
 """The kinds of row whose `before` and `after` are in seconds."""
 COLUMNS = ("kind", "name", "before", "after", "share_pct")
@@ -54,6 +72,8 @@ class TrialEvidence:
     clock_mhz: float | None = None
     """The slowest GPU's mean clock in the steady steps. The whole trial's would mostly reflect start-up."""
     why_no_files: str | None = None
+    changed_metric: str | None = None
+    """The metric of the change that this trial was chosen to show."""
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
@@ -67,6 +87,10 @@ class TrialEvidence:
         """Reads a stored trial. If the store lacks its files, it has only its row of `results`."""
         with results.warehouse.reading() as connection:
             row = connection.execute(trials.select().where(trials.c.trial_id == trial_id)).first()
+            findings, own_metrics = (
+                connection.execute(table.select().where(table.c.trial_id == trial_id)).all()
+                for table in (DETAILS["findings"], trial_metrics)
+            )
         if row is None:
             raise BadInput(f"{trial_id!r} is neither a trial in the warehouse nor a folder")
         raw = RawFiles.of(results.store, row)
@@ -74,6 +98,9 @@ class TrialEvidence:
             trial = raw.measurement()
         except FileNotFoundError:
             trial = Measurement.model_construct(**row._asdict())
+            trial.metrics = {each.name: each.value for each in own_metrics if each.is_own}
+        # The raw file has only the host's findings, and not those of the expectations.
+        trial.findings = [Finding(**each._asdict()) for each in findings]
         return replace(cls._read(trial, raw.open), why_no_files=raw.why_missing(row.raw_uri))
 
     @classmethod
@@ -107,6 +134,11 @@ class TrialEvidence:
             if self.steady
             else self.trial.step_time_p50_s
         )
+
+    @property
+    def work_s(self) -> float:
+        """The length of the train and inference phases, or 0 if the job marks none."""
+        return sum(phase.duration_s for phase in self.trial.phases if phase.phase in ("train", "inference"))
 
     @property
     def wait_s(self) -> float:
@@ -158,6 +190,7 @@ class Explanation:
     rows: list[Row]
     """Causes with their shares of the difference, the largest first. Then leads, which have no share."""
     missing: list[str]
+    """Why a trial's figures are in doubt, and then what evidence it lacks."""
 
 
 class _Cause(NamedTuple):
@@ -171,42 +204,159 @@ class _Cause(NamedTuple):
     """How much longer it made the second trial. None for a lead whose cost isn't known."""
 
 
+class _Change(NamedTuple):
+    """A quantity's values in the two trials."""
+
+    name: str
+    before: float
+    after: float
+    unit: str | None = "s"
+
+    @property
+    def log_ratio(self) -> float:
+        """The logarithm of their ratio, which is infinite if they differ and one is not above 0."""
+        if min(self.before, self.after) > 0:
+            return math.log(self.after / self.before)
+        return 0 if self.before == self.after else math.inf
+
+    def in_words(self, verb: str) -> str:
+        """Returns a sentence with both values."""
+        before, after = (f"{value:.4g} {self.unit or ''}".strip() for value in (self.before, self.after))
+        move = f" ({self.after / self.before - 1:+.1%})" if self.before > 0 else ""
+        return f"{self.name} {verb} {before}, and then {after}{move}."
+
+
 def sides_of_change(results: Results, change_id: str, among: Filter) -> tuple[TrialEvidence, TrialEvidence]:
     """Returns a trial from before a change, and one from after it."""
-    _, (before, after) = trials_around(results.select(among), change_id)
-    return TrialEvidence.in_warehouse(results, before), TrialEvidence.in_warehouse(results, after)
+    change, trial_ids = trials_around(results.select(among), change_id)
+    before, after = (TrialEvidence.in_warehouse(results, trial_id) for trial_id in trial_ids)
+    return before, replace(after, changed_metric=change.metric)
 
 
-def explain(a: TrialEvidence, b: TrialEvidence) -> Explanation:
-    """Returns the causes of the difference in time from trial `a` to trial `b`, ranked by their shares.
+def explain(a: TrialEvidence, b: TrialEvidence, metric: str | None = None) -> Explanation:
+    """Returns the causes of a metric's change from trial `a` to trial `b`, ranked by their shares.
 
-    It explains the whole job's duration, or a steady step's if the probe stopped either trial.
+    Without a metric, it explains the one that changed. That is the whole job's duration, or a steady step's
+    time if the probe stopped either trial, unless the throughput moved more or only something else moved.
+    """
+    judged_metrics(filter(None, [metric]), {*a.trial.metrics, *b.trial.metrics})  # Refuses an unknown name.
+    missing = [*_doubts(a, b), *_missing_evidence(a, b)]
+    is_stopped = a.trial.stopped_when_measured or b.trial.stopped_when_measured
+    usual = _STEP if a.step_s and b.step_s and (is_stopped or not b.trial.steps) else _JOB
+    asked = _change_in(a, b, name) if (name := metric or b.changed_metric) else None
+    if isinstance(asked, str):
+        if metric:
+            raise BadInput(f"metric: {asked}")
+        missing.insert(0, f"These trials don't show the change: {asked}.")
+    change = asked if isinstance(asked, _Change) else _changed_metric(a, b, _time_causes(a, b, usual)[0])
+    time, causes = _time_causes(a, b, _TIME_BEHIND.get(change.name) if change else usual)
+    if change and change.name == "duration_s":  # It is the job's time itself.
+        change = None
+    if not (explained := change or time):
+        raise BadInput("one of the trials has no duration and no step time; choose trials that ran")
+    sentences = [each.in_words(verb) for each, verb in ((change, "was"), (time, "took")) if each]
+    ranked = sorted(_shares_pct(a, b, change, time, causes), key=lambda pair: -round(pair[1], 6))
+    if abs(explained.log_ratio) < math.log1p(_LEAST_ON_GPU):
+        ranked, verdict = [], "Nothing stands out."
+    elif not ranked or ranked[0][1] <= 0:
+        ranked, verdict = [], _why_unexplained(change, has_steps=bool(a.step_s and b.step_s))
+    else:
+        verdict = ""
+    leads = list(_leads(a, b, besides={cause.name for cause, _ in ranked}))
+    if ranked and a.profile and b.profile and a.step_s and b.step_s:
+        leads += _kernel_leads(a.profile, b.profile, min(a.step_s, b.step_s))
+    rows: list[Row] = [(*cause[:4], round(share_pct, 1)) for cause, share_pct in ranked]
+    summary = " ".join([*sentences, verdict]).strip()
+    return Explanation(summary, rows + [(*lead[:4], None) for lead in leads], missing)
+
+
+def _change_in(a: TrialEvidence, b: TrialEvidence, name: str) -> _Change | str:
+    """Returns a metric's values in the two trials, or else why they can't be compared."""
+    metric = metric_named(name)
+    columns = [vars(side.trial) for side in (a, b)]
+    before, after = (value_in_summary(of_trial, metric.name) for of_trial in columns)
+    if before is None or after is None:
+        return f"{(a if before is None else b).trial.trial_id} has no {metric.name}"
+    if metric.name != "throughput":
+        return _Change(metric.name, before, after, metric.unit)
+    try:
+        rates = in_one_unit(columns)
+    except NoCommonUnit as error:
+        return str(error)
+    return _Change(metric.name, rates.values[0], rates.values[1], rates.unit)
+
+
+def _changed_metric(a: TrialEvidence, b: TrialEvidence, time: _Change | None) -> _Change | None:
+    """Returns the change of the metric to explain in place of this time, if there is one."""
+    time_move, least = abs(time.log_ratio) if time else 0, math.log1p(_LEAST_ON_GPU)
+    rate = _change_in(a, b, "throughput")
+    if isinstance(rate, _Change) and abs(rate.log_ratio) >= time_move + least:
+        return rate
+    names = (*_OTHER_METRICS, *(own_metric(name).name for name in b.trial.metrics))
+    changes = (change for name in names if isinstance(change := _change_in(a, b, name), _Change))
+    moved = [change for change in changes if abs(change.log_ratio) >= math.log1p(_LEAST_OTHER_CHANGE)]
+    return max(moved, key=lambda change: abs(change.log_ratio)) if moved and time_move < least else None
+
+
+def _time_causes(a: TrialEvidence, b: TrialEvidence, what: str | None) -> tuple[_Change | None, list[_Cause]]:
+    """Returns the time of `_STEP` or `_JOB`, if both trials have it, and the causes of its change.
+
+    Where steps weren't timed, the phases that hold them stand in for a step.
     """
     step_s = (a.step_s, b.step_s) if a.step_s and b.step_s else None
     causes = list(_step_causes(a, b, step_s)) if step_s else []
-    if step_s and (a.trial.stopped_when_measured or b.trial.stopped_when_measured or not b.trial.steps):
-        what, (before_s, after_s) = "A steady step", step_s
-    elif a.trial.duration_s and b.trial.duration_s:
-        what, before_s, after_s = "The job", a.trial.duration_s, b.trial.duration_s
+    if what == _STEP and step_s:
+        return _Change(_STEP, *step_s), causes
+    if what == _STEP and a.work_s and b.work_s:
+        moved = abs(b.work_s - a.work_s) >= _LEAST_ON_GPU * min(a.work_s, b.work_s)
+        return _Change(_WORK, a.work_s, b.work_s), [
+            _timed("phase", _WORK.lower(), a.work_s, b.work_s)
+        ] * moved
+    if what == _JOB and (before_s := a.trial.duration_s) and (after_s := b.trial.duration_s):
         causes = [cause._replace(cost_s=(cause.cost_s or 0) * (b.trial.steps or 0)) for cause in causes]
-        causes += _run_causes(a, b, min(before_s, after_s))
-    else:
-        raise BadInput("one of the trials has no duration and no step time; choose trials that ran")
-    difference_s = after_s - before_s
-    shares_pct = [100 * (cause.cost_s or 0) / difference_s if difference_s else 0 for cause in causes]
-    ranked = sorted(zip(causes, shares_pct, strict=True), key=lambda pair: -round(pair[1], 6))
-    summary = (
-        f"{what} took {before_s:.4g} s, and then {after_s:.4g} s ({100 * difference_s / before_s:+.1f}%)."
-    )
-    leads = list(_leads(a, b, besides={cause.name for cause in causes}))
-    if abs(difference_s) < _LEAST_ON_GPU * min(before_s, after_s) or max(shares_pct, default=0) <= 0:
-        is_blind = abs(difference_s) >= _LEAST_ON_GPU * min(before_s, after_s) and not step_s
-        summary += " Too little was timed to say why." if is_blind else " Nothing stands out."
-        ranked, leads = [], list(_leads(a, b, besides=set()))
-    elif a.profile and b.profile and step_s:
-        leads += _kernel_leads(a.profile, b.profile, min(step_s))
-    rows: list[Row] = [(*cause[:4], round(share_pct, 1)) for cause, share_pct in ranked]
-    return Explanation(summary, rows + [(*lead[:4], None) for lead in leads], list(_missing_evidence(a, b)))
+        return _Change(_JOB, before_s, after_s), [*causes, *_run_causes(a, b, min(before_s, after_s))]
+    return None, []
+
+
+def _shares_pct(
+    a: TrialEvidence, b: TrialEvidence, change: _Change | None, time: _Change | None, causes: Sequence[_Cause]
+) -> Iterator[tuple[_Cause, float]]:
+    """Yields each cause with its share of the metric's change, or without one of the time's.
+
+    A metric is a product, as of work and the inverse of time, so it divides by logarithms among its factors.
+    """
+    if change and not (change.log_ratio and math.isfinite(change.log_ratio)):
+        return
+    if time and abs(time.log_ratio) >= math.log1p(_LEAST_ON_GPU):
+        sign = metric_named(change.name).worse_sign if change else 1
+        time_pct = 100 * sign * time.log_ratio / (change or time).log_ratio
+        yield from ((c, time_pct * (c.cost_s or 0) / (time.after - time.before)) for c in causes)
+    if change and (factor := _other_factor(change, time)):
+        before, after = (getattr(side.trial, factor) for side in (a, b))
+        if before and after and abs(after / before - 1) >= _LEAST_ON_GPU:
+            cause = _Cause("power" if factor == "gpu_power_mean_w" else "work", factor, before, after)
+            yield cause, 100 * math.log(after / before) / change.log_ratio
+
+
+def _other_factor(change: _Change, time: _Change | None) -> str | None:
+    """Returns the column that a metric is in proportion to besides its time, if there is one."""
+    if change.name != "throughput":
+        factors = {"tokens_per_s": "tokens_per_step", "mfu_pct": "flops_per_step"}
+        return (factors | {"gpu_energy_j": "gpu_power_mean_w"}).get(change.name)
+    if (unit := (change.unit or "").lower()).startswith(("step", "it/")):
+        return None
+    if unit.startswith("tok"):
+        return "tokens_per_step"
+    return "samples" if time and time.name == _WORK else "samples_per_step"
+
+
+def _why_unexplained(change: _Change | None, has_steps: bool) -> str:
+    """Returns the sentence for a clear change that no cause accounts for."""
+    if change and change.name not in _TIME_BEHIND:
+        return "That doesn't follow from a time, so there are only leads."
+    if not has_steps:
+        return "Too little was timed to say why."
+    return "Nothing that was timed accounts for that." if change else "Nothing stands out."
 
 
 def _run_causes(a: TrialEvidence, b: TrialEvidence, duration_s: float) -> Iterator[_Cause]:
@@ -334,7 +484,7 @@ def _leads(a: TrialEvidence, b: TrialEvidence, besides: set[str]) -> Iterator[_C
         yield _Cause("clocks", "gpu_throttled_s", a.trial.gpu_throttled_s, b.trial.gpu_throttled_s)
     for name in ("samples_per_step", "tokens_per_step", "flops_per_step"):
         first, second = getattr(a.trial, name), getattr(b.trial, name)
-        if first and second and abs(second / first - 1) >= _LEAST_ON_GPU:
+        if name not in besides and first and second and abs(second / first - 1) >= _LEAST_ON_GPU:
             yield _Cause("work", name, first, second)
     finding_codes = [", ".join(sorted(side.finding_codes)) or None for side in (a, b)]
     if finding_codes[0] != finding_codes[1]:
@@ -361,11 +511,19 @@ def _words_beyond(side: TrialEvidence, other: TrialEvidence) -> str | None:
     return " ".join(word for how, i, j, _, _ in runs if how != "equal" for word in side.command[i:j]) or None
 
 
+def _doubts(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
+    """Yields why either trial's figures can't be trusted, which may itself be the cause of the difference."""
+    for trial in (a.trial, b.trial):
+        if trial.status not in ("succeeded", None):
+            yield f"{trial.trial_id} ended as {trial.status}, so its times are of only a part of its job."
+        elif (verdict := verdict_of(trial.findings)) != "trusted":
+            found = (f"{f.code}: {f.evidence.rstrip('.')}" for f in trial.findings if f.verdict != "trusted")
+            yield f"{trial.trial_id} is {verdict} ({'; '.join(found)}), so its figures may mislead."
+
+
 def _missing_evidence(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
     for side in (a, b):
         trial = side.trial
-        if trial.status not in ("succeeded", None):
-            yield f"{trial.trial_id} ended as {trial.status}, so its times are of only a part of its job."
         if side.why_no_files:
             yield side.why_no_files
         elif not side.steady:
