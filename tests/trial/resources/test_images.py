@@ -118,3 +118,11 @@ def test_only_outside_images_count_as_bases():
     found = []
     with_bases(dockerfile, {}, lambda name: found.append(name) or name)
     assert found == ["python:3", "go", "uv"]
+
+
+def test_a_bisection_keeps_only_its_latest_images(lab, docker_engine):
+    campaign, ids = lab.plan({"model": {"build": "image"}}), []
+    for number in range(5):
+        lab.write("image/Dockerfile", f"FROM scratch\nLABEL commit={lab.folder.name}-{number}\n")
+        ids.append(lab.provide(campaign).values["model"])
+    assert [each in docker_engine.client.images(quiet=True) for each in ids] == [False] + [True] * 4

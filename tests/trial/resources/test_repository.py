@@ -93,3 +93,20 @@ def test_credentials_reach_neither_pins_nor_errors(lab, revision):
     with pytest.raises(BenchfleetError, match=r"code\.git") as failure:
         lab.provide(campaign)
     assert "s3cr3t" not in f"{failure.value} {campaign.pins}"
+
+
+def test_a_bisection_keeps_only_its_latest_checkouts_and_builds_and_no_one_elses(lab, origin):
+    resources = {"code": {"repository": "origin"}, "built": {"steps": [["cp", "{code}/train.py", "."]]}}
+    commits = [commit(origin, f"change {number}") for number in range(8)]
+    bisection, nightly = lab.plan(resources), lab.plan(resources)
+
+    def built_at(campaign, number):
+        campaign.pins = {key: {"commit": commits[number]} for key in campaign.pins}
+        return Path(lab.provide(campaign).values["built"])
+
+    shared = built_at(bisection, 0)
+    assert built_at(nightly, 0) == shared
+    folders = [built_at(bisection, number) for number in range(1, 8)]
+    assert [folder.exists() for folder in (shared, *folders)] == [True] + [False] * 3 + [True] * 4
+    assert len(list((lab.folder / "a/resources/code").glob("*/made"))) == 5
+    assert (built_at(bisection, 1) / "train.py").read_text() == "change 1"

@@ -34,6 +34,8 @@ LAST_LINES = 15
 _KEPT_BYTES = 2**20
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 KEEP_UNUSED_S = 14 * 86_400
+KEEP_OF_ONE_USER = 4
+"""A bisection's case has a version for each commit, and returns to only a few of them."""
 
 
 @dataclass(frozen=True)
@@ -131,29 +133,45 @@ class Cache:
     name: str
     salt: Any = None
     """What every version depends on besides its own inputs."""
+    user: str = ""
+    """The campaign and case that ask. Of the versions that nobody else has used, only their latest stay."""
 
     def key(self, inputs: Any) -> str:
         """Returns the name of the version that these inputs give."""
         return digest([self.salt, inputs])
 
     def folder(
-        self, inputs: Any, make: Callable[[Path], object], intact: Callable[[Path], bool] = Path.is_dir
+        self,
+        inputs: Any,
+        make: Callable[[Path], object],
+        intact: Callable[[Path], bool] = Path.is_dir,
+        discard: Callable[[str], object] = lambda key: None,
     ) -> tuple[Path, bool]:
-        """Returns the folder for these inputs, filled by `make` if needed, and whether it was reused."""
+        """Returns the folder for these inputs, filled by `make` if needed, and whether it was reused.
+
+        `discard` gets the key of each version that is removed, to free what that has outside its folder.
+        """
         versions = self.home / "resources" / self.name
         version = versions / self.key(inputs)
-        marker = version / "made"
+        marker, user = version / "made", version / f"only-for-{digest(self.user)}"
         versions.mkdir(parents=True, exist_ok=True)
         with FileLock(versions / ".lock"):
             if marker.exists() and intact(folder := version / marker.read_text()):
                 marker.touch()
+                for other_user in set(version.glob("only-for-*")) - {user}:
+                    other_user.unlink()
                 return folder, True
             marker.unlink(missing_ok=True)
-            _remove_unused(versions)
+            for unused in _unused(versions, user.name):
+                (unused / "made").unlink(missing_ok=True)
+                discard(unused.name)
+                shutil.rmtree(unused, ignore_errors=True)
             # Made in place, since builds embed their path, and in a new one, which no orphan writes to.
             folder = version / uuid4().hex[:8]
             folder.mkdir(parents=True)
             make(folder)
+            if self.user:
+                user.touch()
             os.sync()  # Or a power cut could leave the marker without the files.
             write_atomically(marker, folder.name.encode())
             return folder, False
@@ -197,9 +215,13 @@ def _bytes_of(path: Path) -> str | None:
     return sha256_of(path) if path.is_file() else None
 
 
-def _remove_unused(versions: Path) -> None:
-    for version in versions.glob("[!.]*"):
-        marker = version / "made"
-        if not marker.exists() or time.time() - marker.stat().st_mtime > KEEP_UNUSED_S:
-            marker.unlink(missing_ok=True)
-            shutil.rmtree(version, ignore_errors=True)
+def _unused(versions: Path, user_file: str) -> list[Path]:
+    """Returns the versions to remove before one is added: the unfinished, the old, and one user's surplus."""
+    used_s = {marker.parent: marker.stat().st_mtime for marker in versions.glob("[!.]*/made")}
+    own = sorted((each for each in used_s if (each / user_file).exists()), key=used_s.__getitem__)
+    surplus = own[: 1 - KEEP_OF_ONE_USER]
+    return [
+        version
+        for version in versions.glob("[!.]*")
+        if version in surplus or time.time() - used_s.get(version, 0) > KEEP_UNUSED_S
+    ]

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
+_BUILT = "benchfleet-build:"
 _ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t]+(.*)", re.I | re.M)
 _FROM = re.compile(r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?", re.I | re.M)
 _COPY_FROM = re.compile(r"^[ \t]*COPY[ \t]+(?:--\S+[ \t]+)*?--from=(\S+)", re.I | re.M)
@@ -156,6 +158,8 @@ def build(
     resource: ImageBuild, pins: Mapping[str, str], cache: Cache, context: ResourceContext
 ) -> ReadyResource:
     """Builds an image on its pinned bases, unless the engine has one from the same inputs."""
+    from docker.errors import DockerException
+
     folder = context.suite_dir / resource.build
     bases: list[str] = []
 
@@ -169,11 +173,22 @@ def build(
 
     dockerfile = with_bases(_dockerfile(resource, context), resource.build_args, pull_base)
     files = folder if cache.holds(folder) else cache.digest_of_files(folder, _build_context(folder))
-    tag = f"benchfleet-build:{cache.key([dockerfile, resource.build_args, files])}"
-    client = context.engine()
-    with asking_docker(f"build {folder}", "check the Dockerfile"):
-        if not (reused := bool(_inspect(client, tag))):
+    inputs = [dockerfile, resource.build_args, files]
+    tag, client = _BUILT + cache.key(inputs), context.engine()
+
+    def make(_: Path) -> None:
+        if not reused:
             _run_build(resource, dockerfile, tag, context)
+
+    def discard(key: str) -> None:
+        with suppress(DockerException):  # It is gone already, or a container has it.
+            if _BUILT + key != tag:
+                client.remove_image(_BUILT + key)
+
+    with asking_docker(f"build {folder}", "check the Dockerfile"):
+        reused = bool(_inspect(client, tag))
+        # The folder is empty. It gives the image the life of any other resource's version.
+        cache.folder(inputs, make, lambda _: reused, discard)
         image_id = client.inspect_image(tag)["Id"]
     return ReadyResource(image_id, f"{image_id} from {folder}, on {', '.join(bases) or 'scratch'}", reused)
 
