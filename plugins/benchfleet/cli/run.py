@@ -260,9 +260,11 @@ def _run_experiment(
 
 def _exit_with_answer(result: "RunResult", command: str, suite: str) -> None:
     answer, again = result.answer, f"{command} {shlex.quote(suite)}"
-    if answer and answer.outcome == "undecided" and result.problem:
+    if answer and answer.remedy and result.problem:
+        resume = f"benchfleet {again} --resume {answer.campaign_id}"
+        more = answer.remedy == "more_trials"
         result.problem += (
-            f"\nTo run more trials: benchfleet {again} --resume {answer.campaign_id} --max-trials N"
+            f"\nTo run more trials: {resume} --max-trials N" if more else f"\nTo go on: {resume}"
         )
     result.exit_on_failure(again)
     # Someone can mark a run as a success in Airflow.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel
 
@@ -10,13 +10,19 @@ ExperimentKind = Literal["ab", "confirm", "bisect"]
 Conclusion = Literal[
     "passed", "worse", "crashes", "confirmed", "not_in_code", "found", "two_steps", "no_step", "undecided"
 ]
+JobFault = Literal["crashes", "hangs", "runs out of memory", "diverges", "doesn't build", "doesn't start"]
+"""How a trial fails through its job's own doing, in the words that an answer says of its side."""
+OtherFault = Literal["meets a fault of its host", "can't be fetched", "doesn't exist", "was stopped"]
+"""How a trial fails without saying anything about its job."""
 
 
 class Reading(BaseModel):
     """What an experiment needs to know of one trial that has ended."""
 
     position: int
-    failed: bool = False
+    fault: JobFault | OtherFault | None = None
+    ran_s: float | None = None
+    """For how long its job ran, however that ended."""
     values: dict[str, float] = {}
     unit: str | None = None
     """Of the throughput."""
@@ -25,6 +31,16 @@ class Reading(BaseModel):
     why_unusable: str | None = None
     nodes: str | None = None
     gpus: str | None = None
+
+    @property
+    def job_failed(self) -> bool:
+        """Whether it failed through its job's own doing."""
+        return self.fault in get_args(JobFault)
+
+    @property
+    def was_prevented(self) -> bool:
+        """Whether it failed without saying anything about its job."""
+        return self.fault in get_args(OtherFault)
 
 
 class ExperimentRecord(BaseModel, use_attribute_docstrings=True):
@@ -61,6 +77,8 @@ class Answer(ExperimentRecord):
 
     rows: list[dict[str, Any]] = []
     """Those that the command prints."""
+    remedy: Literal["resume", "more_trials"] | None = None
+    """What may decide an undecided experiment: resuming it as it is, or with a larger budget of trials."""
 
     @property
     def is_success(self) -> bool:
@@ -97,7 +115,7 @@ class BisectRow(BaseModel, use_attribute_docstrings=True):
     """A row of `bisect_results`: one commit of a bisection."""
 
     commit: str
-    """Each of the first parents from the good end to the bad."""
+    """Each commit on the line from the good end to the bad."""
     probability: float | None
     """That it brought a step. NULL if the ends could not be measured."""
     trials: int

@@ -82,6 +82,8 @@ class Side(BaseModel):
     """A variable's value, a commit, or a night."""
     title: str = ""
     """A commit's subject."""
+    merged: list[str] = []
+    """A merge's parents, other than the side before it."""
     variables: dict[str, Any] = {}
     pins: dict[str, Any] = {}
     """What resources stand for on this side, by name, in place of the campaign's pins."""

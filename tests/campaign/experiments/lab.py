@@ -96,3 +96,4 @@ class Lab:
 
 
 CRASH = {"status": "failed", "status_reason": "It exited with 1."}
+FULL_DISK = {"status": "failed", "status_reason": "[Errno 28] No space left on device", "started_at": None}

@@ -103,7 +103,7 @@ def test_a_jobs_own_metric_is_judged_in_its_declared_direction(lab):
 @pytest.mark.parametrize(
     ("old", "new", "outcome", "trials", "reason"),
     [
-        ({}, CRASH, "crashes", 2, "exited with 1"),
+        ({}, CRASH, "crashes", 4, "exited with 1"),
         (CRASH, {}, "undecided", 4, "baseline doesn't run"),
         ({"throughput": 5}, {}, "undecided", 10, "no throughput"),
         ({"throughput": 5, "throughput_unit": "a/s"}, {"throughput": 5}, "undecided", 10, "a/s"),
@@ -148,6 +148,13 @@ def test_a_list_variable_is_paired_unless_its_values_give_other_cases(lab):
     lab.write(variables={"frameworks": ["torch"]}, jobs=[job | {"exclude": [{"fw": "jax", "size": 2}]}])
     with pytest.raises(BadInput, match="can't be paired"):
         lab.plan(as_form(vary="frameworks=torch,jax"))
+
+
+def test_spaces_around_names_and_values_are_not_part_of_them(lab):
+    experiment = lab.plan(
+        as_form(vary=" flag = fast, slow ", metric="duration_s ", where=["flag = fast"])
+    ).experiment
+    assert [side.variables for side in experiment.sides] == [{"flag": "fast"}, {"flag": "slow"}]
 
 
 def test_a_value_can_be_set_against_itself(lab):

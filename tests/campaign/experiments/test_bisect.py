@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from benchfleet.campaign.specs import spec_of
@@ -60,6 +62,64 @@ def test_a_merge_counts_as_one_commit(lab, repository, commits):
     repository.git("merge", "side", "-m", "Merge side")
     sides = lab.plan(between(good=commits[7][:9])).experiment.sides
     assert [side.title for side in sides] == ["Change 7", "Change 8", "Merge side"]
+
+
+SHAPES = {
+    "main merged into the branch": ("@branch b1 @main good @branch +main slow b2", "slow"),
+    "the same, and main then takes it": (
+        "@branch b1 b2 @main good m1 @branch +main slow @main +branch m2",
+        "+branch",
+    ),
+    "main merged twice": ("@branch b1 @main good m1 @branch +main b2 @main m2 @branch +main b3 slow", "slow"),
+    "slow on main, before the merge": ("@branch b1 b2 @main good m1 slow m2 @branch +main b3", "slow"),
+    "slow on the branch, before the merge": ("@branch b1 slow b2 @main good @branch +main b3", "+main"),
+    "slow in a merged branch": ("good @branch b1 slow b2 @main m1 +branch m2", "+branch"),
+    "good in a merged branch": ("@branch b1 good b2 @main m1 m2 +branch m3 slow m4", "slow"),
+    "three parents": ("@other o1 @branch b1 good b2 slow @main m1 +other,branch m2", "slow"),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_merges_never_frame_an_innocent_commit(lab, repository, commits, shape):
+    """`@` checks a branch out, `+` merges, `good` speeds the job up and `slow` slows it down."""
+    script, culprit = SHAPES[shape]
+    made = {}
+    for word in script.split():
+        if word[0] == "@":
+            repository.git("checkout", *["-b"] * (not repository.git("branch", "--list", word[1:])), word[1:])
+        elif word[0] == "+":
+            repository.git("merge", "--no-ff", "-m", word, *word[1:].split(","))
+        else:
+            repository.commit(word)
+        made[word] = repository.git("rev-parse", "HEAD")
+        if word == "@other":
+            repository.git("branch", "branch")
+
+    def job(trial):
+        subjects = repository.git("log", "--format=%s", lab.commit_of(trial)).split("\n")
+        return {"duration_s": 100 * 0.8 ** ("good" in subjects) * 1.25 ** ("slow" in subjects)}
+
+    lab.job = job
+    answer = lab.run(between(made["good"], repository.git("rev-parse", "HEAD")))
+    assert (answer.outcome, answer.rows[0]["commit"]) == ("found", made[culprit])
+    inside = re.search(r"That is a merge.* from `git (.*)` to (\w+)", answer.summary)
+    assert bool(inside) == (culprit != "slow")
+    if inside:
+        start = repository.git(*inside[1].split())
+        assert made["slow"] in repository.git("rev-list", f"{start}..{inside[2]}")
+
+
+@pytest.mark.parametrize("drifts_at", [4, 5, 6, 7])
+@pytest.mark.parametrize("slow", [3, 7])
+def test_a_host_that_slows_by_as_much_as_the_step_frames_no_commit(lab, commits, slow, drifts_at):
+    by_commit(
+        lab, commits, lambda n: {"duration_s": 100 * 1.1 ** ((n >= slow) + (len(lab.added) > drifts_at))}
+    )
+    answer = lab.run(between(max_trials=24))
+    assert answer.outcome == "undecided" or (answer.outcome, answer.rows[0]["commit"]) == (
+        "found",
+        commits[slow],
+    )
 
 
 def test_it_resumes_among_the_same_commits_and_warms_each_up(lab, repository, commits):

@@ -10,7 +10,7 @@ from benchfleet.cli import running
 from benchfleet.cli.main import app
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.schema.outcome import Answer
-from tests.campaign.experiments.lab import CRASH
+from tests.campaign.experiments.lab import CRASH, FULL_DISK
 
 
 @pytest.fixture
@@ -69,6 +69,18 @@ def test_a_failing_ab_still_prints_its_comment(benchfleet):
     assert code == 1 and printed.startswith("### benchfleet: Failed: it crashes")
 
 
+@pytest.mark.parametrize(
+    ("of_baseline", "advice"),
+    [({}, "To run more trials"), (FULL_DISK, "To go on"), (CRASH, None)],
+)
+def test_it_advises_only_what_can_help(benchfleet, lab, of_baseline, advice):
+    lab.job = lambda trial: {"duration_s": 102} if trial.side.name == "main" else of_baseline
+    error = benchfleet("ab", "nightly", "--vary", f"rev={benchfleet.commits[0]},main", "--max-trials", "12")[
+        2
+    ]
+    assert re.findall(r"^(To .*?): benchfleet ab nightly --resume", error, re.M) == [advice] * bool(advice)
+
+
 def test_bisect_prints_the_likeliest_commit_first(benchfleet):
     ends = ["--resource", "code", "--good", "main~3", "--format", "csv", "--bad"]
     code, printed, _ = benchfleet("bisect", "nightly", *ends, "main~1")
@@ -82,6 +94,9 @@ def test_bisect_prints_the_likeliest_commit_first(benchfleet):
     [
         ("ab nightly", "either --vary"),
         ("ab nightly --resume earlier --fail-above-pct 9", "keeps the experiment's fail_above_pct"),
+        ("ab nightly --vary rev=main,mian", "has no 'mian'"),
+        ("ab nightly --vary rev=0123abcd,main", "has no '0123abcd'"),
+        (f"ab nightly --vary rev=main,{'1' * 40}", "has no '1111"),
         ("bisect nightly", "not a change's id"),
         ("bisect 0123456789ab", "no change has the id"),
         ("bisect nightly --good main", "together"),

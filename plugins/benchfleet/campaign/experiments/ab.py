@@ -13,8 +13,11 @@ from benchfleet.campaign.experiments.confirm import ELSEWHERE, moved_repositorie
 from benchfleet.campaign.experiments.readings import (
     commonest_reason,
     experiment_of,
+    fault_in_words,
     metric_for,
     paired_values,
+    patience,
+    why_hung,
 )
 from benchfleet.results.messages import listed
 from benchfleet.schema.measurement import Measurement
@@ -28,8 +31,8 @@ from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import GridCell
 
 Standing = Literal["open", "passed", "worse", "crashes", "hopeless"]
-# A baseline that has failed so often, and never run, is broken.
-_BASELINE_FAILURES = 2
+# One failure can be chance, such as a port that was taken.
+_FEWEST_FAILURES = 2
 
 
 @dataclass
@@ -50,7 +53,7 @@ class CaseTest:
     """How the throughputs were converted, if the sides had different units."""
     standing: Standing = "open"
     why: str | None = None
-    """The reason for the standing `crashes` or `hopeless`."""
+    """What a side does, for the standing `crashes` or `hopeless`, or what side B did in too few trials."""
 
     @property
     def has_ratios(self) -> bool:
@@ -107,8 +110,7 @@ def case_tests(campaign: Campaign, readings: Sequence[Reading]) -> list[CaseTest
 def _case_test(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> CaseTest:
     experiment, warmups = experiment_of(campaign), campaign.suite.warmup_trials
     pairs = [(pair[0], pair[1]) for number, pair in rounds.items() if number >= warmups and len(pair) == 2]
-    baselines, others = [first for first, _ in pairs], [second for _, second in pairs]
-    metric = metric_for(campaign, baselines)
+    metric = metric_for(campaign, (first for first, _ in pairs))
     sign = metric.worse_sign
     test = CaseTest(metric, sign * math.log1p(sign * experiment.threshold_pct / 100), len(rounds))
     for first, second in pairs:
@@ -118,18 +120,43 @@ def _case_test(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> Cas
             test.pairs.append((pair.values[0], pair.values[1]))
             test.unit, test.conversion = pair.unit, pair.remark
 
-    failures, other_failures = ([r.why_unusable for r in side if r.failed] for side in (baselines, others))
-    baseline_runs = any(reading.values and not reading.failed for reading in baselines)
-    # Where the baseline fails now and then too, a few failures are not the other side's doing.
-    if baseline_runs and len(other_failures) > 3 * len(failures):
-        test.standing, test.why = "crashes", commonest_reason(other_failures)
-    elif side := side_of(test.differences, test.threshold, len(experiment.case_ids)):
-        test.standing = "worse" if side == "above" else "passed"
-    elif not baseline_runs and len(failures) >= _BASELINE_FAILURES:
-        test.standing, test.why = "hopeless", f"the baseline doesn't run ({commonest_reason(failures)})"
-    elif not test.pairs and len(pairs) >= FEWEST_PAIRS:
-        test.standing, test.why = "hopeless", f"no pair is usable ({commonest_reason(test.left_out)})"
+    sides = [[pair[side] for pair in rounds.values() if side in pair] for side in (0, 1)]
+    test.standing, test.why = _standing(campaign, test, pairs, sides)
     return test
+
+
+def _standing(
+    campaign: Campaign,
+    test: CaseTest,
+    pairs: Sequence[tuple[Reading, Reading]],
+    sides: Sequence[Sequence[Reading]],
+) -> tuple[Standing, str | None]:
+    """Returns a test's `standing` and `why`. Unlike `pairs`, `sides` has warm-ups and unpaired trials too."""
+    experiment, every = experiment_of(campaign), [*sides[0], *sides[1]]
+    hung, other_hung = (next(filter(None, (why_hung(r, every) for r in side)), None) for side in sides)
+    failures, other_failures = ([pair[side] for pair in pairs if pair[side].job_failed] for side in (0, 1))
+    baseline_runs = any(reading.values and not reading.fault for reading in sides[0])
+    # Where the baseline fails now and then too, a few failures are not the other side's doing.
+    fails_more = baseline_runs and len(other_failures) > 3 * len(failures)
+    if (baseline_runs and other_hung) or (fails_more and len(other_failures) >= _FEWEST_FAILURES):
+        return "crashes", other_hung or fault_in_words(other_failures)
+    once = f"in one trial it {fault_in_words(other_failures)}" if fails_more else None
+    side = side_of(test.differences, test.threshold, len(experiment.case_ids))
+    # A failure that was no chance gets time to show again.
+    if side == "above" or (side and not (once and len(test.pairs) < 3 * FEWEST_PAIRS)):
+        return "worse" if side == "above" else "passed", once
+    if hung or (not baseline_runs and len(failures) >= patience(campaign, _FEWEST_FAILURES)):
+        return "hopeless", f"the baseline doesn't run, as it {hung or fault_in_words(failures)}"
+    most = patience(campaign, FEWEST_PAIRS)
+    for name, readings in zip(("the baseline", "it"), sides, strict=True):
+        missing = [reading for reading in readings if reading.fault == "doesn't exist"]
+        if len(missing) >= patience(campaign, _FEWEST_FAILURES):
+            return "hopeless", f"{name} {fault_in_words(missing)}"
+        if len(readings) >= most and all(reading.was_prevented for reading in readings[-most:]):
+            return "hopeless", f"{name} {fault_in_words(readings[-most:])}"
+    if not test.pairs and len(pairs) >= most:
+        return "hopeless", f"no pair is usable ({commonest_reason(test.left_out)})"
+    return "open", once
 
 
 COMPARISON_ROWS = TypeAdapter(list[Comparison])
@@ -160,18 +187,21 @@ def conclude(
         baselines = [trial for trial, place in zip(trials, places, strict=True) if place.side == 0]
         conclusion, summary = _confirm_summary(campaign, conclusion, rows[0], baselines)
     else:
-        summary = _ab_summary(campaign, conclusion, rows)
+        summary = _ab_summary(campaign, conclusion, rows, tests)
     return conclusion, summary, COMPARISON_ROWS.dump_python(rows, mode="json")
 
 
-def _ab_summary(campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison]) -> str:
+def _ab_summary(
+    campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison], tests: Sequence[CaseTest]
+) -> str:
     experiment = experiment_of(campaign)
+    fault = next((test.why for test in tests if test.standing == "crashes"), None) or ""
     baseline, value = (f"{experiment.varied}={side.name}" for side in experiment.sides)
     than = f"worse than {baseline} by more than {experiment.threshold_pct:g}%"
     titles = {
         "passed": f"Passed: {value} is not {than}",
         "worse": f"Failed: {value} is {than}",
-        "crashes": f"Failed: {value} crashes, and {baseline} runs",
+        "crashes": f"Failed: {value} {fault.partition(' (')[0]}, and {baseline} runs",
         "undecided": f"Can't tell whether {value} is {than}",
     }
     ordered = sorted(rows, key=lambda row: (row.outcome != "worse", row.outcome != "not enough data"))
@@ -275,9 +305,12 @@ def _in_words(
     test: CaseTest, figures: dict[str, Any], threshold_pct: float, why_ended: str
 ) -> tuple[Outcome, str]:
     if test.standing == "crashes":
-        return "worse", f"it crashes ({test.why})"
-    if test.standing == "hopeless" or not test.pairs:
+        return "worse", f"it {test.why}"
+    if test.standing == "hopeless":
         return "not enough data", test.why or why_ended
+    left_out = f" ({commonest_reason(test.left_out)})"
+    if not test.pairs:
+        return "not enough data", why_ended + f", with no usable pair{left_out}" * bool(test.left_out)
     metric, baseline = test.metric, figures["baseline_mean"]
     if test.has_ratios:
         middle, *bounds = (figures[name] - 1 for name in _RATIOS if figures[name] is not None)
@@ -288,7 +321,7 @@ def _in_words(
     interval = " to ".join(f"{bound:{style}}" for bound in bounds)
     pairs = f"{len(test.pairs)} pair{'s' * (len(test.pairs) > 1)}"
     evidence = f"{interval}, {pairs}" if bounds else pairs
-    evidence += f"; {test.conversion}" if test.conversion else ""
+    evidence = "; ".join(filter(None, (evidence, test.conversion, test.why)))
     move = f"{metric.name} is {middle:{style}}{start} ({evidence})"
     if test.standing == "worse":
         return "worse", f"{move}, past the threshold of {threshold_pct:.3g}%"
@@ -297,5 +330,5 @@ def _in_words(
             return "no clear difference", f"{move}, negligible at under {metric.negligible:g} {metric.unit}"
         is_better = all(metric.is_worse(-bound) for bound in bounds)
         return "better" if is_better else "no clear difference", f"{move}, not worse than the threshold"
-    left_out = f"; {len(test.left_out)} more were left out ({commonest_reason(test.left_out)})"
+    left_out = f"; {len(test.left_out)} more were left out{left_out}"
     return "not enough data", f"{move}, and {why_ended}{left_out * bool(test.left_out)}"

@@ -2,16 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import (
     commonest_reason,
     experiment_of,
-    is_fruitless,
     metric_for,
+    patience,
     why_elsewhere,
+    why_hung,
     why_no_logarithm,
 )
 from benchfleet.schema.outcome import BisectRow, Conclusion, Reading
@@ -20,8 +23,12 @@ from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
 
-# A commit that runs, but gives no usable value so many times, is skipped like one that fails.
+# A commit that gives no usable value so many times is skipped like one whose job fails.
 _TRIES = 3
+# After so many trials in a row that tell nothing, the fault is not with their commits.
+_FRUITLESS_TRIALS = 6
+_LEAST_SHARE = 0.5
+"""How much of a step must show again when its two sides run in turn."""
 
 
 class Bisection:
@@ -30,6 +37,8 @@ class Bisection:
     def __init__(self, campaign: Campaign, readings: Sequence[Reading]) -> None:
         self._campaign, self._experiment = campaign, experiment_of(campaign)
         placed = [(self._experiment.place(reading.position), reading) for reading in readings]
+        self._was_prevented = bool(readings) and readings[-1].was_prevented
+        self._hung = {place.side: why for place, r in placed[-1:] if (why := why_hung(r, readings))}
         self._trials = Counter(place.side for place, _ in placed)
         self._counted = [
             (p.side, reading) for p, reading in placed if p.round >= campaign.suite.warmup_trials
@@ -38,23 +47,26 @@ class Bisection:
             campaign, (reading for side, reading in self._counted if side == 0)
         )
         usable = [(side, reading) for side, reading in self._counted if not why_no_logarithm(reading, metric)]
-        self._values: dict[int, list[float]] = {}
+        self._measured: list[tuple[int, float]] = []
         for side, reading in usable:
             # Other GPUs have other levels, so the search starts again if a pool moves it.
             latest = usable[-1][1]
             is_same_unit = metric.name != "throughput" or reading.unit == latest.unit
             if is_same_unit and not why_elsewhere(reading, latest):
-                self._values.setdefault(side, []).append(math.log(reading.values[metric.name]))
-        self._is_fruitless = is_fruitless([reading for _, reading in self._counted], metric)
+                self._measured.append((side, math.log(reading.values[metric.name])))
+        self._values = _by_commit(self._measured)
+        self._failures = Counter(side for side, reading in self._counted if reading.job_failed)
+        self._failures.update(self._fruitless_commits())
 
     def next_positions(self) -> list[int]:
         """Returns the position of the next trial, or nothing once there is an answer or no budget."""
-        if self._is_fruitless or self._trials.total() >= self._experiment.max_trials:
+        if self._why_given_up() or self._trials.total() >= self._experiment.max_trials:
             return []
-        commit = self._search().next_commit
-        return (
-            [] if commit is None else [self._experiment.position(GridCell(self._trials[commit], 0, commit))]
-        )
+        if (commit := self._search().next_commit) is None:
+            return []
+        if self._was_prevented:
+            commit = 0  # The good end shows whether the fault is the host's, or comes with that commit.
+        return [self._experiment.position(GridCell(self._trials[commit], 0, commit))]
 
     def conclude(self, why_ended: str) -> tuple[Conclusion, str, list[dict[str, Any]]]:
         """Returns the conclusion, its summary in words, and a row for each commit, the likeliest first."""
@@ -74,15 +86,52 @@ class Bisection:
         return conclusion, summary, [row.model_dump() for row in rows]
 
     def _search(self) -> Search:
-        failures = Counter(side for side, reading in self._counted if reading.failed)
-        empty = Counter(s for s, r in self._counted if not r.failed and why_no_logarithm(r, self._metric))
-        failures.update({side: count for side, count in empty.items() if count >= _TRIES})
+        """Returns the search's state. It ends only once each step shows again: before, after, before.
+
+        Trials that lie far apart in time can differ because the host has drifted.
+        """
         confidence = self._experiment.confidence_pct / 100
-        return search(len(self._experiment.sides), self._values, failures, confidence)
+        state = search(len(self._experiment.sides), self._values, self._failures, confidence)
+        if state.ending not in ("found", "two_steps"):
+            return state
+        order = [commit for step in state.steps for commit in (step.first - 1, step.last, step.first - 1)]
+        commits, logs = zip(*self._measured[-len(order) :], strict=True)
+        done = next(n for n in range(len(commits), -1, -1) if list(commits[len(commits) - n :]) == order[:n])
+        if done == len(order) and all(
+            (logs[3 * number + 1] - logs[3 * number + place]) / step.size > _LEAST_SHARE
+            for number, step in enumerate(state.steps)
+            for place in (0, 2)
+        ):
+            return state
+        # After a check that failed, its last trial may begin the next.
+        done = int(order[-1] == order[0]) if done == len(order) else done
+        return replace(state, ending=None, next_commit=order[done])
+
+    def _fruitless_commits(self) -> dict[int, int]:
+        """Returns the counts of the commits that too often gave no usable value without their job failing.
+
+        Of the trials that a host fails in a row, only the first counts against its commit.
+        """
+        counts = Counter(
+            side
+            for (_, before), (side, reading) in pairwise([(0, Reading(position=0)), *self._counted])
+            if why_no_logarithm(reading, self._metric) and not (reading.job_failed or before.was_prevented)
+        )
+        return {side: count for side, count in counts.items() if count >= patience(self._campaign, _TRIES)}
+
+    def _why_given_up(self) -> str | None:
+        most = patience(self._campaign, _FRUITLESS_TRIALS)
+        readings = [reading for _, reading in self._counted if not reading.job_failed][-most:]
+        reasons = [why_no_logarithm(reading, self._metric) for reading in readings]
+        if len(readings) < most or not all(reasons):
+            return None
+        # Two commits in a row may lack the metric, so once there are values only a host's faults end it.
+        if self._values and not all(reading.was_prevented for reading in readings):
+            return None
+        return f"its last {most} trials gave no usable value ({commonest_reason(reasons)})"
 
     def _is_skipped(self, commit: int) -> bool:
-        failed = [reading.failed for side, reading in self._counted if side == commit]
-        return bool(failed) and all(failed)
+        return commit in self._failures and commit not in self._values
 
     def _in_words(self, state: Search, why_ended: str) -> tuple[Conclusion, str]:
         steps = "; and ".join(self._step_in_words(step) for step in state.steps)
@@ -96,12 +145,15 @@ class Bisection:
                 f"There is no step: the ends are within {math.expm1(LEAST_STEP):.0%} of each other.",
             )
         last = len(self._experiment.sides) - 1
-        if state.ending == "end_fails" or self._is_fruitless:
-            end = max((0, last), key=lambda end: (end not in self._values, self._trials[end]))
+        if state.ending == "end_fails":
+            end = max((0, last), key=lambda end: (end not in self._values, self._failures[end]))
             why = commonest_reason(
                 why_no_logarithm(reading, self._metric) for side, reading in self._counted if side == end
             )
             return "undecided", f"Can't tell: the {'bad' if end else 'good'} end has no usable trial ({why})."
+        why_ended = self._why_given_up() or why_ended
+        for commit, why in self._hung.items():
+            why_ended = f"{_named(self._experiment.sides[commit])} {why}, and only a timeout_s would skip it"
         if steps:
             return "undecided", f"Can't tell, as {why_ended}. The likeliest so far: {steps}."
         apart = ""
@@ -120,7 +172,19 @@ class Bisection:
         # Rounding must not make it look certain.
         chance = min(step.probability, 0.999)
         move = f"{self._metric.name} moves {math.expm1(step.size):+.1%} ({way})"
-        return f"{move} at {where}, with probability {chance:.1%}"
+        words = f"{move} at {where}, with probability {chance:.1%}"
+        if step.first == step.last and (merged := sides[step.last].merged):
+            start, tips = sides[step.last - 1].name[:12], [commit[:12] for commit in merged]
+            inside = ", or ".join(f"from `git merge-base {start} {tip}` to {tip}" for tip in tips)
+            words += f". That is a merge: to look among the commits that it brings, bisect {inside}"
+        return words
+
+
+def _by_commit(measured: Iterable[tuple[int, float]]) -> dict[int, list[float]]:
+    values: dict[int, list[float]] = {}
+    for commit, value in measured:
+        values.setdefault(commit, []).append(value)
+    return values
 
 
 def _named(commit: Side) -> str:

@@ -4,8 +4,9 @@ Each kind is imported when it is needed, because Airflow imports this module to 
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
-from benchfleet.campaign.experiments.readings import experiment_of, reading_of
+from benchfleet.campaign.experiments.readings import experiment_of, reading_of, why_hung
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Answer, HostProgress, Reading
 from benchfleet.suite.campaign import Campaign
@@ -36,8 +37,12 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
         for position, trial in zip(progress.chosen, validated, strict=True)
     ]
     why_ended = f"the budget of {experiment.max_trials} trials is spent"
-    if progress.ended_early or next_positions(campaign, readings):
+    if was_stopped := bool(progress.ended_early or next_positions(campaign, readings)):
         why_ended = f"it ended early ({(progress.ended_early or 'It was stopped').rstrip('.')})"
+        if (ran_s := max((r.ran_s or 0 for r in readings), default=0)) and all(r.fault for r in readings):
+            why_ended += (
+                f" before any trial had finished; if {ran_s:.0f} s is a hang, give the job a timeout_s"
+            )
     is_bisect = experiment.kind == "bisect"
     conclusion, summary, rows = (
         Bisection(campaign, readings).conclude(why_ended)
@@ -58,4 +63,21 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
         threshold_pct=None if is_bisect else experiment.threshold_pct,
         follows=experiment.follows,
         rows=rows,
+        remedy=_remedy(campaign, readings, was_stopped) if conclusion == "undecided" else None,
     )
+
+
+def _remedy(
+    campaign: Campaign, readings: Sequence[Reading], was_stopped: bool
+) -> Literal["resume", "more_trials"] | None:
+    """Returns what may decide an undecided experiment, or None if the job or the input must change."""
+    if any(reading.fault == "doesn't exist" or why_hung(reading, readings) for reading in readings[-2:]):
+        return None
+    if was_stopped:
+        return "resume"
+    experiment = experiment_of(campaign)
+    larger = experiment.model_copy(update={"max_trials": experiment.max_trials + len(experiment.sides)})
+    if next_positions(campaign.changed(experiment=larger), readings):
+        return "more_trials"
+    # It has given up. A host that failed or was disturbed may do better later.
+    return "resume" if any(r.why_unusable and not r.job_failed for r in readings[-2:]) else None

@@ -1,5 +1,6 @@
 """What an experiment takes from each trial: its values, or why it has none to use."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 from benchfleet.errors import BadInput
 from benchfleet.schema.measurement import Finding, verdict_of
 from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, value_in_summary
-from benchfleet.schema.outcome import Reading
+from benchfleet.schema.outcome import JobFault, OtherFault, Reading
 from benchfleet.stats.compare.throughput_units import (
     RATE_COLUMNS,
     Converted,
@@ -21,8 +22,23 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import DEFAULT_METRICS, Experiment
 from benchfleet.suite.suite import Suite
 
-_FRUITLESS_TRIALS = 6
-_MOST_CHARACTERS = 300
+_KEPT_AT_EACH_END = 150
+_TIMES_AS_LONG_IS_A_HANG, _SHORTEST_HANG_S = 10, 5
+# The system's own words, which reach the reason from benchfleet, from a build or from the job.
+_HOST_SIGNS = re.compile(
+    r"No space left on device|Disk quota exceeded|Input/output error|Stale file handle|GPU \d+ was lost", re.I
+)
+_SIGNS_BEFORE_THE_JOB: dict[JobFault | OtherFault, str] = {
+    "doesn't exist": r"; give a branch, a tag or a commit|manifest unknown",
+    "can't be fetched": (
+        r"name resolution|Could not resolve host|Name or service not known|Network is unreachable"
+        r"|NewConnectionError|(Read|Connect)TimeoutError|too many 5\d\d error"
+        r"|Docker could not (pull|look up)|resource \S+: (fetching|asking|`git|`\S+ --quiet pull) "
+    ),
+    "doesn't build": r"resource \S+: (the build failed|`)|[Dd]ockerfile parse error",
+    "doesn't start": r"command can't start|executable file not found|`before` command|batch size",
+}
+"""What shows in the reason of a trial whose job never started. Any other such failure is the host's."""
 
 
 def experiment_of(campaign: Campaign) -> Experiment:
@@ -48,32 +64,75 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
     Before validation, the summary has only the host's findings.
     """
     if summary is None:
-        return Reading(position=position, why_unusable="it gave no measurement")
+        return Reading(position=position, fault="was stopped", why_unusable="it gave no measurement")
     status, findings = summary["status"], [Finding(**finding) for finding in summary["findings"]]
     why = None
     if status != "succeeded":
         why = f"{status or 'unreadable'}: {summary['status_reason'] or 'no reason was recorded'}"
     elif not is_usable(status, verdict_of(findings)):
-        why = next(
-            f"{finding.code}: {finding.evidence}" for finding in findings if finding.verdict != "trusted"
-        )
+        worst = next(finding for finding in findings if finding.verdict == verdict_of(findings))
+        why = f"{worst.code}: {worst.evidence}"
+    if why and len(why := " ".join(why.split()).rstrip(".")) > 2 * _KEPT_AT_EACH_END:
+        why = f"{why[:_KEPT_AT_EACH_END]} … {why[-_KEPT_AT_EACH_END:]}"  # A build's error comes last.
     values = {metric_named(name).name: value_in_summary(summary, name) for name in _metric_names(experiment)}
     return Reading(
         position=position,
-        failed=status not in ("succeeded", "cancelled", None),
+        fault=_fault_of(summary, findings),
+        ran_s=summary["duration_s"],
         values={name: value for name, value in values.items() if value is not None},
         unit=summary["throughput_unit"],
         rate={name: summary[name] for name in RATE_COLUMNS if summary.get(name) is not None},
-        why_unusable=why and " ".join(why.split())[:_MOST_CHARACTERS].rstrip("."),
+        why_unusable=why,
         nodes=summary["nodes"],
         gpus=summary["gpu_uuids"],
     )
 
 
+def _fault_of(summary: Mapping[str, Any], findings: Sequence[Finding]) -> JobFault | OtherFault | None:
+    """Returns how a trial failed, which tells whose doing that was, or None if it didn't."""
+    status, reason = summary["status"], summary["status_reason"] or ""
+    codes = {finding.code for finding in findings if finding.verdict != "trusted"}
+    if status == "succeeded":
+        return "diverges" if "loss_diverged" in codes else None
+    if status == "cancelled":
+        return "was stopped"
+    if status is None or _HOST_SIGNS.search(reason) or "stranger_on_gpu" in codes:
+        return "meets a fault of its host"
+    if status != "failed":
+        return "hangs" if status == "timed_out" else "runs out of memory"
+    if summary["started_at"]:
+        return "crashes"
+    shown = (fault for fault, sign in _SIGNS_BEFORE_THE_JOB.items() if re.search(sign, reason))
+    return next(shown, "meets a fault of its host")
+
+
+def why_hung(reading: Reading, others: Iterable[Reading]) -> str | None:
+    """Returns the evidence that a trial hung until it was stopped, as one does if its job has no timeout."""
+    longest_s = max((other.ran_s for other in others if other.ran_s and not other.fault), default=None)
+    if reading.fault != "was stopped" or not (reading.ran_s and longest_s):
+        return None
+    if reading.ran_s < max(_TIMES_AS_LONG_IS_A_HANG * longest_s, _SHORTEST_HANG_S):
+        return None
+    return (
+        f"hangs (it was stopped after {reading.ran_s:.0f} s, and no other trial took over {longest_s:.3g} s)"
+    )
+
+
+def patience(campaign: Campaign, trials: int) -> int:
+    """Returns after how many fruitless trials to give up: so many a run, so that resuming tries again."""
+    return trials * max(len(campaign.runs), 1)
+
+
+def fault_in_words(failed: Sequence[Reading]) -> str:
+    """Returns what to say of the side of these failed trials: their commonest fault, with a reason."""
+    [(fault, _)] = Counter(reading.fault for reading in failed).most_common(1)
+    return f"{fault} ({commonest_reason(r.why_unusable for r in failed if r.fault == fault)})"
+
+
 def metric_for(campaign: Campaign, baseline: Iterable[Reading]) -> Metric:
     """Returns the metric that was asked for, or else the first usual one that the baseline measured."""
     names = _metric_names(experiment_of(campaign))
-    given = {name for reading in baseline if not reading.failed for name in reading.values}
+    given = {name for reading in baseline if not reading.fault for name in reading.values}
     return directed_metric(campaign.suite, next((name for name in names if name in given), names[-1]))
 
 
@@ -119,12 +178,6 @@ def why_elsewhere(first: Reading, second: Reading) -> str | None:
         if not fewer <= more:
             return "they ran on different nodes or GPUs"
     return None
-
-
-def is_fruitless(readings: Sequence[Reading], metric: Metric) -> bool:
-    """Whether so many trials have ended well with no usable value that more won't help."""
-    reasons = [why_no_logarithm(reading, metric) for reading in readings if not reading.failed]
-    return len(reasons) >= _FRUITLESS_TRIALS and all(reasons)
 
 
 def commonest_reason(reasons: Iterable[str | None]) -> str | None:

@@ -1,10 +1,11 @@
 """Planning an experiment's campaign from what the command line or the trigger form asks for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import directed_metric, experiment_of
-from benchfleet.errors import BadInput, BenchfleetError, suggest
+from benchfleet.errors import BadInput, suggest
 from benchfleet.schema.outcome import ExperimentKind
 from benchfleet.settings import Settings
 from benchfleet.suite.base import next_occurrence
@@ -21,18 +22,18 @@ from benchfleet.suite.files import validate_block
 from benchfleet.suite.placeholders import denotes
 from benchfleet.suite.suite import Repository, Suite
 from benchfleet.trial.resources.base import ResourceContext
-from benchfleet.trial.resources.provide import fill_resource
-from benchfleet.trial.resources.repository import first_parent_commits
-from benchfleet.trial.secrets import redact
+from benchfleet.trial.resources.provide import fill_resource, naming_errors, resources_of
+from benchfleet.trial.resources.repository import check_revision, commits_between
 
 Planner = Callable[[Suite, CampaignRequest], Campaign]
 
 
 def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
     """Returns the experiment that a run's config asks for, or None if it leaves those fields empty."""
+    stripped = {name: value.strip() if isinstance(value, str) else value for name, value in form.items()}
     fields = {
         name.removeprefix(FIELD_PREFIX).replace("-", "_"): value
-        for name, value in form.items()
+        for name, value in stripped.items()
         if name.startswith(FIELD_PREFIX) and value not in ("", [])
     }
     return validate_block(fields, ExperimentRequest) if fields else None
@@ -58,26 +59,30 @@ def plan_experiment(
         raise BadInput("an experiment needs `vary`, or `resource` with `good` and `bad`, or `change`")
     campaign = plan(suite, request)
     case = _case_to_bisect(_matching_cases(campaign.cases, asked.where), suite, asked.resource)
-    return _as_experiment(
-        campaign, asked, "bisect", asked.resource, [Side(name=asked.good), Side(name=asked.bad)], [case]
-    )
+    ends = [Side(name=asked.good), Side(name=asked.bad)]
+    return _as_experiment(campaign, asked, "bisect", asked.resource, ends, [case])
 
 
 def with_commits(campaign: Campaign, values: dict[str, Any], context: ResourceContext) -> Campaign:
     """Returns a bisection with a side for each commit between its ends, and any other campaign as it is.
 
-    `values` are those of the placeholders that depend on the machine.
+    It refuses an A/B or a bisection of a revision that doesn't exist. `values` are those of the placeholders
+    that depend on the machine.
     """
-    if (experiment := campaign.experiment) is None or experiment.kind != "bisect":
+    if (experiment := campaign.experiment) is None or experiment.kind == "confirm":
+        return campaign
+    if experiment.kind == "ab":
+        _check_revisions(campaign.cases, values, context)
         return campaign
     case, name, (good, bad) = campaign.cases[0], experiment.varied, experiment.sides
     resource = fill_resource(case.suite.resources[name], case.values | values)
     assert isinstance(resource, Repository)
-    try:
-        commits = first_parent_commits(resource, good.name, bad.name, context)
-    except BenchfleetError as error:
-        raise type(error)(redact(f"resource {name}: {error}", context.secrets, resource)) from None
-    sides = [Side(name=commit, title=title, pins={name: {"commit": commit}}) for commit, title in commits]
+    with naming_errors(name, resource, context):
+        commits = commits_between(resource, good.name, bad.name, context)
+    sides = [
+        Side(name=commit, title=subject, merged=merged, pins={name: {"commit": commit}})
+        for commit, subject, merged in commits
+    ]
     return campaign.changed(experiment=experiment.model_copy(update={"sides": sides}))
 
 
@@ -96,9 +101,22 @@ def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
     )
 
 
+def _check_revisions(cases: Sequence[Case], values: dict[str, Any], context: ResourceContext) -> None:
+    """Raises BadInput if a case's repository answers this machine, and doesn't have the case's revision."""
+    repositories: dict[str, tuple[str, Repository]] = {}
+    for case in cases:
+        for name, declared in resources_of(case).items():
+            with suppress(BadInput):  # Only the host has the values of some placeholders.
+                if isinstance(resource := fill_resource(declared, case.values | values), Repository):
+                    repositories[resource.model_dump_json()] = name, resource
+    for name, resource in repositories.values():
+        with naming_errors(name, resource, context):
+            check_revision(resource, context)
+
+
 def _plan_ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
-    name, _, both = (asked.vary or "").partition("=")
-    if len(values := both.split(",")) != 2:
+    name, _, both = map(str.strip, (asked.vary or "").partition("="))
+    if len(values := [value.strip() for value in both.split(",")]) != 2:
         raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
     first, second = (
         plan(suite, request.model_copy(update={"variables": request.variables | {name: value}}))
@@ -176,7 +194,7 @@ def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
 
 
 def _matching_cases(cases: Sequence[Case], where: Sequence[str]) -> list[Case]:
-    for name, _, text in (condition.partition("=") for condition in where):
+    for name, _, text in (map(str.strip, condition.partition("=")) for condition in where):
         cases = [case for case in cases if name in case.parameters and denotes(text, case.parameters[name])]
         if not cases:
             raise BadInput(f"where: no case is left with {name}={text}; `benchfleet plan` lists them")

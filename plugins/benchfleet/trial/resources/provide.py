@@ -131,9 +131,9 @@ def provide(
     """Makes or finds each of a case's resources on this host."""
     provided = ProvidedResources()
     for name, declared in resources_of(case).items():
-        with _naming_errors(name, declared, context):
+        with naming_errors(name, declared, context):
             resource = fill_resource(declared, {**values, **provided.values})
-        with _naming_errors(name, resource, context):
+        with naming_errors(name, resource, context):
             log.info("Providing %s", name)
             salt = [provided.values[need] for need in resource.needs]
             if resource.fresh:
@@ -143,7 +143,8 @@ def provide(
             else:
                 inputs = [provided.values[need] for need in _inputs_of(declared, case)]
                 pinned = _pin_for(pin_key(declared, case), resource, pins, context, inputs)
-                ready = _make(resource, pinned, Cache(context.home, name, salt or None), context)
+                cache = Cache(context.home, name, salt or None, user=f"{context.campaign_id} {case.id}")
+                ready = _make(resource, pinned, cache, context)
         if name in case.suite.resources:
             provided.values[name] = ready.value
         if name == image_name(case):
@@ -166,12 +167,13 @@ def _inputs_of(resource: Resource, case: Case) -> list[str]:
 
 
 @contextmanager
-def _naming_errors(name: str, resource: Resource, context: ResourceContext) -> Iterator[None]:
+def naming_errors(name: str, resource: Resource, context: ResourceContext) -> Iterator[None]:
     """Adds the resource's name to any error, and takes credentials out of it."""
     try:
         yield
     except (BenchfleetError, OSError) as error:
-        raise BenchfleetError(redact(f"resource {name}: {error}", context.secrets, resource)) from None
+        kind = BadInput if isinstance(error, BadInput) else BenchfleetError
+        raise kind(redact(f"resource {name}: {error}", context.secrets, resource)) from None
 
 
 def _pin_for(
