@@ -5,7 +5,7 @@ import pytest
 
 from benchfleet.campaign import finish
 from benchfleet.campaign.rebuild import stored_campaigns
-from benchfleet.campaign.storage import BULKY_BYTES, gather_measurement, prune
+from benchfleet.campaign.storage import BULKY_BYTES, gather_measurement, prune, read_campaign, write_campaign
 from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.outcome import HostProgress
@@ -135,3 +135,24 @@ def test_a_suspect_trial_is_not_usable_and_does_not_fail_the_campaign(settings, 
         trial.verdict = verdict
     outcome = finish.closing_outcome(store, campaign, {}, trials, NOW)
     assert (outcome.usable_trials, outcome.problem) == (2, None)
+
+
+@pytest.mark.parametrize(("ran", "problem"), [(0, None), (1, None), (3, "Only 1 of 3 trials are usable")])
+def test_a_cancelled_campaign_has_failed_only_if_the_trials_that_ran_have(settings, store, ran, problem):
+    campaign = planned_campaign(min_usable_pct=80)
+    for trial in list(campaign.trials("local"))[:ran]:
+        store.write_measurement(
+            trial.unmeasured("failed", "It crashed.") if trial.position else measured(trial)
+        )
+    _, outcome = settled(
+        settings, store, campaign, {"local": HostProgress(next_position=ran, cancelled=True)}
+    )
+    assert (outcome.cancelled, outcome.problem and outcome.problem.partition(".")[0]) == (True, problem)
+    assert outcome.unfinished.startswith(f"{6 - ran} cancelled")
+
+
+def test_a_run_that_ends_late_does_not_hide_the_one_that_resumed_it(settings, store):
+    first = planned_campaign()
+    write_campaign(store, first.model_copy(update={"runs": ["run", "resumed"]}))
+    settled(settings, store, first, {})
+    assert read_campaign(store, first.id).runs == ["run", "resumed"]

@@ -99,6 +99,7 @@ def closing_outcome(
         _reviewed(stop, validated) for of_lane in progress.values() for stop in of_lane.stops.values()
     ]
     outcome.usable_trials = count_usable(validated)
+    outcome.cancelled = any(of_lane.cancelled for of_lane in progress.values())
     if campaign.experiment:  # Its answer says what came of the trials that failed.
         [lane] = campaign.lanes
         outcome.answer = answer(campaign, progress.get(lane, HostProgress()), validated)
@@ -109,9 +110,12 @@ def closing_outcome(
     expected = [trial for trial in validated if trial.host not in drained]
     if cancelled := Counter(trial.status_reason for trial in expected if trial.status == "cancelled"):
         outcome.unfinished = " ".join(f"{count} cancelled: {why}" for why, count in cancelled.most_common(3))
+    if outcome.cancelled:  # That is no failure, so only the trials that ran are judged.
+        validated = expected = [trial for trial in expected if trial.status != "cancelled"]
     # A suspect trial is left out of the means, but its job ran, so it doesn't fail the campaign.
     rejected = [trial for trial in validated if trial.verdict == "rejected"]
-    if not expected or 100 * (len(validated) - len(rejected)) < campaign.suite.min_usable_pct * len(expected):
+    has_too_few = 100 * (len(validated) - len(rejected)) < campaign.suite.min_usable_pct * len(expected)
+    if has_too_few or not (expected or outcome.cancelled):
         causes = Counter(
             next(f"{f.code} ({f.evidence})" for f in trial.findings if f.verdict == "rejected")
             for trial in rejected

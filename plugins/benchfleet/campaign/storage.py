@@ -42,7 +42,11 @@ class Validated(BaseModel):
 
 
 def write_campaign(store: Store, campaign: Campaign) -> None:
-    """Stores a campaign's `campaign.json`."""
+    """Stores a campaign's `campaign.json`, unless that is the same or a later run has resumed it."""
+    with suppress(BadInput, DamagedFile):
+        stored = read_campaign(store, campaign.id)
+        if len(stored.runs) > len(campaign.runs) or stored.model_dump() == campaign.model_dump():
+            return
     store.write(f"campaigns/{campaign.id}/campaign.json", campaign.model_dump_json(indent=1).encode())
 
 

@@ -148,6 +148,8 @@ class HostProgress(BaseModel):
     last_repetition: dict[str, int] = {}
     """For stopped cases: later repetitions were never meant to run."""
     ended_early: str | None = None
+    cancelled: bool = False
+    """Whether someone cancelled the campaign."""
     reruns: dict[int, int] = {}
     """By position: how often a scheduler has taken the trial's nodes away."""
     readings: list[Reading] = []
@@ -188,6 +190,8 @@ class CampaignRecord(BaseModel, use_attribute_docstrings=True):
     """How many of its trials were cancelled and why, or NULL."""
     experiment: ExperimentKind | None = None
     """`ab`, `confirm` or `bisect` for a campaign that is no night, or NULL. `experiments` has its answer."""
+    cancelled: bool | None = None
+    """Whether someone cancelled its last run. NULL while it runs, and for campaigns of earlier versions."""
 
 
 class Outcome(CampaignRecord):

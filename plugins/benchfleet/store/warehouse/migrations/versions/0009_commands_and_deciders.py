@@ -11,3 +11,4 @@ def upgrade() -> None:
     for table in ("exclusions", "annotations"):
         op.add_column(table, sa.Column("recorded_by", sa.Text()))
     op.add_column("trials", sa.Column("job_digests", sa.Text()))
+    op.add_column("campaigns", sa.Column("cancelled", sa.Boolean()))
