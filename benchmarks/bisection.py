@@ -2,13 +2,13 @@
 
 import argparse
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from statistics import fmean
 
 import numpy as np
 
-from benchfleet.stats.sequential.bisection import Search, search
+from benchfleet.stats.sequential.bisection import Search, checked_search
 from benchfleet.suite.experiment import DEFAULT_MAX_TRIALS
 from benchmarks.simulation import SLOW_FACTOR, SLOW_SHARE
 
@@ -33,15 +33,16 @@ def measuring(
 
 
 def bisect(measure: Measure, broken: Container[int] = (), commits: int = COMMITS) -> tuple[Search, int]:
-    values: dict[int, list[float]] = defaultdict(list)
+    measured: list[tuple[int, float]] = []
     failures: Counter[int] = Counter()
-    trials = 0
-    while (found := search(commits + 1, values, failures)).next_commit is not None and trials < BUDGET_TRIALS:
-        trials += 1
+    for trials in range(BUDGET_TRIALS + 1):
+        found = checked_search(commits + 1, measured, failures)
+        if found.next_commit is None or trials == BUDGET_TRIALS:
+            break
         if found.next_commit in broken:
             failures[found.next_commit] += 1
         else:
-            values[found.next_commit].append(measure(found.next_commit))
+            measured.append((found.next_commit, measure(found.next_commit)))
     return found, trials
 
 

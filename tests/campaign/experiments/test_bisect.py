@@ -109,17 +109,13 @@ def test_merges_never_frame_an_innocent_commit(lab, repository, commits, shape):
         assert made["slow"] in repository.git("rev-list", f"{start}..{inside[2]}")
 
 
-@pytest.mark.parametrize("drifts_at", [4, 5, 6, 7])
-@pytest.mark.parametrize("slow", [3, 7])
-def test_a_host_that_slows_by_as_much_as_the_step_frames_no_commit(lab, commits, slow, drifts_at):
+@pytest.mark.parametrize(("slow", "drifts_at", "drift"), [(2, 4, 1.1), (3, 6, 1.1), (7, 5, 1 / 1.1)])
+def test_a_host_that_drifts_as_far_as_the_step_frames_no_commit(lab, commits, slow, drifts_at, drift):
     by_commit(
-        lab, commits, lambda n: {"duration_s": 100 * 1.1 ** ((n >= slow) + (len(lab.added) > drifts_at))}
+        lab, commits, lambda n: {"duration_s": 1.1 ** (n >= slow) * drift ** (len(lab.added) > drifts_at)}
     )
-    answer = lab.run(between(max_trials=24))
-    assert answer.outcome == "undecided" or (answer.outcome, answer.rows[0]["commit"]) == (
-        "found",
-        commits[slow],
-    )
+    answer = lab.run(between())
+    assert (answer.outcome, answer.rows[0]["commit"]) == ("found", commits[slow])
 
 
 def test_it_resumes_among_the_same_commits_and_warms_each_up(lab, repository, commits):

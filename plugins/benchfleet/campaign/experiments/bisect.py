@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -18,7 +17,7 @@ from benchfleet.campaign.experiments.readings import (
     why_no_logarithm,
 )
 from benchfleet.schema.outcome import BisectRow, Conclusion, Reading
-from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, search
+from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, checked_search
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
@@ -27,8 +26,6 @@ from benchfleet.suite.experiment import GridCell, Side
 _TRIES = 3
 # After so many trials in a row that tell nothing, the fault is not with their commits.
 _FRUITLESS_TRIALS = 6
-_LEAST_SHARE = 0.5
-"""How much of a step must show again when its two sides run in turn."""
 
 
 class Bisection:
@@ -54,7 +51,9 @@ class Bisection:
             is_same_unit = metric.name != "throughput" or reading.unit == latest.unit
             if is_same_unit and not why_elsewhere(reading, latest):
                 self._measured.append((side, math.log(reading.values[metric.name])))
-        self._values = _by_commit(self._measured)
+        self._values: dict[int, list[float]] = {}
+        for side, value in self._measured:
+            self._values.setdefault(side, []).append(value)
         self._failures = Counter(side for side, reading in self._counted if reading.job_failed)
         self._failures.update(self._fruitless_commits())
 
@@ -86,26 +85,8 @@ class Bisection:
         return conclusion, summary, [row.model_dump() for row in rows]
 
     def _search(self) -> Search:
-        """Returns the search's state. It ends only once each step shows again: before, after, before.
-
-        Trials that lie far apart in time can differ because the host has drifted.
-        """
         confidence = self._experiment.confidence_pct / 100
-        state = search(len(self._experiment.sides), self._values, self._failures, confidence)
-        if state.ending not in ("found", "two_steps"):
-            return state
-        order = [commit for step in state.steps for commit in (step.first - 1, step.last, step.first - 1)]
-        commits, logs = zip(*self._measured[-len(order) :], strict=True)
-        done = next(n for n in range(len(commits), -1, -1) if list(commits[len(commits) - n :]) == order[:n])
-        if done == len(order) and all(
-            (logs[3 * number + 1] - logs[3 * number + place]) / step.size > _LEAST_SHARE
-            for number, step in enumerate(state.steps)
-            for place in (0, 2)
-        ):
-            return state
-        # After a check that failed, its last trial may begin the next.
-        done = int(order[-1] == order[0]) if done == len(order) else done
-        return replace(state, ending=None, next_commit=order[done])
+        return checked_search(len(self._experiment.sides), self._measured, self._failures, confidence)
 
     def _fruitless_commits(self) -> dict[int, int]:
         """Returns the counts of the commits that too often gave no usable value without their job failing.
@@ -178,13 +159,6 @@ class Bisection:
             inside = ", or ".join(f"from `git merge-base {start} {tip}` to {tip}" for tip in tips)
             words += f". That is a merge: to look among the commits that it brings, bisect {inside}"
         return words
-
-
-def _by_commit(measured: Iterable[tuple[int, float]]) -> dict[int, list[float]]:
-    values: dict[int, list[float]] = {}
-    for commit, value in measured:
-        values.setdefault(commit, []).append(value)
-    return values
 
 
 def _named(commit: Side) -> str:

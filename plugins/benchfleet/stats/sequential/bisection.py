@@ -6,7 +6,7 @@ trial may be an outlier that tells nothing.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -29,6 +29,8 @@ _FEWEST_TRIALS = 2
 _ENDS_MAY_BE_EQUAL = 0.2
 # Ruling out a small second step at the full confidence would take half as many trials again.
 _SECOND_STEP_IS_UNLIKELY = 0.15
+_LEAST_SHARE = 0.5
+"""How much of a step must show again in consecutive trials."""
 
 SearchEnding = Literal["found", "two_steps", "no_step", "end_fails"]
 
@@ -57,6 +59,35 @@ class Search:
     """The likeliest so far. Empty until the ends are known to differ."""
     probabilities: list[float] = field(default_factory=list)
     """For each commit, that it brought a step. Empty until both ends have been measured."""
+
+
+def checked_search(
+    count: int,
+    measured: Sequence[tuple[int, float]],
+    failures: Mapping[int, int],
+    confidence: float = DEFAULT_CONFIDENCE_PCT / 100,
+) -> Search:
+    """Returns the state of a `search` that ends only once each step shows again: before, after and before.
+
+    `measured` has each trial's commit and logarithm, in the order that they ran. Trials that lie far apart
+    can differ because the host has drifted, but no one drift can fake both moves of three in a row.
+    """
+    values: dict[int, list[float]] = {}
+    for commit, value in measured:
+        values.setdefault(commit, []).append(value)
+    state = search(count, values, failures, confidence)
+    if state.ending not in ("found", "two_steps"):
+        return state
+    order = tuple(commit for step in state.steps for commit in (step.first - 1, step.last, step.first - 1))
+    commits, logs = zip(*measured[-len(order) :], strict=True)
+    if commits == order and all(
+        (logs[3 * number + 1] - logs[3 * number + place]) / step.size > _LEAST_SHARE
+        for number, step in enumerate(state.steps)
+        for place in (0, 2)
+    ):
+        return state
+    done = max(n for n in range(len(order)) if commits[len(commits) - n :] == order[:n])
+    return replace(state, ending=None, next_commit=order[done])
 
 
 def search(
