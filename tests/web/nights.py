@@ -19,7 +19,7 @@ def campaign(site, night, **fields):
     at = FIRST_NIGHT + timedelta(days=night)
     names = {"campaign_id": f"nightly-{night}", "suite": "nightly", "started_by": "scheduled"}
     times = {"started_at": at, "finished_at": at + timedelta(hours=1)}
-    load_outcome(site.warehouse, Outcome(seed=1, planned_trials=3, **names | times | fields))
+    load_outcome(site.warehouse, Outcome(seed=1, **{"planned_trials": 3} | names | times | fields))
 
 
 def slowdown_and_sick_host(jobs=JOBS, **fields):

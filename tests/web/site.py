@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from html import unescape
 
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,12 +32,24 @@ class Site:
         analyse(self.warehouse, self.store, None)
 
     def html(self, path, **query):
-        response = self.client.get(f"/{path}", params=query)
+        response = self.client.get(f"/{path.lstrip('/')}", params=query or None)
         assert response.status_code == 200, response.text
         return response.text
 
     def table(self, path, name, **query):
         return list(csv.DictReader(io.StringIO(self.html(path, csv=name, **query).removeprefix("\ufeff"))))
+
+    def buttons(self, path, **query):
+        """What each of a page's buttons sends, by its label."""
+        forms = re.findall(r"data-body='(.*?)'.*?<button>(.*?)</button>", self.html(path, **query), re.DOTALL)
+        return {label: json.loads(body) for body, label in forms}
+
+    def link(self, text, path, **query):
+        """The address of a page's first link with this text."""
+        return "/" + unescape(re.search(rf'href="([^"]*)">{text}<', self.html(path, **query))[1])
+
+    def decide(self, body, **fields):
+        return self.client.post("/decisions", json=body | fields)
 
     def gauge(self, name, label):
         """Its samples, by their values of one label."""

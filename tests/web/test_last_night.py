@@ -2,7 +2,7 @@
 
 import os
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from pytest import approx
@@ -12,7 +12,7 @@ from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
 from benchfleet.web.report import report_html
 from benchfleet.web.source import Query, Source
-from tests.store.warehouse.trials import history, trial
+from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 from tests.web.nights import JOBS, campaign, found, slowdown_and_sick_host
 
 ALL_CLEAR = "Every trial is trusted"
@@ -76,6 +76,67 @@ def test_a_host_that_fell_silent_is_named_unless_it_is_drained(site):
     assert news(site) == [("silent", "The host b")]
     (site.settings.include / "fleet.yaml").write_text("hosts: {a: {}, b: {drained: New fans}}")
     assert news(site) == []
+
+
+def by_hand(site, at, suite="nightly"):
+    """Loads a manual campaign of one trial, on a host of its own."""
+    site.load([trial(99, 1, "desk", suite=suite, campaign_id="manual", started_at=at)])
+    times = {"started_at": at, "finished_at": at + timedelta(minutes=5)}
+    campaign(site, 99, campaign_id="manual", suite=suite, started_by="manual", planned_trials=1, **times)
+
+
+@pytest.mark.parametrize(
+    ("suite", "started_by"), [("nightly", "scheduled"), ("other", "scheduled"), ("nightly", "manual")]
+)
+def test_a_run_shortly_before_the_nightly_hides_no_failure_and_silences_no_host(site, suite, started_by):
+    site.load([*history([100] * 10, "a"), trial(9, 4, status="failed", **found("failed", "rejected"))])
+    for night in range(10):
+        campaign(site, night, started_by=started_by, problem=f"Night {night} failed.")
+    by_hand(site, FIRST_NIGHT + timedelta(days=9, hours=23), suite)
+    assert news(site) == [("failed", "Campaign nightly-9"), ("rejected", "failed: 1 trial of resnet on a")]
+    assert "Night 8 failed" in site.html(site.link("The night before", ""))
+
+
+def test_a_run_at_the_weekend_silences_no_host_that_rests_then(site):
+    weekdays = [night for night in range(2, 21) if (FIRST_NIGHT + timedelta(days=night)).weekday() < 5]
+    site.load([row for night in weekdays for row in history([100], first_night=night)])
+    by_hand(site, FIRST_NIGHT + timedelta(days=22))
+    assert news(site) == []
+    by_hand(site, FIRST_NIGHT + timedelta(days=24))
+    assert news(site) == [("silent", "The host a")]
+
+
+def test_a_host_that_missed_only_last_night_is_named(site):
+    site.load([*history([100] * 10, "a"), *history([100] * 9, "b")])
+    assert news(site) == [("silent", "The host b")]
+
+
+def test_a_drained_host_is_no_longer_called_sick(site):
+    site.load(slowdown_and_sick_host(JOBS[:1]))
+    (site.settings.include / "fleet.yaml").write_text("hosts: {d: {drained: New fans}}")
+    assert news(site)[1:] == [("drained", "d was slower, hungrier")]
+    assert "Sick hosts</dt><dd>0" in site.html("") and "0 found sick" in site.html("fleet")
+    assert [row["Health"] for row in site.table("fleet", "hosts", host="d")] == ["was slower, hungrier"]
+    assert set(site.gauge("host_sick", "host").values()) == {0}
+
+
+def test_a_campaign_that_was_cancelled_on_purpose_is_no_failure(each_site):
+    never_ran = {"started_at": None, "status": "cancelled", **found("cancelled", "rejected")}
+    each_site.load([trial(), trial(0, 2, **never_ran)])
+    campaign(each_site, 0, cancelled=True, unfinished="1 cancelled: It was stopped.")
+    assert news(each_site) == [("cancelled", "Campaign nightly-0")]
+    for html in (each_site.html(""), each_site.html("fleet")):
+        assert "badge bad" not in html and "card bad" not in html
+    assert each_site.gauge("campaign_failed", "suite") == {"nightly": 0}
+
+
+def test_a_suite_with_no_schedule_that_cannot_be_planned_and_a_copy_are_named(site):
+    (suites := site.settings.include / "suites").mkdir()
+    (suites / "lost.yaml").write_text(f"name: lost\nhosts: [nowhere]\njobs: [{JOB}]\n")
+    for name in ("twin", "twin-copy"):
+        (suites / f"{name}.yaml").write_text(f"name: twin\njobs: [{JOB}]\n")
+    site.load([trial()])
+    assert news(site) == [("broken", "The suite lost can't run"), ("broken", "Several suites are named twin")]
 
 
 def test_a_nightly_that_never_ran_and_a_broken_suite_are_named(site):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from datetime import timedelta
 
@@ -7,6 +8,7 @@ from scipy import stats
 from benchfleet.results.views.trials import Limits
 from benchfleet.store.warehouse.query import run_sql
 from benchfleet.web.pages.comparison import comparison_page
+from benchfleet.web.report import report_html
 from benchfleet.web.source import Query, Source
 from tests.servers.process import free_port
 from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
@@ -166,6 +168,9 @@ def test_a_comparison_has_ratios_and_speed_against_energy_and_cost(each_site):
     assert (row["Value"], row["Baseline"], row["Outcome"]) == ("jax", "pytorch", "better")
     assert float(row["Ratio"]) == pytest.approx(0.8, abs=0.005)
     assert each_site.table("compare", "comparison", by="framework", baseline="jax")[0]["Outcome"] == "worse"
+    assert re.search(
+        r"took (99|100)\S* s, and then (79|80)", each_site.html(each_site.link("Why", "compare"))
+    )
     _, energy, cost = each_site.figures("compare")
     assert [figure["layout"]["yaxis"]["title"]["text"] for figure in (energy, cost)] == [
         "GPU energy (J)",
@@ -180,6 +185,29 @@ def test_a_comparison_that_is_too_large_is_narrowed_and_says_so(site):
     assert {(row.trials, row.baseline_trials) for row in table.items} == {(6, 6)}
     (job, host), *others = {(row.job, row.host) for row in table.items}
     assert not others and f"only job {job}, host {host}" in notice.text
+
+
+@pytest.mark.parametrize("baseline", [None, "jax"])
+def test_a_comparison_is_narrowed_to_trials_that_have_both_sides(each_site, baseline):
+    later = {"parameters": {"framework": "pytorch"}, "first_night": 2, "gpu_energy_j": 9, "cost_usd": 1}
+    each_site.load(
+        [*two_frameworks(), *history([100] * 9, job="bert", **later), *history([100] * 7, **later)]
+    )
+    query = Query((("by", "framework"), ("baseline", baseline or "")))
+    notice, *_, table = comparison_page(Source.of(each_site.settings), query, Limits(trials=12)).blocks
+    assert "only job resnet, host a, the newest 6 trials of each framework" in notice.text
+    assert (table.items[0].job, table.items[0].outcome) == ("resnet", "worse" if baseline else "better")
+
+
+def test_unrelated_jobs_are_not_listed_as_pairs(site):
+    alone = {job: {"framework": name} for job, name in (("bert", "jax"), ("gpt", "pytorch"), ("ssd", "tf"))}
+    site.load([row for job in alone for row in history([100], job=job, parameters=alone[job])])
+    assert {row["Outcome"] for row in site.table("compare", "comparison", by="framework")} == {
+        "not comparable"
+    }
+    site.load(two_frameworks())
+    for html in (site.html("compare"), report_html(Source.of(site.settings), Query())[0]):
+        assert "not comparable" not in html and "has another framework: bert, gpt, ssd." in html
 
 
 def test_the_fleet_has_sick_down_drained_and_new_hosts(each_site):
@@ -265,7 +293,7 @@ def test_bad_input_is_explained(site, url, status, words):
     assert (response.status_code, words in response.text) == (status, True)
 
 
-@pytest.mark.parametrize("path", ["", "history", "compare", "fleet", "trial"])
+@pytest.mark.parametrize("path", ["", "history", "compare", "fleet", "trial", "experiments"])
 def test_an_empty_warehouse_says_what_to_do(site, path):
     assert "benchfleet sample" in site.html(path)
 

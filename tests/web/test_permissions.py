@@ -42,7 +42,9 @@ def test_no_page_names_a_suite_that_the_visitor_may_not_see(each_site):
     hidden.append(trial(11, 4, status="failed", **own | found("failed", "rejected", "A secret.")))
     each_site.load([*history([100] * 12, gpu_name="H100"), *hidden])
     campaign(each_site, 11, campaign_id="secret-11", suite="secret", problem="A secret problem.")
-    assert all("secret" in each_site.html(path) for path in ("", "history", "compare", "fleet", "metrics"))
+    each_site.decide({"subject": "trial", "id": hidden[3].trial_id, "note": "A secret reason."})
+    paths = "", "history", "compare", "fleet", "metrics", "decisions"
+    assert all("secret" in each_site.html(path) for path in paths)
 
     site = Site(each_site.settings, Denied("secret", "results"))
     texts = crawl(site)
@@ -54,6 +56,7 @@ def test_no_page_names_a_suite_that_the_visitor_may_not_see(each_site):
         f"/trial?id={hidden[0].trial_id}",
         f"/history?case={hidden[0].case_id}",
         f"/why?change={change_id}",
+        f"/why?b={hidden[0].trial_id}",
         f"/why?a={hidden[0].trial_id}&b={hidden[1].trial_id}",
     ):
         response = site.client.get(url)

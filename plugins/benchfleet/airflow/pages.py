@@ -5,6 +5,7 @@ Airflow has no public way for a plugin to read runs, XComs and logs, so this use
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from statistics import fmean
@@ -33,6 +34,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBasic, HTTPBasicC
 from sqlalchemy.orm import Session
 
 from benchfleet.airflow import names
+from benchfleet.airflow.campaign_state import campaign_state, run_state
 from benchfleet.airflow.task_context import settings_beside, with_warehouse
 from benchfleet.campaign.dispatch import awaited_trial
 from benchfleet.schema.outcome import HostProgress
@@ -42,11 +44,13 @@ from benchfleet.web.app import create_app
 from benchfleet.web.source import Right, Run, Visitor
 
 # What Airflow's own API asks for, to show a DAG, read a task's log, mark a run and trigger one.
+# A decision overrules a run's results, as marking the run does its state.
 _PERMISSIONS: dict[Right, tuple[Any, DagAccessEntity | None]] = {
     "results": ("GET", None),
     "output": ("GET", DagAccessEntity.TASK_LOGS),
     "cancel": ("PUT", DagAccessEntity.RUN),
     "resume": ("POST", DagAccessEntity.RUN),
+    "decide": ("PUT", DagAccessEntity.RUN),
 }
 _LOG_LINES = 60
 
@@ -55,7 +59,7 @@ class _AirflowVisitor(Visitor):
     """A logged-in user of Airflow, who sees runs as Airflow's database has them."""
 
     def __init__(self, user: Any) -> None:
-        self._user = user
+        self._user, self.name = user, user.get_name()
 
     def may(self, right: Right, suite: str) -> bool:
         dag_id, (method, entity) = names.campaign_dag_id(suite), _PERMISSIONS[right]
@@ -75,21 +79,14 @@ class _AirflowVisitor(Visitor):
                 run = _dag_run(session, *(str((run.conf or {}).get(key)) for key in ("dag_id", "run_id")))
             if run is None or not run.dag_id.startswith(names.CAMPAIGN_DAG_PREFIX):
                 return None
-            xcom = _xcom_reader(session, run)
-            error = xcom(names.PLAN, names.ERROR_KEY) or xcom(names.ANALYSE, names.ERROR_KEY)
-            suite = run.dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX)
-            basics = suite, run.dag_id, run.run_id, run.state not in names.ENDED, error
-            if (stored := xcom(names.PLAN, names.CAMPAIGN_KEY)) is None:
-                return Run(*basics)
-            campaign = Campaign.model_validate(stored)
-            progress = dict(names.progress_by_lane(campaign, xcom))
-            return Run(
-                *basics,
-                campaign,
-                progress,
-                _running_steps(session, campaign, progress),
-                _mean_trial_s(session, campaign),
-            )
+            return _described(session, run, with_progress=False)
+
+    def run_of(self, campaign: Campaign) -> Run:
+        with create_session(scoped=False) as session:
+            run, state, resume_run_id = campaign_state(session, campaign)
+            described = Run(campaign.suite.name, names.campaign_dag_id(campaign.suite.name), None, state)
+            described = _described(session, run, with_progress=True) if run else described
+            return replace(described, state=state, resume_run_id=resume_run_id)
 
     def log(self, trial: Trial, step: str) -> list[str]:
         task_keys = {
@@ -116,6 +113,23 @@ def _dag_run(session: Session, dag_id: str, run_id: str) -> DagRun | None:
     return session.scalar(sa.select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
 
 
+def _described(session: Session, dag_run: DagRun, with_progress: bool) -> Run:
+    xcom = _xcom_reader(session, dag_run)
+    error = xcom(names.PLAN, names.ERROR_KEY) or xcom(names.ANALYSE, names.ERROR_KEY)
+    suite = dag_run.dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX)
+    run = Run(suite, dag_run.dag_id, dag_run.run_id, run_state(session, dag_run), error)
+    if (stored := xcom(names.PLAN, names.CAMPAIGN_KEY)) is None:
+        return replace(run, campaign_id=str((dag_run.conf or {}).get("resume") or "").strip() or None)
+    campaign = Campaign.model_validate(stored)
+    run = replace(run, campaign_id=campaign.id, campaign=campaign)
+    if not (with_progress and run.is_active):
+        return run
+    progress = dict(names.progress_by_lane(campaign, xcom))
+    trial_s, failed = _ended_trials(session, campaign)
+    steps, waits_for = _running_steps(session, campaign, progress), _other_campaigns(session, campaign)
+    return replace(run, progress=progress, steps=steps, trial_s=trial_s, failed=failed, waits_for=waits_for)
+
+
 def _xcom_reader(session: Session, run: DagRun) -> Callable[..., Any]:
     """Returns a function from a task's id, a key and a map index to the run's XCom value."""
     keys = names.CAMPAIGN_KEY, names.PROGRESS_KEY, names.ERROR_KEY
@@ -139,19 +153,46 @@ def _running_steps(
     return {lanes[run_id]: task_id for run_id, task_id in session.execute(query)}
 
 
-def _mean_trial_s(session: Session, campaign: Campaign) -> dict[str, float]:
-    """Returns, by lane, the mean time that the campaign's successful trials took."""
+def _ended_trials(session: Session, campaign: Campaign) -> tuple[dict[str, float], dict[str, set[int]]]:
+    """Returns, by lane, the mean time of the campaign's successful trials, and the failed ones' positions.
+
+    The job's task tells which is which, because the run of a cancelled trial succeeds too.
+    """
     lanes = {names.trial_dag_id(lane): lane for lane in campaign.lanes}
-    query = sa.select(DagRun.dag_id, DagRun.start_date, DagRun.end_date).where(
+    query = sa.select(DagRun.dag_id, DagRun.conf, DagRun.start_date, DagRun.end_date, TaskInstance.state)
+    query = query.join_from(TaskInstance, TaskInstance.dag_run).where(
         DagRun.dag_id.in_(lanes),
         DagRun.run_id.startswith(campaign.id, autoescape=True),
-        DagRun.state == "success",
+        TaskInstance.task_id == names.MEASURE,
     )
+    # A trial that was run again is as its latest run.
+    latest = {
+        (lanes[row.dag_id], (row.conf or {}).get("position", -1)): row
+        for row in session.execute(query.order_by(DagRun.id))
+    }
     times_s: dict[str, list[float]] = {}
-    for dag_id, start, end in session.execute(query):
-        if start and end:
-            times_s.setdefault(lanes[dag_id], []).append((end - start).total_seconds())
-    return {lane: fmean(lane_times_s) for lane, lane_times_s in times_s.items()}
+    failed: dict[str, set[int]] = {}
+    for (lane, position), row in latest.items():
+        if row.state in ("failed", "upstream_failed"):
+            failed.setdefault(lane, set()).add(position)
+        elif row.state == "success" and row.start_date and row.end_date:
+            times_s.setdefault(lane, []).append((row.end_date - row.start_date).total_seconds())
+    return {lane: fmean(lane_times_s) for lane, lane_times_s in times_s.items()}, failed
+
+
+def _other_campaigns(session: Session, campaign: Campaign) -> dict[str, tuple[str, str, str]]:
+    """Returns, for each lane that runs another campaign's trial, that campaign's suite, DAG and run."""
+    lanes = {names.trial_dag_id(lane): lane for lane in campaign.lanes}
+    query = sa.select(DagRun.dag_id, DagRun.conf).where(
+        DagRun.dag_id.in_(lanes),
+        DagRun.state == "running",
+        ~DagRun.run_id.startswith(campaign.id, autoescape=True),
+    )
+    others = {}
+    for lanes_dag_id, pointer in session.execute(query):
+        dag_id, run_id = (str((pointer or {}).get(key)) for key in ("dag_id", "run_id"))
+        others[lanes[lanes_dag_id]] = dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX), dag_id, run_id
+    return others
 
 
 def pages_app(airflow_app: FastAPI) -> FastAPI:

@@ -64,7 +64,11 @@ def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float =
     answers = _find_among(selection, change_ids, watched, least_pct, may_be_gone=records)
     names = records.keys() & change_ids
     for answer in answers:
-        if not (matching := [name for name, record in records.items() if covers(record, answer)]):
+        if not (
+            matching := [
+                name for name, record in records.items() if any(map(answer.identity.matches, record.marks))
+            ]
+        ):
             raise BadInput(f"change {answer.change_id} has not been accepted")
         names.update(matching)
     decide(selection.warehouse, selection.store, "accepted", dict.fromkeys(names))
@@ -72,11 +76,6 @@ def unaccept(selection: Selection, change_ids: Sequence[str], least_pct: float =
     taken_back = {row.change_id: row for row in (*watched, *answers) if row.identity in marks}
     _analyse_suites(selection.warehouse, selection.store, (row.suite for row in taken_back.values()))
     return list(taken_back.values())
-
-
-def covers(acceptance: MarkedChanges, answer: Answer) -> bool:
-    """Returns whether a change or a sign of sickness is among those that were accepted together."""
-    return any(map(answer.identity.matches, acceptance.marks))
 
 
 def find_by_id(selection: Selection, change_ids: Sequence[str], least_pct: float = 1.0) -> list[Answer]:

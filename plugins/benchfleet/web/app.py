@@ -8,7 +8,7 @@ from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import Depends, FastAPI, HTTPException, Request
-from fastapi.responses import FileResponse, HTMLResponse, Response, StreamingResponse
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse, Response, StreamingResponse
 
 from benchfleet.errors import BadInput, BenchfleetError, NotFound
 from benchfleet.results.raw_files import RawFiles
@@ -27,6 +27,8 @@ from benchfleet.web.content import (
 )
 from benchfleet.web.pages.campaign import campaign_page
 from benchfleet.web.pages.comparison import comparison_page
+from benchfleet.web.pages.decisions import NotAllowed, decide, decisions_page
+from benchfleet.web.pages.experiments import experiments_page
 from benchfleet.web.pages.fleet import fleet_page
 from benchfleet.web.pages.history import history_page
 from benchfleet.web.pages.last_night import before_any_result, last_night_page
@@ -43,8 +45,11 @@ _PAGES: dict[str, Callable[[Source, Query], Page]] = {
     "trial": trial_page,
     "why": why_page,
     "campaign": campaign_page,
+    "experiments": experiments_page,
+    "decisions": decisions_page,
 }
-_TABS = {"": "Last night", "history": "History", "compare": "Compare", "fleet": "Fleet"}
+_FILTERED = {"": "Last night", "history": "History", "compare": "Compare", "fleet": "Fleet"}
+_TABS = _FILTERED | {"experiments": "Experiments", "decisions": "Decisions"}
 _HEADERS = {
     # Plotly styles its charts inline, and saves a picture through a blob.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
@@ -67,6 +72,18 @@ def create_app(settings: Callable[[], Settings], logged_in: Callable[..., Visito
 
     for path in _PAGES:
         serve(path)
+
+    @app.post("/decisions")
+    def decision(
+        body: Annotated[bytes, Depends(_json_body)], visitor: Annotated[Visitor | None, Depends(logged_in)]
+    ) -> Response:
+        try:
+            decide(Source.of(settings(), visitor), body)
+        except BenchfleetError as error:
+            statuses = {NotAllowed: 403, NotFound: 404, BadInput: 400}
+            status = next((code for kind, code in statuses.items() if isinstance(error, kind)), 503)
+            return JSONResponse({"detail": str(error)}, status, _HEADERS)
+        return Response(status_code=204, headers=_HEADERS)
 
     @app.get("/metrics")
     def metrics(visitor: Annotated[Visitor | None, Depends(logged_in)]) -> Response:
@@ -98,14 +115,21 @@ def create_app(settings: Callable[[], Settings], logged_in: Callable[..., Visito
     return app
 
 
+async def _json_body(request: Request) -> bytes:
+    """Returns a request's JSON. Another site's page can send a visitor's cookie with other types only."""
+    if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "Send a decision as application/json.")
+    return await request.body()
+
+
 def _page_response(open_source: Callable[[], Source], path: str, query: Query) -> Response:
     source = None
     names: dict[str, list[str]] = {}
     try:
         source = open_source()
         query.check()
-        is_empty, checked = source.is_empty() and path != "campaign", query
-        if path in _TABS:
+        is_empty, checked = source.is_empty() and path not in ("campaign", "decisions"), query
+        if path in _FILTERED:
             names = source.recent_names()
             checked = replace(query, wanted=source.unchecked_filter(query))
             # The fleet also has the hosts that never ran a trial.
@@ -123,7 +147,7 @@ def _page_response(open_source: Callable[[], Source], path: str, query: Query) -
             # A choice that is at fault is dropped, since the form has no field in which to mend it.
             choices = [Choice(name, name, value) for name in CHOICES for value in query.all(name)]
             choices = [choice for choice in choices if repr(choice.chosen) not in str(error)]
-            page = Page("That can't be shown", [notice], choices=choices, has_filters=path in _TABS)
+            page = Page("That can't be shown", [notice], choices=choices, has_filters=path in _FILTERED)
             return _html(page, path, query, names, 404 if isinstance(error, NotFound) else 400)
         remedy = Notice(
             "The warehouse is `BENCHFLEET_WAREHOUSE`, or else Airflow's Connection `benchfleet_warehouse`. "

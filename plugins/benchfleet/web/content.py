@@ -41,6 +41,30 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A field of a form. Without `options` it is typed in an `Action`, and otherwise carried along unseen."""
+
+    name: str
+    label: str
+    chosen: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Action:
+    """A button that sends `body` and its `fields` as JSON, with the visitor's login."""
+
+    label: str
+    method: str
+    url: str
+    body: Mapping[str, Any]
+    fields: Sequence[Choice] = ()
+    then: Link | None = None
+    """The page to show next, if it is not this one again."""
+    folded_under: str | None = None
+
+
+@dataclass(frozen=True)
 class Cell:
     """One value in a table or on a tile. CSV gets the unrounded `value`, and `why` explains a missing one."""
 
@@ -53,6 +77,9 @@ class Cell:
     interval: tuple[float, float] | None = None
     is_prose: bool = False
     """Words between backticks are code, as they always are in `detail` and `why`."""
+    more: Mapping[str, Link] = field(default_factory=dict)
+    """Links that follow its text, by their own."""
+    action: Action | None = None
 
     @property
     def is_number(self) -> bool:
@@ -123,28 +150,7 @@ class Log:
     folded: bool = True
 
 
-@dataclass(frozen=True)
-class Action:
-    """A button that calls Airflow's API as the visitor, so Airflow checks and records it."""
-
-    label: str
-    method: str
-    api_path: str
-    body: Mapping[str, Any]
-    then: Link
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A field of the page's form. Without `options` it is carried along unseen."""
-
-    name: str
-    label: str
-    chosen: str
-    options: Mapping[str, str] = field(default_factory=dict)
-
-
-Block = Table | Chart | Tiles | Notice | Log
+Block = Table | Chart | Tiles | Notice | Log | Action
 
 
 @dataclass(frozen=True)
@@ -157,7 +163,6 @@ class Page:
     links: Mapping[str, Link] = field(default_factory=dict)
     choices: Sequence[Choice] = ()
     has_filters: bool = True
-    actions: Sequence[Action] = ()
     is_live: bool = False
     """It fetches itself again every few seconds."""
 

@@ -69,6 +69,13 @@ def number(value: Any, why: str | None = None, detail: str | None = None) -> Cel
     return Cell(digits(value), float(value), detail=detail)
 
 
+def estimate(value: float | None, low: float | None = None, high: float | None = None) -> Cell:
+    """Returns the cell of an estimate, with its interval if it has one."""
+    if value is None or low is None or high is None:
+        return Cell("") if value is None else Cell(digits(value), value)
+    return Cell(digits(value), value, detail=f"{digits(low)} to {digits(high)}", interval=(low, high))
+
+
 def count(value: int, tone: Tone | None = None) -> Cell:
     """Returns the cell of a count. The tone applies only above zero."""
     return Cell(f"{value:,}", int(value), tone=tone if value else None)
@@ -179,6 +186,13 @@ def night_levels(trials: pd.DataFrame, metrics: Iterable[str]) -> pd.DataFrame:
     return nights.join(names).assign(
         started_at=starts.min(), middle_at=starts.mean(), distinct_nodes=by_night["nodes"].nunique()
     )
+
+
+def judged_duration(row: Any) -> Cell:
+    """Returns a trial's duration, or its median step if the probe stopped it."""
+    if row.stopped_when_measured:
+        return number(row.step_time_p50_s, "Its steps were not timed.", "a step")
+    return number(row.duration_s, "The job didn't run.")
 
 
 def level_columns(metrics: Sequence[str], reasons: Reasons) -> Columns:

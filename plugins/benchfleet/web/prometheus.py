@@ -32,10 +32,10 @@ GAUGES = {
     "case_trials": "That night's trials, by verdict.",
     "case_last_run_timestamp_seconds": "When that night began.",
     "campaign_last_start_timestamp_seconds": "When the suite's latest finished campaign began.",
-    "campaign_failed": "1 if that campaign failed or left trials unfinished, and was not excluded.",
+    "campaign_failed": "1 if that campaign failed or left trials unfinished, unless by Cancel or excluded.",
     "campaign_excluded": "1 if that campaign was excluded, so the cases' gauges are of an earlier one.",
     "open_regressions": "Causes of regressions that have been neither accepted nor undone.",
-    "host_sick": "1 if the latest analysis found the host, or one of its nodes, sick.",
+    "host_sick": "1 if the latest analysis found the host, or one of its nodes, sick, and it is not drained.",
     "host_drained": "1 if fleet.yaml marks it as drained.",
     "host_last_run_timestamp_seconds": "When its latest case began, or its latest excluded trial.",
 }
@@ -49,7 +49,7 @@ def exposition(source: Source) -> bytes:
     registry, gauges = CollectorRegistry(), dict[str, Gauge]()
     wanted = replace(source.everything, without_sample=True)
     nights, (changes, signs) = latest_nights(source, wanted, _KEPT), read_answers(source, wanted)
-    of_hosts = _of_hosts(source, wanted, nights, {sign.host for sign in signs})
+    of_hosts = _of_hosts(source, wanted, nights, {sign.host for sign in signs} - source.drained_hosts())
     for name, labels, value in (*_of_cases(nights), *_of_suites(source, wanted, changes), *of_hosts):
         if value is not None:
             if name not in gauges:
@@ -79,8 +79,9 @@ def _of_suites(source: Source, wanted: Filter, changes: list[ChangeRow]) -> Iter
         yield "open_regressions", {"suite": suite}, open_counts[suite]
     for suite, row in latest.items():
         is_excluded = row.campaign_id in excluded_ids
+        has_failed = bool(row.problem or (row.unfinished and not row.cancelled))
         yield "campaign_last_start_timestamp_seconds", {"suite": suite}, _timestamp_s(row.started_at)
-        yield "campaign_failed", {"suite": suite}, bool(row.problem or row.unfinished) and not is_excluded
+        yield "campaign_failed", {"suite": suite}, has_failed and not is_excluded
         yield "campaign_excluded", {"suite": suite}, is_excluded
 
 

@@ -1,6 +1,7 @@
 """What a page is built from: who is looking, what they asked for, and the results that they may see."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
@@ -14,9 +15,10 @@ from benchfleet.schema.outcome import HostProgress
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign, Trial
+from benchfleet.suite.files import read_fleet
 from benchfleet.web.content import Link, Notice
 
-Right = Literal["results", "output", "cancel", "resume"]
+Right = Literal["results", "output", "cancel", "resume", "decide"]
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,13 @@ class Run:
 
     suite: str
     dag_id: str
-    run_id: str
-    is_active: bool
+    run_id: str | None
+    """None if this Airflow has no run of the campaign."""
+    state: Literal["running", "waiting", "cancelling", "cancelled", "ended"]
+    """A `waiting` run resumes one that is still `cancelling`, which is to load the trials that ran."""
     error: str | None = None
+    campaign_id: str | None = None
+    """Of a run that resumes a campaign, it is known before the plan."""
     campaign: Campaign | None = None
     """None until it has been planned."""
     progress: Mapping[str, HostProgress] = field(default_factory=dict)
@@ -35,10 +41,23 @@ class Run:
     """The step that each busy lane is in."""
     trial_s: Mapping[str, float] = field(default_factory=dict)
     """How long each lane's trials have taken on average, with their preparation."""
+    failed: Mapping[str, Collection[int]] = field(default_factory=dict)
+    """The positions of each lane's trials that failed."""
+    waits_for: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
+    """By lane: the suite, DAG and run of another campaign whose trial has it."""
+    resume_run_id: str | None = None
+    """The id for the campaign's next run. Airflow refuses it a second time."""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it has trials still to run."""
+        return self.state in ("running", "waiting")
 
 
 class Visitor:
-    """Who is looking. This one may do everything; `airflow/visitor.py` has the one that asks Airflow."""
+    """Who is looking. This one may do everything; `airflow/pages.py` has the one that asks Airflow."""
+
+    name: str | None = None
 
     def may(self, right: Right, suite: str) -> bool:
         """Returns whether the visitor has a right on a suite."""
@@ -50,6 +69,10 @@ class Visitor:
 
     def run(self, dag_id: str, run_id: str) -> Run | None:
         """Returns a campaign's run, from its own ids or from those of one of its trials' runs."""
+        return None
+
+    def run_of(self, campaign: Campaign) -> Run | None:
+        """Returns the run that says where a campaign stands, of all that began and resumed it."""
         return None
 
     def log(self, trial: Trial, step: str) -> list[str]:
@@ -110,6 +133,12 @@ class Source(View):
 
     def may_see(self, suite: str) -> bool:
         return self.visitor.may("results", suite)
+
+    def drained_hosts(self) -> set[str]:
+        """Returns the hosts that fleet.yaml marks as drained."""
+        with suppress(BadInput):  # The fleet's page shows the error.
+            return {name for name, entry in read_fleet(self.include).all_hosts().items() if entry.drained}
+        return set()
 
     def unchecked_filter(self, query: Query) -> Filter:
         """Returns the filter that a query spells, without the hidden suites."""

@@ -35,6 +35,7 @@ _MOST_IMPORTED_TRIALS = 30_000
 # A host or suite that has been silent for this long is no longer named.
 _REMEMBERED = timedelta(days=30)
 _FEWEST_REGULAR_NIGHTS = 5
+_DAY, _WEEK = timedelta(days=1), timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,18 @@ class Night:
         """The start of its last trial."""
         return max([self.at, *self.trials["started_at"].nlargest(1).dropna()])
 
+    @property
+    def finished_at(self) -> datetime:
+        """The latest time at which it is known to have been going on."""
+        return max([self.ended_at, *(in_utc(row.finished_at) for row in self.campaigns if row.finished_at)])
+
+    @property
+    def before(self) -> datetime:
+        """The latest time that belongs to an earlier night."""
+        return min(
+            [self.at - NIGHT, *(in_utc(row.started_at) - timedelta(seconds=1) for row in self.campaigns)]
+        )
+
 
 def last_night(view: View, wanted: Filter) -> Night | None:
     """Returns the latest night that matches, or None if nothing has a date. A campaign counts whole."""
@@ -68,7 +81,9 @@ def last_night(view: View, wanted: Filter) -> Night | None:
     at = max(in_utc(row.started_at) for row in starts)
     since = max(at - NIGHT, wanted.since or at - NIGHT)
     frames, cut_at = [], None
-    if records := view.rows(started.where(campaigns.c.started_at >= since)):
+    of_the_day = view.rows(started.where(campaigns.c.started_at > at - _DAY))
+    # A run shortly before tonight's nightly must not hide last night's.
+    if records := [r for r in of_the_day if in_utc(r.started_at) >= since or not _is_repeated(r, of_the_day)]:
         in_campaigns = wanted.narrowed(campaign_id=[row.campaign_id for row in records])
         frames.append(
             view.results.select(replace(in_campaigns, since=None, until=None), SHOWN_COLUMNS).trials
@@ -80,6 +95,16 @@ def last_night(view: View, wanted: Filter) -> Night | None:
         imported, cut_at = view.newest(window, SHOWN_COLUMNS, _MOST_IMPORTED_TRIALS)
         frames.append(imported.trials)
     return Night(at, records, pd.concat(frames, ignore_index=True), cut_at)
+
+
+def _is_repeated(campaign: CampaignRecord, others: Iterable[CampaignRecord]) -> bool:
+    """Whether a later campaign takes this one's place. Only the schedule's next does for a scheduled one."""
+    return any(
+        other.started_by == "scheduled"
+        or (campaign.started_by != "scheduled" and other.planned_trials >= campaign.planned_trials)
+        for other in others
+        if other.suite == campaign.suite and other.started_at > campaign.started_at
+    )
 
 
 def _matching_campaigns(view: View, wanted: Filter) -> sa.Select[Any]:
@@ -150,12 +175,12 @@ def _newest_rows(
 
 
 def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict[str, datetime]:
-    """Returns the last night of each host or suite that used to run regularly and had stopped by `at`."""
+    """Returns the last night of each host or suite that used to run regularly, and was overdue at `at`."""
     summary = case_statistics.c
     if wanted.values.keys() - {"suite", "host"}:
         return {}
     wanted = replace(wanted, since=at - 2 * _REMEMBERED, until=at + timedelta(days=1), without_sample=True)
-    query = sa.select(summary[column], sa.func.max(summary.started_at)).where(
+    query = sa.select(summary[column], sa.func.min(summary.started_at)).where(
         summary[column].is_not(None),
         *within_dates(wanted, summary.started_at),
         *wanted.visible(case_statistics),
@@ -170,8 +195,10 @@ def fallen_silent(view: View, wanted: Filter, column: str, at: datetime) -> dict
     silent = {}
     for name, by_date in nights.items():
         if len(starts := list(by_date.values())) >= _FEWEST_REGULAR_NIGHTS:
-            usual_gap_s = median((later - start).total_seconds() for start, later in pairwise(starts))
-            if timedelta(seconds=0.9 * usual_gap_s) < at - starts[-1] < _REMEMBERED:
+            gaps_s = {start.date(): (later - start).total_seconds() for start, later in pairwise(starts)}
+            # What rests at weekends had a longer gap after this day a week ago too.
+            usual_gap_s = max(median(gaps_s.values()), gaps_s.get(starts[-1].date() - _WEEK, 0))
+            if timedelta(seconds=usual_gap_s) <= at - starts[-1] < _REMEMBERED:
                 silent[name] = starts[-1]
     return silent
 
@@ -198,8 +225,3 @@ def read_answers(
 def open_causes(changes: Iterable[ChangeRow], signs: Sequence[SickHostRow] = ()) -> list[Cause]:
     """Returns the open regressions by cause. Those that a sick host in `signs` explains go under it."""
     return causes([row for row in changes if row.state == "open"], signs)
-
-
-def job_of_change(view: View, change_id: str) -> str | None:
-    """Returns the job of a stored change, or None if the latest analysis has no such id."""
-    return next((row.job for row in view.rows(changes.select().filter_by(change_id=change_id))), None)

@@ -1,28 +1,50 @@
 """Trial by trial: one trial, a campaign's, a host's, the cases that they belong to, and those to compare."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import pandas as pd
 import sqlalchemy as sa
 from sqlalchemy.sql.util import ClauseAdapter
 
 from benchfleet.errors import NotFound
-from benchfleet.results.filters import NO_VALUE, Filter
+from benchfleet.results.filters import NO_VALUE, Condition, Filter
 from benchfleet.results.selection import Selection
 from benchfleet.results.views.view import View, newest_first, within_dates
 from benchfleet.schema.measurement import Result
-from benchfleet.stats.compare.matching import COMES_WITH, ONLY_COMPARED_BY, SHORT_NAMES, UNSET, fields_of
-from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, prepare_trials
+from benchfleet.schema.outcome import ExperimentRecord
+from benchfleet.stats.compare.matching import (
+    COMES_WITH,
+    ONLY_COMPARED_BY,
+    SHORT_NAMES,
+    UNSET,
+    fields_of,
+    is_replaced_by_parameter,
+)
+from benchfleet.stats.trials import COLUMNS, ENVIRONMENT, HARDWARE, as_text, json_object, prepare_trials
 from benchfleet.store.warehouse.histories import with_other_names
 from benchfleet.store.warehouse.load import batched
-from benchfleet.store.warehouse.schema import DETAILS, campaigns, case_statistics, experiments, trials
+from benchfleet.store.warehouse.schema import (
+    DETAILS,
+    ab_results,
+    bisect_results,
+    campaigns,
+    case_statistics,
+    experiments,
+    trials,
+)
 from benchfleet.suite.base import case_name
 
 LIKELIEST_FIELDS = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")
 """The columns that people most often compare by."""
 _CASE_NAMES = ("suite", "job", "parameters", "source")
+_TIMED = (
+    *("trial_id", "case_id", *_CASE_NAMES, "host", "started_at"),
+    *("duration_s", "step_time_p50_s", "stopped_when_measured"),
+)
 _HARDWARE = ("gpu_name", "gpu_uuids", "driver_version", "cpu_name", "cpu_count", "memory_bytes", "kernel")
 
 
@@ -56,24 +78,34 @@ def count_trials(view: View, wanted: Filter) -> int:
 
 
 def campaign_trials(view: View, campaign_id: str) -> list[Result]:
-    """Returns the names and endings of a campaign's trials, the least trusted first."""
-    names = (
-        "trial_id",
-        *_CASE_NAMES,
-        "host",
-        "started_at",
-        "status",
-        "status_reason",
-        "verdict",
-        "set_aside",
-    )
-    query = sa.select(*trials.c[names]).where(trials.c.campaign_id == campaign_id)
+    """Returns the names, times and endings of a campaign's trials, the least trusted first."""
+    query = sa.select(*trials.c[(*_TIMED, "status", "status_reason", "verdict", "set_aside")])
+    query = query.where(trials.c.campaign_id == campaign_id)
     return view.rows(query.order_by(trials.c.verdict, trials.c.started_at))
 
 
-def experiment_summaries(view: View, campaign_id: str) -> list[str]:
-    """Returns the answer of an experiment in words, or nothing for another campaign."""
-    return [row.summary for row in view.rows(experiments.select().filter_by(campaign_id=campaign_id))]
+def trials_beside(view: View, trial: Result) -> list[Result]:
+    """Returns a recent trusted trial of this one's job for each case, host and campaign, its own first."""
+    query = sa.select(*trials.c[(*_TIMED, "campaign_id")]).filter_by(job=trial.job, verdict="trusted")
+    query = query.where(trials.c.trial_id != trial.trial_id, trials.c.set_aside.is_distinct_from("warmup"))
+    query = newest_first(query).limit(1000)
+    rows = [*view.rows(query.filter_by(case_id=trial.case_id, host=trial.host)), *view.rows(query)]
+    return list({(row.case_id, row.host, row.campaign_id): row for row in rows}.values())
+
+
+def read_experiments(view: View, campaign_id: str | None = None) -> list[Any]:
+    """Returns the finished experiments, or one, with `started_at`, the newest first."""
+    query = sa.select(experiments, campaigns.c.started_at).where(
+        experiments.c.campaign_id == campaigns.c.campaign_id,
+        sa.true() if campaign_id is None else campaigns.c.campaign_id == campaign_id,
+    )
+    return view.rows(query.order_by(campaigns.c.started_at.desc()))
+
+
+def experiment_rows(view: View, experiment: ExperimentRecord) -> list[Any]:
+    """Returns an experiment's rows of `bisect_results` or `ab_results`."""
+    table = bisect_results if experiment.kind == "bisect" else ab_results
+    return view.rows(table.select().filter_by(campaign_id=experiment.campaign_id).order_by(table.c.position))
 
 
 class HostTrials(NamedTuple):
@@ -82,7 +114,7 @@ class HostTrials(NamedTuple):
     recent: Sequence[Any]
     """The id, start, verdict and hardware of its newest trials, the newest first."""
     not_run: Sequence[str | None]
-    """Why each trial that was due since then never started."""
+    """Why each trial that was due since then never started, unless someone cancelled it."""
 
 
 def host_trials(view: View, wanted: Filter, hosts: Iterable[str], most: int) -> dict[str, HostTrials]:
@@ -94,7 +126,9 @@ def host_trials(view: View, wanted: Filter, hosts: Iterable[str], most: int) -> 
     undated = sa.select(trials.c.status_reason).join(
         campaigns, campaigns.c.campaign_id == trials.c.campaign_id
     )
-    undated = undated.where(trials.c.started_at.is_(None)).order_by(campaigns.c.started_at.desc())
+    undated = undated.where(trials.c.started_at.is_(None), campaigns.c.cancelled.is_not(True)).order_by(
+        campaigns.c.started_at.desc()
+    )
     due_at = sa.func.coalesce(campaigns.c.finished_at, campaigns.c.started_at)
     dated = dated.where(*within_dates(wanted, trials.c.started_at))
     undated = undated.where(*within_dates(wanted, campaigns.c.started_at, due_at))
@@ -126,14 +160,11 @@ class CaseOnHost(NamedTuple):
 
 def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
     """Returns the counts of the matching trials, for each case, history and host."""
+    table, conditions = _shortest_table(view, wanted)
     totals: tuple[sa.ColumnElement[int], ...]
-    fields = {SHORT_NAMES.get(name, name) for name in wanted.values}
-    if wanted.since or wanted.until or fields & (set(trials.c.keys()) - set(case_statistics.c.keys())):
-        table, conditions = trials, view.counting(wanted)
+    if table is trials:
         totals = (sa.func.count(), sa.func.count().filter(trials.c.verdict == "trusted"))
-    else:  # The nights' summaries are far fewer than the trials.
-        table, adapter = case_statistics, ClauseAdapter(case_statistics, adapt_on_names=True)
-        conditions = [adapter.traverse(condition) for condition in view.conditions(wanted)]
+    else:
         totals = tuple(sa.func.sum(sa.cast(table.c[n], sa.Integer)) for n in ("trials", "trusted_trials"))
     keys = table.c["case_id", "history_id", "tuning", "host"]
     counts = (
@@ -147,6 +178,15 @@ def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
     named = sa.select(counts, *names.c[_CASE_NAMES]).join(names, names.c.case_id == counts.c.case_id)
     with view.results.warehouse.reading() as connection:
         return list(map(CaseOnHost._make, connection.execute(named)))
+
+
+def _shortest_table(view: View, wanted: Filter, *more_fields: str) -> tuple[sa.Table, list[Condition]]:
+    """Returns the nights' summaries if they have these fields, or else the trials, and the conditions."""
+    fields = {SHORT_NAMES.get(name, name) for name in (*wanted.values, *more_fields)}
+    if wanted.since or wanted.until or fields & (set(trials.c.keys()) - set(case_statistics.c.keys())):
+        return trials, view.counting(wanted)
+    adapter = ClauseAdapter(case_statistics, adapt_on_names=True)
+    return case_statistics, [adapter.traverse(condition) for condition in view.conditions(wanted)]
 
 
 def histories_of(view: View, wanted: Filter, case_id: str) -> tuple[list[str], Filter]:
@@ -195,24 +235,38 @@ def fields_to_compare(view: View, wanted: Filter, limits: Limits) -> dict[str, b
     return {name: bool(varies.get(name)) for name in order}
 
 
-def trials_to_compare(view: View, wanted: Filter, by: str, ignore: Sequence[str], limits: Limits) -> Compared:
+def trials_to_compare(
+    view: View, wanted: Filter, by: str, baseline: str | None, ignore: Sequence[str], limits: Limits
+) -> Compared:
     """Returns the matching trials, or as many as the limits allow.
 
-    It narrows to the newest trial's job, host and case in turn, which keeps like trials together.
+    It narrows to one job, host and case in turn, which keeps like trials together. Each is the newest that
+    has the baseline and another value of `by`, if any has.
     """
     by, narrowed_to = SHORT_NAMES.get(by, by), []
     fields = [name for name in ("job", "host") if name not in (by, *COMES_WITH.get(by, ()), *ignore)]
     if by in (*HARDWARE, *ENVIRONMENT, *ONLY_COMPARED_BY) and not ignore:
         fields.append("case_id")
-    sides = newest_first(sa.select(*trials.c["suite", "job", "parameters", "host", "case_id"]))
-    for field in (name for name in fields if len(wanted.values.get(name, ())) != 1):
-        rows = view.rows(sides.where(*view.counting(wanted)).limit(limits.trials + 1))
+    fields = [name for name in fields if len(wanted.values.get(name, ())) != 1]
+    newest = newest_first(sa.select(*trials.c["case_id", "host"]))
+    for position, field in enumerate(fields):
+        rows = view.rows(newest.where(*view.counting(wanted)).limit(limits.trials + 1))
         if len(rows) <= limits.trials and len(set(rows)) <= limits.sides:
             break
-        value = getattr(rows[0], field) or NO_VALUE
+        side = _newest_comparable(_sides(view, wanted, by), fields[position:], baseline)
+        value = getattr(side, field) or NO_VALUE
         wanted = wanted.narrowed(**{field: [value]})
-        narrowed_to.append(f"case {case_name(*rows[0][:3])}" if field == "case_id" else f"{field} {value}")
+        name = case_name(side.suite, side.job, side.parameters)
+        narrowed_to.append(f"case {name}" if field == "case_id" else f"{field} {value}")
     selection, cut_at = view.newest(wanted, (*COLUMNS, "reasons_id"), limits.trials)
+    values = list(dict.fromkeys(_sides(view, wanted, by).values())) if cut_at and by != "campaign_id" else []
+    if 1 < len(values) <= limits.sides:  # One value's trials may all be older than the others'.
+        most = max(limits.trials // len(values), 1)
+        parts = (view.newest(wanted.narrowed(**{by: [one]}), selection.columns, most)[0] for one in values)
+        frames = pd.concat([part.trials for part in parts])
+        selection = replace(selection, wanted=wanted)
+        selection.trials, cut_at = frames.drop_duplicates("trial_id", ignore_index=True), None
+        narrowed_to.append(f"the newest {most:,} trials of each {by}")
     results = selection.trials
     if by == "campaign_id":  # Every night adds another.
         ordered = results.sort_values("started_at", ascending=False)["campaign_id"].unique()
@@ -222,3 +276,28 @@ def trials_to_compare(view: View, wanted: Filter, by: str, ignore: Sequence[str]
     side_count = len(results.drop_duplicates(list({"case_id", "host", by} & set(results.columns))))
     selection.trials = results
     return Compared(selection, narrowed_to, cut_at, side_count > limits.sides_with_every_metric)
+
+
+def _sides(view: View, wanted: Filter, by: str) -> dict[Any, str]:
+    """Returns the value of `by` for each row of a case, a host and such a value, the newest first."""
+    table, conditions = _shortest_table(view, wanted, by)
+    keys = table.c[tuple({"suite", "job", "parameters", "host", "case_id", by} & set(table.c.keys()))]
+    query = sa.select(*keys).where(*conditions, table.c.started_at.is_not(None)).group_by(*keys)
+
+    def value(row: Any) -> str:
+        parameters = json_object(row.parameters) if is_replaced_by_parameter(by) else {}
+        return as_text(parameters.get(by.removeprefix("parameters."), row._asdict().get(by))) or NO_VALUE
+
+    return {row: value(row) for row in view.rows(query.order_by(sa.func.max(table.c.started_at).desc()))}
+
+
+def _newest_comparable(sides: Mapping[Any, str], fields: Sequence[str], baseline: str | None) -> Any:
+    """Returns the newest side that shares these fields, or the first few, with the baseline and another."""
+    for count in range(len(fields), 0, -1):
+        key, values = attrgetter(*fields[:count]), dict[Any, set[str]]()
+        for side, value in sides.items():
+            values.setdefault(key(side), set()).add(value)
+        for side in sides:
+            if len(values[key(side)]) > 1 and baseline in (None, *values[key(side)]):
+                return side
+    return next((side for side, value in sides.items() if value == baseline), next(iter(sides)))

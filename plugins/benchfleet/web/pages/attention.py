@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +28,7 @@ from benchfleet.results.views.trials import read_findings
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.files import read_fleet, read_suite, suite_files
+from benchfleet.suite.fleet import Fleet
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Cell, Columns, Link, Table, Tone
 from benchfleet.web.source import Source
@@ -46,6 +46,7 @@ class Item(NamedTuple):
     link: Link | None
     evidence: str
     remedy: str | None = None
+    change_id: str | None = None
 
 
 def attention_table(items: Sequence[Item], title: str = "Worst first", name: str = "attention") -> Table:
@@ -53,7 +54,12 @@ def attention_table(items: Sequence[Item], title: str = "Worst first", name: str
     columns: Columns = {
         "Kind": lambda item: Cell(item.kind, tone=item.tone),
         "What": lambda item: Cell(item.what, link=item.link),
-        "Evidence, and what to do": lambda item: Cell(item.evidence, detail=item.remedy, is_prose=True),
+        "Evidence, and what to do": lambda item: Cell(
+            item.evidence,
+            detail=item.remedy,
+            is_prose=True,
+            more={"Why": Link.to("why", change=item.change_id)} if item.change_id else {},
+        ),
     }
     return Table(name, title, items, columns, most_shown=25)
 
@@ -67,6 +73,10 @@ def project_items(source: Source, wanted: Filter) -> Iterator[Item]:
     suites = [s for s in suites if s.name in wanted.values.get("suite", [s.name]) and source.may_see(s.name)]
     for suite in (suite for suite in suites if suite.error):
         yield Item("broken", "bad", f"The suite {suite.name} can't run", None, str(suite.error))
+    for name in [name for name, files in Counter(suite.name for suite in suites).items() if files > 1]:
+        files = fmt.some(suite.file_name for suite in suites if suite.name == name)
+        evidence = f"Only one of {files} can run."
+        yield Item("broken", "bad", f"Several suites are named {name}", None, evidence, "Rename the copy.")
     if not (scheduled := [suite for suite in suites if suite.schedule]):
         return
     starts = [(name, in_utc(row.started_at)) for name, row in latest_campaigns(source, wanted).items()]
@@ -86,45 +96,58 @@ def project_items(source: Source, wanted: Filter) -> Iterator[Item]:
 
 class _SuiteFile(NamedTuple):
     name: str
+    file_name: str
     saved_s: float
     error: str | None = None
     schedule: str | None = None
     timezone: str = "UTC"
 
 
+@lru_cache(maxsize=1)
+def _fleet(include: Path, _saved_s: float) -> Fleet:
+    return read_fleet(include)
+
+
 @lru_cache(maxsize=1024)
-def _checked_suite(path: Path, saved_s: float, _fleet_saved_s: float) -> _SuiteFile:
-    """Reads a suite, and plans it if it is scheduled. The files' times keep the cache from going stale."""
+def _checked_suite(path: Path, saved_s: float, fleet_saved_s: float) -> _SuiteFile:
+    """Reads and plans a suite, as its DAG does. The files' times keep the cache from going stale."""
     name = path.stem
     try:
         suite = read_suite(path)
         name = suite.name
-        if suite.schedule:
-            fleet = read_fleet(path.parents[1])
-            with located(path):
-                Campaign.plan(suite, path, fleet, CampaignRequest(), "", datetime.now(UTC), "check")
+        fleet = _fleet(path.parents[1], fleet_saved_s)
+        with located(path):
+            Campaign.plan(suite, path, fleet, CampaignRequest(), "", datetime.now(UTC), "check")
     except BadInput as error:
-        return _SuiteFile(name, saved_s, str(error))
-    return _SuiteFile(name, saved_s, None, suite.schedule, suite.timezone)
+        return _SuiteFile(name, path.name, saved_s, str(error))
+    return _SuiteFile(name, path.name, saved_s, None, suite.schedule, suite.timezone)
 
 
 def campaign_items(source: Source, night: Night) -> Iterator[Item]:
-    """Yields the campaigns that failed or left trials unfinished, unless they were excluded."""
+    """Yields the campaigns that failed, were cancelled or left trials unfinished, but no excluded one."""
     excluded_ids = excluded_campaigns(source)
-    for row in night.campaigns:
-        if row.campaign_id not in excluded_ids and (evidence := row.problem or row.unfinished):
-            kind, link = "failed" if row.problem else "unfinished", Link.to("campaign", id=row.campaign_id)
-            yield Item(kind, "bad", f"Campaign {row.campaign_id}", link, evidence)
+    for row in (row for row in night.campaigns if row.campaign_id not in excluded_ids):
+        what, link = f"Campaign {row.campaign_id}", Link.to("campaign", id=row.campaign_id)
+        if row.problem:
+            yield Item("failed", "bad", what, link, row.problem)
+        elif row.cancelled:
+            yield Item(
+                "cancelled",
+                "plain",
+                what,
+                link,
+                row.unfinished or "Someone stopped it.",
+                "Its page can resume it.",
+            )
+        elif row.unfinished:
+            yield Item("unfinished", "bad", what, link, row.unfinished)
 
 
-def silence_items(source: Source, wanted: Filter, night: Night) -> Iterator[Item]:
+def silence_items(source: Source, wanted: Filter, night: Night, grace: timedelta) -> Iterator[Item]:
     """Yields the hosts and suites that used to run regularly and have stopped, unless they are drained."""
-    drained = []
-    with suppress(BadInput):  # The fleet's page shows the error.
-        drained = [name for name, entry in read_fleet(source.include).hosts.items() if entry.drained]
-    for column, excused in (("host", drained), ("suite", [row.suite for row in night.campaigns])):
+    for column, excused in (("host", source.drained_hosts()), ("suite", {r.suite for r in night.campaigns})):
         explained = {*night.trials[column], *excused}
-        for name, last_at in fallen_silent(source, wanted, column, night.at).items():
+        for name, last_at in fallen_silent(source, wanted, column, night.finished_at - grace).items():
             if name not in explained:
                 evidence = f"It used to run regularly, and has had no trial since {last_at:%Y-%m-%d}."
                 remedy = "If that is meant, mark it as drained in fleet.yaml." if column == "host" else None
@@ -132,15 +155,16 @@ def silence_items(source: Source, wanted: Filter, night: Night) -> Iterator[Item
                 yield Item("silent", "warning", f"The {column} {name}", link, evidence, remedy)
 
 
-def cause_items(changes: Sequence[ChangeRow], signs: Sequence[SickHostRow]) -> Iterator[Item]:
+def cause_items(source: Source, changes: Sequence[ChangeRow], signs: Sequence[SickHostRow]) -> Iterator[Item]:
     """Yields a line for each cause: sick hosts, open regressions, other changes, then settled ones."""
     unsettled = [row for row in changes if row.state is None and not row.accepted]
     settled = [row for row in changes if row.state != "open" and (row.state or row.accepted)]
+    drained = source.drained_hosts() if signs else set()
     for cause in (*open_causes(changes, signs), *causes(unsettled), *causes(settled)):
-        yield _sick_host_item(cause) if cause.signs else _step_item(cause)
+        yield _sick_host_item(cause, cause.lead.host in drained) if cause.signs else _step_item(cause)
 
 
-def _sick_host_item(cause: Cause) -> Item:
+def _sick_host_item(cause: Cause, is_drained: bool) -> Item:
     largest = cause.lead
     others = f" It shows in {fmt.counted(cause.cases, 'case')}." if cause.cases > 1 else ""
     move, peers = step_in_words(largest), peers_in_words(largest.metric, largest.peers_change_pct)
@@ -148,11 +172,16 @@ def _sick_host_item(cause: Cause) -> Item:
         move, peers = f"{largest.after - largest.before:+.0f} °C", ""
     since = f"since {largest.first_at:%Y-%m-%d} in {fmt.name_of_case(largest)}"
     evidence = f"{fmt.metric_name(largest.metric)} {move} {since}{peers}.{others}"
-    what = f"{machine_name(largest.host, largest.node)} is {fmt.some(sign.symptom for sign in cause.signs)}"
+    machine, symptoms = machine_name(largest.host, largest.node), fmt.some(s.symptom for s in cause.signs)
+    link = Link.to("fleet", host=largest.host)
+    # Only a step has trials on either side of it.
+    change_id = (Cause(cause.changes).lead if cause.changes else largest).change_id
+    if is_drained:
+        return Item("drained", "plain", f"{machine} was {symptoms}", link, evidence, None, change_id)
     way_out = "have the pool's scheduler drain it" if largest.node else "mark it as drained in fleet.yaml"
     leads = _commonest_lead(cause.changes)
     remedy = f"{leads}Check its cooling and settings, or {way_out}. {_how_to_accept(cause)}"
-    return Item("sick host", "bad", what, Link.to("fleet", host=largest.host), evidence, remedy)
+    return Item("sick host", "bad", f"{machine} is {symptoms}", link, evidence, remedy, change_id)
 
 
 def _step_item(cause: Cause) -> Item:
@@ -173,7 +202,7 @@ def _step_item(cause: Cause) -> Item:
     kind = "undone" if lead.state == "undone" else way_in_words(lead)
     remedy = _commonest_lead(cause.changes) + (_how_to_accept(cause) if lead.state == "open" else "")
     link = Link.to("history", case=lead.case_id, host=host)
-    return Item(kind, fmt.tone_of(lead), what + place, link, evidence, remedy)
+    return Item(kind, fmt.tone_of(lead), what + place, link, evidence, remedy, lead.change_id)
 
 
 def _commonest_lead(changes: Sequence[ChangeRow]) -> str:

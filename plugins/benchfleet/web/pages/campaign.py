@@ -1,5 +1,6 @@
 """A campaign's page: how far it has got, what each host is doing, and the buttons to cancel and resume it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,10 +10,11 @@ from urllib.parse import quote
 from benchfleet.backends.pool.allocations import QUEUE_LOG_PREFIX
 from benchfleet.campaign.dispatch import awaited_trial, needed_trials
 from benchfleet.campaign.storage import read_campaign
+from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, NotFound
 from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.views.nights import read_campaigns
-from benchfleet.results.views.trials import campaign_trials, experiment_summaries
+from benchfleet.results.views.trials import campaign_trials, read_experiments
 from benchfleet.schema.measurement import Result
 from benchfleet.schema.outcome import CampaignRecord
 from benchfleet.store.raw import trial_key
@@ -20,8 +22,14 @@ from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Action, Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
+from benchfleet.web.pages.decisions import excluding
+from benchfleet.web.pages.experiments import answer_notice, campaign_trials_table
 from benchfleet.web.pages.trial import output_log
 from benchfleet.web.source import Query, Run, Source, Visitor
+
+_STATES = {"running": "Running", "waiting": "Resumed", "cancelling": "Cancelled", "cancelled": "Cancelled"}
+_LOADING = "No more of its trials run. Those that finished are loaded once this machine is between trials."
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 
 
 def campaign_page(source: Source, query: Query) -> Page:
@@ -33,62 +41,82 @@ def campaign_page(source: Source, query: Query) -> Page:
     if suite is None or not source.may_see(suite):
         asked = f"campaign {campaign_id!r}" if campaign_id else "campaign of this run"
         raise NotFound(f"benchfleet has no {asked} that you may see")
-    loaded = campaign_trials(source, campaign_id)
-    is_active = bool(run and run.is_active)
+    loaded, state = campaign_trials(source, campaign_id), run.state if run else "ended"
+    is_finished = bool(record and record.finished_at)
+    if state == "ended" and record and record.cancelled:
+        state = "cancelled"
+    is_whole = is_finished and state == "ended" and not any(trial.status == "cancelled" for trial in loaded)
     blocks: list[Block] = [
-        *fmt.exclusion_notices(source, source.everything.narrowed(campaign_id=[campaign_id]))
+        *_actions(source.visitor, run, None if is_whole else campaign),
+        *fmt.sample_notice(trial.source for trial in loaded),
+        *fmt.exclusion_notices(source, source.everything.narrowed(campaign_id=[campaign_id])),
+        *_chosen_output(source, suite, campaign_id, query.one("trial")),
     ]
-    blocks += _chosen_output(source, suite, campaign_id, query.one("trial"))
-    if run and is_active:
+    links, is_live = {}, state in ("running", "waiting", "cancelling")
+    if run and state == "running":
         blocks += _running_blocks(source.visitor, run, query)
+    elif is_live:
+        later = "It starts again once the trials of its cancelled run are loaded."
+        blocks.append(Notice(later if state == "waiting" else _LOADING))
     else:
-        blocks += _ending(source, run, record, loaded)
-    links = {"Its results": Link.to("", campaign=campaign_id)} if loaded else {}
-    if run:
+        experiments = read_experiments(source, campaign_id)
+        blocks += [*map(answer_notice, experiments), *_ending(run, record, loaded, state == "cancelled")]
+        blocks += excluding(source, "campaign", campaign_id, any(not trial.set_aside for trial in loaded))
+        links = {"Its results": Link.to("experiments", id=campaign_id)} if experiments else {}
+    if loaded and not (record and record.experiment):
+        links["Its results"] = Link.to("", campaign=campaign_id)
+    if run and run.run_id:
         links["Its run in Airflow"] = Link(f"../dags/{run.dag_id}/runs/{quote(run.run_id, safe='')}")
-    is_whole = record and record.finished_at and not any(trial.status == "cancelled" for trial in loaded)
+    words = _STATES.get(state, "Finished" if is_finished else "Not running")
     return Page(
         f"Campaign {campaign_id}" if campaign_id else f"A campaign of {suite}",
-        [*fmt.sample_notice(trial.source for trial in loaded), *blocks, _trials_table(loaded)],
-        f"{'Running' if is_active else 'Not running'}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
+        [*blocks, campaign_trials_table(loaded, campaign, "Trials in the warehouse")],
+        f"{words}, as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC.",
         links,
         has_filters=False,
-        actions=list(_actions(source.visitor, run, None if is_whole else campaign)),
-        is_live=is_active,
+        is_live=is_live,
     )
 
 
 def _run_and_campaign(source: Source, query: Query) -> tuple[Run | None, Campaign | None]:
-    if run_id := query.one("run"):
-        run = source.visitor.run(query.one("dag") or "", run_id)
-        return run, run.campaign if run else None
+    """Returns a campaign with its present run, even if the query names one of its earlier runs."""
+    named = source.visitor.run(query.one("dag") or "", run_id) if (run_id := query.one("run")) else None
+    campaign = named.campaign if named else None
     with suppress(BadInput):  # A hand-written DAG's campaign has only its row.
-        campaign = read_campaign(source.results.store, query.one("id") or "")
-        dag_id, _, run_id = (campaign.runs or [""])[-1].partition("/")
-        return source.visitor.run(dag_id, run_id), campaign
-    return None, None
+        stored = read_campaign(source.results.store, (named.campaign_id if named else query.one("id")) or "")
+        campaign = stored if named is None or named.suite == stored.suite.name else campaign
+    if campaign is None or (run := source.visitor.run_of(campaign)) is None:
+        return named, campaign
+    # A Resume that was refused is none of the campaign's runs, and only it knows why.
+    is_refused = named and named.error and named.campaign is None
+    return replace(run, error=named.error) if named and is_refused else run, campaign
 
 
 def _ending(
-    source: Source, run: Run | None, record: CampaignRecord | None, loaded: list[Result]
+    run: Run | None, record: CampaignRecord | None, loaded: list[Result], is_cancelled: bool
 ) -> Iterator[Block]:
-    if error := (run.error if run else None) or (record.problem or record.unfinished if record else None):
+    if error := (run.error if run else None) or (record.problem if record else None):
         yield Notice(error, "bad")
+    elif record and record.unfinished:
+        yield Notice(record.unfinished, "plain" if is_cancelled else "bad")
     if record is None or record.finished_at is None:
-        if not error:
+        if not (error or is_cancelled):
             yield Notice("It has not finished, and this Airflow is not running it.", "warning")
         return
-    yield from map(Notice, experiment_summaries(source, record.campaign_id))
     cancelled = sum(trial.status == "cancelled" for trial in loaded)
+    done = sum(trial.status == "succeeded" for trial in loaded)
     excluded = sum(trial.set_aside == "excluded" for trial in loaded)
     trusted = sum(trial.verdict == "trusted" and trial.set_aside != "excluded" for trial in loaded)
     yield Tiles(
         {
-            "Done": fmt.count(len(loaded) - cancelled),
+            "Done": fmt.count(done),
             "Trusted": fmt.count(trusted, "good"),
             **({"Excluded": fmt.count(excluded, "warning")} if excluded else {}),
+            "Failed": fmt.count(len(loaded) - done - cancelled, "bad"),
             "Cancelled": fmt.count(cancelled, "warning"),
-            "Ended (UTC)": fmt.when(record.finished_at),
+            "Ended (UTC)": Cell(
+                f"{in_utc(record.finished_at):%H:%M}", detail=f"{record.finished_at:%Y-%m-%d}"
+            ),
         }
     )
 
@@ -105,35 +133,27 @@ def _chosen_output(source: Source, suite: str, campaign_id: str, trial_id: str |
 
 
 def _actions(visitor: Visitor, run: Run | None, campaign: Campaign | None) -> Iterator[Action]:
-    """Yields Cancel while the run is active, and otherwise Resume if there is a `campaign` to resume."""
-    if run and run.is_active:
+    """Yields Cancel while the run is active, and otherwise Resume if there is a `campaign` to resume.
+
+    Both call Airflow's API, so Airflow checks and records them.
+    """
+    if run is None:
+        return
+    runs = f"../api/v2/dags/{run.dag_id}/dagRuns"
+    if run.is_active and run.run_id:
         if visitor.may("cancel", run.suite):
-            path = f"dags/{run.dag_id}/dagRuns/{quote(run.run_id, safe='')}"
-            then = Link.to("campaign", dag=run.dag_id, run=run.run_id)
-            yield Action("Cancel", "PATCH", path, {"state": "failed"}, then)
-    elif campaign and visitor.may("resume", name := campaign.suite.name) and (dag_id := visitor.dag_of(name)):
-        run_id = f"resume__{campaign.id}__{datetime.now(UTC):%Y%m%dT%H%M%S}"
-        body = {"dag_run_id": run_id, "logical_date": None, "conf": {"resume": campaign.id}}
-        then = Link.to("campaign", dag=dag_id, run=run_id)
-        yield Action("Resume", "POST", f"dags/{dag_id}/dagRuns", body, then)
-
-
-def _trials_table(rows: list[Result]) -> Table:
-    columns: Columns = {
-        "Trial": fmt.trial_cell,
-        "Case": fmt.name_of_case,
-        "Host": lambda row: row.host,
-        "Start (UTC)": lambda row: fmt.when(row.started_at),
-        "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
-        "Verdict": lambda row: replace(fmt.verdict_cell(row.verdict), detail=row.set_aside),
-    }
-    return Table("trials", "Trials in the warehouse", rows, columns, most_shown=30)
+            yield Action("Cancel", "PATCH", f"{runs}/{quote(run.run_id, safe='')}", {"state": "failed"})
+    elif campaign and visitor.may("resume", run.suite) and visitor.dag_of(run.suite):
+        body = {"dag_run_id": run.resume_run_id, "logical_date": None, "conf": {"resume": campaign.id}}
+        then = Link.to("campaign", dag=run.dag_id, run=run.resume_run_id)
+        yield Action("Resume", "POST", runs, body, then=then)
 
 
 @dataclass(frozen=True)
 class _Lane:
     name: str
     done: int
+    failed: list[Trial]
     to_come: int
     trial: Trial | None
     step: str | None
@@ -141,8 +161,9 @@ class _Lane:
 
 
 def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]:
-    if (campaign := run.campaign) is None:
+    if run.error or run.campaign is None:
         yield Notice(run.error, "bad") if run.error else Notice("It is being planned.")
+    if (campaign := run.campaign) is None or not run.progress:
         return
     lanes = [_lane(run, campaign, name) for name in campaign.lanes]
     busy = [lane for lane in lanes if lane.step]
@@ -150,7 +171,10 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
     to_come = fmt.count(sum(lane.to_come for lane in lanes))
     counts = {"Done": fmt.count(sum(lane.done for lane in lanes)), "Running": fmt.count(len(busy))}
     counts["To come"] = replace(to_come, detail="at most") if may_stop_early else to_come
-    yield Tiles(counts | {"Time left": _time_left(run, campaign, lanes)})
+    failed = [trial for lane in lanes for trial in lane.failed]
+    yield Tiles(
+        counts | {"Failed": fmt.count(len(failed), "bad"), "Time left": _time_left(run, campaign, lanes)}
+    )
     if not any(lane.trial or lane.to_come for lane in lanes):
         yield Notice("Its trials have ended, and are being validated and loaded.")
     columns: Columns = {
@@ -158,16 +182,24 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
             lane.name, link=Link.to("campaign", dag=run.dag_id, run=run.run_id, lane=lane.name)
         ),
         "Done": lambda lane: fmt.count(lane.done),
+        "Failed": lambda lane: fmt.count(len(lane.failed), "bad"),
         "To come": lambda lane: fmt.count(lane.to_come),
         "Trial": lambda lane: lane.trial and _trial_name(lane.trial),
-        "Now": lambda lane: _doing(visitor, lane),
+        "Now": lambda lane: _doing(visitor, run, lane),
     }
     caption = "Choose a host to see its output." if len(lanes) > 1 else None
     yield Table("lanes", "Hosts", lanes, columns, caption, most_shown=30)
     shown = next((lane for lane in busy if query.one("lane") in (None, lane.name)), None)
     if shown and shown.trial and shown.step and visitor.may("output", run.suite):
-        output = "\n".join(visitor.log(shown.trial, shown.step)) or "None yet."
+        output = _TERMINAL_CODES.sub("", "\n".join(visitor.log(shown.trial, shown.step))) or "None yet."
         yield Log(f"Output of {_trial_name(shown.trial)} on {shown.name}", output, folded=False)
+    failure_columns: Columns = {
+        "Trial": lambda trial: Cell(
+            _trial_name(trial), link=Link.to("campaign", id=campaign.id, trial=trial.id)
+        ),
+        "Host": lambda trial: trial.lane,
+    }
+    yield Table("failed", "Failed so far", failed, failure_columns, "Choose one to see why.", most_shown=10)
 
 
 def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
@@ -179,21 +211,35 @@ def _lane(run: Run, campaign: Campaign, name: str) -> _Lane:
         done = sum(position < progress.next_position for position in positions) - len(progress.waiting_for)
         left = len(progress.waiting_for) if progress.ended_early else len(positions) - done
     trial = awaited_trial(campaign, name, progress)
-    return _Lane(name, done, left - bool(step), trial, step, progress.ended_early)
+    ended = sorted(set(run.failed.get(name, ())) - set(progress.waiting_for))
+    failed = [campaign.trial(name, position) for position in ended if position < progress.next_position]
+    return _Lane(name, done - len(failed), failed, left - bool(step), trial, step, progress.ended_early)
 
 
 def _trial_name(trial: Trial) -> str:
     case = case_name(None, trial.case.job.name, canonical_json(trial.case.parameters))
+    if side := trial.side:
+        case += f" at {fmt.with_short_hashes(side.name)}"
     return f"{case}, warm-up" if trial.set_aside == "warmup" else f"{case}, trial {trial.repetition}"
 
 
-def _doing(visitor: Visitor, lane: _Lane) -> Cell:
+def _doing(visitor: Visitor, run: Run, lane: _Lane) -> Cell:
     if lane.trial is None:
         return Cell("stopped", tone="warning", detail=lane.ended_early) if lane.ended_early else Cell("")
-    if lane.step == "provision" and lane.trial.entry.is_pool:
+    if lane.step is None and lane.name in run.waits_for:
+        suite, dag_id, run_id = run.waits_for[lane.name]
+        other = (
+            {"See which": Link.to("campaign", dag=dag_id, run=run_id)}
+            if visitor.may("results", suite)
+            else {}
+        )
+        return Cell("Another campaign has the host.", more=other)
+    if lane.step == "provision":
         last = "".join(visitor.log(lane.trial, lane.step)[-1:])
         if last.startswith(QUEUE_LOG_PREFIX):
             return Cell("in the queue", tone="warning", detail=last)
+        if last.startswith("Waiting"):
+            return Cell("waiting", tone="warning", detail=last)
     return Cell(lane.step or "waiting for its turn")
 
 

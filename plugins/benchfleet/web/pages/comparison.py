@@ -1,7 +1,7 @@
 """The page Compare: ratios by any field, and speed against energy and cost."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 from benchfleet.results.views.nights import SHOWN_METRICS
 from benchfleet.results.views.trials import Limits, fields_to_compare, trials_to_compare
 from benchfleet.stats.compare.comparison import DEFAULT_METRICS, rates_in
-from benchfleet.stats.compare.matching import field_named, fields_of
+from benchfleet.stats.compare.matching import field_named, fields_of, fingerprints
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.stats.compare.throughput_units import NoCommonUnit, in_one_unit, why_samples_differ
 from benchfleet.stats.trials import as_text, count_left_out, prepare_trials
@@ -53,11 +53,13 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
     if not fields:
         return Page("Compare", [Notice("No trial matches these filters.")])
     by = query.one("by") or next((name for name, varies in fields.items() if varies), "job")
-    chosen = trials_to_compare(source, query.wanted, by, ignore, limits)
-    results, baseline = chosen.selection.trials, query.one("baseline")
+    baseline = query.one("baseline")
+    chosen = trials_to_compare(source, query.wanted, by, baseline, ignore, limits)
+    results = chosen.selection.trials
     trials = prepare_trials(results)
     field_values = fields_of(trials)
-    sides = field_values[field_named(by, field_values)].replace("", "none")
+    by_field = field_named(by, field_values)
+    sides = field_values[by_field].replace("", "none")
     is_brief = chosen.has_many_sides and bool(chosen.narrowed_to or chosen.cut_at)
     usual = SHOWN_METRICS if is_brief else DEFAULT_METRICS
     rows = chosen.selection.compare(by, query.all("metric"), baseline, ignore, usual=usual)
@@ -69,7 +71,16 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
         words = f"Too many trials for one page: this is only {', '.join(chosen.narrowed_to)}."
         advice = "Filter to choose, or run `benchfleet compare`."
         blocks.append(Notice(f"{words} {advice}", "warning", is_cut=True))
-    blocks += [*_ratios_chart(rows), *_speed_charts(source, trials[trials["usable"]]), _outcomes_table(rows)]
+    # A job with one value is paired with the nearest other job, which helps only if nothing else compares.
+    if (related := [row for row in rows if not _is_of_two_jobs(row)]) and len(related) < len(rows):
+        rows, alone = related, set(results["job"]) - {row.job for row in related}
+        words = f"Left out, as no like trial has another {by}: {fmt.some(alone, 5)}."
+        blocks += [Notice(words, is_cut=True)] if alone else []
+    usable = trials[trials["usable"]]
+    table = _outcomes_table(
+        rows, _median_trials(usable, fingerprints(trials, field_values, by_field, ignore))
+    )
+    blocks += [*_ratios_chart(rows), *_speed_charts(source, usable), table]
     counts = count_left_out(results)
     subtitle = (
         f"{fmt.counted(len(results), 'trial')}, like with like. Left out: {counts.failed:,} failed, "
@@ -83,6 +94,11 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
         *(Choice("ignore", "Ignore", name) for name in ignore),
     ]
     return Page(f"Compare by {by}", blocks, subtitle, choices=choices)
+
+
+def _is_of_two_jobs(row: Comparison) -> bool:
+    reasons = (row.reason or "").split("; ") if row.outcome == "not comparable" else []
+    return any(reason.startswith("job: ") for reason in reasons)
 
 
 def _ratios_chart(rows: Sequence[Comparison]) -> Iterator[Block]:
@@ -141,20 +157,38 @@ def _in_one_unit(trials: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     return trials, per_sample
 
 
-def _outcomes_table(rows: Sequence[Comparison]) -> Table:
+def _median_trials(trials: pd.DataFrame, prints: pd.DataFrame) -> dict[tuple[Any, str], str]:
+    """Returns the id of the trial of median speed, for each fingerprint and side."""
+    is_stopped = trials["stopped_when_measured"].isin([True])
+    times_s = trials["step_time_p50_s"].where(is_stopped, trials["duration_s"]).dropna().sort_values()
+    ids: dict[tuple[Any, str], list[str]] = {}
+    ordered = trials.loc[times_s.index]
+    for like, side, trial_id in zip(
+        prints.loc[times_s.index].to_dict("records"), ordered["side"], ordered["trial_id"], strict=True
+    ):
+        ids.setdefault((tuple(like.items()), side), []).append(trial_id)
+    return {key: of_side[len(of_side) // 2] for key, of_side in ids.items()}
+
+
+def _outcomes_table(rows: Sequence[Comparison], median_trials: Mapping[tuple[Any, str], str]) -> Table:
+    def outcome(row: Comparison) -> Cell:
+        a, b = (median_trials.get((row.like, side or "")) for side in (row.baseline, row.value))
+        more = {"Why": Link.to("why", a=a, b=b)} if a and b and row.outcome in ("worse", "better") else {}
+        return Cell(row.outcome, tone=_OUTCOME_TONES.get(row.outcome, "plain"), more=more)
+
     cases = {id(row): case for row, (_, case) in zip(rows, _pair_names(rows), strict=True)}
     columns: Columns = {
         "Case": lambda row: cases[id(row)],
         "Value": lambda row: Cell(row.value, detail=f"n={row.trials}"),
         "Baseline": lambda row: Cell(row.baseline or "", detail=f"n={row.baseline_trials}"),
         "Metric": lambda row: fmt.metric_label(row.metric, row.unit),
-        "Outcome": lambda row: Cell(row.outcome, tone=_OUTCOME_TONES.get(row.outcome, "plain")),
-        "Mean": lambda row: _estimate(row.mean),
-        "Baseline's mean": lambda row: _estimate(row.baseline_mean),
-        "Ratio": lambda row: _estimate(row.ratio, row.ratio_low, row.ratio_high),
+        "Outcome": outcome,
+        "Mean": lambda row: fmt.estimate(row.mean),
+        "Baseline's mean": lambda row: fmt.estimate(row.baseline_mean),
+        "Ratio": lambda row: fmt.estimate(row.ratio, row.ratio_low, row.ratio_high),
         **({"Difference": _difference} if any(row.difference is not None for row in rows) else {}),
-        "Adjusted p": lambda row: _estimate(row.p_adjusted),
-        "A12": lambda row: _estimate(row.a12),
+        "Adjusted p": lambda row: fmt.estimate(row.p_adjusted),
+        "A12": lambda row: fmt.estimate(row.a12),
         "Remarks": _remarks,
     }
     caption = (
@@ -164,16 +198,8 @@ def _outcomes_table(rows: Sequence[Comparison]) -> Table:
     return Table("comparison", "Outcomes", rows, columns, caption, most_shown=100)
 
 
-def _estimate(value: float | None, low: float | None = None, high: float | None = None) -> Cell:
-    if value is None or low is None or high is None:
-        return Cell("") if value is None else Cell(fmt.digits(value), value)
-    return Cell(
-        fmt.digits(value), value, detail=f"{fmt.digits(low)} to {fmt.digits(high)}", interval=(low, high)
-    )
-
-
 def _difference(row: Comparison) -> Cell:
-    return _estimate(row.difference, row.difference_low, row.difference_high)
+    return fmt.estimate(row.difference, row.difference_low, row.difference_high)
 
 
 def _remarks(row: Comparison) -> Cell:

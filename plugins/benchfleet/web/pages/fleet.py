@@ -54,7 +54,8 @@ def fleet_page(source: Source, query: Query) -> Page:
     for name, (recent, not_run) in host_trials(source, wanted, sorted(names), _RECENT_TRIALS).items():
         host_signs = [sign for sign in signs if sign.host == name]
         rows.append(_HostRow(name, entries.get(name), recent, not_run, host_signs, excluded_at.get(name)))
-    rows.sort(key=lambda row: (not row.signs, not row.not_run, _health(row).tone != "warning"))
+    signs = [sign for sign in signs if not (sign.host in entries and entries[sign.host].drained)]
+    rows.sort(key=lambda row: (_health(row).tone != "bad", not row.not_run, _health(row).tone != "warning"))
     columns: Columns = {
         "Host": lambda row: Cell(
             row.name,
@@ -90,6 +91,8 @@ def _health(row: _HostRow) -> Cell:
     detail = f"{trusted} of its newest {fmt.counted(len(row.recent), 'trial')} trusted"
     if row.signs:
         signs = fmt.some(" ".join(filter(None, (sign.node, sign.symptom))) for sign in row.signs)
+        if row.entry and row.entry.drained:
+            return Cell(f"was {signs}", tone="plain", detail=detail)
         return Cell(f"sick: {signs}", tone="bad", detail=detail)
     if not row.recent:
         return Cell("unknown", tone="plain", detail="no dated trial of it counts")
@@ -134,7 +137,9 @@ def _cpus_and_memory(row: _HostRow) -> str:
 def _signs_table(signs: Sequence[SickHostRow]) -> Table:
     columns: Columns = {
         "Host": lambda row: Cell(machine_name(row.host, row.node), detail=row.gpu_uuids),
-        "Symptom": lambda row: Cell(row.symptom, tone="bad"),
+        "Symptom": lambda row: Cell(
+            row.symptom, tone="bad", more={"Why": Link.to("why", change=row.change_id)}
+        ),
         "Case": fmt.case_cell,
         "Since (UTC)": lambda row: fmt.when(row.first_at),
         "Metric": lambda row: fmt.metric_label(row.metric),

@@ -11,6 +11,7 @@ import pandas as pd
 
 from benchfleet.results.causes import one_per_event
 from benchfleet.results.messages import step_in_words
+from benchfleet.results.views.decisions import acceptances
 from benchfleet.results.views.nights import SHOWN_COLUMNS, SHOWN_METRICS, read_answers
 from benchfleet.results.views.trials import CaseOnHost, cases_on_hosts, histories_of
 from benchfleet.results.views.view import Reasons
@@ -43,6 +44,7 @@ from benchfleet.web.content import (
     shortened,
 )
 from benchfleet.web.pages.attention import attention_table, cause_items
+from benchfleet.web.pages.decisions import annotating, decisions_table
 from benchfleet.web.source import Query, Source
 
 _MOST_COLOURED_HOSTS = 4
@@ -89,7 +91,10 @@ def history_page(source: Source, query: Query) -> Page:
         "At (UTC)": lambda note: fmt.when(note.at),
         "Host": lambda note: note.host or "all",
         "What happened": lambda note: note.text,
+        "By": lambda note: note.recorded_by,
     }
+    case_ids = set(results["case_id"])
+    accepted = [one for one in acceptances(source) if any(mark.case_id in case_ids for mark in one.marks)]
     charts = list(_charts(nights, trials, changes, notes, metrics, reasons))
     blocks: list[Block] = [
         *fmt.sample_notice(trials["source"].unique()),
@@ -98,6 +103,8 @@ def history_page(source: Source, query: Query) -> Page:
         *charts[:1],
         _changes_table(changes, with_case=False),
         Table("annotations", "Annotations", notes[::-1], note_columns, most_shown=10),
+        decisions_table(source, accepted),
+        *annotating(source, results["host"].dropna().unique()),
         *charts[1:],
         Table("nights", "Nights", fmt.FrameRows(nights[::-1]), night_columns, fmt.MEANS, most_shown=15),
         fmt.trials_table(trials[::-1], metrics, reasons, with_case=False),
@@ -132,7 +139,7 @@ def _cases_page(source: Source, query: Query) -> Page:
     by_name = sorted(histories.values(), key=lambda rows: fmt.name_of_case(rows[0]))
     blocks: list[Block] = [
         *fmt.sample_notice(case.source for case in cases),
-        attention_table(list(cause_items(changes, signs)), "What changed, by cause", "causes"),
+        attention_table(list(cause_items(source, changes, signs)), "What changed, by cause", "causes"),
         replace(_changes_table(one_per_event(changes), with_case=True), title="Every change", folded=True),
         Table("cases", "Cases", by_name, columns, most_shown=300),
     ]
@@ -156,7 +163,7 @@ def _changes_table(changes: Sequence[ChangeRow], with_case: bool) -> Table:
     }
     if not with_case:
         del columns["Case"]
-    caption = "What else changed is a lead, not proof. An id opens `why`, and `benchfleet accept` takes it."
+    caption = "What else changed is a lead, not proof. An id opens Why, and `benchfleet accept` takes it."
     return Table("changes", "Changes", changes, columns, caption, most_shown=25)
 
 
@@ -172,7 +179,7 @@ def _step_cell(change: ChangeRow) -> Cell:
 
 
 def _id_cell(change: ChangeRow) -> Cell:
-    why = Link.to("why", change=change.change_id) if change.host and change.metric not in SHARES else None
+    why = Link.to("why", change=change.change_id)
     return Cell(change.change_id, link=why, detail=fmt.state_in_words(change))
 
 

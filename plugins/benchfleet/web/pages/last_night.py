@@ -19,9 +19,8 @@ from benchfleet.results.views.nights import (
     read_answers,
     read_campaigns,
 )
-from benchfleet.results.views.trials import cases_on_hosts
+from benchfleet.results.views.trials import cases_on_hosts, read_experiments
 from benchfleet.schema.outcome import CampaignRecord
-from benchfleet.stats.nights import NIGHT
 from benchfleet.stats.trials import as_text, with_nights
 from benchfleet.store.raw import StoreUnavailable
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
@@ -42,6 +41,8 @@ _TITLE = "Last night"
 # A small change is found only many nights after it began.
 _RECENT = timedelta(days=14)
 _STALE = timedelta(hours=36)
+# While a campaign runs, a host that seems this late may only have trials that aren't loaded yet.
+_NOT_YET_LOADED = timedelta(hours=12)
 
 
 def last_night_page(source: Source, query: Query) -> Page:
@@ -50,26 +51,33 @@ def last_night_page(source: Source, query: Query) -> Page:
     is_latest = not (wanted.until or "campaign_id" in wanted.values)
     suite_problems = list(project_items(source, wanted)) if is_latest else []
     if (night := last_night(source, wanted)) is None:
-        notice = Notice("No trial with a date matches. History and Compare show undated ones.")
-        return Page(_TITLE, [notice, *fmt.exclusion_notices(source, wanted), attention_table(suite_problems)])
-    trials = with_nights(night.trials, source.results.warehouse.unstable_pct)
+        notices = [*_no_night(source, wanted, is_latest), *fmt.exclusion_notices(source, wanted)]
+        return Page(_TITLE, [*notices, attention_table(suite_problems)])
+    # What someone chose not to run is no news, and its campaign has a line.
+    is_spared = night.trials["campaign_id"].isin(
+        [row.campaign_id for row in night.campaigns if row.cancelled]
+    )
+    trials = night.trials[~(is_spared & (night.trials["status"] == "cancelled"))].reset_index(drop=True)
+    trials = with_nights(trials, source.results.warehouse.unstable_pct)
     nights = fmt.night_levels(trials, SHOWN_METRICS)
     changes, signs = _answers(
         source, replace(wanted, since=None, until=None if is_latest else night.ended_at)
     )
     changes = [row for row in changes if row.state == "open" or _is_news(row, night)]
-    by_cause = list(cause_items(changes, signs))
+    news = [*campaign_items(source, night), *cause_items(source, changes, signs)]
+    running = _running(source, wanted) if is_latest else []
+    doubts = list(_doubts(source, wanted, night, running, is_latest))
     items = [
         *suite_problems,
-        *campaign_items(source, night),
-        *(item for item in by_cause if item.tone == "bad"),
-        *silence_items(source, wanted, night),
+        *(item for item in news if item.tone == "bad"),
+        *silence_items(source, wanted, night, _NOT_YET_LOADED if running else timedelta()),
         *finding_items(source, trials, "rejected"),
         *finding_items(source, trials, "suspect"),
         *unstable_items(nights),
-        *(item for item in by_cause if item.tone != "bad"),
+        *(item for item in news if item.tone != "bad"),
     ]
-    doubts = list(_doubts(source, wanted, night, is_latest))
+    drained = source.drained_hosts() if signs else set()
+    sick = {(sign.host, sign.node) for sign in signs if sign.host not in drained}
     reasons = source.reasons(trials["reasons_id"].unique())
     columns: Columns = {
         "Case": lambda row: fmt.case_cell(row, row.host),
@@ -84,13 +92,13 @@ def last_night_page(source: Source, query: Query) -> Page:
         *fmt.sample_notice(trials["source"].unique()),
         *fmt.cut_notice(night.cut_at),
         *doubts,
-        _tiles(trials, len(open_causes(changes)), len({(sign.host, sign.node) for sign in signs})),
+        _tiles(trials, len(open_causes(changes)), len(sick)),
         attention_table(items) if items or doubts else _all_clear(trials),
         Table("cases", "What ran", fmt.FrameRows(nights), columns, fmt.MEANS, most_shown=20),
         _campaigns_table(night.campaigns),
         replace(fmt.trials_table(trusted_last, SHOWN_METRICS, reasons, with_case=True), folded=True),
     ]
-    before = (night.at - NIGHT).strftime("%Y-%m-%dT%H:%M:%S")
+    before = night.before.strftime("%Y-%m-%dT%H:%M:%S")
     return Page(_TITLE, blocks, _subtitle(night), {"The night before": query.link("", until=before)})
 
 
@@ -98,6 +106,17 @@ def before_any_result(source: Source) -> list[Block]:
     """Returns what there is to say while the warehouse is empty: running campaigns and broken suites."""
     items = list(project_items(source, source.everything))
     return [*map(_unfinished_notice, _running(source, source.everything)), attention_table(items)]
+
+
+def _no_night(source: Source, wanted: Filter, is_latest: bool) -> Iterator[Notice]:
+    asked = wanted.values.get("campaign_id", ())
+    if experiments := [row for campaign_id in asked for row in read_experiments(source, campaign_id)]:
+        for row in experiments:
+            words = f"Campaign {row.campaign_id} is an experiment, whose results have a page of their own."
+            yield Notice(words, link=Link.to("experiments", id=row.campaign_id))
+    else:
+        yield Notice("No trial with a date matches. History and Compare show undated ones.")
+    yield from map(_unfinished_notice, _running(source, wanted) if is_latest else [])
 
 
 def _answers(source: Source, wanted: Filter) -> tuple[list[ChangeRow], list[SickHostRow]]:
@@ -120,13 +139,14 @@ def _subtitle(night: Night) -> str:
     return f"From {first:%A %Y-%m-%d %H:%M} UTC: {fmt.counted(trials['case_id'].nunique(), 'case')}{hosts}."
 
 
-def _doubts(source: Source, wanted: Filter, night: Night, is_latest: bool) -> Iterator[Notice]:
+def _doubts(
+    source: Source, wanted: Filter, night: Night, running: list[str], is_latest: bool
+) -> Iterator[Notice]:
     """Yields why the night may not be the whole story: it is unfinished, excluded, or long ago."""
-    unfinished = _running(source, wanted) if is_latest else []
-    unfinished += [row.campaign_id for row in night.campaigns if row.finished_at is None]
+    unfinished = [*running, *(row.campaign_id for row in night.campaigns if row.finished_at is None)]
     yield from map(_unfinished_notice, dict.fromkeys(unfinished))
     # An excluded import is not the night, and lies after it. A campaign's trials may have no dates.
-    from_then = replace(wanted, since=night.at - NIGHT)
+    from_then = replace(wanted, since=night.before)
     ids = [row.campaign_id for row in night.campaigns]
     in_campaigns = [replace(wanted, since=None, until=None).narrowed(campaign_id=ids)] if ids else []
     yield from fmt.exclusion_notices(source, *in_campaigns, from_then)

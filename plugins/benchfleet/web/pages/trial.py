@@ -14,6 +14,7 @@ from benchfleet.schema.raw_format import MEASUREMENT_FILE
 from benchfleet.store.warehouse.query import own_metrics_of
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
+from benchfleet.web.pages.decisions import excluding
 from benchfleet.web.pages.trial_charts import step_charts, timeline_chart
 from benchfleet.web.source import Query, Source
 
@@ -62,11 +63,14 @@ def trial_page(source: Source, query: Query) -> Page:
         for name in _TILES
     }
     verdict = Cell(trial.verdict, tone=fmt.VERDICT_TONES[trial.verdict], detail=trial.status)
+    forms = list(excluding(source, "trial", trial.trial_id, not trial.set_aside))
     blocks = [
         *fmt.sample_notice([trial.source]),
         *_set_aside(source, trial),
+        *(forms if trial.set_aside else []),
         Tiles({"Verdict": verdict, **figures}),
         _findings_table(details["findings"]),
+        *([] if trial.set_aside else forms),
         _own_metrics_table(own_metrics_of(source.results.warehouse, trial.trial_id), reasons),
         _nodes_table(nodes, reasons),
         *_as_far_as_readable(timeline_chart(source, of_node, trial, details["phases"], reasons, whose)),
@@ -84,6 +88,8 @@ def trial_page(source: Source, query: Query) -> Page:
             *_as_far_as_readable(output_log(of_node, whose)),
         ]
     links = {"The case's history": Link.to("history", case=trial.case_id)}
+    if trial.duration_s or trial.step_time_p50_s:
+        links["Why it differs from another"] = Link.to("why", b=trial.trial_id)
     if read_campaigns(source, [trial.campaign_id]):
         links["Its campaign"] = Link.to("campaign", id=trial.campaign_id)
     if trial.airflow_path:

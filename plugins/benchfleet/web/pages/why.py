@@ -1,30 +1,70 @@
 """What explains the difference between two trials, or a change."""
 
+from dataclasses import replace
+
 from benchfleet.errors import BadInput
-from benchfleet.results.views.nights import job_of_change
-from benchfleet.results.views.trials import find_trial
+from benchfleet.results.decisions import find_by_id
+from benchfleet.results.messages import machine_name, step_in_words
+from benchfleet.results.views.trials import find_trial, trials_beside
 from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.raw_format import TRACE_FILE
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
+from benchfleet.web.pages.decisions import accepting
 from benchfleet.web.source import Query, Source
 
 _CAPTION = "Times are in seconds. Rows without a share are leads: they differ, at a cost that isn't known."
 
 
 def why_page(source: Source, query: Query) -> Page:
-    """Returns the page for the query's `change`, or for its trials `a` and `b`."""
+    """Returns the page for the query's `change`, or for its trials `a` and `b`. `b` alone offers each `a`."""
     if change_id := query.one("change"):
-        # Knowing the change's job spares the analysis of every other job.
-        job = job_of_change(source, change_id)
-        among = source.everything.narrowed(job=[job]) if job else source.everything
-        before, after = sides_of_change(source.results, change_id, among)
-    elif (a := query.one("a")) and (b := query.one("b")):
-        before, after = (
-            TrialEvidence.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b)
-        )
-    else:
+        return _change_page(source, change_id)
+    if not (b := query.one("b")):
         raise BadInput("name a change, as in why?change=ID, or two trials, as in why?a=ID&b=ID")
+    if not (a := query.one("a")):
+        return _choosing_page(source, b)
+    sides = (TrialEvidence.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b))
+    return _explaining_page(*sides)
+
+
+def _change_page(source: Source, change_id: str) -> Page:
+    """Returns the page of a change or a sign of sickness, which can be accepted even if unexplained."""
+    [answer] = find_by_id(source.results.select(source.everything), [change_id])
+    try:
+        page = _explaining_page(*sides_of_change(source.results, change_id, source.everything))
+    except BadInput as error:
+        notice = Notice(f"No two trials explain it: {error}.")
+        page = Page(f"Why: {fmt.name_of_case(answer)}", [notice], has_filters=False)
+    mark = answer.mark
+    place = "the fleet" if mark.scope == "fleet" else mark.host and machine_name(mark.host, mark.node)
+    move = f"{fmt.metric_name(answer.metric)} {step_in_words(answer)}"
+    return replace(
+        page,
+        subtitle=f"{move}{f' on {place}' if place else ''}, from {answer.first_at:%Y-%m-%d}.",
+        blocks=[*page.blocks, *accepting(source, answer)],
+        links={"The case's history": Link.to("history", case=answer.case_id), **page.links},
+    )
+
+
+def _choosing_page(source: Source, trial_id: str) -> Page:
+    trial = find_trial(source, trial_id)
+    columns: Columns = {
+        "Trial": lambda row: Cell(row.trial_id, link=Link.to("why", a=row.trial_id, b=trial_id)),
+        "Case": fmt.name_of_case,
+        "Host": lambda row: row.host,
+        "Start (UTC)": lambda row: fmt.when(row.started_at),
+        "Duration (s)": fmt.judged_duration,
+    }
+    caption = "One trusted trial of this job for each case, host and campaign: this case and host first."
+    table = Table(
+        "trials", "Choose the trial to hold it against", trials_beside(source, trial), columns, caption
+    )
+    blocks: list[Block] = [table if table.items else Notice("This job has no other trusted trial.")]
+    return Page(f"Why: {fmt.name_of_case(trial)}", blocks, f"Trial {trial_id}", has_filters=False)
+
+
+def _explaining_page(before: TrialEvidence, after: TrialEvidence) -> Page:
     explanation = explain(before, after)
     columns: Columns = {
         "Kind": lambda row: row[0],

@@ -1,4 +1,4 @@
-// Keeps a campaign's page up to date, and sends its buttons to Airflow's API.
+// Keeps a campaign's page up to date, and sends any page's buttons as JSON, which no other site can do.
 {
   const REFRESH_MS = 4000;
   const showLogEnds = () => document.querySelectorAll("pre").forEach((log) => (log.scrollTop = log.scrollHeight));
@@ -16,16 +16,26 @@
     if (document.querySelector("main[data-live]")) setTimeout(refresh, REFRESH_MS);
   };
 
-  document.addEventListener("click", async ({ target }) => {
-    if (!target.matches("button[data-method]")) return;
-    const { method, url, body, then } = target.dataset;
-    target.disabled = true;
-    const request = { method, body, headers: { "Content-Type": "application/json" } };
-    const answer = await fetch(url, request).catch(() => null);
+  const refusal = async (answer) => {
+    if (!answer) return "Airflow didn't answer.";
+    if (answer.status === 401) return "Your login has expired. Reload the page.";
+    const detail = (await answer.json().catch(() => null))?.detail ?? answer.statusText;
+    return `Refused: ${typeof detail === "string" ? detail : JSON.stringify(detail)}`;
+  };
+
+  document.addEventListener("submit", async (event) => {
+    const form = event.target;
+    if (!form.matches(".action")) return;
+    event.preventDefault();
+    const { method, url, then } = form.dataset;
+    const [button, output] = form.querySelectorAll("button, output");
+    const body = JSON.stringify({ ...JSON.parse(form.dataset.body), ...Object.fromEntries(new FormData(form)) });
+    [button.disabled, output.value] = [true, "Sending…"];
+    const answer = await fetch(url, { method, body, headers: { "Content-Type": "application/json" } }).catch(() => null);
     // A conflict means that this very run has been started already.
-    if (answer?.ok || answer?.status === 409) return location.replace(then);
-    document.querySelector("output").value = answer ? `Airflow refused: ${await answer.text()}` : "Airflow didn't answer.";
-    setTimeout(() => (target.disabled = false), REFRESH_MS);
+    if (answer?.ok || answer?.status === 409) return then ? location.replace(then) : location.reload();
+    output.value = await refusal(answer);
+    setTimeout(() => (button.disabled = false), REFRESH_MS);
   });
 
   showLogEnds();

@@ -8,7 +8,7 @@ function goTo(url) {
 }
 
 {
-  const form = document.querySelector("form");
+  const form = document.querySelector("form[method=get]");
   form?.addEventListener("formdata", ({ formData }) => {
     for (const name of new Set(formData.keys())) {
       if (formData.getAll(name).every((value) => value === "")) formData.delete(name);

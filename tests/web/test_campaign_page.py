@@ -1,0 +1,61 @@
+"""What a campaign's page says and offers in each state. `tests/browser` has the states from Airflow."""
+
+import re
+
+import pytest
+
+from benchfleet.campaign.storage import write_campaign
+from benchfleet.schema.outcome import HostProgress
+from benchfleet.web.source import Run, Visitor
+from tests.campaign.plans import planned_campaign
+from tests.store.warehouse.trials import trial
+from tests.web.nights import campaign
+from tests.web.site import Site
+
+PLANNED = planned_campaign(repetitions=3)
+
+
+class Watching(Visitor):
+    def __init__(self, state, **fields):
+        self._run = Run("suite", "dag", "run", state, campaign=PLANNED, resume_run_id="next", **fields)
+
+    def dag_of(self, suite):
+        return "dag"
+
+    def run_of(self, campaign):
+        return self._run
+
+
+def watched(site, state, **fields):
+    write_campaign(site.store, PLANNED)
+    return Site(site.settings, Watching(state, **fields))
+
+
+@pytest.mark.parametrize(
+    ("state", "cancelled", "words", "buttons"),
+    [
+        ("waiting", True, "Resumed, as of", ["Cancel"]),
+        ("cancelling", False, "are loaded once", ["Resume"]),
+        ("cancelled", False, "Cancelled, as of", ["Resume", "Exclude"]),
+        ("ended", True, "Cancelled, as of", ["Resume", "Exclude"]),
+        ("ended", False, "Finished, as of", ["Exclude"]),
+    ],
+)
+def test_a_campaign_with_no_cancelled_trial_as_an_ab_between_pairs(site, state, cancelled, words, buttons):
+    site.load([trial(campaign_id=PLANNED.id, suite="suite")])
+    campaign(site, 0, campaign_id=PLANNED.id, suite="suite", cancelled=cancelled)
+    site = watched(site, state)
+    assert words in site.html("campaign", id=PLANNED.id)
+    assert list(site.buttons("campaign", id=PLANNED.id)) == buttons
+
+
+def test_a_running_campaign_tells_failed_trials_from_done_ones_and_says_why_it_waits(site):
+    progress = {"local": HostProgress(next_position=5, waiting_for=[3, 4])}
+    waits_for = {"local": ("other", "benchfleet.other", "theirs")}
+    site = watched(site, "running", progress=progress, failed={"local": {1, 3}}, waits_for=waits_for)
+    [lane] = site.table("campaign", "lanes", id=PLANNED.id)
+    assert (lane["Done"], lane["Failed"], lane["To come"]) == ("2", "1", "3")
+    assert lane["Now"] == "Another campaign has the host."
+    assert site.link("See which", "campaign", id=PLANNED.id).endswith("run=theirs")
+    linked = re.findall(r"trial=([^\"]+)", site.html("campaign", id=PLANNED.id))
+    assert linked == [PLANNED.trial("local", 1).id]
