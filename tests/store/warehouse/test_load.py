@@ -127,6 +127,25 @@ def test_a_score_counts_crashes_where_only_the_log_has_the_target(warehouse, cra
     assert rows(warehouse, "SELECT runs, score_s FROM mlperf_scores") == [(5 + crashes, score_s)]
 
 
+@pytest.mark.parametrize(
+    ("source", "suspects", "score_s"), [("benchfleet", 1, 40), ("benchfleet", 2, None), ("mlperf", 2, 30)]
+)
+def test_a_suspect_run_counts_as_the_slowest_unless_mlperf_scored_it(warehouse, source, suspects, score_s):
+    runs = [trial(0, n, converged=True, time_to_target_s=10 * n, source=source) for n in range(1, 6)]
+    for run in runs[1 : 1 + suspects]:
+        run.verdict = "suspect"
+    load(warehouse, runs)
+    assert rows(warehouse, "SELECT suspect_runs, score_s FROM mlperf_scores") == [(suspects, score_s)]
+
+
+@pytest.mark.parametrize(("missed", "score_s"), [(4, 25), (5, None)])
+def test_mlperf_drops_four_runs_of_unet3d_at_each_end(warehouse, missed, score_s):
+    names = {"job": "unet3d", "source": "mlperf"}
+    runs = [trial(0, n, converged=n <= 9 - missed, time_to_target_s=n * n, **names) for n in range(1, 10)]
+    load(warehouse, runs)
+    assert rows(warehouse, "SELECT score_s FROM mlperf_scores") == [(score_s,)]
+
+
 def test_a_wrapper_is_set_against_its_own_night_of_a_long_import(warehouse):
     for name, durations_s in (("none", [100, 200]), ("strace", [110, 300])):
         fields = {"parameters": {"wrapper": name}, "campaign_id": "file", "source": "csv"}

@@ -2,7 +2,10 @@ WITH runs AS (
     SELECT
         campaign_id, case_id, host, trial_id, source, suite, job, parameters, model, gpu_count, gpu_name,
         started_at, verdict, scaling_factor, system_energy_j, gpu_energy_to_target_j,
-        CASE WHEN converged AND verdict <> 'rejected' THEN time_to_target_s END AS run_s
+        -- MLPerf's own logs are scored as it scores them, which a suspect run does not change.
+        CASE WHEN converged AND (verdict = 'trusted' OR (verdict = 'suspect' AND source = 'mlperf'))
+            THEN time_to_target_s END AS run_s,
+        CASE WHEN source = 'mlperf' AND job = 'unet3d' THEN 4 ELSE 1 END AS dropped_at_each_end
     FROM trials
     -- A target can come from the job's log alone. A run that crashed never says whether it was reached.
     WHERE (campaign_id, case_id) IN (SELECT campaign_id, case_id FROM trials WHERE converged IS NOT NULL)
@@ -32,9 +35,14 @@ totals AS (
             THEN AVG(gpu_energy_to_target_j) FILTER (WHERE kept) END AS gpu_mean_j,
         CASE
             WHEN COUNT(*) < 3 THEN 'A score needs at least three runs.'
-            WHEN COUNT(*) - COUNT(run_s) > 1 THEN 'More than one run was rejected or did not reach the target.'
+            WHEN COUNT(*) <= 2 * MAX(dropped_at_each_end) THEN 'A score of unet3d needs at least nine runs.'
+            WHEN COUNT(*) - COUNT(run_s) > MAX(dropped_at_each_end)
+                THEN 'Too many runs were suspect or rejected, or did not reach the target.'
         END AS void_reason
-    FROM (SELECT ranked.*, place > 1 AND place < last_place AS kept FROM ranked) AS marked
+    FROM (
+        SELECT ranked.*, place > dropped_at_each_end AND place <= last_place - dropped_at_each_end AS kept
+        FROM ranked
+    ) AS marked
     GROUP BY campaign_id, case_id, host
 )
 SELECT
