@@ -17,7 +17,7 @@ from warehouse_reference import warehouse_reference
 from benchfleet.cli.main import app
 from benchfleet.quality.rules import read_rules
 from benchfleet.schema.corrections import CORRECTIONS
-from benchfleet.schema.metrics import METRICS, SHARES
+from benchfleet.schema.metrics import METRICS, SHARES, unmeasured_share
 from benchfleet.settings import SHIPPED
 from benchfleet.suite.files import read_suite, suite_files
 from benchfleet.suite.fleet import Fleet
@@ -130,7 +130,8 @@ def _metrics() -> Iterator[str]:
     ]
     yield _table(("Metric", "Meaning", "Unit", "Better", "Negligible difference"), rows)
     yield from ("## Shares", "These are always watched. Their changes are in percentage points.")
-    yield _table(("Share", "Meaning"), [(f"`{name}`", share.label) for name, share in SHARES.items()])
+    shares = [*SHARES.values(), unmeasured_share("METRIC")]
+    yield _table(("Share", "Meaning"), [(f"`{share.name}`", share.label) for share in shares])
     yield from ("## Corrections", "See [Methods](methods.md#when-benchfleets-method-changes).")
     corrections = [
         (

@@ -63,7 +63,8 @@ def test_compare_gives_the_ratio_and_counts_what_it_left_out(warehouse):
     columns = "job", "value", "baseline", "metric", "ratio", "p_value", "p_adjusted", "a12", "trials_left_out"
     p = approx(2 / 924)
     assert rows("compare --by framework", *columns) == [
-        ("resnet", "jax", "pytorch", "duration_s", approx(1.2, abs=0.01), p, p, 1, 3)
+        ("resnet", "jax", "pytorch", "duration_s", approx(1.2, abs=0.01), p, p, 1, 3),
+        ("resnet", "jax", "pytorch", "failed_pct", None, approx(8 / 14), approx(8 / 14), None, 3),
     ]
     table = run("compare --by framework")
     assert "Read 15 trials. Left out: 1 that did not succeed, 1 rejected, 1 suspect." in table.stderr
@@ -427,3 +428,30 @@ def test_bad_input_is_named(warehouse):
     }.items():
         with pytest.raises(BadInput, match=message):
             run(command)
+
+
+def test_a_drained_host_is_listed_as_sick_and_fails_no_gate(warehouse, tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCHFLEET_INCLUDE", str(tmp_path))
+    load(warehouse, [*history(STEP), *history(STEADY, "b"), *history(STEADY, "c")])
+    assert fails("sick-hosts --fail", "a is slower")
+    (tmp_path / "fleet.yaml").write_text("hosts: {a: {drained: a new fan}}")
+    assert rows("sick-hosts --fail", "host") == [("a",)]
+
+
+def test_two_campaigns_are_held_to_the_noise_of_all_nights(warehouse):
+    two = "compare --by campaign --campaign nightly-10 --campaign nightly-11 --baseline nightly-10"
+    noisy = [100, 104, 97, 102, 95, 101, 105, 98, 103, 99]
+    for job, earlier_s in (("noisy", noisy), ("quiet", [100] * 10), ("new", [])):
+        load(
+            warehouse,
+            history([*earlier_s, 100, 105], first_night=10 - len(earlier_s), repetitions=8, job=job),
+        )
+    assert dict(rows(two, "job", "outcome")) == {
+        "noisy": "no clear difference",
+        "quiet": "worse",
+        "new": "not enough data",
+    }
+    assert fails(f"{two} --job quiet --fail-above-pct 3", r"is \+[45]")
+    gate = CliRunner().invoke(app, f"{two} --job noisy --job new --fail-above-pct 3")
+    assert gate.exit_code and gate.stderr.count("past the threshold: run more nights") == 2
+    assert rows(f"{two} --job new --ignore campaign", "outcome") == [("worse",)]

@@ -119,11 +119,14 @@ def test_released_trials_join_new_ones_of_the_same_tuning(warehouse, details, tu
 
 def as_first_release(settings, trials, tmp_path, monkeypatch):
     """A warehouse with the first schema."""
-    warehouse, first = Warehouse.of(settings), shutil.copytree(migrations._HERE, tmp_path / "first")
+    warehouse, first = (
+        Warehouse.of(settings),
+        shutil.copytree(migrations._WAREHOUSE_FOLDER, tmp_path / "first"),
+    )
     for path in (first / "migrations/versions").glob("000[2-9]*"):
         path.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "_HERE", first)
+        patch.setattr(migrations, "_WAREHOUSE_FOLDER", first)
         patch.setattr(migrations, "_define_views", lambda *_: None)
         migrations.migrate(warehouse)
     steps = [

@@ -10,6 +10,7 @@ from benchfleet.results.filters import Filter
 from benchfleet.results.results import Results
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.load import load
+from tests.results.judging import gate
 from tests.store.warehouse.trials import history, trial
 from tests.web.site import Site
 
@@ -49,8 +50,8 @@ def test_sick_nodes_are_stored_told_shown_and_accepted_one_by_one(site):
     assert {row["Nodes"] for row in site.table("history", "nights", case=trial().case_id)} == {"5 nodes"}
 
     accept(results.select(Filter()), [results.sick_hosts()["change_id"][0]], None)
-    _, gate = results.select(Filter()).judge_hosts()
-    assert ([words[:10] for words in gate.failures], gate.unjudged, gate.judged) == (["n2 of pool"], [], 5)
+    _, hosts = results.select(Filter()).judge_hosts()
+    assert ([words[:10] for words in hosts.failures], hosts.unjudged, hosts.judged) == (["n2 of pool"], [], 5)
 
 
 def test_an_unstable_node_leaves_the_rest_of_its_night(site):
@@ -65,3 +66,45 @@ def test_a_slow_node_makes_no_outlier():
     trials[0].nodes = "b,a"
     set_outlier_ratios(trials)
     assert {row.throughput_outlier_ratio for row in trials} == {1}
+
+
+def moved(site, *stretches):
+    """Loads stretches of (node, duration, nights), and returns the gate at 3%."""
+    first_night = 0
+    for node, duration_s, nights in stretches:
+        load(site.warehouse, on_node(node, [duration_s] * nights, first_night=first_night))
+        first_night += nights
+    return gate(Results.of(site.warehouse, site.store), threshold_pct=3)
+
+
+@pytest.mark.parametrize("nights", [1, 2, 3, 20])
+@pytest.mark.parametrize("duration_s", [104, 112])
+def test_a_step_as_the_pool_changes_nodes_does_not_pass(site, duration_s, nights):
+    assert not moved(site, ("n1", 100, 12), ("n2", duration_s, nights)).passes()
+
+
+@pytest.mark.parametrize(
+    ("stretches", "passes"),
+    [
+        ([("n2", 102, 8)], True),
+        ([("n2", 92, 8)], True),
+        ([("n2", 108, 8), ("n2", 100, 8)], True),
+        ([("n2", 108, 8), ("n1", 100, 1), ("n2", 108, 4)], True),
+        ([("n2", 108, 8), ("n1", 108, 1), ("n2", 108, 4)], False),
+        ([("n2", 92, 8), ("n1", 100, 8)], True),
+        ([("n2", 102, 8), ("n3", 104.5, 8)], False),
+    ],
+    ids=["small", "faster", "fixed", "the node's", "the job's", "back again", "adding up"],
+)
+def test_a_move_passes_once_it_is_known_to_hide_nothing(site, stretches, passes):
+    assert moved(site, ("n1", 100, 12), *stretches).passes() == passes
+
+
+def test_a_step_behind_a_move_alerts_nobody_and_can_be_accepted(site):
+    [doubt] = moved(site, ("n1", 100, 12), ("n2", 110, 8)).unjudged
+    assert "on 2025-03-13, as the pool changed nodes" in doubt
+    assert analyse(site.warehouse, site.store, None) == []
+    results = Results.of(site.warehouse, site.store)
+    [change] = accept(results.select(Filter()), [doubt[-12:]], "n1 was retired")
+    assert change.change_pct == approx(10, abs=0.5)
+    assert gate(results, threshold_pct=3).passes()

@@ -10,6 +10,7 @@ from benchfleet.schema.metrics import METRICS
 from benchfleet.stats.compare.comparison import compare
 from benchfleet.stats.compare.effects import Sample, effect, holm
 from benchfleet.stats.compare.outcomes import outcome_of
+from benchmarks import night_noise
 from benchmarks.simulation import FIRST_NIGHT
 
 
@@ -251,3 +252,29 @@ def test_holm():
 def test_bad_input(options):
     with pytest.raises(BadInput):
         compare(case(around(100)), **options)
+
+
+@pytest.mark.parametrize(("by", "nights"), [("campaign", 1), ("driver", 2), ("driver", 6)])
+def test_the_noise_between_nights_is_seldom_taken_for_a_difference(by, nights):
+    rates = night_noise.rates_pct(seed=5, count=40, by=by, nights=nights)
+    assert rates["unchanged: differs"] <= 7.5 and rates["10% step: worse"] >= 90
+
+
+@pytest.mark.parametrize(("duration_s", "outcome"), [(104, "not enough data"), (120, "worse")])
+@pytest.mark.parametrize("field", ["framework", "driver_version"])
+def test_two_lone_nights_show_only_a_large_difference(field, duration_s, outcome):
+    cases = case(around(100), **{field: "1"}), case(around(duration_s), day=1, **{field: "2"})
+    assert [row.outcome for row in compared(field, *cases)] == [outcome]
+
+
+def test_sides_that_share_their_nights_share_those_nights_noise():
+    cases = (case(around(s), framework=name) for s, name in ((100, "1"), (104, "2")))
+    assert [row.outcome for row in compared("framework", *cases, every_night=pytest.fail)] == ["worse"]
+
+
+def test_an_edited_job_is_among_what_also_differs():
+    old, new = '{"command": "a", "env.X": "1"}', '{"command": "a", "probe": "2"}'
+    (row,) = compared(
+        "campaign", case(around(100), job_digests=old), case(around(99), day=1, job_digests=new)
+    )
+    assert row.also_differs == ("probe: 2 against none", "env.X: none against 1")

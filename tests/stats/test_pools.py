@@ -133,7 +133,7 @@ def two_campaigns(generator, old_nodes, new_nodes, change_pct):
     [(range(20), range(5, 25), 15), ([0, 1] * 3 + [0] * 6, [0, 1] * 3 + [1] * 6, 12)],
 )
 def test_compare_pairs_by_node(generator, old, new, trials):
-    [row] = compare(two_campaigns(generator, old, new, 3), "campaign")
+    [row] = compare(two_campaigns(generator, old, new, 3), "campaign", ignore=["campaign"])
     assert (row.outcome, row.ratio, row.trials) == ("worse", approx(1.03, abs=0.01), trials)
     assert row.ratio == approx(row.mean / row.baseline_mean) and row.ratio_high - row.ratio_low < 0.03
 

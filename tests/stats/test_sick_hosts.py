@@ -119,3 +119,10 @@ def test_a_host_whose_nights_turn_unstable_is_named_but_one_such_night_is_not():
 
 def test_no_hosts(one_slows):
     assert find_sick_hosts(one_slows.assign(host=None)) == find_sick_hosts(pd.DataFrame()) == []
+
+
+@pytest.mark.parametrize(("absent_nights", "hosts"), [(14, ["host-0"]), (15, [])])
+def test_a_machine_that_no_longer_runs_the_case_is_no_longer_sick(one_slows, absent_nights, hosts):
+    is_late = (one_slows["started_at"] - FIRST_NIGHT).dt.days >= NIGHTS - absent_nights
+    results = one_slows[~(is_late & (one_slows["host"] == "host-0"))]
+    assert [row.host for row in find_sick_hosts(results)] == hosts

@@ -86,11 +86,13 @@ def sick_hosts(
     """List the hosts and GPUs that have begun to throttle or fail, or got slower, hotter or hungrier."""
     from benchfleet.cli import briefs
     from benchfleet.results import rows
+    from benchfleet.suite.files import read_fleet
 
     if allow_unjudged and not fail:
         raise BadInput("--allow-unjudged is for a gate; give --fail too")
     selection = options.select(filters)
-    sick, gate = selection.judge_hosts(least_pct, least_c)
+    hosts = read_fleet(Settings.from_env().include).hosts if fail else {}
+    sick, gate = selection.judge_hosts(least_pct, least_c, [name for name in hosts if hosts[name].drained])
     print_rows(*rows.sick_hosts(sick), format, briefs.sick_host)
     options.say_left_out(selection.trials_on_shown_hosts())
     if fail:

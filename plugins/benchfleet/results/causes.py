@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from benchfleet.schema.metrics import SHARES
+from benchfleet.schema.metrics import metric_named
 
 # One step can be placed on different nights in different histories.
 _SAME_NIGHT = timedelta(days=3, hours=12)
@@ -34,7 +35,7 @@ class Cause:
         """Its signs of sickness and its changes."""
         return [*self.signs, *self.changes]
 
-    @property
+    @cached_property
     def lead(self) -> Any:
         """The row that stands for it: its largest sign, or the median change in its leading metric."""
         if self.signs:
@@ -71,7 +72,7 @@ def causes(changes: Iterable[Any], signs: Sequence[Any] = ()) -> list[Cause]:
         else:
             kind = "speed" if lead.metric in _LEADING else lead.metric
             key = (lead.suite, _place(lead), kind, way_in_words(lead), lead.accepted, lead.state)
-            alike.setdefault((*key, lead.metric in SHARES and lead.job), []).append(of_case)
+            alike.setdefault((*key, _is_share(lead) and lead.job), []).append(of_case)
     steps = [cause for rows in alike.values() for night in _by_night(rows) for cause in _by_size(night)]
     return [*sick.values(), *sorted(steps, key=lambda cause: (not cause.lead.worse, -size_of(cause.lead)))]
 
@@ -110,7 +111,7 @@ def way_in_words(change: Any) -> str:
 
 def _explains(sign: Any, change: Any) -> bool:
     """Whether a host's sickness explains a change. A hot or slow host is no reason for a job's failures."""
-    is_akin = change.metric not in SHARES or change.metric == sign.metric
+    is_akin = not _is_share(change) or change.metric == sign.metric
     return bool(is_akin and abs(change.first_at - sign.first_at) <= _SAME_SICKNESS)
 
 
@@ -118,7 +119,7 @@ def _of_each_case(changes: Iterable[Any]) -> Iterator[Cause]:
     """Yields a cause for each set of a case's metrics that moved together. Failures are kept apart."""
     by_case: dict[tuple[Any, ...], list[Cause]] = {}
     for row in changes:
-        key = row.history_id, _place(row), row.accepted, row.metric in SHARES
+        key = row.history_id, _place(row), row.accepted, _is_share(row)
         by_case.setdefault(key, []).append(Cause([row]))
     for of_case in by_case.values():
         for night in _by_night(of_case):
@@ -152,6 +153,10 @@ def _by_size(remaining: list[Cause]) -> Iterator[Cause]:
 
 def _rank(row: Any) -> tuple[bool, int, float]:
     return not row.worse, (*_LEADING, row.metric).index(row.metric), -size_of(row)
+
+
+def _is_share(row: Any) -> bool:
+    return metric_named(row.metric).is_share
 
 
 def _place(row: Any) -> tuple[str, str | None]:

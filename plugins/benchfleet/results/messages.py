@@ -7,7 +7,7 @@ from typing import Any
 from benchfleet.escaping import markdown_code, markdown_row
 from benchfleet.results.causes import causes, size_of, way_in_words
 from benchfleet.results.links import page_url
-from benchfleet.schema.metrics import SHARES
+from benchfleet.schema.metrics import metric_named
 from benchfleet.schema.outcome import Answer
 from benchfleet.stats.compare.outcomes import Comparison
 from benchfleet.stats.history.changes import Change
@@ -49,6 +49,8 @@ def about_changes(changes: Sequence[Change], airflow_url: str = "") -> str:
 
 
 def _where_to_ask_why(change: Change, airflow_url: str) -> str:
+    if change.definition.is_unmeasured_share:
+        return " It is no longer measured, and the view `unmeasured` says why."
     if change.definition.is_share or change.host is None:
         return ""
     if airflow_url:
@@ -82,7 +84,7 @@ def listed(title: str, lines: Sequence[str], where_the_rest_is: str) -> str:
 
 def move_in_words(metric: str, change_pct: float) -> str:
     """Returns a signed percentage, or percentage points for a share of trials."""
-    return f"{change_pct:+.1f}{' points' if metric in SHARES else '%'}"
+    return f"{change_pct:+.1f}{' points' if metric_named(metric).is_share else '%'}"
 
 
 def step_in_words(row: Any) -> str:
@@ -236,7 +238,8 @@ def _judge_means(row: Comparison, threshold_pct: float) -> tuple[str | None, str
     if (likeliest_pct if row.outcome in ("worse", "higher", "lower") else best_pct) > threshold_pct:
         return f"is {move}" + (f", though {row.doubt}" if row.doubt else ""), None
     if worst_pct > threshold_pct and not row.doubt:
-        return None, f"its interval, {interval}, reaches past the threshold: repeat more"
+        advice = "run more nights, or use `ab`" if row.is_across_nights else "repeat more"
+        return None, f"its interval, {interval}, reaches past the threshold: {advice}"
     return None, row.doubt
 
 

@@ -1,6 +1,6 @@
 """The answers about the trials that a filter selects. Each set of trials is read once, when first needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -20,7 +20,7 @@ from benchfleet.stats.history.gate import judge_changes, judge_hosts
 from benchfleet.stats.history.histories import Histories
 from benchfleet.stats.history.marks import Mark
 from benchfleet.stats.history.sick_hosts import SickHost, find_sick_hosts
-from benchfleet.stats.trials import as_text, prepare_trials, stand_ins, with_default_metrics
+from benchfleet.stats.trials import HISTORY_COLUMNS, as_text, prepare_trials, stand_ins, with_default_metrics
 from benchfleet.store.decisions import read_annotations, read_marks
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.connection import Warehouse
@@ -112,16 +112,27 @@ class Selection:
     ) -> list[Comparison]:
         """Returns the comparisons of the selected trials by one field."""
         trials, names = self.trials_with(metrics, usual)
-        return compare(trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed)
+
+        def every_night(job: str) -> pd.DataFrame:
+            wanted = Filter({"job": [job]}, until=self.wanted.until, hidden_suites=self.wanted.hidden_suites)
+            return replace(self, wanted=wanted, columns=HISTORY_COLUMNS).histories_with(names)[0]
+
+        return compare(
+            trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed, every_night
+        )
 
     def changes(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
         """Returns the changes on the filter's hosts and dates."""
-        return [row for row in self.every_change(metrics, least_pct) if self.shows(row.host, row.first_at)]
+        names = self._names_in_histories(metrics)
+        changes = find_changes(self._fitted, names, self.accepted, least_pct)
+        return self._annotated([row for row in changes if self.shows(row.host, row.first_at)])
 
     def every_change(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
-        """Returns the changes in all of `histories`, on other hosts and earlier nights too."""
+        """Returns the changes that can be accepted: of all of `histories`, and behind a pool's moves too."""
         names = self._names_in_histories(metrics)
-        return self._annotated(find_changes(self._fitted, names, self.accepted, least_pct))
+        return self._annotated(
+            find_changes(self._fitted, names, self.accepted, least_pct, behind_moves_too=True)
+        )
 
     def sick_hosts(
         self, least_pct: float = 3.0, least_c: float = 5.0, accepted_too: bool = False
@@ -142,11 +153,14 @@ class Selection:
         shown = [row for row in changes if self.shows(row.host, row.first_at)]
         return self._annotated(shown), change_gate(verdicts)
 
-    def judge_hosts(self, least_pct: float = 3.0, least_c: float = 5.0) -> tuple[list[SickHost], Gate]:
-        """Returns `sick_hosts` and their gate."""
+    def judge_hosts(
+        self, least_pct: float = 3.0, least_c: float = 5.0, drained: Collection[str] = ()
+    ) -> tuple[list[SickHost], Gate]:
+        """Returns `sick_hosts` and their gate, which leaves out the `drained` hosts."""
         sick, verdicts = judge_hosts(self._fitted, self.accepted, least_pct, least_c)
         sick = [row for row in sick if self.shows(row.host, row.last_at)]
-        return sick, sick_host_gate(sick, [one for one in verdicts if self.shows(one.host, one.last_at)])
+        verdicts = [one for one in verdicts if self.shows(one.host, one.last_at) and one.host not in drained]
+        return sick, sick_host_gate([row for row in sick if row.host not in drained], verdicts)
 
     def shows(self, host: str | None, at: datetime | None) -> bool:
         """Returns whether the filter allows an answer about this host at this time."""

@@ -18,6 +18,7 @@ MOST_OWN_METRICS = 100
 LARGEST_OWN_VALUE = 1e100  # The statistics square these values, which must not overflow.
 NAME_RULE = "a metric's name has up to 64 letters, digits and any of _ . / - and starts with a letter"
 _PAGE_BYTES = 4096
+_UNMEASURED = "unmeasured_pct("
 _OWN_NAME = re.compile(r"(?!metrics\.)[A-Za-z][A-Za-z0-9_./-]{0,63}")
 
 
@@ -53,8 +54,13 @@ class Metric:
 
     @property
     def is_share(self) -> bool:
-        """Whether it is one of SHARES, which are of many trials and not of one."""
-        return self.name in SHARES
+        """Whether it is one of SHARES or an `unmeasured_share`, which are of many trials and not of one."""
+        return self.name in SHARES or self.is_unmeasured_share
+
+    @property
+    def is_unmeasured_share(self) -> bool:
+        """Whether it is the share of trials that lack some metric."""
+        return self.name.startswith(_UNMEASURED)
 
     @property
     def worse_sign(self) -> int:
@@ -211,8 +217,15 @@ def own_metric(name: str) -> Metric:
     return Metric(OWN_PREFIX + name if is_taken else name, name, None, can_be_zero=True, is_own=True)
 
 
+def unmeasured_share(name: str) -> Metric:
+    """Returns the share of usable trials that lack this metric, though earlier ones had it."""
+    return Metric(f"{_UNMEASURED}{name})", f"Trials without {name}", "%", "lower", can_be_zero=True)
+
+
 def metric_named(name: str) -> Metric:
-    """Returns the built-in metric of this name, or else a job's own."""
+    """Returns the built-in metric or the share of this name, or else a job's own metric."""
+    if name.startswith(_UNMEASURED):
+        return unmeasured_share(name.removeprefix(_UNMEASURED).removesuffix(")"))
     return METRICS.get(name) or SHARES.get(name) or own_metric(name.removeprefix(OWN_PREFIX))
 
 

@@ -45,6 +45,7 @@ HISTORY_COLUMNS = (
     *dict.fromkeys((*NIGHT_COLUMNS, *ENVIRONMENT, *HARDWARE, *SPEED_AND_ENERGY)),
     *("suite", "history_id", "parameters", "tuning", "batch_size", "gpu_count", "corrections", "converged"),
     *("gpu_energy_per_step_j", "gpu_temp_max_c", "gpu_power_mean_w", "gpu_throttled_s"),
+    *("job_digests", "cpu_count"),
 )
 """The columns that the search for changes and sick hosts reads, besides the metrics that suites declare."""
 _ONLY_TO_COMPARE = (
@@ -183,22 +184,50 @@ def in_unstable_group(trials: pd.DataFrame, groups: "pd.Series[int]", threshold_
 def _with_shares(trials: pd.DataFrame) -> pd.DataFrame:
     """Adds each share as 100 or 0, or as NaN for a trial that had no chance to go wrong in that way."""
     finished, usable = succeeded(trials).to_numpy(), trials["usable"].to_numpy()
-    failed = trials["status"].isin(_FAILURES).to_numpy()
-    untrusted, throttled = finished & ~usable, trials["gpu_throttled_s"].to_numpy() > 0
+    # A job that diverges or computes wrong results has failed, whatever its exit code.
+    failed = trials["status"].isin(_FAILURES).to_numpy() | (
+        finished & trials["verdict"].isin(["rejected"]).to_numpy()
+    )
+    untrusted, throttled = finished & ~usable & ~failed, trials["gpu_throttled_s"].to_numpy() > 0
     converged = trials["converged"].astype("float64").to_numpy()
-    # An unstable night is counted on one usable trial of each node.
-    is_first = np.zeros(len(trials), bool)
-    is_first[first_rows(group_numbers(trials, ["night", "nodes", "usable"]))] = True
     shares = {
         "failed_pct": (failed, finished | failed),
         "missed_target_pct": (converged == 0, finished & ~np.isnan(converged)),
         "throttled_pct": (untrusted & throttled, finished),
         "untrusted_pct": (untrusted & ~throttled, finished),
-        "unstable_nights_pct": (trials["unstable"].to_numpy(), usable & is_first),
+        "unstable_nights_pct": (trials["unstable"].to_numpy(), usable & _is_first_on_node(trials)),
     }
     return trials.assign(
         **{name: np.where(could, 100.0 * did, np.nan) for name, (did, could) in shares.items()}
     )
+
+
+def unmeasured_pct(trials: pd.DataFrame, values: Floats, methods: Ints | None) -> Floats:
+    """Returns 100 for each usable trial that lacks a metric that an earlier one had, or 0 if it has it.
+
+    The earlier one must be of its history, host, source and method, and stopped by the probe if this one was:
+    what an upgrade or a stop has ended is not missing. All other trials are NaN.
+    """
+    usable, is_stopped = trials["usable"].to_numpy(), _is_stopped(trials)
+    has_value = usable & ~np.isnan(values)
+    shares = np.where(has_value, 0, np.nan)
+    if not has_value.any() or not (lacks_value := usable & ~has_value).any():
+        return shares
+    places = group_numbers(trials, ["history_id", "host", "source", *([] if methods is None else [methods])])
+    rows = np.arange(len(trials))
+    for is_judged, is_example in ((~is_stopped, has_value), (is_stopped, has_value & is_stopped)):
+        firsts = np.full(places.max() + 1, len(rows))
+        np.minimum.at(firsts, places[is_example], rows[is_example])
+        shares[is_judged & lacks_value & (rows > firsts[places])] = 100
+    # Some of a pool's nodes may lack a sensor, and a night on one of them is a single piece of evidence.
+    return np.where(trials["nodes"].isna() | _is_first_on_node(trials), shares, np.nan)
+
+
+def _is_first_on_node(trials: pd.DataFrame) -> Bools:
+    """Returns for each trial whether it is the first usable one, or unusable one, of its node and night."""
+    is_first = np.zeros(len(trials), bool)
+    is_first[first_rows(group_numbers(trials, ["night", "nodes", "usable"]))] = True
+    return is_first
 
 
 def succeeded(trials: pd.DataFrame) -> "pd.Series[bool]":
@@ -399,6 +428,16 @@ def as_text(value: Any) -> str | None:
     """Returns a frame's cell as text, or None for any NULL."""
     value = plain_value(value)
     return None if value is None else str(value)
+
+
+def digests_by_part(values: Iterable[Any]) -> list[dict[str, str]]:
+    """Returns these trials' `job_digests`, in which a part that only others have is `none`.
+
+    A trial that recorded no digests has none.
+    """
+    jobs = list(map(json_object, values))
+    absent = {part: "none" for job in jobs for part in job}
+    return [job and absent | job for job in jobs]
 
 
 def json_object(value: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from benchfleet.schema.corrections import corrections_of_new_trial, traits_of
 from benchfleet.schema.measurement import FORMAT_VERSION, Finding, Measurement, SetAside, Status
-from benchfleet.suite.base import digest
+from benchfleet.suite.base import canonical_json, digest
 from benchfleet.suite.case import Case
 from benchfleet.suite.fleet import Host
 from benchfleet.suite.suite import Suite
@@ -21,6 +21,7 @@ from benchfleet.trial.mailbox import Step
 
 # Below torchrun's default ports, Kubernetes's node ports and those that Linux gives to outgoing connections.
 _MASTER_PORTS = range(20_000, 29_000, 2)
+_DIGESTED = {"command", "before", "workdir", "data", "container", "parser", "probe", "sampling", "cooldown"}
 
 
 class Confidential(BaseModel):
@@ -142,7 +143,28 @@ class TrialSpec(BaseModel):
         columns["corrections"] = corrections_of_new_trial(
             traits_of(job.parser.name, probe_options, job.command)
         )
+        columns["job_digests"] = None if self.confidential.unreadable else canonical_json(self._job_digests())
         return self.case.unmeasured(status, reason, trial_id=self.id, **columns)
+
+    def _job_digests(self) -> dict[str, str]:
+        """Returns a digest of each part of the job that can be edited without starting another history.
+
+        Defaults are left out, so that a new key is no edit. So are secrets' values, which could be guessed.
+        """
+        case, job = self.case, self.case.job
+        parts = job.model_dump(include=_DIGESTED, exclude_defaults=True)
+        for name, text in (job.env | self.confidential.env).items():
+            parts[f"env.{name}"] = None if job.is_secret(name) else text
+        for name, value in case.derived.items():
+            parts[f"derived.{name}"] = value.model_dump() if isinstance(value, BaseModel) else value
+        for name in case.resources:  # Commits and images have columns of their own.
+            resource = self.suite.resources[name]
+            parts[f"resources.{name}"] = resource.model_dump(
+                exclude={"revision", "image"}, exclude_defaults=True
+            )
+        if wrapper := self.suite.wrappers.get(case.settings.wrapper):
+            parts["wrapper"] = wrapper.model_dump(exclude_defaults=True)
+        return {name: digest(part, 6) for name, part in parts.items()}
 
     def unmeasured_on_node(self, status: Status, reason: str | None) -> Measurement:
         """Returns `unmeasured` with this node's rank and its placement's findings."""

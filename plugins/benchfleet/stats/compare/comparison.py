@@ -1,7 +1,7 @@
 """Comparing trials by one field, like with like."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from benchfleet.schema.metrics import (
     own_names,
 )
 from benchfleet.stats.compare import effects, matching, outcomes, throughput_units
+from benchfleet.stats.compare.between_nights import BetweenNights
 from benchfleet.stats.compare.effects import Effect, Sample, SideRows
 from benchfleet.stats.compare.matching import Pair
 from benchfleet.stats.compare.outcomes import Comparison, Outcome
@@ -28,6 +29,7 @@ from benchfleet.stats.trials import (
     HARDWARE,
     MACHINE,
     as_declared,
+    digests_by_part,
     in_unstable_group,
     json_object,
     plain_value,
@@ -50,12 +52,15 @@ def compare(
     ignore: Sequence[str] = (),
     unstable_pct: float = 20.0,
     all_needed: bool = False,
+    every_night: Callable[[str], pd.DataFrame] | None = None,
 ) -> list[Comparison]:
     """Returns a row for each case, value of the field `by` and measured metric, against the baseline.
 
     Fields in `ignore` need not match. A side whose trials failed or missed their target also has a row for
     that. If the metrics are `all_needed`, so does one that neither side measured, and a stopped side's
     totals. The p-values are adjusted for the number of rows.
+
+    `every_night` returns all of a job's trials, to tell how far its nights differ. By default `results` do.
     """
     asked = judged_metrics(metrics, own_names(results.columns))
     trials = _with_failures_described(prepare_trials(results, unstable_pct))
@@ -85,8 +90,12 @@ def compare(
     )
     columns = {str(name): column.to_numpy() for name, column in trials.items()}
 
-    may_differ = by in HARDWARE or not {matching.field_named(name, fields) for name in ignore}.isdisjoint(
-        MACHINE
+    ignored = {matching.field_named(name, fields) for name in ignore}
+    may_differ = by in HARDWARE or not ignored.isdisjoint(MACHINE)
+    nights = (
+        None
+        if "campaign_id" in ignored
+        else BetweenNights(columns, asked, every_night or (lambda job: results[results["job"] == job]))
     )
 
     rows_and_effects = []
@@ -94,12 +103,14 @@ def compare(
         shared = _shared_fields(columns, pair) | {"by": by}
         sides = context.iloc[pair.rows], context.iloc[pair.baseline_rows]
         shared["also_differs"] = (
-            () if pair.mismatches or pair.baseline is None else matching.differences(*sides)
+            ()
+            if pair.mismatches or pair.baseline is None
+            else matching.differences(*sides) + _edits(columns, pair)
         )
         shared["like"] = tuple(prints.iloc[pair.rows[0]].items())
         measured = [metric for metric in asked if all_needed or _applies(columns, pair, metric)]
         rows_and_effects += [
-            _row(columns, pair, metric, shared, may_differ) for metric in measured or asked[:1]
+            _row(columns, pair, metric, shared, may_differ, nights) for metric in measured or asked[:1]
         ]
         rows_and_effects += [
             (row, None) for row in outcomes.failure_rows(columns, pair, rows_and_effects[-1][0])
@@ -147,13 +158,29 @@ def _shared_fields(columns: dict[str, Any], pair: Pair) -> dict[str, Any]:
     return shared | {"parameters": json.dumps(parameters, sort_keys=True)}
 
 
+def _edits(columns: dict[str, Any], pair: Pair) -> tuple[str, ...]:
+    """Returns in words the parts of the job that were edited, if both sides are of one history."""
+    both = np.concatenate((pair.rows, pair.baseline_rows))
+    digests, is_ours = columns["job_digests"][both], np.arange(len(both)) < len(pair.rows)
+    is_recorded = pd.notna(digests)
+    if len(set(columns["history_id"][both])) > 1 or len(set(digests[is_recorded])) < 2:
+        return ()
+    jobs, is_ours = pd.DataFrame(digests_by_part(digests[is_recorded])), is_ours[is_recorded]
+    return matching.differences(jobs[is_ours], jobs[~is_ours]) if np.ptp(is_ours.astype(int)) else ()
+
+
 def _applies(columns: dict[str, Any], pair: Pair, metric: Metric) -> bool:
     values = columns[metric.column][np.concatenate((pair.rows, pair.baseline_rows))]
     return not np.isnan(values).all() and not _why_cut_short(columns, pair, metric)
 
 
 def _row(
-    columns: dict[str, Any], pair: Pair, metric: Metric, shared: dict[str, Any], nodes_may_differ: bool
+    columns: dict[str, Any],
+    pair: Pair,
+    metric: Metric,
+    shared: dict[str, Any],
+    nodes_may_differ: bool,
+    nights: BetweenNights | None,
 ) -> tuple[Comparison, Effect | None]:
     """Returns a pair's row for one metric, and its effect. Without an effect, the row says why."""
     both = np.concatenate((pair.rows, pair.baseline_rows))
@@ -216,6 +243,8 @@ def _row(
     if sides.shared_nodes and np.ptp(columns["node_number"][both]):
         remarks.append(f"paired on the nodes that ran both sides: {sides.shared_nodes}")
     mean, baseline_mean, result = _effect(columns, side_values.values, sides)
+    if nights and (widened := nights.allowed_for(result, baseline_mean, metric, sides)):
+        row, result = replace(row, is_across_nights=True), widened
     return replace(row, mean=mean, baseline_mean=baseline_mean, reason="; ".join(remarks) or None), result
 
 

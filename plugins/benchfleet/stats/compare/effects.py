@@ -6,7 +6,7 @@ sides.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,10 @@ class Effect:
     t_test_p: float
     difference: float
     difference_margin: float
+    interval_p: float
+    """The p-value that goes with the intervals, and so allows for trials that share their noise."""
+    unjudged: str | None = None
+    """Why a difference that the trials show may be none."""
 
     @property
     def excludes_no_effect(self) -> bool:
@@ -86,11 +90,34 @@ def effect(sample: Sample, baseline: Sample) -> Effect:
     # With ties, the approximation can undercut what any order of so few trials could give.
     p_value = max(float(np.nan_to_num(test.pvalue, nan=1.0)), least_p)
     a12 = float(test.statistic) / (len(ours) * len(theirs))
-    difference, margin = (
+    difference, variances = (
         float(ours.mean() - theirs.mean()),
-        _margin(*map(_variance_of_mean, (sample, baseline))),
+        list(map(_variance_of_mean, (sample, baseline))),
     )
-    return Effect(ratio, low, high, p_value, least_p, a12, _t_test_p(*levels), difference, margin)
+    tests = p_value, least_p, a12, _t_test_p(*levels)
+    return Effect(
+        ratio, low, high, *tests, difference, _margin(*variances), _p(difference, *_welch(*variances))
+    )
+
+
+def across_nights(effect: Effect, baseline_mean: float, error: float, freedom: float) -> Effect:
+    """Returns the effect of sides that ran on different nights, whose trials are not independent.
+
+    `error` is the standard error that the noise between nights gives the difference. The intervals are at
+    least that wide, and no p-value is smaller than theirs.
+    """
+    sigmas, move = float(stdtrit(freedom, 0.975)), effect.difference
+    if effect.ratio and effect.low and effect.high:
+        spread, move = math.exp(sigmas * error / baseline_mean), math.log(effect.ratio) * baseline_mean
+        low, high = min(effect.low, effect.ratio / spread), max(effect.high, effect.ratio * spread)
+        effect = replace(effect, low=low, high=high)
+    least_p = max(effect.interval_p, _p(move, error, freedom))
+    return replace(
+        effect,
+        p_value=max(effect.p_value, least_p),
+        t_test_p=max(effect.t_test_p, least_p),
+        difference_margin=max(effect.difference_margin, sigmas * error),
+    )
 
 
 def paired_effect(sample: Sample, baseline: Sample, nodes: tuple[Ints, Ints]) -> tuple[float, float, Effect]:
@@ -110,10 +137,10 @@ def paired_effect(sample: Sample, baseline: Sample, nodes: tuple[Ints, Ints]) ->
         ratio = mean / baseline_mean
         low, high = ratio / math.exp(margin), ratio * math.exp(margin)
     move = math.log(ratio) if ratio else (mean - baseline_mean) / size
-    t_test_p = 2 * float(stdtr(freedom, -abs(move) / max(error, LEAST_NOISE)))
+    t_test_p = _p(move, max(error, LEAST_NOISE), freedom)
     p_value, least_p, a12 = _ranks_within_nodes(levels, numbers)
     difference = mean - baseline_mean
-    paired = Effect(ratio, low, high, p_value, least_p, a12, t_test_p, difference, margin * size)
+    paired = Effect(ratio, low, high, p_value, least_p, a12, t_test_p, difference, margin * size, t_test_p)
     return mean, baseline_mean, paired
 
 
@@ -165,6 +192,11 @@ def _margin(*sides: tuple[float, int]) -> float:
     return float(stdtrit(freedom, 0.975)) * error
 
 
+def _p(move: float, error: float, freedom: float) -> float:
+    """Returns the two-sided p-value of a t-test, or 0 where there is no noise to explain anything."""
+    return 2 * float(stdtr(freedom, -abs(move) / error)) if error else 0.0
+
+
 def _welch(*sides: tuple[float, int]) -> tuple[float, float]:
     """Returns the standard error of a difference, and its Welch-Satterthwaite degrees of freedom."""
     variance = sum(variance for variance, _ in sides)
@@ -183,7 +215,7 @@ def _t_test_p(ours: Floats, theirs: Floats) -> float:
     )
     if len(ours) == len(theirs):
         freedom = 2 * (len(ours) - 1)
-    return 2 * float(stdtr(freedom, -abs(ours.mean() - theirs.mean()) / error))
+    return _p(ours.mean() - theirs.mean(), error, freedom)
 
 
 def _paired_error(

@@ -76,6 +76,8 @@ class Comparison:
     difference_high: float | None = None
     like: tuple[tuple[str, str], ...] = ()
     """The fields that all its trials share, with their values."""
+    is_across_nights: bool = False
+    """The sides ran on different nights, so more trials on those nights would not narrow the interval."""
 
 
 def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
@@ -88,6 +90,8 @@ def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) ->
         return "no clear difference", f"a difference under {metric.negligible:g} {metric.unit} is negligible"
     if metric.can_be_zero and not effect.difference and not effect.difference_margin:
         return "no clear difference", "every trial has the same value"
+    if effect.unjudged:
+        return "not enough data", effect.unjudged
     way: Outcome = "higher" if effect.difference > 0 else "lower"
     if metric.better:
         way = "better" if way == metric.better else "worse"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,19 +19,22 @@ from benchfleet.stats.history.fit import TO_RERUN
 from benchfleet.stats.history.histories import Figures, Histories, History, change_pct
 from benchfleet.stats.history.levels import LASTING_NIGHTS
 from benchfleet.stats.history.marks import Identity, Mark, Marks, Scope
-from benchfleet.stats.history.pools import host_fleets
+from benchfleet.stats.history.pools import host_fleets, may_hide_in_offsets
 from benchfleet.stats.history.regressions import Baseline, State, accepted_level, decide_regressions
 from benchfleet.stats.history.steps import FEWEST_EARLIER_NIGHTS, Peers, Segments, Step, peers_of
-from benchfleet.stats.trials import ENVIRONMENT, as_declared, as_text, json_object
+from benchfleet.stats.trials import ENVIRONMENT, as_declared, as_text, digests_by_part, json_object
 
 SHARES_OF_THE_JOB = ("failed_pct", "missed_target_pct")
 # On one host alone, a rise in these is a sign of sickness and no change.
 _SHARES_OF_THE_FLEET = ("untrusted_pct", "unstable_nights_pct")
-_RECORDED = (*ENVIRONMENT, "gpu_name", "gpu_uuids", "gpu_count", "batch_size", "nodes")
+_RECORDED = (
+    *ENVIRONMENT,
+    *("job_digests", "gpu_name", "gpu_uuids", "gpu_count", "cpu_count", "batch_size", "nodes"),
+)
 # On a pool, these differ from night to night with the node. They have changed only if many nights agree.
 _OF_THE_NODE = (
     *("driver_version", "cuda_version", "kernel", "python_version", "gpu_power_limit_w", "gpu_clocks_mhz"),
-    *("gpu_name", "gpu_uuids", "nodes"),
+    *("gpu_name", "gpu_uuids", "cpu_count", "nodes"),
 )
 _SETTLED_NIGHTS = 10
 NIGHTS_AROUND = (0, -1, 1, -2, 2)
@@ -119,6 +123,8 @@ class HistoryChanges(NamedTuple):
     segments: Segments
     changes: list[Change]
     baselines: list[Baseline]
+    behind_moves: list[Change]
+    """The steps that came as a pool moved to other nodes. Nothing tells whether they are the job's."""
 
 
 def find_changes(
@@ -126,19 +132,21 @@ def find_changes(
     metrics: Sequence[str] = (),
     accepted: Iterable[Mark] = (),
     least_change_pct: float = 1.0,
+    behind_moves_too: bool = False,
 ) -> list[Change]:
     """Returns every step, oldest first. A change of the fleet has one for each host that shows it.
 
-    Without `metrics`, the default ones are judged. Rising failures are reported whichever are asked for.
+    Without `metrics`, the default ones are judged. Rising failures are reported whichever are asked for, and
+    so is a judged metric that stops being measured.
     """
     histories = Histories.of(results)
     figures = histories.figures(metrics, SPEED_AND_ENERGY)
-    return oldest_first(changes_by_history(histories, figures, accepted, least_change_pct))
+    return oldest_first(changes_by_history(histories, figures, accepted, least_change_pct), behind_moves_too)
 
 
-def oldest_first(by_history: Iterable[HistoryChanges]) -> list[Change]:
+def oldest_first(by_history: Iterable[HistoryChanges], behind_moves_too: bool = False) -> list[Change]:
     """Returns the changes of all these histories in one list."""
-    changes = (change for history in by_history for change in history.changes)
+    changes = (change for one in by_history for change in one.changes + one.behind_moves * behind_moves_too)
     return sorted(changes, key=lambda row: (row.first_at, row.job, row.case_id, row.host or "", row.metric))
 
 
@@ -149,7 +157,9 @@ def changes_by_history(
     if not 0 <= least_change_pct < math.inf:
         raise BadInput(f"the least change must be a percentage of 0 or more, not {least_change_pct}")
     describer, least_step = _Describer(histories, Marks(accepted)), math.log1p(least_change_pct / 100)
-    shares = histories.shares([*SHARES_OF_THE_JOB, *_SHARES_OF_THE_FLEET])
+    shares = histories.shares([*SHARES_OF_THE_JOB, *_SHARES_OF_THE_FLEET]) | histories.unmeasured_shares(
+        figures
+    )
     for fleet in host_fleets(histories, figures | shares):
         segmented = [Segments(history, least_step) for history in fleet]
         peers = peers_of([step for segments in segmented for step in segments.steps], fleet)
@@ -161,7 +171,7 @@ def changes_by_history(
             changes, baselines = describer.changes(segments, peers) if segments.steps else ([], [])
             for step in corrected.get(segments.history, ()):
                 changes.append(describer.correction(step, upgraded_peers))
-            yield HistoryChanges(segments, changes, baselines)
+            yield HistoryChanges(segments, changes, baselines, describer.behind_moves(segments))
 
 
 def not_yet_alerted(changes: Iterable[Change], alerted: Iterable[Mark]) -> list[Change]:
@@ -213,6 +223,18 @@ class _Describer:
                 standing_pct=None if metric.scale else change_pct(metric, *levels),
             )
         return list(changes.values()), standing.baselines
+
+    def behind_moves(self, pooled: Segments) -> list[Change]:
+        """Returns the changes that only a pool's history `as_measured` has, and that may be the job's."""
+        if pooled.history.as_measured is None:
+            return []
+        measured = Segments(pooled.history.as_measured, pooled.least_step)
+        is_hidden = [may_hide_in_offsets(self._histories, step, pooled) for step in measured.steps]
+        if not any(is_hidden):
+            return []
+        return list(
+            compress(self.changes(measured, dict.fromkeys(measured.steps, Peers(0, 0)))[0], is_hidden)
+        )
 
     def corrections(self, history: History, least_step: float) -> list[Step]:
         """Returns the history's changes of method at which its figure moved, or its unit changed."""
@@ -295,6 +317,10 @@ class _Describer:
         nights = {
             near: self._of_most(history.rows_of(near)) if is_pool else self._recorded[history.last_rows[near]]
             for near in range(max(night - reach, 0), min(night + reach, len(history.levels)))
+        }
+        jobs = digests_by_part(fields.get("job_digests") for fields in nights.values())
+        nights = {
+            near: nights[near] | job | {"job_digests": ""} for near, job in zip(nights, jobs, strict=True)
         }
         nearest: dict[str, EnvironmentChange] = {}
         for near in (night + offset for offset in NIGHTS_AROUND if 0 < night + offset < len(history.levels)):

@@ -345,25 +345,49 @@ def _likeliest_cut(step_gains: Floats, noise: float) -> int:
     return LASTING_NIGHTS + int(np.convolve(odds, _NEAR_MISS_WORTH)[2:-2].argmax())
 
 
+class NightNoise(NamedTuple):
+    """The noise of a history's levels that is not from its trials, which wanders as an AR(1) process does."""
+
+    variance: float
+    correlation: float
+    freedom: int
+
+    @classmethod
+    def of(cls, levels: Floats, trial_variances: Floats, cuts: list[int]) -> "NightNoise":
+        """Returns the noise of these levels around their means between the cuts."""
+        lengths = np.diff([0, *cuts, len(levels)])
+        residuals = levels - (np.add.reduceat(levels, [0, *cuts]) / lengths).repeat(lengths)
+        freedom = len(levels) - len(lengths)
+        variance = max(float(residuals @ residuals) / freedom, LEAST_NOISE**2)
+        # Noise between trials is new every night. Only the rest can wander.
+        wandering = max(variance - float(trial_variances.sum()) / len(levels), variance / 2)
+        # Each fitted level soaks up some of the wander, which the second term gives back.
+        covariance = float(residuals[1:] @ residuals[:-1]) / freedom + 2 * variance * len(lengths) / len(
+            levels
+        )
+        excess = max(covariance / wandering - _ASSUMED_CORRELATION, 0)
+        correlation = min(_ASSUMED_CORRELATION + excess * len(levels) / (len(levels) + _ASSUMED_NIGHTS), 0.9)
+        return cls(wandering, correlation, freedom)
+
+    def of_means(self, nights: Floats | Ints) -> Floats:
+        """Returns the variance of a mean of so many nights in a row."""
+        # The variance of a long mean grows this many times when each night is correlated with the last.
+        inflation = (1 + (correlation := self.correlation)) / (1 - correlation)
+        inflations = inflation - 2 * correlation * (1 - correlation**nights) / (
+            nights * (1 - correlation) ** 2
+        )
+        return self.variance * inflations / nights
+
+
 def _evidence(levels: Floats, trial_variances: Floats, cuts: list[int]) -> Evidence:
-    """Returns the evidence for each cut, allowing for noise that wanders as an AR(1) process does."""
-    edges = np.array([0, *cuts, len(levels)])
+    """Returns the evidence for each cut, allowing for noise that wanders."""
+    edges, noise = np.array([0, *cuts, len(levels)]), NightNoise.of(levels, trial_variances, cuts)
     starts, lengths = edges[:-1], edges[1:] - edges[:-1]
     means, of_trials = np.add.reduceat(levels, starts) / lengths, np.add.reduceat(trial_variances, starts)
-    residuals = levels - means.repeat(lengths)
-    freedom = len(levels) - len(starts)
-    variance = max(float(residuals @ residuals) / freedom, LEAST_NOISE**2)
-    # Noise between trials is new every night. Only the rest can wander.
-    wandering = max(variance - float(of_trials.sum()) / len(levels), variance / 2)
-    # Each fitted level soaks up some of the wander, which the second term gives back.
-    covariance = float(residuals[1:] @ residuals[:-1]) / freedom + 2 * variance * len(starts) / len(levels)
-    excess = max(covariance / wandering - _ASSUMED_CORRELATION, 0)
-    correlation = min(_ASSUMED_CORRELATION + excess * len(levels) / (len(levels) + _ASSUMED_NIGHTS), 0.9)
-    # This is how many times the variance of a mean grows when each night is correlated with the last.
-    inflation = (1 + correlation) / (1 - correlation)
-    inflations = inflation - 2 * correlation * (1 - correlation**lengths) / (lengths * (1 - correlation) ** 2)
-    variances = wandering * inflations / lengths + of_trials / lengths**2
-    return Evidence(np.abs(means[1:] - means[:-1]), variances[1:] + variances[:-1], freedom, len(levels))
+    variances = noise.of_means(lengths) + of_trials / lengths**2
+    return Evidence(
+        np.abs(means[1:] - means[:-1]), variances[1:] + variances[:-1], noise.freedom, len(levels)
+    )
 
 
 def _reml(nights: PoolNights, columns: Floats, segments: int, ratios: Floats) -> tuple[float, float, Floats]:

@@ -6,7 +6,7 @@ not have shown anything, or where the latest nights leave a doubt.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
+from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric, unmeasured_share
 from benchfleet.stats.groups import Bools, Groups, group_numbers
 from benchfleet.stats.history.changes import SHARES_OF_THE_JOB, Change, changes_by_history, oldest_first
 from benchfleet.stats.history.fit import TO_DOUBT, TO_PASS
@@ -67,15 +67,21 @@ def judge_changes(
     figures = histories.figures(metrics, SPEED_AND_ENERGY)
     by_history = list(changes_by_history(histories, figures, accepted, least_pct))
     coverage = _Coverage(histories, figures, [one.segments.history for one in by_history], by_node=False)
-    verdicts = coverage.verdicts(are_named=bool(metrics))
+    with_accepted = {
+        (one.segments.history.metric, coverage.place_of(one.segments.history))
+        for one in by_history
+        if one.changes and one.changes[-1].state == "accepted"
+    }
+    verdicts = coverage.verdicts(bool(metrics), with_accepted)
     if threshold_pct is not None:
-        for segments, changes, _ in by_history:
+        for segments, changes, _, _ in by_history:
             verdict = verdicts[coverage.place_of(segments.history)]
             verdict.regressions += [change for change in changes if change.stands_past(threshold_pct)]
-        for segments, _, baselines in by_history:
+        for segments, _, baselines, behind_moves in by_history:
             verdict = verdicts[coverage.place_of(segments.history)]
             if not (verdict.regressions or verdict.unjudged) and coverage.is_current(segments.history):
-                verdict.unjudged = _doubt(segments, baselines, max(threshold_pct, least_pct))
+                doubt = _doubt_about_move(behind_moves, threshold_pct)
+                verdict.unjudged = doubt or _doubt(segments, baselines, max(threshold_pct, least_pct))
     return oldest_first(by_history), list(verdicts.values())
 
 
@@ -159,6 +165,17 @@ def _doubt(segments: Segments, baselines: list[Baseline], threshold_pct: float) 
     return None
 
 
+def _doubt_about_move(behind_moves: list[Change], threshold_pct: float) -> str | None:
+    for change in behind_moves:
+        if change.stands_past(threshold_pct):
+            move = move_from(change.definition, change.before, change.difference)
+            return (
+                f"{change.metric} moved {move} on {change.first_at:%Y-%m-%d}, as the pool changed nodes. "
+                f"Run it on an earlier node to tell which did it, or accept {change.change_id}"
+            )
+    return None
+
+
 def _doubt_about_share(history: History) -> str | None:
     name = history.metric.name
     if rises := standing_rises(history, _DOUBTFUL_RISE_CHANCE)[1:]:
@@ -200,12 +217,13 @@ class _Coverage:
         """Returns whether the history has enough nights, and its place's latest among them."""
         return len(history.levels) >= _FEWEST_NIGHTS and bool(self._is_on_latest_night[history.rows[-1]])
 
-    def verdicts(self, are_named: bool) -> dict[int, Verdict]:
+    def verdicts(self, are_named: bool, accepted: Collection[tuple[Metric, int]] = ()) -> dict[int, Verdict]:
         """Returns a verdict for each place, which is unjudged unless all that it measured is current.
 
-        Metrics that the user named must also have been measured.
+        Metrics that the user named must also have been measured. Any other may have ended, if its
+        `unmeasured_share` and the place are among those whose latest change is `accepted`.
         """
-        gaps = {metric.name: self._gaps(metric, are_named) for metric in self._figures}
+        gaps = {metric.name: self._gaps(metric, are_named, accepted) for metric in self._figures}
         latest, verdicts = self._histories.trials.iloc[self._latest_rows], {}
         times, flags = latest["started_at"].fillna(latest["night_at"]), latest["stopped_when_measured"]
         for row, last_at, is_stopped in zip(self._latest_rows, times, flags, strict=True):
@@ -216,7 +234,9 @@ class _Coverage:
             verdicts[place] = Verdict(names, node, None if pd.isna(last_at) else last_at, why)
         return verdicts
 
-    def _gaps(self, metric: Metric, is_named: bool) -> dict[int, "_Gap"]:
+    def _gaps(
+        self, metric: Metric, is_named: bool, accepted: Collection[tuple[Metric, int]]
+    ) -> dict[int, "_Gap"]:
         """Returns the metric's gap in each place that ever measured it."""
         histories, has_value = self._histories, ~np.isnan(self._figures[metric])
         built = [history for history in self._built if history.metric.name == metric.name]
@@ -230,6 +250,7 @@ class _Coverage:
             excused = self._places_of(is_earlier) - self._places_of(is_earlier & has_value) - long
             if (methods := histories.methods.numbered(metric)) is not None:
                 excused |= measured - self._places_of(has_value & (methods == methods[self._latest]))
+            excused |= {place for place in measured if (unmeasured_share(metric.name), place) in accepted}
         return {
             place: _Gap(
                 None if place in current else "stale" if place in stale else "short", place in excused

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, own_names
+from benchfleet.schema.metrics import Metric, judged_metrics, metric_named, own_names, unmeasured_share
 from benchfleet.stats.groups import Bools, Floats, Groups, Ints, ParsedRows, group_numbers
 from benchfleet.stats.history.corrections import (
     Join,
@@ -22,7 +22,14 @@ from benchfleet.stats.history.corrections import (
 )
 from benchfleet.stats.history.fit import HostFit, PoolFit, host_fits
 from benchfleet.stats.history.levels import LASTING_NIGHTS, night_levels, night_shares, without_spikes
-from benchfleet.stats.trials import as_declared, as_text, fact_column, prepare_trials, with_default_metrics
+from benchfleet.stats.trials import (
+    as_declared,
+    as_text,
+    fact_column,
+    prepare_trials,
+    unmeasured_pct,
+    with_default_metrics,
+)
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -75,6 +82,8 @@ class History:
     """A share has none. On a pool, the offsets of the nodes are taken out of all levels."""
     joins: tuple[Join, ...] = ()
     """Where benchfleet's method changed. All levels are then shifted to those of the latest method."""
+    as_measured: "History | None" = None
+    """On a pool, the same history with the offsets of the nodes left in."""
 
     @property
     def shifts(self) -> Floats:
@@ -158,6 +167,13 @@ class Histories:
     def shares(self, names: Iterable[str]) -> Figures:
         """Returns these shares of trials that went wrong."""
         return {metric_named(name): self.trials[name].to_numpy(np.float64) for name in names}
+
+    def unmeasured_shares(self, figures: Figures) -> Figures:
+        """Returns for each of these metrics the share of trials in which it has stopped being measured."""
+        return {
+            unmeasured_share(metric.name): unmeasured_pct(self.trials, values, self.methods.numbered(metric))
+            for metric, values in figures.items()
+        }
 
     def left_out(self, history: History, keys: Sequence[str]) -> int:
         """Returns how many trials of a history's case and machine are not usable, or are unstable."""

@@ -8,9 +8,9 @@ import numpy as np
 from benchfleet.stats.groups import Floats, Groups, Ints
 from benchfleet.stats.history.corrections import refitted
 from benchfleet.stats.history.fit import ASSUMED_NOISE, ASSUMED_SPREAD, ASSUMED_WEIGHT, PoolFit, PoolNights
-from benchfleet.stats.history.histories import Figures, Histories, History
+from benchfleet.stats.history.histories import Figures, Histories, History, to_levels
 from benchfleet.stats.history.levels import LASTING_NIGHTS, night_levels
-from benchfleet.stats.history.steps import Segments, peers_of
+from benchfleet.stats.history.steps import Segments, Step, peers_of
 
 # A night alerts at once only if it stands out even where its offset is wrong by this many standard errors.
 _OFFSET_SIGMAS = 3.0
@@ -35,7 +35,31 @@ def _pooled_and_joined(histories: Histories, history: History, values: Floats) -
     pooled, fit = _pooled(histories, history, values)
     if history.joins:
         pooled, _ = _pooled(histories, replace(history, joins=refitted(history.joins, fit)), values)
-    return pooled
+    return replace(pooled, as_measured=history)
+
+
+def may_hide_in_offsets(histories: Histories, step: Step, pooled: Segments) -> bool:
+    """Returns whether a step of a pool's history `as_measured` may be the job's, though `pooled` lacks it.
+
+    When a pool moves to other nodes, the fit takes any step of that night for their offsets. Only a node that
+    ran on both sides, and moved less than half as far, shows that to be right.
+    """
+    history, size = step.history, step.levels[1] - step.levels[0]
+    nights = np.repeat(np.arange(len(history.counts)), history.counts)
+    values = histories.trials[history.metric.column].to_numpy(np.float64)[history.rows]
+    levels = to_levels(history.metric, values) + history.shifts[nights]
+    for known in pooled.steps:
+        known_size = known.levels[1] - known.levels[0]
+        if abs(known.night - step.night) < LASTING_NIGHTS and known_size / size >= 0.5:
+            return False
+        levels[nights >= known.night] -= known_size
+    nodes, is_after = histories.nodes[history.rows], nights >= step.night
+    return all(
+        (np.median(levels[(nodes == node) & is_after]) - np.median(levels[(nodes == node) & ~is_after]))
+        / size
+        >= 0.5
+        for node in np.intersect1d(nodes[is_after], nodes[~is_after])
+    )
 
 
 def _pooled(histories: Histories, history: History, values: Floats) -> tuple[History, PoolFit]:

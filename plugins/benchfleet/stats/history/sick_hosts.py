@@ -8,7 +8,7 @@ fail have no level, so a rise in their share is a sign of its own.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,8 @@ _SYMPTOMS_PER_STEP = {PER_STEP_METRICS[name]: SYMPTOMS[name] for name in SYMPTOM
 _EVERY_SYMPTOM = SYMPTOMS | _SYMPTOMS_PER_STEP | _SYMPTOMS_OF_SHARES
 _CARDS = (*MACHINE, "gpu_name", "gpu_uuids")
 _PEER_SPREAD_SIGMAS = 3.0
+# A machine that has not run a case for this long, while others have, was drained or replaced.
+_RETIRED_AFTER = timedelta(days=14)
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,13 @@ class Checkup:
         ]
 
     def signs(self, accepted: Marks) -> list[SickHost]:
-        """Returns each history's earliest sign that is not accepted, by host."""
+        """Returns each history's earliest sign that is not accepted, by host, unless its machine is gone."""
         sick = []
         for signs in (*self._worse_levels(), *self._risen_shares()):
             sick += [sign for sign in signs if sign.identity not in accepted][:1]
+        if sick:
+            latest = self._histories.trials.groupby("history_id", observed=True)["night_at"].max()
+            sick = [sign for sign in sick if latest[sign.history_id] - sign.last_at <= _RETIRED_AFTER]
         return sorted(
             sick,
             key=lambda row: (row.host, row.node or "", row.gpu_uuids or "", row.job, row.case_id, row.metric),

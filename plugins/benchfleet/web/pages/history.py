@@ -15,7 +15,7 @@ from benchfleet.results.views.decisions import acceptances
 from benchfleet.results.views.nights import SHOWN_COLUMNS, SHOWN_METRICS, read_answers
 from benchfleet.results.views.trials import CaseOnHost, cases_on_hosts, histories_of
 from benchfleet.results.views.view import Reasons
-from benchfleet.schema.metrics import SHARES, metric_named
+from benchfleet.schema.metrics import metric_named
 from benchfleet.stats.trials import as_text, fact_column, why_not_judged, with_nights
 from benchfleet.store.decisions import read_annotations
 from benchfleet.store.warehouse.rows import Annotation, ChangeRow
@@ -59,7 +59,10 @@ def history_page(source: Source, query: Query) -> Page:
         return _cases_page(source, query)
     history_ids, wanted = histories_of(source, query.wanted, case_id)
     changes = one_per_event(read_answers(source, wanted, history_ids)[0])
-    usual = [*SHOWN_METRICS, *(change.metric for change in changes if change.metric not in SHARES)]
+    usual = [
+        *SHOWN_METRICS,
+        *(change.metric for change in changes if not metric_named(change.metric).is_share),
+    ]
     selection, cut_at = source.newest(wanted, SHOWN_COLUMNS, _MOST_TRIALS)
     choices = [
         Choice("case", "Case", case_id),
