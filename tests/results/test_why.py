@@ -192,6 +192,12 @@ def test_the_metric_that_changed_is_the_one_explained(before, after, words, caus
     assert [(row[0], row[4]) for row in explanation.rows if row[4] is not None] == causes
 
 
+def test_the_command_explains_the_metric_that_it_is_given(folder):
+    sides = [str(folder(first_s=s, stopped=False)) for s in (2, 9)]
+    result = CliRunner().invoke(app, ["why", *sides, "--metric", "throughput", "--format", "json"])
+    assert (json.loads(result.stdout), result.stderr.startswith("throughput was")) == ([], True)
+
+
 def test_a_throughput_is_explained_by_its_steps_and_not_by_start_up(folder):
     before = TrialEvidence.in_folder(folder(stopped=False))
     after = TrialEvidence.in_folder(folder(step_ms=150, wait_ms=50.1, first_s=30, stopped=False))

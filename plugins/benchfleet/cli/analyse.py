@@ -132,6 +132,9 @@ def vet(
 def why(
     before: Annotated[str, typer.Argument(metavar="A", help="A trial's id or folder, or a change's id.")],
     after: Annotated[str | None, typer.Argument(metavar="[B]", help="The trial to explain.")] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="The metric to explain. By default the one that changed.")
+    ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Rank what explains the difference between two trials, or a change."""
@@ -145,9 +148,8 @@ def why(
             return TrialEvidence.in_folder(Path(name))
         return TrialEvidence.in_warehouse(Results(), name)
 
-    explanation = explain(
-        *(sides_of_change(Results(), before, Filter()) if after is None else map(evidence, (before, after)))
-    )
+    a, b = sides_of_change(Results(), before, Filter()) if after is None else map(evidence, (before, after))
+    explanation = explain(a, b, metric)
     say(explanation.summary)
     print_rows(COLUMNS, explanation.rows, format, briefs.cause)
     for missing in explanation.missing:

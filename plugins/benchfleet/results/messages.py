@@ -135,7 +135,6 @@ _MOST_CHARACTERS = 200
 _TITLES = {
     "passed": "Passed",
     "not_in_code": "Passed",
-    "crashes": "Failed: it crashes",
     "undecided": "Can't tell",
 }
 
@@ -143,8 +142,9 @@ _TITLES = {
 def ab_comment(answer: Answer, rows: Sequence[Comparison]) -> str:
     """Returns an A/B's answer as Markdown. The rows that keep it from passing come first."""
     ordered = sorted(rows, key=lambda row: (row.outcome != "worse", row.outcome != "not enough data"))
+    failure = (ordered[0].reason or "").partition(" (")[0] if answer.outcome == "crashes" else "it is worse"
     lines = [
-        f"### benchfleet: {_TITLES.get(answer.outcome, 'Failed: it is worse')}",
+        f"### benchfleet: {_TITLES.get(answer.outcome, f'Failed: {failure}')}",
         "",
         f"{_code(answer.varied)}: {_code(answer.value)} against {_code(answer.baseline)}, "
         f"with a threshold of {answer.threshold_pct:g}%.",

@@ -10,6 +10,7 @@ from benchfleet.results.results import Results
 from benchfleet.store.warehouse.load import load
 from benchfleet.suite.experiment import as_form
 from benchfleet.trial.resources import image
+from tests.campaign.experiments.lab import FULL_DISK
 from tests.campaign.plans import NOW
 from tests.store.warehouse.trials import migrated
 
@@ -89,6 +90,16 @@ def test_a_slow_host_with_new_commits_is_not_in_the_code(nightly):
     nightly.slow_from(99)
     assert nightly.follow_up().outcome == "not_in_code"
     assert nightly.started == []
+
+
+def test_a_full_disk_during_the_rerun_costs_only_those_pairs(nightly):
+    nightly.push(2)
+    nightly.run(103.5)
+    nightly.slow_from(1)
+    healthy = nightly.lab.job
+    nightly.lab.job = lambda trial: FULL_DISK if trial.position in (1, 3) else healthy(trial)
+    answer = nightly.follow_up()
+    assert (answer.outcome, answer.rows[0]["trials_left_out"]) == ("confirmed", 4)
 
 
 def test_a_step_that_stands_out_only_on_its_second_night_is_set_against_the_night_before_both(nightly):

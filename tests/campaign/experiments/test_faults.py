@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
 from benchfleet.campaign.experiments.readings import reading_of
+from benchfleet.results.messages import ab_comment
 from benchfleet.schema.measurement import Finding
 from benchfleet.suite.experiment import Experiment, as_form
 from tests.campaign.experiments.lab import CRASH, FULL_DISK
@@ -107,6 +109,7 @@ def test_a_side_that_diverges_fails(lab, run_ab):
     lab.judge = lambda measurement: measurement.findings
     answer = run_ab(lambda n: {"findings": [diverged]})
     assert (answer.outcome, "flag=new diverges" in answer.summary) == ("crashes", True)
+    assert "Failed: it diverges\n" in ab_comment(answer, COMPARISON_ROWS.validate_python(answer.rows))
 
 
 def test_a_repository_that_only_the_host_can_reach_is_left_to_it(lab):
