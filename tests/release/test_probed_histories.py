@@ -64,7 +64,6 @@ def test_figures_that_are_twice_or_half_as_large_do_not_alert_and_a_later_slowdo
         ("stopped", "throughput"),
         ("stopped", "step_time_p50_s"),
         ("by_hand", "throughput"),
-        ("whole", "step_time_p50_s"),
     }
     for row in changes:
         assert (row["is_correction"], row["nights_after"]) == (True, 3)
