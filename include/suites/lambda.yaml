@@ -123,3 +123,4 @@ jobs:
               "--distortions={distortions}", "--num_batches={num_batches}", "--data_name={data_name}",
               --all_reduce_spec=nccl, "{source}", "{distorting}", "{by_precision}", "{by_mode}"]
     parser: tf_cnn_benchmarks
+    may_diverge: true  # AlexNet's loss is NaN in Lambda's own logs.

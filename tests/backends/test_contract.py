@@ -27,7 +27,7 @@ def put_back(site, driver):
 
 def test_a_spec_goes_in_and_a_folder_comes_out(site):
     script = f"grep -h . {site.root}/sys/devices/system/cpu/cpu*/cpufreq/*; "
-    script += """echo '{"samples": 5}'; echo é > "$OUT/a b" """
+    script += """echo '{"samples": 5, "throughput": 5}'; echo é > "$OUT/a b" """
     driver = site.trial(script, keep=["a b"], env={"OUT": "{trial_dir}"})
     measured = site.measure(driver)
     assert (measured.status, measured.samples, codes(measured)) == ("succeeded", 5, set())

@@ -12,6 +12,7 @@ from benchfleet.schema.outcome import HostProgress
 from benchfleet.schema.raw_format import reference
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store, trial_key
+from benchfleet.trial.figures.findings import make_finding
 from tests.campaign.plans import NOW, measured, planned_campaign
 
 
@@ -126,6 +127,23 @@ def test_a_late_load_of_the_first_run_does_not_undo_a_resumed_trial(settings, st
     assert (resumed.status, found(resumed)) == ("succeeded", [])
     Ingest(settings).validate(Batch([resumed, cancelled]))
     assert [Ingest(settings).load([each], []) for each in (resumed, cancelled)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("diverged", "verdict", "fails"), [(3, "rejected", True), (2, "rejected", False), (3, "trusted", False)]
+)
+def test_a_case_that_always_diverges_fails_the_campaign_among_any_number_of_others(
+    store, diverged, verdict, fails
+):
+    campaign = planned_campaign()
+    campaign = campaign.model_copy(update={"suite": campaign.suite.model_copy(update={"min_usable_pct": 10})})
+    trials = [measured(trial) for trial in campaign.trials("local")]
+    of_case = [trial for trial in trials if trial.case_id == trials[0].case_id]
+    assert len(of_case) == 3
+    for trial in of_case[:diverged]:
+        trial.findings, trial.verdict = [make_finding("loss_diverged", "NaN.", verdict == "trusted")], verdict
+    problem = finish.closing_outcome(store, campaign, {}, trials, NOW).problem
+    assert problem == (f"The loss diverged in every trial of a case of {trials[0].job}." if fails else None)
 
 
 def test_a_suspect_trial_is_not_usable_and_does_not_fail_the_campaign(settings, store):

@@ -71,9 +71,9 @@ def nights(warehouse, settings):
 
 def test_corrections_name_real_metrics_and_apply_to_their_own_jobs():
     assert {name for one in CORRECTIONS for name in one.metrics} <= {*METRICS, *SHARES}
-    assert corrections_of_new_trial(traits_of("keras", None)) == "peaks_2,terminal_2"
-    assert corrections_of_new_trial(traits_of("megatron", None)) == "parsers_2,peaks_2,terminal_2"
-    assert PROBED == "peaks_2,probe_log_2,probe_rates_2,terminal_2"
+    assert corrections_of_new_trial(traits_of("keras", None)) == "peaks_2,terminal_2,verdicts_2"
+    assert corrections_of_new_trial(traits_of("megatron", None)) == "parsers_2,peaks_2,terminal_2,verdicts_2"
+    assert PROBED == "peaks_2,probe_log_2,probe_rates_2,terminal_2,verdicts_2"
     assert corrections_after_deriving(None, traits_of(None, ["stop_within_pct"])) == "peaks_2,probe_rates_2"
     assert corrections_after_deriving(STOPPED, traits_of(None, ["stop_within_pct"])) == STOPPED
 

@@ -88,14 +88,16 @@ def replay(*cards, seconds=10, start_s=0.0, lines=(), root=None, each_step=None,
         ending = JobExit(
             ProcessExit(0, start_s, start_s + seconds, fill.get("cpu_s", 0)), None, fill.get("paused_s", 0)
         )
-        run = ObservedRun(datetime.now(UTC), ending, sampler, listener, output)
+        run = ObservedRun(
+            datetime.now(UTC), ending, sampler, listener, output, rank_count=fill.get("rank_count", 0)
+        )
         names = {"trial_id": "t", "campaign_id": "c", "case_id": str(folder), "job": "job"}
         names |= {"gpu_count": len(gpus)} | fill.get("described", {})
         described = Measurement(**names, status="succeeded", target_accuracy=target)
         idle = {gpu.info.uuid: IdleReading(temp_c=40, power_w=50) for gpu in gpus}
         record = build_record(run, described, Preparation(idle=idle), idle, fill.get("entry", Host()))
         record.asked_for_gpus, record.throughput_unit = True, fill.get("throughput_unit")
-        record.probe = fill.get("probe")
+        record.probe, record.may_diverge = fill.get("probe"), fill.get("may_diverge", False)
         if "probe_lines" in fill:
             (folder / "probe.jsonl").write_text(fill["probe_lines"])
         return save_and_derive(record, folder, listener.progress)

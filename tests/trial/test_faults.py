@@ -43,5 +43,5 @@ def test_a_setting_that_cannot_be_put_back_makes_the_next_trial_suspect(machine)
 
 def test_reports_in_the_part_of_the_output_that_is_cut_still_count(machine):
     noise = "yes 0123456789012345678901234567890123456789 | head -n 30000"
-    trial = machine.measure(f"{noise}; say samples=7; {noise}", output_limit_mb=0.01)
+    trial = machine.measure(f"{noise}; say samples=7 throughput=7; {noise}", output_limit_mb=0.01)
     assert (trial.samples, codes(trial)) == (7, {"output_cut"})

@@ -101,7 +101,7 @@ def test_a_phase_that_runs_through_epochs_is_not_the_first_epochs_time():
         ([{"epoch": n, "throughput": rate} for n, rate in enumerate((5, 100, 102))], 100, "reported_median"),
         ([{"phase": "warmup"}, {"throughput": 5}, {"phase": "train"}, {"throughput": 90}], 90, "reported"),
         ([{"throughput": 100}, {"throughput": 95, "final": True}], 95, "reported"),
-        ([{"samples": 300}, '{"samples": 100}{"samples": 100}'], 50, "samples_over_time"),
+        ([{"samples": 300}, '{"samples": 100}{"samples": 100}'], 200, "samples_over_time"),
         ([{"phase": "warmup"}, {"samples": 5, "throughput": 5}], None, None),
         (["{not json}", '{"level": "info"}', '{"throughput": NaN}'], None, None),
     ],
@@ -130,6 +130,11 @@ def test_an_absurd_throughput_is_suspect(final):
 )
 def test_a_bad_report_is_a_finding(line, found):
     assert codes(replay(lines=[*TRAINING, (10, line)])) == found
+
+
+@pytest.mark.parametrize(("target", "found"), [(0.75, {"target_doubtful"}), (75, set())])
+def test_a_percentage_does_not_meet_a_target_that_is_a_fraction(target, found):
+    assert codes(replay(lines=[(1, {"accuracy": 9.5}), (9, {"accuracy": 76})], target=target)) == found
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,8 @@ def test_reports_paced_by_time_are_summed():
             while steps := min(window, epoch * epoch_steps - step):
                 step, window = step + steps, draw.randint(window, min(2 * window, 80)) - (window > 60) * 20
                 progress.add(Event(step=step, samples=32 * steps), None)
-        assert (progress.samples, progress.restart, progress.shared_counting) == (32 * step, None, None)
+        doubt = progress.reporters.doubt(has_restarted=False, is_free_form=True, uses_rates=True)
+        assert (progress.samples, progress.restart, doubt) == (32 * step, None, None)
 
 
 @pytest.mark.parametrize(

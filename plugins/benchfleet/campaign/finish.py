@@ -18,6 +18,7 @@ from benchfleet.settings import Settings
 from benchfleet.stats.nights import is_usable
 from benchfleet.store.raw import Store
 from benchfleet.suite.campaign import Campaign, Trial
+from benchfleet.trial.figures.findings import LOSS_DIVERGED
 from benchfleet.trial.host.state import HostLock
 
 Refs = Callable[[Trial], MeasurementRef | None]
@@ -124,8 +125,20 @@ def closing_outcome(
             f"Only {outcome.usable_trials} of {len(validated)} trials are usable. {len(rejected)} were "
             f"rejected, and the suite needs {campaign.suite.min_usable_pct:g}% that are not. "
         ) + "; ".join(f"{count} × {cause}" for cause, count in causes.most_common(3))
+    elif campaign.suite.min_usable_pct and (jobs := _diverged_jobs(validated)):
+        outcome.problem = f"The loss diverged in every trial of a case of {', '.join(jobs)}."
     write_outcome(store, outcome)
     return outcome
+
+
+def _diverged_jobs(validated: Sequence[Measurement]) -> list[str]:
+    """Returns the jobs with a case that diverged whenever it ran to its end on some host."""
+    diverged: set[tuple[str, str, str | None]] = set()
+    others = diverged.copy()
+    for trial in (trial for trial in validated if trial.status == "succeeded"):
+        is_diverged = any((f.code, f.verdict) == (LOSS_DIVERGED, "rejected") for f in trial.findings)
+        (diverged if is_diverged else others).add((trial.job, trial.case_id, trial.host))
+    return sorted({job for job, _, _ in diverged - others})
 
 
 def count_usable(validated: Iterable[Measurement]) -> int:

@@ -22,7 +22,7 @@ from benchfleet.importers.base import (
 )
 from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.schema.record import ParseStats
-from benchfleet.trial.figures.findings import findings_of_report, make_finding
+from benchfleet.trial.figures.findings import LOSS_DIVERGED, findings_of_report, make_finding
 from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.parsers.base import EventReader, Parser
 from benchfleet.trial.parsers.tensorflow import TfCnnBenchmarks, TfOfficial
@@ -251,7 +251,9 @@ def _record_report(trial: Measurement, report: JobReport) -> None:
         trial.unmeasured["throughput"] = report.why_no_throughput
     trial.samples, trial.loss, trial.accuracy = report.samples, report.scores.loss, report.scores.accuracy
     if report.scores.loss_diverged:
-        trial.unmeasured["loss"] = "The last loss in the log is not a number."
+        trial.unmeasured["loss"] = why = "The last loss in the log is not a number."
+        # Published tables include such runs.
+        trial.findings.append(make_finding(LOSS_DIVERGED, why, only_informs=True))
     trial.findings += (make_finding(*doubt) for doubt in findings_of_report(report, ParseStats(), None))
 
 

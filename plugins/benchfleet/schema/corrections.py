@@ -72,6 +72,14 @@ CORRECTIONS = (
     Correction("peaks_2", "more cards and precisions have a peak", ["mfu_pct"], is_of_raw_files=False),
     # A bar that now shows can give a figure that was NULL, which gates must not wait for, but it moves none.
     Correction("terminal_2", "the job's terminal has a size", []),
+    Correction("verdicts_2", "more faults make a trial untrusted", ["untrusted_pct"]),
+    Correction(
+        "unphased_rate_2",
+        "a rate of samples with no phase leaves out start-up",
+        ["throughput", "throughput_outlier_ratio", "gpu_energy_per_sample_j"],
+        ["unphased_rate"],
+        is_of_raw_files=False,
+    ),
 )
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 PhaseName = Literal["setup", "warmup", "train", "inference", "evaluation", "teardown"]
 ComputePrecision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "mxfp8", "fp4"]
+WorkOf = Literal["rank", "job"]
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,16 @@ class Report:
     """The peak of one GPU, for a card whose peak benchfleet doesn't know."""
     metrics: dict[str, float] | None = None
     """The job's own metrics, by name."""
+    rank: str | None = None
+    """The process that printed it: its own number, or else the label that a launcher gave its line."""
+    work_of: WorkOf | None = None
+    """Whether, from here on, each process reports only its own work or that of the whole job."""
 
 
 @dataclass(frozen=True)
 class Event(Report):
     """A report, and what its parser knows about it. Every value is plain JSON."""
 
-    rank: str | None = None
-    """The label that a launcher gave the process that printed it."""
     held_out: bool | None = None
     """Whether the accuracy is on data that the model was not trained on. None where the log doesn't say."""
     caveat: str | None = None

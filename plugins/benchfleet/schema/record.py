@@ -94,6 +94,8 @@ class ParseStats(BaseModel):
     """`events.jsonl` lacks some, so the figures can't be worked out from it again."""
     better_parser: str | None = None
     """For a job that gave no throughput: another parser, which its output looks to be for."""
+    is_free_form: bool = False
+    """It was read as JSON lines or by a pattern, so only the job knows whose work a line reports."""
 
 
 class MemoryReading(NamedTuple):
@@ -146,6 +148,9 @@ class Record(BaseModel):
     probe_sha256: str | None = None
     """Of `probe.jsonl`. None if no process loaded the probe."""
     job_memory: list[MemoryReading] = []
+    rank_count: int = 0
+    """How many of the job's processes here had different ranks in their environments."""
+    may_diverge: bool = False
 
     @property
     def meters(self) -> list[GpuRecord]:

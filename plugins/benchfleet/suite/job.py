@@ -17,6 +17,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from benchfleet.schema.event import WorkOf
 from benchfleet.schema.metrics import METRICS, MOST_OWN_METRICS, NAME_RULE, Better, is_own_name
 from benchfleet.suite.base import (
     Arguments,
@@ -242,6 +243,14 @@ class ParserChoice(Config):
     """For `regex`: named groups, such as `(?P<throughput>[0-9.]+)`, become what the job reports."""
     throughput_unit: Text | None = None
     """For output that doesn't state its unit."""
+    work_of: WorkOf | None = None
+    """For `jsonl` and `regex`: each process that reports gives its `rank`'s work, or the whole `job`'s."""
+
+    @model_validator(mode="after")
+    def _work_of_is_for_own_formats(self) -> Self:
+        if self.work_of and self.name not in ("jsonl", "regex"):
+            raise ValueError(f"only jsonl and regex take work_of; {self.name} knows whose work its log has")
+        return self
 
     @model_validator(mode="after")
     def _pattern_goes_with_regex(self) -> Self:
@@ -342,6 +351,8 @@ class Job(Config):
     """`none`, `strace`, `bpftrace` or one of the suite's. By default the case's value of this name."""
     target_accuracy: float | Placeholder | None = None
     """The time and energy to reach it are recorded. By default the case's value of this name."""
+    may_diverge: bool = False
+    """A last loss that is NaN or infinite doesn't reject the trial, as where only speed on noise matters."""
 
     matrix: dict[Identifier, Annotated[list[Scalar], Field(min_length=1)] | Placeholder] = {}
     """Axes, each a list of values or the placeholder of a list variable. Each combination is a case."""

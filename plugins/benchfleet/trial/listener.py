@@ -18,6 +18,7 @@ from benchfleet.suite.job import ParserName
 from benchfleet.trial.figures.job_report import EventLog, JobReport
 from benchfleet.trial.parsers.base import EventReader, Line, Parser, Unreadable
 from benchfleet.trial.parsers.jsonl import JsonLines, MetricLines
+from benchfleet.trial.parsers.regex import Regex
 from benchfleet.trial.parsers.registry import AutoParser, is_named, is_surely_jsonl, recognise_parser
 from benchfleet.trial.sensors.sampler import Spool
 
@@ -79,6 +80,7 @@ class OutputListener:
         if isinstance(self._parser, AutoParser):
             self._read_backlog(self._parser.become(self._backlog.likely_parser()))
         assert isinstance(self._parser, Parser)
+        self.heard.is_free_form = isinstance(self._parser, (JsonLines, Regex))
         for event in self._parser.finish():
             self._add(event, self._backlog.pieces[-1][1] if self._backlog.pieces else None)
         if not self.progress.throughput(duration_s=1) and (name := self._backlog.likely_parser()):

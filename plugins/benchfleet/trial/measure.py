@@ -42,7 +42,7 @@ from benchfleet.trial.launch.process import has_trial_id
 from benchfleet.trial.listener import OutputListener
 from benchfleet.trial.node import Preparation
 from benchfleet.trial.parsers.registry import make_parser
-from benchfleet.trial.probe.folder import ended_in_inspection, read_ranks
+from benchfleet.trial.probe.folder import ended_in_inspection
 from benchfleet.trial.provision import check_may_start
 from benchfleet.trial.sensors.activity import JobMemory
 from benchfleet.trial.sensors.rapl import DOMAINS
@@ -62,6 +62,7 @@ class ObservedRun:
     listener: OutputListener
     output: JobOutput
     job_memory: Sequence[MemoryReading] = ()
+    rank_count: int = 0
 
 
 def describe_trial(launcher: Launcher) -> Measurement:
@@ -150,7 +151,7 @@ def measure_job(launcher: Launcher, described: Measurement, folder: Path) -> Mea
     record.is_in_a_pod = trial.pod_image_id is not None
     record.asked_for_gpus = trial.case.settings.gpus is not None
     record.throughput_unit = launcher.job.parser.throughput_unit
-    record.probe = launcher.probe.options
+    record.probe, record.may_diverge = launcher.probe.options, launcher.job.may_diverge
     return save_and_derive(record, folder, run.listener.progress)
 
 
@@ -238,7 +239,7 @@ def _run_job(launcher: Launcher, folder: Path) -> ObservedRun:
     sampler.close()
     listener.close()
     job_memory = memory.readings(job_exit.process.started_s)
-    return ObservedRun(started_at, job_exit, sampler, listener, output, job_memory)
+    return ObservedRun(started_at, job_exit, sampler, listener, output, job_memory, memory.rank_count)
 
 
 def _starved(launcher: Launcher, run: ObservedRun, throttled_before_s: float) -> list[Finding]:
@@ -328,6 +329,7 @@ def build_record(
         price_usd_per_hour=entry.price_usd_per_hour,
         grid_g_co2_per_kwh=entry.grid_g_co2_per_kwh,
         job_memory=list(run.job_memory),
+        rank_count=run.rank_count,
     )
 
 
@@ -343,7 +345,7 @@ def save_and_derive(record: Record, folder: Path, live_report: JobReport) -> Mea
     if not record.heard.events_are_cut:
         with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
             report = replay_events(lines, record.described.target_accuracy)
-    report.ranks = read_ranks(folder / PROBE_FILE, record)
+    report.add_processes(record, folder / PROBE_FILE)
     return derive(record, SpooledRows(folder, record.started_s), report)
 
 

@@ -92,7 +92,7 @@ def test_reports_that_share_a_line_are_all_counted(measure, line):
 
 def test_a_step_that_two_ranks_report_is_suspect(measure):
     log = from_two_ranks("", '{"step": 1, "samples": 8}\n{"step": 2, "samples": 8}')
-    assert codes(measure("jsonl", log)) == {"several_ranks"}
+    assert codes(measure("jsonl", '{"phase": "train"}\n' + log)) == {"several_ranks"}
 
 
 @pytest.mark.parametrize("labels", [("1", "2", "3"), ("train", "eval", "train")])

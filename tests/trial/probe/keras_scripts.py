@@ -152,6 +152,12 @@ def predicts():
 
 
 @script
+def fits_and_validates():
+    data = rows(4 * BATCH)
+    mlp().fit(*data, batch_size=BATCH, epochs=3, validation_data=data, verbose=0)
+
+
+@script
 def calls_its_model():
     model = mlp()
     for _ in range(12):

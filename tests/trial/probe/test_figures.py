@@ -1,6 +1,8 @@
 """From the probe's log to figures."""
 
 import json
+import math
+from random import Random
 
 import pytest
 from pytest import approx
@@ -12,8 +14,9 @@ from benchfleet.trial.figures.derive import derive
 from benchfleet.trial.figures.job_report import JobReport
 from benchfleet.trial.figures.nodes import NodeFigures, combine_nodes
 from benchfleet.trial.probe.folder import parse_ranks
-from benchfleet.trial.probe.inside.steps import Size
-from tests.quality.verdicts import codes
+from benchfleet.trial.probe.inside.log import Log, _Block
+from benchfleet.trial.probe.inside.steps import Extent, OpenStep, Size
+from tests.quality.verdicts import codes, validated
 from tests.trial.probe.logs import log_of
 from tests.trial.replay import frames, replay
 
@@ -84,6 +87,74 @@ def test_the_last_model_that_ran_for_long_is_measured_and_the_others_are_mention
 def test_a_diverged_loss_is_null_and_named():
     trial = probed(log_of([0.1] * 9, each=lambda number: {"loss": "nan" if number == 10 else 1}))
     assert (trial.loss, codes(trial)) == (None, {"loss_diverged"})
+
+
+def test_the_probe_sees_a_divergence_that_the_jobs_own_lines_hide():
+    lines = log_of([0.1] * 9, each=lambda number: {"loss": "nan" if number > 5 else 1})
+    trial = validated(replay(lines=[(5, {"loss": 0.0})], probe={}, probe_lines=lines))
+    assert (trial.loss, codes(trial), trial.verdict) == (None, {"loss_diverged"}, "rejected")
+
+
+@pytest.mark.parametrize(("losses", "mean"), [((9, math.inf, 2, 4), 3), ((2, 4, math.inf), "inf")])
+def test_an_overflow_within_a_long_runs_line_counts_only_if_it_is_last(tmp_path, losses, mean):
+    block = _Block(0, Random(0))
+    for loss in losses:
+        (step := OpenStep()).losses.append((loss, 1))
+        block.add_time(step, 1, 1, (None, None))
+        block.add_work(step, None, None, Log(tmp_path))
+    assert block.line(None, "").loss == mean
+
+
+def labelled(lines, **labels):
+    trial = replay(probe={}, probe_lines=lines, described=labels)
+    return [(finding.code, finding.verdict) for finding in trial.findings]
+
+
+SUSPECT, REMARKED = [("mislabelled", "suspect")], [("mislabelled", "trusted")]
+
+
+@pytest.mark.parametrize(
+    ("label", "counted", "found"),
+    [
+        ("bfloat16", "fp32", SUSPECT),
+        ("fp32", "bf16", SUSPECT),
+        ("fp16", "bf16", SUSPECT),
+        ("tf32", "fp32", SUSPECT),
+        ("bf16-mixed", "bf16", []),
+        ("float32", "tf32", []),
+        ("mxfp8", "fp8", []),
+        ("amp", "fp32", []),
+    ],
+)
+def test_a_precision_that_the_steps_did_not_have(label, counted, found):
+    assert labelled(log_of([0.1] * 9).replace("bf16", counted), precision=label) == found
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "gpus", "ranks", "calls", "found"),
+    [
+        pytest.param(32, 1, 1, 1, [], id="as labelled"),
+        pytest.param(8, 1, 1, 4, [], id="four micro-batches"),
+        pytest.param(32, 2, 2, 1, [], id="a rank on each GPU"),
+        pytest.param(16, 2, 1, 1, [], id="one process on two GPUs"),
+        pytest.param(64, 1, 1, 1, SUSPECT, id="smaller"),
+        pytest.param(24, 1, 1, 4, SUSPECT, id="no multiple"),
+        pytest.param(16, 1, 1, 1, REMARKED, id="twice in one call"),
+        pytest.param(64, 2, 2, 1, REMARKED, id="that of all GPUs"),
+    ],
+)
+def test_a_batch_size_that_the_steps_did_not_have(batch_size, gpus, ranks, calls, found):
+    def each(number):
+        return {"model": Size(5 if number % 10 == 0 else 32), "extent": Extent(calls)}
+
+    lines = "".join(log_of([0.1] * 40, rank=rank, ranks=ranks, each=each) for rank in range(ranks))
+    assert labelled(lines, batch_size=batch_size, gpu_count=gpus) == found
+
+
+def test_the_jobs_own_doubtful_rates_dont_matter_beside_the_probes():
+    lines = [(5, f'[rank{rank}]: {{"throughput": 7}}') for rank in (0, 1)]
+    trial = replay(lines=lines, probe={}, probe_lines=log_of([0.1] * 9))
+    assert (trial.throughput, codes(trial)) == (approx(40), set())
 
 
 def test_steps_and_tokens_are_priced_over_the_steady_steps_alone():

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
+from tests.quality.verdicts import codes
 from tests.trial.probe.running import compiling_once, probed, told_by
 
 pytestmark = pytest.mark.heavy
@@ -83,6 +84,7 @@ def test_a_stopped_script_still_has_its_weights(runs):
 
 
 def test_in_inference_a_step_is_a_batch_or_a_call(tmp_path, env):
-    runs = probed(tmp_path, FILE, ["predicts", "calls_its_model"], env, "inference")
+    runs = probed(tmp_path, FILE, ["predicts", "calls_its_model", "fits_and_validates"], env, "inference")
+    assert "mislabelled" in codes(runs.pop("fits_and_validates").trial) - codes(runs["predicts"].trial)
     assert [(run.trial.steps, run.trial.samples_per_step) for run in runs.values()] == [(12, 8)] * 2
     assert runs["predicts"].trial.flops_per_step == 2 * 8 * (16 * 32 + 32 * 4)

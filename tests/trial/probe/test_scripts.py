@@ -3,6 +3,7 @@
 Asking for a script's trial also checks that it ended with the same code and losses as without the probe.
 """
 
+import math
 from statistics import fmean
 
 import pytest
@@ -104,6 +105,16 @@ def test_the_jobs_profiler_comes_before_the_probes(ran):
 def test_a_step_is_one_update_of_the_weights(ran, name, samples, flops):
     trial, _ = ran(name)
     assert (trial.steps, trial.samples_per_step, trial.flops_per_step) == (12, samples, flops)
+
+
+def test_an_overflow_under_a_scaler_is_no_divergence(ran):
+    trial, told = ran("overflows")
+    assert sum(not math.isfinite(step.loss) for step in step_series(told["lines"].splitlines())) == 1
+    assert "loss_diverged" not in codes(trial)
+
+
+def test_a_job_that_trains_is_mislabelled_as_inference(ran):
+    assert "mislabelled" in codes(ran("trains_and_evaluates")[0]) - codes(ran("infers")[0])
 
 
 def test_a_loss_is_that_of_the_whole_step_without_its_scale(ran):

@@ -778,6 +778,17 @@ def infers():
 
 
 @script("inference")
+def trains_and_evaluates():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(12):
+        loss_of(model.train()(inputs())).backward()
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(inputs())
+
+
+@script("inference")
 def infers_with_an_ensemble():
     models = [mlp().eval() for _ in range(3)]
     with torch.no_grad():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
 from benchfleet.errors import BenchfleetError
+from benchfleet.schema.corrections import corrections_after_deriving
 from benchfleet.schema.measurement import GpuResult, Measurement, ThroughputMethod
 from benchfleet.schema.metrics import MOST_OWN_METRICS
 from benchfleet.schema.raw_format import GPU_SAMPLES
@@ -22,6 +24,7 @@ from benchfleet.trial.sensors.rapl import DOMAINS
 
 _JOULES_PER_KWH = 3.6e6
 _LEAST_CPU_TIME_S = 1.0
+_DIVERGED = "The job's last loss was not a finite number."
 
 
 def derive(record: Record, rows: Rows, report: JobReport) -> Measurement:
@@ -56,20 +59,26 @@ def derive_or_raise(record: Record, rows: Rows, report: JobReport) -> Measuremen
     steady_spans_s = [(record.job_time_s(start), record.job_time_s(end)) for start, end in rates.spans_s]
     scores = report.scores
     target_span_s = record.job_time_s(scores.clock_started_s), record.job_time_s(scores.target_reached_s)
-    timeline = Timeline(record, rows, report, [*steady_spans_s, target_span_s])
+    unphased_s = report.unphased_span_s or (None, None)
+    unphased_span_s = record.job_time_s(unphased_s[0]), record.job_time_s(unphased_s[1])
+    timeline = Timeline(record, rows, report, [*steady_spans_s, target_span_s, unphased_span_s])
 
     trial.duration_s = record.duration_s
     _set_gpu_figures(trial, record, timeline)
     _set_gpu_settings(trial, record)
     _set_host_figures(trial, record, timeline)
-    _set_reported_work(trial, report, timeline)
+    _set_reported_work(trial, report, timeline, unphased_span_s)
+    _set_loss(trial, record, report, probed)
     _set_target(trial, report, timeline, target_span_s)
     steady_j = sum_if_all([timeline.gpu_j(*span_s) for span_s in steady_spans_s])
     steady_s = sum(end_s - start_s for start_s, end_s in steady_spans_s)
     set_step_figures(trial, rates, steady_j, steady_s, record.price_usd_per_hour)
     _set_throughput(trial, record, report, rates)
 
-    trial.findings += findings.findings_of_raw_files(record, timeline, report)
+    uses_rates = trial.throughput_method not in ("probe", None)
+    trial.findings += findings.findings_of_raw_files(record, timeline, report, uses_rates)
+    if report.unphased_span_s and not rates.samples_per_s:
+        trial.corrections = corrections_after_deriving(trial.corrections, {"unphased_rate"})
     if probed:
         probed.describe(trial)
     if trial.throughput is None and record.heard.better_parser:
@@ -195,19 +204,30 @@ def _set_host_figures(trial: Measurement, record: Record, timeline: Timeline) ->
     put("system_energy_j", None, "benchfleet has no meter at the power supply.")
 
 
-def _set_reported_work(trial: Measurement, report: JobReport, timeline: Timeline) -> None:
+def _set_loss(trial: Measurement, record: Record, report: JobReport, probed: ProbedSteps | None) -> None:
+    """Sets the loss to the job's own, or else the probe's. Either can show that it diverged."""
+    losses = [loss for loss in (report.scores.loss, probed.last_loss if probed else None) if loss is not None]
+    if report.scores.loss_diverged or not all(map(math.isfinite, losses)):
+        trial.set_metric("loss", None, _DIVERGED)
+        trial.findings.append(findings.make_finding(findings.LOSS_DIVERGED, _DIVERGED, record.may_diverge))
+    else:
+        trial.set_metric("loss", next(iter(losses), None), NOT_REPORTED)
+
+
+def _set_reported_work(trial: Measurement, report: JobReport, timeline: Timeline, unphased_s: Span) -> None:
     scores, put = report.scores, trial.set_metric
     trial.phases = timeline.phases(trial.gpu_idle_power_w)
     trial.epochs = timeline.epochs(trial.phases)
     trial.framework_version, trial.converged = report.framework_version, scores.converged
     put("samples", report.samples, RUNNING_TOTAL if report.has_running_total else NOT_REPORTED)
     put("accuracy", scores.accuracy, NOT_REPORTED)
-    put("loss", scores.loss, "The last loss was not a number." if scores.loss_diverged else NOT_REPORTED)
     work_j, samples = trial.gpu_energy_j, report.samples
     if report.marks and samples:
         work_phase = report.phases.work_phase
         work_j = sum_if_all([phase.gpu_energy_j for phase in trial.phases if phase.phase == work_phase])
         samples = sum(mark.timed_samples for mark in report.phases.work)
+    elif report.unphased_span_s:
+        work_j, samples = timeline.gpu_j(*unphased_s), report.unphased.timed
     # In a trial that the probe stopped, the job's own count of samples goes on past the last measured step.
     per_sample_j = work_j / samples if work_j and samples and not trial.stopped_when_measured else None
     why = _why_no_gpu(trial) or "It needs both an energy and a count of samples."

@@ -18,7 +18,12 @@ _HARMLESS_PAUSE_SHARE = 0.01
 _BRIEF_PAUSE_S = 2.0
 _HARMLESS_BRIEF_PAUSE_SHARE = 0.1
 
+_SAY_WHOSE_WORK = (
+    "Report from one rank for all, or state `work_of: rank` or `job` and print each line's `rank`."
+)
+
 FORMULA_FAILED = "formula_failed"
+LOSS_DIVERGED = "loss_diverged"
 FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "stranger_on_gpu": ("suspect", "Reserve the host, or give the job GPUs that nobody else uses."),
     "gpu_processes_unknown": ("suspect", "Give a containerised worker the host's PIDs (`pid: host`)."),
@@ -45,15 +50,25 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "unreadable_report": ("trusted", "Correct what the job prints, or choose another parser."),
     "work_unreadable": ("suspect", "Correct what the job prints, or the parser's pattern."),
     "job_restarted": ("suspect", "Run one attempt of one model in a job, and start it with an empty log."),
-    "several_ranks": ("suspect", "Print from one rank for all. Each rank's count was added as its own."),
+    "several_ranks": ("suspect", _SAY_WHOSE_WORK),
     "running_total": ("suspect", "Report as `samples` only those since the report before."),
-    "not_training_alone": ("suspect", "Train for longer with the progress bar on, or use the probe."),
+    "not_training_alone": (
+        "suspect",
+        "Report a `train` phase, show a progress bar for longer, or use the probe.",
+    ),
     "batch_ramping": ("suspect", "Train at the full batch for longer, or turn the ramp off."),
     "no_throughput": ("trusted", "Give the job that parser, or `probe: true` for PyTorch, JAX or Keras."),
     "wrong_results": ("rejected", "Check the GPUs, their links and the library's version."),
-    "target_doubtful": ("suspect", "Train from the start, and report `accuracy` only on held-out data."),
+    "target_doubtful": (
+        "suspect",
+        "Train from the start, and report held-out `accuracy` on the target's scale.",
+    ),
     "training_accuracy": ("trusted", "Give the job validation data, with accuracy among its metrics."),
-    "loss_diverged": ("trusted", "Lower the learning rate if the model is meant to learn."),
+    LOSS_DIVERGED: (
+        "rejected",
+        "Check the learning rate and the last change, or set the job's `may_diverge`.",
+    ),
+    "mislabelled": ("suspect", "Make the job do as its label says, or correct the label."),
     "too_many_metrics": ("trusted", "Print fewer, or declare those that matter in the suite's `metrics`."),
     "steps_unseen": ("trusted", "Check the job's `mode`, and let its Python keep its PYTHONPATH."),
     "steps_paused": ("trusted", "Use longer epochs, or fewer checkpoints, if the whole run's speed matters."),
@@ -69,8 +84,8 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
     "output_cut": ("trusted", "Raise output_limit_mb, or free some disk."),
     "files_not_kept": ("trusted", "Check the job's `keep`, or raise keep_limit_mb."),
     "node_missing": ("suspect", "Check that node's disk, and whether someone else collects from it."),
-    "several_nodes": ("trusted", "Print from one node, and give figures for the whole job."),
-    "nodes_disagree": ("suspect", "Print from one node, and count the samples of all the nodes."),
+    "several_nodes": ("suspect", _SAY_WHOSE_WORK),
+    "nodes_disagree": ("suspect", _SAY_WHOSE_WORK),
     "after_failed": ("trusted", "Read hooks.log. The next trial may meet what this one left."),
     FORMULA_FAILED: ("rejected", "Report it. With a version that corrects it, `rebuild` or import again."),
 }
@@ -79,10 +94,12 @@ FINDING_KINDS: dict[str, tuple[Verdict, str]] = {
 _HARMLESS_LOST_SHARE = 0.02
 
 
-def make_finding(code: str, evidence: str) -> Finding:
-    """Returns a finding with the verdict and remedy of its code in FINDING_KINDS."""
+def make_finding(code: str, evidence: str, only_informs: bool = False) -> Finding:
+    """Returns a finding with the remedy of its code in FINDING_KINDS, and its verdict or else `trusted`."""
     verdict, remedy = FINDING_KINDS[code]
-    return Finding(code=code, verdict=verdict, evidence=evidence, remedy=remedy)
+    return Finding(
+        code=code, verdict="trusted" if only_informs else verdict, evidence=evidence, remedy=remedy
+    )
 
 
 def without_figures(trial: Measurement, error: Exception) -> Measurement:
@@ -103,7 +120,9 @@ def unseen_exit(record: Record) -> Finding | None:
     return make_finding("exit_unseen", f"The job ended while benchfleet was suspended, after {span}.")
 
 
-def findings_of_raw_files(record: Record, timeline: Timeline, report: JobReport) -> Iterator[Finding]:
+def findings_of_raw_files(
+    record: Record, timeline: Timeline, report: JobReport, uses_rates: bool
+) -> Iterator[Finding]:
     """Yields the findings that follow from the raw files. The record already has the host's own."""
     for card in record.gpus:
         for code, evidence in (*_process_findings(card, record), *_hardware_findings(card, record)):
@@ -120,13 +139,17 @@ def findings_of_raw_files(record: Record, timeline: Timeline, report: JobReport)
         )
     if why := report.phases.why_unplaced:
         yield make_finding("phases_unplaced", why)
-    yield from (make_finding(*doubt) for doubt in findings_of_report(report, record.heard, record.duration_s))
+    for doubt in findings_of_report(report, record.heard, record.duration_s, uses_rates):
+        yield make_finding(*doubt)
 
 
 def findings_of_report(
-    report: JobReport, heard: ParseStats, duration_s: float | None
+    report: JobReport, heard: ParseStats, duration_s: float | None, uses_rates: bool = True
 ) -> Iterator[tuple[str, str]]:
-    """Yields the code and evidence of each finding about what a measured or imported job printed."""
+    """Yields the code and evidence of each finding about what a measured or imported job printed.
+
+    Without `uses_rates`, the trial's throughput is the probe's, so the job's own can't distort it.
+    """
     scores, throughput = report.scores, report.throughput(duration_s)
     if report.error:
         yield FORMULA_FAILED, _formula_evidence(report.error)
@@ -140,11 +163,11 @@ def findings_of_report(
         yield "wrong_results", report.fault
     if report.restart:
         yield "job_restarted", report.restart
-    if report.shared_counting:
-        yield "several_ranks", report.shared_counting
+    if doubt := report.reporters.doubt(report.restart is not None, heard.is_free_form, uses_rates):
+        yield "several_ranks", doubt
     if report.has_running_total:
         yield "running_total", RUNNING_TOTAL
-    if throughput and throughput.caveat:
+    if uses_rates and throughput and throughput.caveat:
         yield "not_training_alone", throughput.caveat
     if report.unfinished_ramp:
         yield "batch_ramping", report.unfinished_ramp
@@ -155,10 +178,13 @@ def findings_of_report(
         yield "target_doubtful", evidence
     if scores.reached_against_validation:
         yield "target_doubtful", "Validation missed the target. What met it may be on the training data."
+    if scores.converged and scores.has_other_scale:
+        yield (
+            "target_doubtful",
+            f"The target is below 1, but the accuracy of {scores.accuracy:g} is no fraction.",
+        )
     if scores.is_training_accuracy:
         yield "training_accuracy", "The job reported no accuracy that is known to be on held-out data."
-    if scores.loss_diverged:
-        yield "loss_diverged", "The job's last loss was not a finite number."
 
 
 def _process_findings(card: GpuRecord, record: Record) -> Iterator[tuple[str, str]]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,14 @@ from benchfleet.schema.measurement import Measurement, ThroughputMethod
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, MOST_OWN_METRICS, own_metric
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
-from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases, Repeats
+from benchfleet.trial.figures.phases import (
+    MAX_PHASES,
+    WORK_PHASES,
+    Phases,
+    Repeats,
+    Reporters,
+    UnphasedSamples,
+)
 from benchfleet.trial.figures.reported_rates import RateSeries, ReportedRates, Throughput
 from benchfleet.trial.probe.folder import Rank, read_ranks
 
@@ -28,6 +36,8 @@ RUNNING_TOTAL = "The job's counts of samples keep rising, as a running total doe
 _NO_THROUGHPUT = (
     "The job reported no throughput. Try `parser: auto` on its log, or `probe: true` on its script."
 )
+_WITH_START_UP = "The job named no phase, and its reports don't show when its start-up ended."
+_MOST_FINALS = 1024
 _EVENT_DEFAULTS = vars(Event())
 
 
@@ -43,10 +53,13 @@ class JobReport:
     ) -> None:
         self.phases, self.scores = Phases(), Scores(target_accuracy)
         self.marks = self.phases.marks
-        self.rates = ReportedRates()
+        self.reporters, self.unphased = Reporters(self.phases), UnphasedSamples()
+        self.rates = ReportedRates(self.reporters)
         self.own_metrics = OwnMetrics()
         self.ranks: list[Rank] = []
         """What the probe saw, which comes beside the events."""
+        self.events_path: Path | None = None
+        """The file that it was read from, if any."""
         self.framework_version: str | None = None
         self.resumed_at_epoch: int | None = None
         self.fault: str | None = None
@@ -54,18 +67,17 @@ class JobReport:
         self.error: Exception | None = None
         """The first that our own code raised on an event. No figure of this report can then be used."""
         self._on_edge = on_edge
-        self._unphased_samples: float | None = None
         self._epoch: int | None = None
         self._epochs_by_rank: dict[str | None, int] = {}
         self._unit: str | None = None
         self._final: Throughput | None = None
         self._final_is_of_work = False
+        self._finals: dict[str | None, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_FINALS))
         self._with_caveat: Throughput | None = None
         self._why_unreported: str | None = None
         self._throughputs: dict[PhaseName, RateSeries] = defaultdict(RateSeries)
         self._restart: str | None = None
         self._repeats: dict[tuple[str | None, bool], Repeats] = defaultdict(Repeats)
-        self._counting_ranks: set[str] = set()
 
     def add(self, event: Event, at_s: float | None, timed_by_job: bool = True) -> None:
         """Takes in an event. An error is kept in `error`, as the caller would blame it on the job's line."""
@@ -74,7 +86,16 @@ class JobReport:
         except Exception as error:
             self.error = self.error or error
 
+    def add_processes(self, record: Record, probe_path: Path) -> None:
+        """Takes in what the probe and the host saw of the job's processes."""
+        self.ranks = read_ranks(probe_path, record)
+        on_gpus = {(*card.pids.get("job", ()), *card.pids.get("unknown", ())) for card in record.gpus} - {()}
+        if record.heard.is_free_form:
+            probed = {rank.rank for rank in self.ranks}
+            self.reporters.rank_count = max(record.rank_count, len(probed), len(on_gpus))
+
     def _add(self, event: Event, at_s: float | None, timed_by_job: bool) -> None:
+        event = self.reporters.without_copies(event)
         epoch = self._epoch_of(event)
         starts_phase = self.phases.add(event, epoch, at_s, timed_by_job)
         phase = self.phases.phase_of(event.rank)
@@ -82,7 +103,8 @@ class JobReport:
         self._restart, self.fault = self._restart or event.restart, self.fault or event.fault
         self.unfinished_ramp = event.unfinished_ramp or self.unfinished_ramp
         if event.samples is not None and not self.marks:
-            self._unphased_samples = (self._unphased_samples or 0) + event.samples
+            self.unphased.add(event.samples, event.rank, at_s)
+        self.reporters.add(event, phase, epoch, at_s)
         self.own_metrics.add(event)
         self._add_throughput(event, phase)
         self.rates.add(event, phase, starts_phase, at_s)
@@ -96,7 +118,7 @@ class JobReport:
         if self.has_running_total or self.phases.too_many:
             return None
         if not self.marks:
-            return self._unphased_samples
+            return self.unphased.total
         counts = [mark.samples for mark in self.phases.work if mark.samples is not None]
         return sum(counts) if counts else None
 
@@ -116,16 +138,12 @@ class JobReport:
         return self._restart or next((r.restart for r in self._repeats.values() if r.restart), None)
 
     @property
-    def shared_counting(self) -> str | None:
-        """The evidence that several processes counted samples, or None."""
-        if len(self._counting_ranks) > 1:
-            return f"{len(self._counting_ranks)} ranks reported samples."
-        if self.phases.is_echoed and self.samples:
-            return "A phase was named twice in a row, as by several ranks."
-        if self.restart:  # That repeats steps too, and has a finding of its own.
+    def unphased_span_s(self) -> tuple[float, float] | None:
+        """When a job that names no phase did the work that it reported after its start-up, if known."""
+        if self.marks or self.samples is None:
             return None
-        steps = (r.repeated_step for r in self._repeats.values() if r.repeated_step is not None)
-        return next((f"The samples of step {step} were reported twice." for step in steps), None)
+        # Among ranks without labels, it isn't known which lines are their first.
+        return None if self.reporters.echo("samples") else self.unphased.span_s
 
     @property
     def counted_throughputs(self) -> RateSeries:
@@ -143,18 +161,26 @@ class JobReport:
         if final := self._final:
             is_comparable = {*counted.units} <= {final.unit} or final.unit is None
             ratio = counted.outlier_ratio(final.value if is_comparable else 0)
-            return replace(final, unit=final.unit or self._unit, outlier_ratio=ratio)
+            return replace(
+                final, value=self._final_total(), unit=final.unit or self._unit, outlier_ratio=ratio
+            )
         if len(counted.units) > 1:
             return None
         if counted.count:
             unit, ratio = next(iter(counted.units), self._unit), counted.outlier_ratio()
             method: ThroughputMethod = "reported" if counted.count == 1 else "reported_median"
-            return Throughput(counted.median, method, unit, ratio)
+            return Throughput(
+                counted.total * self.reporters.ranks_per_label("throughput"), method, unit, ratio
+            )
         if self.samples is not None and (work := self.phases.timed_work()):
             samples, seconds = map(sum, zip(*work))
             return Throughput(samples / seconds, "samples_over_time", self._unit)
+        if span_s := self.unphased_span_s:
+            return Throughput(self.unphased.timed / (span_s[1] - span_s[0]), "samples_over_time", self._unit)
         if self.samples is not None and duration_s and not self.marks:
-            return Throughput(self.samples / duration_s, "samples_over_time", self._unit)
+            return Throughput(
+                self.samples / duration_s, "samples_over_time", self._unit, caveat=_WITH_START_UP
+            )
         return self._with_caveat
 
     @property
@@ -166,6 +192,12 @@ class JobReport:
             return RUNNING_TOTAL
         return self._why_unreported or self.phases.why_unplaced or _NO_THROUGHPUT
 
+    def _final_total(self) -> float:
+        """Returns the last final throughput, or the sum of each rank's last."""
+        ranks = self.reporters.ranks_per_label("final")
+        labelled = [values for rank, values in self._finals.items() if rank] or [self._finals[None]]
+        return sum(ranks * mean(list(values)[-ranks:]) for values in labelled)
+
     def _epoch_of(self, event: Event) -> int | None:
         """Returns the last epoch that the event's rank named, or else that any rank did."""
         if event.epoch is not None:
@@ -176,7 +208,7 @@ class JobReport:
 
     def _comes_before_training(self, event: Event) -> bool:
         """Returns whether no training came before this event. A job may first name an epoch after it."""
-        if event.phase is None or event.samples is not None or self.phases.trains or self._unphased_samples:
+        if event.phase is None or event.samples is not None or self.phases.trains or self.unphased.total:
             return False
         return event.phase == "train" or all(mark.phase != "train" for mark in self.marks)
 
@@ -194,10 +226,12 @@ class JobReport:
             if not (is_beside_work and self._final_is_of_work):
                 self._final = Throughput(event.throughput, "reported", unit)
                 self._final_is_of_work = not is_beside_work
+                self._finals[self.reporters.owner(event)].append(event.throughput)
         elif event.caveat:
             self._with_caveat = Throughput(event.throughput, "reported", unit, caveat=event.caveat)
         elif phase not in ("warmup", "evaluation"):
-            self._throughputs["setup" if phase == "teardown" else phase].add(event.throughput, unit)
+            series = self._throughputs["setup" if phase == "teardown" else phase]
+            series.add(event.throughput, unit, self.reporters.owner(event))
 
     def _watch_repeats(self, event: Event, phase: PhaseName) -> None:
         is_work = phase in WORK_PHASES or not self.marks
@@ -205,8 +239,6 @@ class JobReport:
         if (is_work and has_figure and not event.final) or event.phase in ("warmup", *WORK_PHASES):
             repeats = self._repeats[event.rank, phase == "inference"]
             repeats.add(event if is_work else Event(epoch=event.epoch))
-        if is_work and event.samples is not None and event.rank:
-            self._counting_ranks.add(event.rank)
 
 
 class Scores:
@@ -217,17 +249,27 @@ class Scores:
 
     def __init__(self, target_accuracy: float | None) -> None:
         self.by_epoch: dict[int, dict[str, float]] = {}
-        self.loss: float | None = None
         self.accuracy: float | None = None
-        self.loss_diverged = False
         self.is_training_accuracy = False
         self.reached_against_validation = False
         """An accuracy on unknown data met the target, which that on held-out data had missed."""
         self.clock_started_s: float | None = None
         self.target_reached_s: float | None = None
         self._target_accuracy = target_accuracy
+        self._last_loss: float | None = None
+        self._diverged_ranks: set[str | None] = set()
         self._converged: bool | None = None
         self._has_held_out = self._validates = self._evaluates = self._reached_while_training = False
+
+    @property
+    def loss_diverged(self) -> bool:
+        """Whether any rank's last loss is not finite. One that overflowed and recovered has not diverged."""
+        return bool(self._diverged_ranks)
+
+    @property
+    def loss(self) -> float | None:
+        """The last loss, unless it has diverged."""
+        return None if self.loss_diverged else self._last_loss
 
     @property
     def converged(self) -> bool | None:
@@ -241,11 +283,19 @@ class Scores:
         """Whether the accuracy that met the target came in training, in a job that also evaluates."""
         return self._reached_while_training and self._evaluates
 
+    @property
+    def has_other_scale(self) -> bool:
+        """Whether the target is a fraction and the accuracy a percentage, which meets it at once."""
+        return 0 < (self._target_accuracy or 0) < 1 < (self.accuracy or 0)
+
     def add(self, event: Event, phase: PhaseName, epoch: int | None, at_s: float | None) -> bool:
         """Takes in an event. Returns whether the time to the target starts or ends with it."""
         if event.loss is not None:
-            self.loss_diverged = not math.isfinite(event.loss)
-            self.loss = self._keep_if_finite("loss", event.loss, epoch)
+            self._last_loss = self._keep_if_finite("loss", event.loss, epoch)
+            if self._last_loss is None:
+                self._diverged_ranks.add(event.rank)
+            else:  # A line with no label could be any rank's.
+                self._diverged_ranks -= {event.rank, None} if event.rank else {*self._diverged_ranks}
         if event.accuracy is not None:
             self._add_accuracy(event.accuracy, event.held_out is False, epoch)
             self._evaluates |= phase == "evaluation"
@@ -372,8 +422,30 @@ def read_job_report(path_of: Callable[[str], Path], record: Record) -> JobReport
         raise DamagedFile(f"the checksum of {path.name} differs")
     with path.open(encoding="ascii") as lines:
         report = replay_events(lines, record.described.target_accuracy)
-    report.ranks = read_ranks(path_of(PROBE_FILE), record)
+    report.events_path = path
+    report.add_processes(record, path_of(PROBE_FILE))
     return report
+
+
+def merge_reports(by_node: Sequence[tuple[Record, JobReport]]) -> JobReport:
+    """Returns one report of these nodes' files of events, as if all had printed on the first one's clock."""
+    first = by_node[0][0]
+
+    def timed_events(
+        node: int, record: Record, report: JobReport
+    ) -> Iterator[tuple[float | None, bool, Event]]:
+        assert report.events_path
+        with report.events_path.open(encoding="ascii") as lines:
+            for at_s, timed_by_job, reported in map(json.loads, lines):
+                event = Event(**reported | {"rank": f"{node}/{reported.get('rank') or ''}"})
+                yield None if at_s is None else at_s - record.started_s + first.started_s, timed_by_job, event
+
+    merged = JobReport(first.described.target_accuracy)
+    merged.reporters.rank_count = sum(max(report.reporters.rank_count, 1) for _, report in by_node)
+    streams = (timed_events(node, *files) for node, files in enumerate(by_node))
+    for at_s, timed_by_job, event in heapq.merge(*streams, key=lambda timed: timed[0] or 0):
+        merged.add(event, at_s, timed_by_job)
+    return merged
 
 
 def replay_events(lines: Iterable[str], target_accuracy: float | None) -> JobReport:

@@ -2,6 +2,7 @@
 
 Every node measures the same stretch of time, counted from the common start, so no two clocks are compared.
 Each node's readings are divided at the phases of the node that reported the work, and then added up.
+Where each rank reports its own work, the nodes' events are first merged into one report.
 """
 
 from __future__ import annotations
@@ -10,16 +11,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Optional
 
 from benchfleet.errors import BenchfleetError
+from benchfleet.schema.event import WorkOf
 from benchfleet.schema.measurement import Action, Epoch, Finding, Measurement, NodeResult, Phase
 from benchfleet.schema.metrics import METRICS
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.derive import derive_or_raise, slowest_clocks
 from benchfleet.trial.figures.findings import make_finding, without_figures
-from benchfleet.trial.figures.job_report import JobReport, combine_own_metrics
+from benchfleet.trial.figures.job_report import JobReport, combine_own_metrics, merge_reports
 from benchfleet.trial.figures.timeline import Rows, sum_if_all
 from benchfleet.trial.peers import is_caused_by_peer
 
@@ -42,6 +44,7 @@ _HIGHEST = (
     "memory_growth_bytes_per_step",
 )
 _OF_THE_TARGET = ("converged", "time_to_target_s")
+_ACROSS_NODES = ("slow_rank", "mislabelled")
 _SAME_TIME_S = 1e-6
 
 
@@ -76,10 +79,19 @@ def combine_nodes(parts: Sequence[NodeFigures | None]) -> Measurement:
 def _combined(by_name: Mapping[str, NodeFigures | None]) -> Measurement:
     present = [part for part in by_name.values() if part]
     reporter = _first_with(present, "throughput", "samples", "phases", "duration_s")
+    work_findings = list(_work_findings(by_name, reporter))
+    files = [(part.raw[0], part.report) for part in present if part.raw and part.report]
+    if len(files) == len(by_name) > 1 and _work_of(reporter) == "rank":
+        merged = merge_reports(files)
+        merged.ranks = files[0][1].ranks
+        reporter = present[0] = replace(present[0], report=merged)
+        by_name = dict(zip(by_name, present))
     shares = _shares(by_name, reporter)
     reporters_share = next(shares[name] for name, part in by_name.items() if part is reporter)
     trial = (reporters_share or reporter.measured).model_copy(deep=True)
-    across_nodes = [finding for finding in trial.findings if finding.code == "slow_rank" and len(by_name) > 1]
+    across_nodes = [
+        finding for finding in trial.findings if finding.code in _ACROSS_NODES and len(by_name) > 1
+    ]
     if len(by_name) > 1:
         _add_up(trial, shares)
         scorer = _first_with([reporter, *present], "time_to_target_s", "converged", "accuracy", "loss")
@@ -88,7 +100,7 @@ def _combined(by_name: Mapping[str, NodeFigures | None]) -> Measurement:
         combine_own_metrics(trial, [part.measured for part in present])
         trial.explain_nulls("Not measured.")
     _describe_nodes(trial, {name: part.measured if part else None for name, part in by_name.items()}, shares)
-    trial.findings += across_nodes
+    trial.findings += [*work_findings, *across_nodes]
     return trial
 
 
@@ -188,7 +200,9 @@ def _describe_nodes(trial: Measurement, alone: _ByNode, shares: _ByNode) -> None
         return
     _set_status(trial, present)
     _set_hardware(trial, list(present.values()), is_whole=len(present) == len(alone))
-    trial.findings = [*_merge_by_node(present, "findings", "evidence"), *_node_findings(alone)]
+    trial.findings = _merge_by_node(present, "findings", "evidence")
+    if missing := [name for name in alone if name not in present]:
+        trial.findings.append(make_finding("node_missing", f"{_named(missing)}: {_NO_FOLDER}"))
     trial.preparation = _merge_by_node(present, "preparation", "detail")
 
 
@@ -245,15 +259,25 @@ def _merge_by_node(by_node: Mapping[str, Measurement], field: str, text: str) ->
     ]
 
 
-def _node_findings(alone: _ByNode) -> Iterator[Finding]:
-    if missing := [name for name, part in alone.items() if part is None]:
-        yield make_finding("node_missing", f"{_named(missing)}: {_NO_FOLDER}")
-    counts = {name: part.samples for name, part in alone.items() if part and part.samples is not None}
-    reporting = [name for name, part in alone.items() if part and (part.throughput or part.samples)]
-    if len(set(counts.values())) > 1:
+def _work_of(part: NodeFigures) -> WorkOf | None:
+    return part.report.reporters.work_of if part.report else None
+
+
+def _work_findings(parts: Mapping[str, NodeFigures | None], reporter: NodeFigures) -> Iterator[Finding]:
+    """Yields a finding if what the nodes reported may not give the whole job's work, counted once."""
+    alone = {name: part.measured for name, part in parts.items() if part}
+    counts = {name: part.samples for name, part in alone.items() if part.samples is not None}
+    reporting = [name for name, part in alone.items() if part.throughput or part.samples]
+    if (work_of := _work_of(reporter)) == "rank":
+        own = [name for name in reporting if (part := parts[name]) and part.raw and _work_of(part) == "rank"]
+        if reporting and len(parts) > 1 and (silent := [name for name in parts if name not in own]):
+            yield make_finding("several_nodes", f"{_named(silent)} left no report of its own work to add.")
+    elif len(set(counts.values())) > 1:
         yield make_finding("nodes_disagree", f"{_named(list(counts))} reported different counts of samples.")
-    elif len(reporting) > 1:
-        yield make_finding("several_nodes", f"{_named(reporting)} all reported work. It counts once.")
+    elif len(reporting) > 1 and not work_of:
+        is_known_format = reporter.raw is not None and not reporter.raw[0].heard.is_free_form
+        evidence = f"{_named(reporting)} all reported work. It counts once."
+        yield make_finding("several_nodes", evidence, only_informs=is_known_format)
 
 
 def _named(nodes: Sequence[str]) -> str:

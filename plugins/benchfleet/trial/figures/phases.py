@@ -1,10 +1,11 @@
-"""Where a job's phases start, the work reported in each, and signs that work was counted twice."""
+"""Where a job's phases start, the work reported in each, and who reported it."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from benchfleet.schema.event import Event, PhaseName
+from benchfleet.schema.event import Event, PhaseName, WorkOf
 
 WORK_PHASES = ("train", "inference")
 MAX_PHASES = 20_000
@@ -16,6 +17,11 @@ _LONG_CLIMB = 7
 _LONG_PLATEAU = 5
 # Reports that are paced by time come after more steps or fewer.
 _GAP_LEEWAY = 1.5
+_COUNTS = ("samples", "tokens")
+_RATES = ("throughput", "tokens_per_s")
+_MOST_REPORTS_KEPT = 4096
+# Among one process's evenly spaced reports, any groups would take up half of the time or more.
+_MOST_GROUPED_SHARE = 0.25
 
 
 @dataclass
@@ -165,13 +171,157 @@ class Phases:
                 mark.timed_until_s = at_s
 
 
+class UnphasedSamples:
+    """The samples of a job that names no phase. They are timed from its first report, which ends start-up."""
+
+    def __init__(self) -> None:
+        self.total: float | None = None
+        self.timed = self._timed_lines = 0.0
+        self._ranks: set[str | None] = set()
+        self._first_s: float | None = None
+        self._start_s = self._end_s = 0.0
+
+    def add(self, samples: float, rank: str | None, at_s: float | None) -> None:
+        """Takes in a count."""
+        self.total = (self.total or 0) + samples
+        if at_s is None:
+            return
+        self._first_s = at_s if self._first_s is None else self._first_s
+        self._end_s = max(at_s, self._end_s)
+        if rank in self._ranks and at_s - self._first_s > _BURST_S:
+            self.timed, self._timed_lines = self.timed + samples, self._timed_lines + 1
+        else:
+            self._start_s, self.timed, self._timed_lines = at_s, 0, 0
+        self._ranks.add(rank)
+
+    @property
+    def span_s(self) -> tuple[float, float] | None:
+        """When the timed samples were processed, or None if the reports came all at once."""
+        least_s = max(5 * _BURST_S, self._timed_lines * _BURST_S_PER_LINE)
+        return (self._start_s, self._end_s) if self.timed and self._end_s - self._start_s >= least_s else None
+
+
+class Reporters:
+    """The processes that report a job's work, and whether their figures can be made into the job's.
+
+    A figure is named by its key, or `final` for the throughput of the whole run.
+    """
+
+    def __init__(self, phases: Phases) -> None:
+        self.work_of: WorkOf | None = None
+        self.rank_count = 0
+        """How many ranks the job was seen to have, whether or not they report."""
+        self._phases = phases
+        self._streams: dict[str, dict[str | None, _Stream]] = defaultdict(lambda: defaultdict(_Stream))
+        self._counting_ranks: dict[str, str] = {}
+
+    def without_copies(self, event: Event) -> Event:
+        """Returns the event, less any count of the whole job's work that another rank is giving."""
+        self.work_of = event.work_of or self.work_of
+        if self.work_of != "job" or event.rank is None:
+            return event
+        counted = (key for key in _COUNTS if getattr(event, key) is not None)
+        copies = [key for key in counted if self._counting_ranks.setdefault(key, event.rank) != event.rank]
+        return replace(event, **dict.fromkeys(copies))  # type: ignore[arg-type]
+
+    def add(self, event: Event, phase: PhaseName, epoch: int | None, at_s: float | None) -> None:
+        """Takes in an event, which came in this phase and epoch."""
+        for key in (key for key in (*_COUNTS, *_RATES) if getattr(event, key) is not None):
+            if key == "throughput" and event.final:
+                self._streams["final"][event.rank].add((phase, None), None, at_s)
+            elif phase not in ("warmup", "evaluation"):
+                self._streams[key][event.rank].add((phase, epoch), None if event.final else event.step, at_s)
+
+    def owner(self, event: Event) -> str | None:
+        """Returns the rank whose work alone the event reports, if that is known."""
+        return event.rank if self.work_of == "rank" else None
+
+    def ranks_per_label(self, key: str) -> int:
+        """Returns how many ranks each label's rate stands for: above 1 where their lines look the same."""
+        is_shared = self.work_of == "rank" and self.echo(key)
+        return max(self.rank_count // self._label_count(key), 1) if is_shared else 1
+
+    def doubt(self, has_restarted: bool, is_free_form: bool, uses_rates: bool) -> str | None:
+        """Returns the evidence that a figure may not be that of the whole job, counted once, or None."""
+        keys = (
+            ["samples", "tokens", *([*_RATES, "final"] if uses_rates else [])]
+            if is_free_form
+            else ["samples"]
+        )
+        # A restart repeats steps too, and has a finding of its own.
+        doubts = (
+            self._doubt(key, None if has_restarted else self.echo(key))
+            for key in keys
+            if key in self._streams
+        )
+        return next(filter(None, doubts), None)
+
+    def _doubt(self, key: str, echo: str | None) -> str | None:
+        labels, is_count, name = (
+            self._label_count(key),
+            key in _COUNTS,
+            key.replace("final", "a final throughput"),
+        )
+        if self.work_of is None:
+            return f"{labels} ranks reported {name}." if labels > 1 else echo
+        untold = f"Lines with {name} don't all say which rank printed them."
+        if self.work_of == "job":
+            return untold if is_count and (echo or len(self._streams[key]) > 1) else None
+        ranks = max(self.rank_count, *map(self._label_count, self._streams))
+        if labels < ranks and not echo:
+            return f"Only {labels} of {ranks} ranks are known to have reported {name}."
+        streams = self._streams[key]
+        is_one_rank = not echo and (self.rank_count or any(streams) or len(streams[None].without_steps) <= 1)
+        return None if is_count or is_one_rank or self.ranks_per_label(key) > 1 else untold
+
+    def _label_count(self, key: str) -> int:
+        return max(len(self._streams.get(key, {}).keys() - {None}), 1)
+
+    def echo(self, key: str) -> str | None:
+        """Returns the evidence that several ranks report this figure under one label, or under none."""
+        streams, labels = self._streams.get(key, {}), self._label_count(key)
+        if self._phases.is_echoed and labels == 1:
+            return "A phase was named twice in a row, as by several ranks."
+        # A launcher's bare numbers are known for labels only once they have come round again.
+        for stream in (stream for rank, stream in streams.items() if rank or labels == 1):
+            if stream.repeated_step is not None:
+                return f"The work of step {stream.repeated_step} was reported twice."
+            if stream.comes_in_groups(size := self.rank_count // labels):
+                return f"The job has {self.rank_count} ranks, and its reports came {size} at a time."
+        return None
+
+
+class _Stream:
+    """The reports of one figure under one label. A report's place is its phase and epoch."""
+
+    def __init__(self) -> None:
+        self.repeated_step: int | None = None
+        self._last: tuple[object, int] | None = None
+        self.without_steps: list[tuple[object, float]] = []
+
+    def add(self, place: object, step: int | None, at_s: float | None) -> None:
+        if step is not None:
+            if (place, step) == self._last and self.repeated_step is None:
+                self.repeated_step = step
+            self._last = place, step
+        elif len(self.without_steps) < _MOST_REPORTS_KEPT:
+            self.without_steps.append((place, at_s or 0))
+
+    def comes_in_groups(self, size: int) -> bool:
+        """Returns whether there are just this many reports, or they come this many close together."""
+        reports = self.without_steps
+        groups = list(zip(reports[::size], reports[size - 1 :: size])) if size > 1 else []
+        if not groups or any(first[0] != last[0] for first, last in groups):
+            return False
+        grouped_s = sum(abs(last[1] - first[1]) for first, last in groups)
+        return len(reports) == size or grouped_s < _MOST_GROUPED_SHARE * (reports[-1][1] - reports[0][1])
+
+
 class Repeats:
-    """Signs that one rank, or all ranks without a label, reported some work more than once."""
+    """Signs that one rank, or all ranks without a label, started again or reports a running total."""
 
     def __init__(self) -> None:
         self.restart: str | None = None
-        self.repeated_step: int | None = None
-        """The first step whose samples were reported twice."""
         self.counts = _SampleCounts()
         self._epoch: int | None = None
         self._step: int | None = None
@@ -202,8 +352,6 @@ class Repeats:
         starts_epoch, last_step = self._epoch != self._counted_epoch, self._counted_step or 0
         steps = 1
         if step is not None:
-            if step == self._counted_step and not starts_epoch and self.repeated_step is None:
-                self.repeated_step = step
             # Steps may run on through the epochs, or start again in each.
             steps = max(step - last_step if step > last_step else step, 1)
             starts_epoch |= step < last_step

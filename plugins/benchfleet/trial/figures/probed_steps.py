@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from statistics import fmean, median
+from statistics import median
 from typing import NamedTuple
 
-from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.measurement import Finding, Measurement
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.findings import make_finding
+from benchfleet.trial.figures.peaks import known_precision
 from benchfleet.trial.figures.steady_rates import SteadyRates
-from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, why_gave_up
+from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, batch_size_fit, why_gave_up
 from benchfleet.trial.probe.folder import Rank
 from benchfleet.trial.probe.inside import steady as rule
 from benchfleet.trial.probe.inside.steps import (
@@ -44,6 +44,8 @@ _NOTABLE_SHARE = 0.1
 _LEAST_DRIFT_RATIO, _LEAST_DRIFT_STEPS = 1.5, 40
 _LEAST_RECOMPILATIONS, _MOST_WARM_UP_COMPILING_STEPS = 2, 5
 _LEAST_JOB_READINGS = 12
+# Labels, and what the probe may count under them. Frameworks multiply fp32 in TF32 by default.
+_SAME_PRECISION = {("fp32", "tf32"), ("mxfp8", "fp8")}
 
 
 class _Growth(NamedTuple):
@@ -79,6 +81,13 @@ class ProbedSteps:
         """When the last measured step ended if the probe stopped the job, or else None."""
         return self._timed[-1].ended_s if self._timed and self._all_ranks[0].is_measured else None
 
+    @property
+    def last_loss(self) -> float | None:
+        """The mean of the ranks' last losses, which is not finite if one of them isn't."""
+        by_rank = [_last_loss(rank) for rank in self._all_ranks if "loss" not in rank.unknown]
+        losses = [loss for loss in by_rank if loss is not None]
+        return sum(losses) / len(losses) if losses and self._timed else None
+
     def steady_rates(self) -> SteadyRates:
         """Returns the figures of the steady steps, each with a reason where it is missing."""
         rates = SteadyRates(why_null_otherwise=self.why_untimed or "Some ranks' steps were not seen.")
@@ -107,31 +116,18 @@ class ProbedSteps:
         return rates
 
     def describe(self, trial: Measurement) -> None:
-        """Adds to the trial what is not a rate: the slowest rank, loss, memory growth and findings."""
+        """Adds to the trial what is not a rate: the slowest rank, memory growth and findings."""
         lags_s = self._lags_s()
         trial.slowest_rank = self._ranks[lags_s.index(max(lags_s))].rank.rank if lags_s else None
         versions = (rank.framework_version for rank in self._all_ranks)
         trial.framework_version = trial.framework_version or next(filter(None, versions), None)
-        self._add_loss(trial)
         growth = self._host_growth()
         why = self.why_untimed or _TOO_FEW_READINGS
         trial.set_metric("memory_growth_bytes_per_step", growth and growth.bytes_per_step, why)
         if trial.status == "succeeded":
             findings = [*self._step_findings(), *self._job_findings(trial, growth)]
             trial.findings += [make_finding(*finding) for finding in findings]
-
-    def _add_loss(self, trial: Measurement) -> None:
-        """Sets the loss to the mean of the ranks' last losses, unless the job reported its own."""
-        by_rank = [_last_loss(rank) for rank in self._all_ranks if "loss" not in rank.unknown]
-        losses = [loss for loss in by_rank if loss is not None]
-        if trial.loss is not None or not losses or not self._timed:
-            return
-        if all(map(math.isfinite, losses)):
-            trial.loss = fmean(losses)
-        else:
-            trial.unmeasured["loss"] = why = "The last step's loss was not a finite number."
-            if not any(finding.code == "loss_diverged" for finding in trial.findings):
-                trial.findings.append(make_finding("loss_diverged", why))
+            trial.findings += self._label_findings(trial) if self._ranks else ()
 
     def _add_waiting(self, rates: SteadyRates) -> None:
         shares = [
@@ -215,6 +211,23 @@ class ProbedSteps:
             first, last = (steady.window[n].number for n in (0, -1))
             evidence = f"The job ran several models. Its figures are of steps {first:,} to {last:,}."
             yield "several_models", evidence
+
+    def _label_findings(self, trial: Measurement) -> Iterator[Finding]:
+        """Yields a finding for each of the job's labels that its steps contradict."""
+        rates = self.steady_rates()
+        label, seen = known_precision(trial.precision), rates.precision
+        if label and seen and label != seen and (label, seen) not in _SAME_PRECISION:
+            yield make_finding(
+                "mislabelled", f"Its precision is {trial.precision}, but it multiplied in {seen}."
+            )
+        if any(rank.trains for rank in self._all_ranks):
+            yield make_finding("mislabelled", "Its mode is inference, but it trained between its steps.")
+        if trial.batch_size and rates.figures["samples_per_step"] and "samples_per_step" not in self._options:
+            fit = batch_size_fit(self._ranks, trial.batch_size, trial.gpu_count, trial.node_count)
+            if fit != "exact":
+                samples = rates.figures["samples_per_step"]
+                evidence = f"Its batch_size per GPU is {trial.batch_size}, but a step has {samples:g} in all."
+                yield make_finding("mislabelled", evidence, only_informs=fit == "possible")
 
     def _job_findings(self, trial: Measurement, host_growth: _Growth | None) -> Iterator[tuple[str, str]]:
         """Yields the code and evidence of each finding about the job itself."""

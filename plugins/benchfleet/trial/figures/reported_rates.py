@@ -9,12 +9,13 @@ from itertools import accumulate
 
 from benchfleet.schema.event import Event, PhaseName
 from benchfleet.schema.measurement import ThroughputMethod
-from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases
+from benchfleet.trial.figures.phases import MAX_PHASES, WORK_PHASES, Phases, Reporters
 from benchfleet.trial.figures.steady_rates import SteadyRates
 
 _MAX_DISTINCT_VALUES = 20_000
 _FIRST_ROUNDING_DIGITS = 6
 _MEDIANS = ("tokens_per_s", "step_time_s", "flops_per_step", "tokens_per_s_per_gpu", "flops_per_s_per_gpu")
+_SHARED = ("tokens_per_s", "flops_per_step")
 _PHASE_ORDER: tuple[PhaseName, ...] = ("train", "inference", "setup")
 RATE_KEYS = (*_MEDIANS, "tokens", "compute_precision", "peak_flops_per_s")
 # Lines that arrive closer together than this were buffered, and their times say nothing.
@@ -47,9 +48,12 @@ class RateSeries:
         self.highest = -math.inf
         self._counts: Counter[float] = Counter()
         self._digits: int | None = None
+        self._by_rank: dict[str, RateSeries] = defaultdict(RateSeries)
 
-    def add(self, value: float, unit: str | None = None) -> None:
-        """Takes in one value."""
+    def add(self, value: float, unit: str | None = None, rank: str | None = None) -> None:
+        """Takes in one value. It has a `rank` if it is only that rank's share."""
+        if rank:
+            self._by_rank[rank].add(value)
         self.count, self.highest = self.count + 1, max(self.highest, value)
         if unit and unit not in self.units and len(self.units) < 2:
             self.units.append(unit)
@@ -70,6 +74,11 @@ class RateSeries:
             for middle in ((self.count - 1) // 2, self.count // 2)
         )
         return low / 2 + high / 2
+
+    @property
+    def total(self) -> float:
+        """The sum of the ranks' medians, or else the median."""
+        return sum(series.median for series in self._by_rank.values()) if self._by_rank else self.median
 
     def outlier_ratio(self, final: float = 0) -> float | None:
         """Returns the highest value, or `final` if it is higher, over the median. It needs three values.
@@ -93,19 +102,22 @@ class _PhaseReports:
         self.timed_tokens = 0.0
 
     def median(self, key: str) -> float | None:
-        return self.values[key].median if key in self.values else None
+        return self.values[key].total if key in self.values else None
 
 
 class ReportedRates:
     """The step times, tokens and FLOPs in a job's events, outside warm-up and evaluation."""
 
-    def __init__(self) -> None:
+    def __init__(self, reporters: Reporters) -> None:
+        self._reporters = reporters
         self._work: dict[PhaseName, _PhaseReports] = defaultdict(_PhaseReports)
         self._since_s: float | None = None
         """When the work that the next report tells of began."""
+        self._timed_ranks: set[str | None] | None = None
+        """The ranks whose next tokens will have taken a known time. None is all of them."""
         self._precision: str | None = None
         self._peak_flops_per_s: float | None = None
-        self._flops_per_step: float | None = None
+        self._flops_by_rank: dict[str | None, float] = {}
         self._why_null: dict[str, str] = {}
 
     @property
@@ -121,9 +133,11 @@ class ReportedRates:
             self._work.clear()
         self._precision = event.compute_precision or self._precision
         self._peak_flops_per_s = _positive(event.peak_flops_per_s) or self._peak_flops_per_s
-        if phase != "evaluation":  # A job can state its FLOPs once, before it trains.
-            self._flops_per_step = values.get("flops_per_step", self._flops_per_step)
+        rank = self._reporters.owner(event)
+        if phase != "evaluation" and "flops_per_step" in values:  # A job can state it once, before it trains.
+            self._flops_by_rank[rank] = values["flops_per_step"]
         if starts_phase:
+            self._timed_ranks = None
             self._since_s = None if values.keys() - {"flops_per_step"} or phase == "setup" else at_s
         if event.resumes:
             self._since_s = None
@@ -131,12 +145,15 @@ class ReportedRates:
             return
         work = self._work[phase if phase in WORK_PHASES else "setup"]
         for key in values.keys() & _MEDIANS:
-            work.values[key].add(values[key])
+            work.values[key].add(values[key], rank=rank if key in _SHARED else None)
         since_s = self._since_s
         if event.final or at_s is None:
             return
         self._since_s = at_s = max(at_s, since_s or at_s)
-        if since_s is not None and len(work.spans_s) < MAX_PHASES:
+        self._timed_ranks = set() if since_s is None else self._timed_ranks
+        if self._timed_ranks is not None and rank not in self._timed_ranks:
+            self._timed_ranks.add(rank)
+        elif since_s is not None and len(work.spans_s) < MAX_PHASES:
             work.timed_tokens += values.get("tokens", 0)
             continues = work.spans_s and work.spans_s[-1][1] == since_s
             work.spans_s.append((work.spans_s.pop()[0] if continues else since_s, at_s))
@@ -148,12 +165,16 @@ class ReportedRates:
         timed_s = sum(end_s - start_s for start_s, end_s in spans_s)
         step_s = work.median("step_time_s")
         tokens_per_s = (
-            work.median("tokens_per_s")
+            _product(work.median("tokens_per_s"), self._reporters.ranks_per_label("tokens_per_s"))
             or _product(work.median("tokens_per_s_per_gpu"), gpu_count)
             or _product(work.timed_tokens, 1 / timed_s if timed_s >= _SHORTEST_TIMED_S else None)
         )
         steps_per_s = 1 / step_s if step_s else None
-        flops_per_step = work.median("flops_per_step") or self._flops_per_step
+        flops_per_step = work.median("flops_per_step") or _positive(sum(self._flops_by_rank.values()))
+        if self._reporters.work_of == "rank" and len(self._flops_by_rank) < self._reporters.rank_count:
+            flops_per_step = _product(
+                flops_per_step, self._reporters.rank_count / (len(self._flops_by_rank) or 1)
+            )
         flops_per_s = _product(flops_per_step, steps_per_s)
         flops_per_s = flops_per_s or _product(work.median("flops_per_s_per_gpu"), gpu_count)
         return SteadyRates(

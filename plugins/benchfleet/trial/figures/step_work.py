@@ -6,12 +6,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean, variance
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from benchfleet.trial.figures.steady_rates import SteadyRates
 from benchfleet.trial.probe.folder import Rank
 from benchfleet.trial.probe.inside.log import Unknowable
-from benchfleet.trial.probe.inside.steps import RARE_KIND, FlopCount, Size, Step, count_kinds, mean_per_step
+from benchfleet.trial.probe.inside.steps import (
+    RARE_KIND,
+    FlopCount,
+    Size,
+    Step,
+    count_kinds,
+    mean_per_step,
+    weighted_quantile,
+)
 
 _MOST_UNCHECKED_SHARE = _MOST_SAMPLING_ERROR = 0.05
 _MOST_FIT_ERROR, _CLOSE_FIT_ERROR = 0.03, 0.001
@@ -19,6 +27,7 @@ _FURTHEST_RATIO = 1.25
 _CALLS, _ELEMENTS, _PAIRS = range(3)
 _FORMULAS = ([_ELEMENTS], [_ELEMENTS, _PAIRS], [_CALLS, _ELEMENTS], [_CALLS, _ELEMENTS, _PAIRS])
 _LEAST_FLOPS_SHARE = 0.1
+_FULL_BATCH_QUANTILE, _BATCH_TOLERANCE = 0.9, 0.05
 _FASTEST_FIRST = ("fp4", "fp8", "bf16", "fp16", "tf32", "fp32", "fp64")
 
 
@@ -53,6 +62,30 @@ def add_sizes(rates: SteadyRates, ranks: Sequence[SteadyRank]) -> None:
     rates.put("tokens_per_step", totals.tokens or None, f"{no_tokens} State tokens_per_step.")
     padding_pct = 100 * (1 - totals.tokens / totals.positions) if totals.tokens else None
     rates.put("padding_pct", padding_pct, no_tokens)
+
+
+def batch_size_fit(
+    ranks: Sequence[SteadyRank], batch_size: int, gpu_count: int | None, node_count: int | None
+) -> Literal["exact", "possible", "wrong"]:
+    """Returns how well a batch size for each GPU fits the full steps, which may have several micro-batches.
+
+    It is `possible` as the batch of all GPUs, or if one call has a multiple of it, as with several crops.
+    """
+    steps = next(steps for rank, steps in ranks if rank.share.samples)
+    model, loader, calls = (
+        weighted_quantile(zip(values, (step.steps for step in steps)), _FULL_BATCH_QUANTILE)
+        for values in zip(*((step.model.samples, step.loader.samples, step.extent.calls) for step in steps))
+    )
+    copies, gpus_per_rank = sum(rank.share.samples for rank, _ in ranks), (gpu_count or 0) / len(ranks)
+
+    def multiples(*factors: float) -> list[int]:
+        ratios = (size * factor / batch_size for size in (model, loader) for factor in factors)
+        return [round(n) for n in ratios if n and math.isclose(n, round(n), rel_tol=_BATCH_TOLERANCE)]
+
+    of_one_gpu = multiples(1 / max(gpus_per_rank, 1), copies / (gpu_count or node_count or 1))
+    if any(multiple <= max(calls, 1) for multiple in of_one_gpu):
+        return "exact"
+    return "possible" if of_one_gpu or multiples(copies) else "wrong"
 
 
 def add_flops(rates: SteadyRates, ranks: Sequence[SteadyRank]) -> None:

@@ -21,7 +21,7 @@ _TAG = re.compile(rf"{_MPI} ?|\[([A-Za-z_]+\d+)\]: ?")
 _TAG_WITHIN = re.compile(rf"{_MPI}|\[((?:default|rank)\d+)\]:")
 # srun's ` 0: `, MPICH's `[0] `, and the `host: ` of pdsh, through which DeepSpeed launches.
 _LABEL = re.compile(r" *(\d{1,6}): |\[(\d{1,6})\] |((?:[a-z]|(?=[\w.-]{0,62}\d))[\w.-]{1,63}): ")
-_MAX_RANKS = 20_000
+MAX_RANKS = 20_000
 NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
 """The pattern of a float as Python prints it."""
 ONLY_WINDOW = "The job's only window of steps includes its start-up."
@@ -100,13 +100,13 @@ class EventReader:
     def _with_rank(self, event: Event, line: Line) -> Event:
         # A parameter server prints its version and never trains, so that doesn't make it the rank to follow.
         version = event.framework_version
-        if line.rank is None or (version and event == Event(framework_version=version)):
+        if event.rank or line.rank is None or (version and event == Event(framework_version=version)):
             return event
         self._first_rank = self._first_rank or line.rank
         # `train: ` and `eval: ` take turns too, but the hosts of a cluster are numbered.
         if not self._parser.hears_every_rank or not re.search(r"\d", line.rank):
             return event
-        if len(self._ranks) < _MAX_RANKS:
+        if len(self._ranks) < MAX_RANKS:
             self._ranks.add(line.rank)
         # A label that never comes back after another is the job's own count, of epochs or steps.
         self._labels_take_turns |= line.rank == self._first_rank and len(self._ranks) > 1

@@ -55,7 +55,10 @@ class HuggingFace(BarParser):
         if "loss" in logs and logs.keys() & {"learning_rate", "epoch"}:
             if self.kinds and not (self._training or self._summary):
                 self._note_log(list(self.kinds.values())[-1])
-            return [Event(epoch=epoch, loss=logs["loss"], tokens_per_s=self._tokens_per_s(logs))]
+            # Trainer leaves out each loss that isn't finite, so it logs 0 once they all are.
+            has_diverged = logs["loss"] == 0 and not math.isfinite(logs.get("grad_norm", 0))
+            loss = math.nan if has_diverged else logs["loss"]
+            return [Event(epoch=epoch, loss=loss, tokens_per_s=self._tokens_per_s(logs))]
         if not any(key.startswith("eval_") and key.endswith("runtime") for key in logs):
             return []
         self.pause()

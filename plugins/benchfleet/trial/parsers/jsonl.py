@@ -11,14 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from benchfleet.schema.event import REPORT_KEYS, Event
+from benchfleet.schema.event import REPORT_KEYS, Event, WorkOf
 from benchfleet.schema.metrics import NAME_RULE, is_own_name
 from benchfleet.trial.figures.peaks import known_precision
-from benchfleet.trial.parsers.base import Parser, Unreadable
+from benchfleet.trial.parsers.base import MAX_RANKS, Parser, Unreadable
 
 _EVENT = TypeAdapter(Event)
 _OBJECT_START = re.compile(r'\{\s*"')
 _FIGURE_KEY = re.compile(r'"(phase|samples|throughput|final|accuracy|clock|converged|metrics)"\s*:')
+_RANK = re.compile("[0-9]{1,6}")
 _DECODER = json.JSONDecoder()
 
 
@@ -28,9 +29,13 @@ class JsonLines(Parser):
     marker = "{"
     hears_every_rank = True
 
+    def __init__(self, work_of: WorkOf | None = None) -> None:
+        self._work_of = work_of
+
     def parse(self, line: str) -> list[Event]:
         objects, unread = _objects(line.strip())
-        events = events_of(report for printed in objects if (report := _report(printed)).keys() - {"time"})
+        reports = (report for report in map(_report, objects) if report.keys() - {"time", "rank"})
+        events = events_of(reports, self._work_of)
         if lost_keys := _FIGURE_KEY.findall(unread):
             raise Unreadable("not JSON to the end of the line", lost_keys, events)
         return events
@@ -46,12 +51,12 @@ class MetricLines(JsonLines):
         return events_of({"metrics": report["metrics"]} for report in reports if "metrics" in report)
 
 
-def events_of(reports: Iterable[Mapping[str, Any]]) -> list[Event]:
+def events_of(reports: Iterable[Mapping[str, Any]], work_of: WorkOf | None = None) -> list[Event]:
     """Returns the events of printed keys and values. A bad value raises Unreadable, with the rest."""
     events: list[Event] = []
     problems: dict[str, str] = {}
     for report in reports:
-        values = {key: _tolerated(key, value) for key, value in report.items()}
+        values = {key: _tolerated(key, value) for key, value in {"work_of": work_of, **report}.items()}
         if "metrics" in values:
             values["metrics"], problem = _own_metrics(values["metrics"])
             problems |= {"metrics": problem} if problem else {}
@@ -116,6 +121,8 @@ def _tolerated(key: str, value: Any) -> Any:
     if key == "epoch" and isinstance(value, (float, str)):  # Epoch 2.4 is a part of epoch 2.
         with suppress(ValueError, OverflowError):
             return int(float(value) // 1)
+    if key == "rank":  # The word has other meanings, so any other value is not meant for us.
+        return f"{int(value)}/" if _RANK.fullmatch(str(value)) and int(value) < MAX_RANKS else None
     if key == "framework_version" and isinstance(value, (int, float)):
         return str(value)
     if key == "compute_precision" and isinstance(value, str):

@@ -18,7 +18,8 @@ _TRAINS = re.compile(r"train|epoch|step|iter|loss", re.I)
 _DOES_NOT_TRAIN = re.compile(
     r"(?<![a-z])(e?val|test|sanity|predict|(down)?load|generat|map|sav|tokeni)", re.I
 )
-_SCORE = re.compile(rf"(?<![\w./-])([\w./-]{{1,64}})(?:=|: )({NUMBER})(?![\w.])")
+# Lightning pads short numbers with zeros, even `nan` and `inf`.
+_SCORE = re.compile(rf"(?<![\w./-])([\w./-]{{1,64}})(?:=|: )({NUMBER})(?:(?<=[nf])\.0*)?(?![\w.])")
 _LOSSES = ("loss", "train_loss", "train/loss", "train_loss_step", "train/loss_step")
 _HELD_OUT_ACCURACY = re.compile(r"(val|valid|eval|test)[_/]acc(uracy)?(_epoch)?")
 _STEP_UNITS = ("it", "batch", "step", "steps", "iter")

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from benchfleet.errors import BadInput
-from benchfleet.schema.event import REPORT_KEYS, Event
+from benchfleet.schema.event import REPORT_KEYS, Event, WorkOf
 from benchfleet.schema.metrics import MOST_OWN_METRICS, NAME_RULE, is_own_name
 from benchfleet.trial.parsers.base import Line, Parser, without_colours
 from benchfleet.trial.parsers.jsonl import events_of
@@ -24,6 +24,7 @@ _NUMBER = re.compile(
 _WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _SCALED = re.compile(r"(\d+(?:\.\d+)?) ?([kKM])")
 _MINUS = re.compile(r"(?<![\w.-])-")
+_NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
 _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
@@ -33,9 +34,13 @@ class Regex(Parser):
     hears_every_rank = True
 
     def __init__(
-        self, pattern: str, throughput_unit: str | None = None, declared: Collection[str] = ()
+        self,
+        pattern: str,
+        throughput_unit: str | None = None,
+        declared: Collection[str] = (),
+        work_of: WorkOf | None = None,
     ) -> None:
-        self._pattern, self._throughput_unit = re.compile(pattern), throughput_unit
+        self._pattern, self._throughput_unit, self._work_of = re.compile(pattern), throughput_unit, work_of
         if not self._pattern.groupindex:
             raise BadInput("parser.pattern has no named group; add one, such as (?P<throughput>[0-9.]+)")
         self._metric_names = [name for name in self._pattern.groupindex if name not in _KEYS]
@@ -55,10 +60,23 @@ class Regex(Parser):
         if line.text == line.as_printed:
             return line.text
         forms = (without_colours(line.as_printed), line.text)
-        return next(filter(self._pattern.search, forms), line.as_printed)
+        matching = (form for form in forms if self._pattern.search(form) or self._diverged_losses(form))
+        return next(matching, line.as_printed)
 
     def parse(self, line: str) -> list[Event]:
-        return events_of(filter(None, map(self._report, self._pattern.finditer(line))))
+        reports = [*filter(None, map(self._report, self._pattern.finditer(line)))]
+        return events_of([*reports, *self._diverged_losses(line)], self._work_of)
+
+    def _diverged_losses(self, line: str) -> list[dict[str, Any]]:
+        """Returns a report of each `nan` or `inf` where the loss would be, which `[0-9.]+` can't match."""
+        if "loss" not in self._pattern.groupindex or not _NOT_FINITE.search(line):
+            return []
+        # The stand-in is as long as those words, so positions in the line stay the same.
+        matches = self._pattern.finditer(_NOT_FINITE.sub("0.0", line))
+        diverged = (
+            match for match in matches if match["loss"] and _NOT_FINITE.match(line, match.start("loss"))
+        )
+        return [{"loss": "nan", "rank": match.groupdict().get("rank")} for match in diverged]
 
     def _report(self, match: re.Match[str]) -> dict[str, Any]:
         report: dict[str, Any] = {name: text.strip() for name, text in match.groupdict().items() if text}

@@ -49,7 +49,7 @@ _SIGNS: list[tuple[ParserName, str]] = [
 ]
 _PATTERNS = [(name, re.compile(sign)) for name, sign in _SIGNS]
 _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
-    "jsonl": lambda _: JsonLines(),
+    "jsonl": lambda choice: JsonLines(choice.work_of),
     "tf_cnn_benchmarks": lambda _: TfCnnBenchmarks(),
     "keras": lambda _: Keras(),
     "tf_official": lambda _: TfOfficial(),
@@ -67,7 +67,7 @@ _PARSERS: dict[ParserName, Callable[[ParserChoice], Parser]] = {
 def make_parser(choice: ParserChoice, declared_metrics: Collection[str] = ()) -> Parser | AutoParser:
     """Returns a new parser for a job. Raises BadInput for a pattern with no group, or a misspelt one."""
     if choice.pattern is not None:
-        return Regex(choice.pattern, choice.throughput_unit, declared_metrics)
+        return Regex(choice.pattern, choice.throughput_unit, declared_metrics, choice.work_of)
     return AutoParser(choice) if choice.name == "auto" else _PARSERS[choice.name](choice)
 
 

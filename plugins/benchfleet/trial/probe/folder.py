@@ -139,6 +139,8 @@ class Facts(BaseModel):
     """Its weights' sum, which tells copies of a model if no library says how ranks divide the work."""
     last_loss: float | None = None
     """The loss of its last step, if that step wasn't timed."""
+    trains: bool = False
+    """In `mode: inference`, it updated weights after its first step."""
     framework_version: str | None = None
     settings: dict[str, Any] = {}
     compile_s: float | None = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ _VIRTUAL_DISKS = ("loop", "ram", "zram", "dm-", "md")
 _VIRTUAL_INTERFACES = ("lo", "veth", "docker", "br-", "virbr", "bond")
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.1, 2.0
 _MOST_READINGS = 128
+_RANK_VARIABLE = re.compile(rb"(?:^|\0)(RANK|OMPI_COMM_WORLD_RANK|PMIX?_RANK|SLURM_PROCID)=(\d+)")
 # Walking a process's pages takes milliseconds for each gigabyte. So the next walk waits this many times as
 # long, and a little less if processes have come or gone.
 _REST_RATIO, _REST_RATIO_IF_CHANGED = 500, 200
@@ -95,6 +97,8 @@ class JobMemory:
     """
 
     def __init__(self, is_jobs: Callable[[int], bool]) -> None:
+        self.rank_count = 0
+        """The most different ranks that a launcher had given the job's processes at one time."""
         self._is_jobs = is_jobs
         self._is_job_by_pid = dict.fromkeys(_pids(), False)
         self._readings: list[tuple[float, int, int | None]] = []
@@ -138,6 +142,8 @@ class JobMemory:
         by_pid = {pid: sizes for pid in job_pids if (sizes := _sizes(pid, "status"))}
         if not by_pid:
             return
+        if len(by_pid) > max(self.rank_count, 1):
+            self.rank_count = max(self.rank_count, _count_ranks(by_pid))
         totals: Counter[str] = sum(by_pid.values(), Counter())
         # The kernel's own mark catches a process's peak between two readings.
         self._peak_bytes = max(self._peak_bytes, *(sizes["VmHWM"] for sizes in by_pid.values()))
@@ -190,6 +196,15 @@ def _total(rows: list[list[str]], column: int, unit: int = 1) -> int | None:
 
 def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208 (Paths cost far more.)
+
+
+def _count_ranks(pids: Iterable[int]) -> int:
+    """Returns how many values these processes have in the variable of ranks that has the most."""
+    settings = set()
+    for pid in pids:
+        with suppress(OSError):
+            settings.update(_RANK_VARIABLE.findall(Path(f"/proc/{pid}/environ").read_bytes()))
+    return max(Counter(name for name, _ in settings).values(), default=0)
 
 
 def _sizes(pid: int, name: str) -> Counter[str]:

@@ -300,7 +300,10 @@ class _Block:
                 self._resumed_s += ended.since_s(step.resumed)
             part = "loss"
             if step.losses:
-                self._loss += step.steps * step.loss()
+                loss = step.loss()
+                if not math.isfinite(self._loss):  # A loss that overflowed counts only until the next one.
+                    self._loss, self._losses = 0.0, 0
+                self._loss += step.steps * loss
                 self._losses += step.steps
         except Exception as error:
             log.failed(part, error)

@@ -77,6 +77,7 @@ class Recorder:
         self._timeline: Timeline | None = None
         self._thread: threading.Thread | None = None
         self._has_new_step = self._has_facts = False
+        self._updated_at_step = 0
         self._uncounted_calls = 0
         self._compile_s = self._logged_compile_s = 0.0
         os.register_at_fork(after_in_child=self._after_fork)
@@ -139,6 +140,10 @@ class Recorder:
         if self._uncounted_calls > _MOST_UNCOUNTED_CALLS:
             self.log.give_up("flops", reason)
 
+    def updated_in_inference(self, *_: Any) -> None:
+        """Notes an update of weights in `mode: inference`. Between two steps, it is in their time."""
+        self._updated_at_step = self._updated_at_step or self.steps
+
     def drop_step(self) -> None:
         """Forgets the open step, whose work was no part of the job's training."""
         self.step = OpenStep()
@@ -163,6 +168,8 @@ class Recorder:
                 return
             if "steps" not in self.log.unknown:
                 timeline.add(framework, step)
+            if self._updated_at_step == self.steps - steps > 0:
+                self.log.write({"trains": True})
             if self._compile_s > self._logged_compile_s:
                 # A job that compiles in every step must not write a line in each.
                 self._logged_compile_s = 1.1 * self._compile_s

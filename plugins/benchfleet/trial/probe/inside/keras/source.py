@@ -40,6 +40,7 @@ def attach(recorder: Recorder) -> None:
             patch(callbacks, f"on_{kind}_batch_begin", watcher.begins_batch)
     if recorder.is_inference:
         patch(keras.Model, "__call__", watcher.calls_model)
+        patch(callbacks, "on_train_batch_begin", watcher.trains_in_inference)
     else:
         for evaluation in ("evaluate", "predict", "test_on_batch", "predict_on_batch"):
             recorder.pause_at(keras.Model, evaluation, EVALUATION)
@@ -139,6 +140,11 @@ class _StepWatcher:
         if state := self._models.get(model):
             state.mean_loss = float, 0
         return method(model)
+
+    def trains_in_inference(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Handles the start of a batch of `fit` in a job whose mode is inference."""
+        self.recorder.updated_in_inference()
+        return function(*args, **kwargs)
 
     def evaluates(self, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Handles evaluation, which spoils the running mean of the loss until the next reset."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..batches import DecodingDetector
 from .hooks import Handling
@@ -26,6 +27,7 @@ class Inference:
         self._followers: set[Model] = set()
         self._decoding = DecodingDetector()
         self.models = ModelWatcher(job, self)
+        register_optimizer_step_post_hook(self._recorder.updated_in_inference)
 
     def call_begins(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
         """Notes that a model's call begins. Returns what must be done once the call has returned."""
