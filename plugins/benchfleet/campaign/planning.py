@@ -68,24 +68,33 @@ def plan(
         for job in suite.jobs:
             with located(f"jobs[{job.name}]: parser"):
                 make_parser(job.parser, suite.metrics)
-        field_names = [*FORM_FIELDS, *suite.all_variables()]
-        for name in given.keys() - field_names:
-            raise BadInput(f"unknown variable {name!r}; {suggest(name, field_names)}")
-        fields = {name: given.pop(name) for name in FORM_FIELDS if name in given}
-        request = validate_block(fields | {"variables": given}, CampaignRequest)
-        inside = suite_file.is_relative_to(settings.include)
-        path = suite_file.relative_to(settings.include) if inside else suite_file
+    field_names = [*FORM_FIELDS, *suite.all_variables()]
+    for name in given.keys() - field_names:
+        raise BadInput(f"unknown variable {name!r}; {suggest(name, field_names)}")
+    fields = {name: given.pop(name) for name in FORM_FIELDS if name in given}
+    request = validate_block(fields | {"variables": given}, CampaignRequest)
+    inside = suite_file.is_relative_to(settings.include)
+    path = suite_file.relative_to(settings.include) if inside else suite_file
 
-        def planned(suite: Suite, request: CampaignRequest) -> Campaign:
-            return Campaign.plan(suite, path, fleet, request, key, now, trigger)
+    def planned(suite: Suite, request: CampaignRequest) -> Campaign:
+        return Campaign.plan(suite, path, fleet, request, key, now, trigger)
 
+    try:
         if experiment:
             campaign = experiments.plan_experiment(settings, suite, request, experiment, planned)
         else:
             campaign = planned(suite, request)
-        if any(entry.is_remote for entry in campaign.hosts.values()):
+    except BadInput as error:
+        try:
+            planned(suite, CampaignRequest())
+        except BadInput as with_defaults:  # Only then is the file at fault, and not what was asked for.
+            if str(with_defaults) == str(error):
+                raise BadInput(f"{suite_file}: {error}") from None
+        raise
+    if any(entry.is_remote for entry in campaign.hosts.values()):
+        with located(suite_file):
             folder_manifest(suite_file.parent, settings)  # Refuses a folder that is too big to copy.
-        return campaign
+    return campaign
 
 
 def begin(settings: Settings, campaign: Campaign, login_of: Logins) -> Campaign:

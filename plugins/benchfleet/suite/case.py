@@ -324,9 +324,10 @@ def _axes(job: Job, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
         items = items if isinstance(items, list) else [items]
         if not items:
             raise BadInput(f"matrix.{name}: {axis} is empty; choose at least one value")
-        if len(set(map(as_text, items))) < len(items):
+        axes[name] = list({as_text(item): item for item in items}.values())
+        # A variable's list may be typed in a form, where a value that is given twice is still one choice.
+        if len(axes[name]) < len(items) and isinstance(axis, list):
             raise BadInput(f"matrix.{name}: a value is listed twice; remove one")
-        axes[name] = items
     return axes
 
 

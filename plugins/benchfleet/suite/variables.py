@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
@@ -48,13 +49,23 @@ class Variable(Config):
         if not isinstance(self.default, list):
             return self._parse_item(given)
         if not isinstance(given, list):
-            return list(map(self._parse_item, _split(given)))
+            return list(map(self._parse_item, self._split(given)))
         return [self._parse_item(item) for line in given for item in self._items_of(line)]
 
     def _items_of(self, line: Any) -> list[Any]:
         """Splits a line of a form's list at its commas, unless it is a value as it stands."""
         is_value = line in self.choices if self.choices else self.item_type is str
-        return [line] if is_value else _split(line)
+        return [line] if is_value else self._split(line)
+
+    def _split(self, given: Any) -> list[Any]:
+        """Splits text at its commas, and text of numbers at its spaces too."""
+        if not isinstance(given, str):
+            return [given]
+        return [
+            *filter(
+                None, map(str.strip, re.split(r"[,\s]" if self.item_type in (int, float) else ",", given))
+            )
+        ]
 
     def for_form(self, given: Any) -> Any:
         """Returns the value as the trigger form holds it, where lists and mixed choices are text."""
@@ -81,10 +92,6 @@ class Variable(Config):
         if len(alike) == 1:
             return alike.pop()
         raise BadInput(f"{given!r} is not a choice; {suggest(as_text(given), map(as_text, self.choices))}")
-
-
-def _split(given: Any) -> list[Any]:
-    return [*filter(None, map(str.strip, given.split(",")))] if isinstance(given, str) else [given]
 
 
 DeclaredVariable = Annotated[
