@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import pytest
 
 from benchfleet.airflow.client import AirflowApi, AirflowUnreachable, CampaignRun
+from benchfleet.errors import BadInput
 
 
 def trigger(statuses):
@@ -44,3 +47,24 @@ def test_a_trigger_whose_answer_is_lost_starts_one_campaign(embedded, monkeypatc
     assert [r["dag_run_id"] for r in runs if r["conf"] == {"note": f"lost {status}"}] == [run.run_id]
     assert embedded.end_of(run) == "failed"
     assert "repetitons" in run.xcom("analyse", "error")
+
+
+def test_requests_that_write_at_once_do_not_lock_each_other_out(embedded):
+    """Each writes the audit log on the server's event loop, and later needs that loop to commit."""
+    assert embedded.api.get("version")
+    headers = {"Authorization": f"Bearer {embedded.api.token}"}
+
+    def write(number):
+        variable = {"key": f"at-once-{number}", "value": "x"}
+        url = f"{embedded.url}/api/v2/variables"
+        return httpx.post(url, json=variable, headers=headers, timeout=100, trust_env=False).status_code
+
+    with ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(write, range(24))) == [201] * 24
+
+
+def test_a_second_user_has_only_the_rights_of_their_role(embedded):
+    viewer = AirflowApi(embedded.url, "viewer", embedded.airflow.passwords["viewer"])
+    assert viewer.get("dags/benchfleet.quick")
+    with pytest.raises(BadInput, match="Forbidden"):
+        CampaignRun.trigger(viewer, "quick", {})

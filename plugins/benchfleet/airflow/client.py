@@ -97,8 +97,8 @@ class AirflowApi:
 
     def _send(self, method: str, path: str, **arguments: Any) -> httpx.Response:
         try:
-            # On SQLite, Airflow's audit log can deadlock with a task's write. A 500 doesn't prove that
-            # nothing was done, so a request that creates something must name it.
+            # A 500 can be a passing fault of Airflow's database. It doesn't prove that nothing was done,
+            # so a request that creates something must name it.
             for _ in range(_ATTEMPTS):
                 response = self._client.request(method, path, **arguments)
                 if response.status_code != httpx.codes.INTERNAL_SERVER_ERROR:

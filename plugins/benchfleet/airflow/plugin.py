@@ -1,8 +1,10 @@
 """The plugin that Airflow finds by entry point. Every Airflow process imports this, tasks too."""
 
 import asyncio
+from contextlib import nullcontext
 from typing import Any
 
+from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
 
 
@@ -23,11 +25,31 @@ class _LazyPages:
         return pages_app(airflow_app)
 
 
+class OneWriterAtATime:
+    """Middleware that lets one request at a time change Airflow's database, if that is SQLite.
+
+    A request keeps SQLite's only write lock until the server's event loop gets to its commit. But Airflow
+    writes the audit log on that loop, so a second request would stop it, and each would wait for the other.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app, self._lock = app, asyncio.Lock()
+        self._is_sqlite = conf.get("database", "sql_alchemy_conn").startswith("sqlite")
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        """Passes a request on, after those before it if it can write."""
+        is_airflows = "/api/v2/" in scope.get("path", "") or "/execution/" in scope.get("path", "")
+        may_write = is_airflows and scope.get("method", "GET") not in ("GET", "HEAD")
+        async with self._lock if self._is_sqlite and may_write else nullcontext():
+            await self._app(scope, receive, send)
+
+
 class BenchfleetPlugin(AirflowPlugin):
     """Mounts the results pages at `/benchfleet`, and links to them from Airflow's UI."""
 
     name = "benchfleet"
     fastapi_apps = [{"name": "benchfleet", "app": _LazyPages(), "url_prefix": "/benchfleet"}]
+    fastapi_root_middlewares = [{"name": "benchfleet", "middleware": OneWriterAtATime}]
     external_views = [
         {
             "name": "Benchfleet",
