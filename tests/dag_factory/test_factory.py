@@ -7,6 +7,7 @@ from benchfleet.airflow.client import typed_config
 from benchfleet.airflow.embedded import factory_file
 from benchfleet.airflow.factory import make_dags
 from benchfleet.campaign import planning
+from benchfleet.errors import BadInput
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.files import read_suite
 from tests.scheduler.project import Project
@@ -85,6 +86,28 @@ def test_typed_numbers_and_json_numbers_plan_the_same_trials(project, typed, as_
     campaigns = [planned_from_the_form(project, config) for config in (typed, as_json)]
     assert len({(c.cases[0].id, c.max_repetitions, c.seed) for c in campaigns}) == 1
     assert campaigns[0].cases[0].parameters["rate"] == as_json["rate"]
+
+
+def planned_with_lists(project, **config):
+    job = project.job("lists", "ok", "{size}", "{name}", matrix={"size": "{sizes}", "name": "{names}"})
+    path = project.write_suite("lists", job, variables={"sizes": [4], "names": ["a"]})
+    params = dags_of(project.dags)["benchfleet.lists"].params
+    params.update(config)
+    settings = Settings(project.folder, project.include)
+    return planning.plan(settings, path, params.validate(), "", datetime.now(UTC), "manual")
+
+
+@pytest.mark.parametrize("typed", [["8 16"], ["8, 16,"], ["8,8,16"], ["8", "16", "08"]])
+def test_a_list_in_the_form_is_taken_as_it_was_meant(project, typed):
+    cases = planned_with_lists(project, sizes=typed, names=["b c", "b c"]).cases
+    assert [(case.parameters["size"], case.parameters["name"]) for case in cases] == [(8, "b c"), (16, "b c")]
+
+
+@pytest.mark.parametrize("config", [{"sizes": [","]}, {"repetitions": "999999999"}, {"sises": ["8"]}])
+def test_a_mistake_in_the_form_is_not_blamed_on_the_file(project, config):
+    with pytest.raises(BadInput) as refusal:
+        planned_with_lists(project, **config)
+    assert "lists.yaml" not in str(refusal.value)
 
 
 def test_the_form_refuses_what_it_cannot_take_as_typed(project):
@@ -188,6 +211,40 @@ def test_a_broken_copy_does_not_take_the_dag_of_its_original(project):
     dags = dags_of(project.dags)
     assert "broken" not in dags["benchfleet.night"].tags
     assert "a copy.yaml" in dags["benchfleet.night.a_copy"].description
+
+
+@pytest.mark.parametrize(
+    ("original", "copy", "was_parsed"),
+    [
+        ("night.yaml", "night copy.yaml", False),
+        ("night.yaml", "a.yaml", False),
+        ("other.yaml", "Copy of other.yaml", False),
+        ("other.yaml", "a.yaml", True),
+        ("other.yaml", "night.yaml", True),
+    ],
+)
+def test_a_copy_takes_neither_the_dag_nor_the_schedule(project, monkeypatch, original, copy, was_parsed):
+    (path := project.include / "suites" / original).write_text(NIGHT)
+    if was_parsed:
+        dags_of(project.dags)
+    path.with_name(copy).write_text(NIGHT.replace("0 2", "0 5"))
+    for _ in range(2):
+        dags = dags_of(project.dags)
+        night = dags.pop("benchfleet.night")
+        assert (night.get_task("plan").suite_file, night.timetable.expression) == (path, "0 2 * * *")
+        [broken] = [dag for dag in dags.values() if "broken" in dag.tags]
+        assert f"{copy}: name: {original} is also named 'night'" in broken.description
+        assert broken.schedule is None
+    monkeypatch.setenv("_AIRFLOW_PARSING_CONTEXT_DAG_ID", "benchfleet.night")
+    assert dags_of(project.dags)["benchfleet.night"].get_task("plan").suite_file == path
+
+
+def test_a_copy_does_not_stand_in_for_an_original_that_breaks(project):
+    (path := project.include / "suites/other.yaml").write_text(NIGHT)
+    dags_of(project.dags)
+    path.with_name("night.yaml").write_text(NIGHT)
+    path.write_text(SYNTAX_ERRORS["a bracket"])
+    assert "other.yaml: line" in dags_of(project.dags)["benchfleet.night"].get_task("plan").error
 
 
 def test_a_syntax_error_in_the_fleet_keeps_its_hosts_and_the_schedules(project):

@@ -26,7 +26,7 @@ if behaviour == "daemon":
     note("daemon", daemon=subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
 if behaviour == "crash":
     os.abort()
-time.sleep(600 if behaviour in ("hang", "deaf") else 1.1)
+time.sleep({"hang": 600, "deaf": 600, "slow": 25}.get(behaviour, 1.1))
 while behaviour == "gated" and not Path(f"{diary}.go").exists():
     time.sleep(0.1)
 print(json.dumps({"samples": 100}))

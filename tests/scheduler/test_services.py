@@ -4,8 +4,11 @@ import sys
 import psutil
 import pytest
 
+from benchfleet.airflow import embedded
 from benchfleet.airflow.embedded import Services
-from benchfleet.errors import BenchfleetError
+from benchfleet.cli.host import up
+from benchfleet.errors import BadInput, BenchfleetError
+from benchfleet.settings import Settings
 from benchfleet.trial.launch.process import is_alive
 from tests.scheduler.project import wait_for
 
@@ -32,3 +35,49 @@ def test_a_crashed_scheduler_is_named_and_its_workers_are_ended(tmp_path):
 
         assert not is_alive(worker)
         assert bystander.poll() is None
+
+
+def test_a_service_that_dies_is_started_again_and_its_workers_are_ended_later(tmp_path, monkeypatch):
+    (tmp_path / "airflow.py").write_text(CRASHING_SCHEDULER)
+    services, told, log = Services(tmp_path), [], tmp_path / "scheduler.log"
+    services.start("scheduler", [], {"PYTHONPATH": str(tmp_path)}, "airflow")
+    try:
+        with pytest.raises(BenchfleetError):
+            wait_for(services.check, "the crash", timeout_s=30)
+        worker = psutil.Process(int(log.read_text()))
+        for pause_s, expected in (
+            (3600, []),
+            (0, [f"Airflow's scheduler has stopped, and is started again; see {log}"]),
+        ):
+            monkeypatch.setattr(embedded, "_RESTART_EVERY_S", pause_s)
+            services.restart_stopped(told.append)
+            assert told == expected
+        wait_for(lambda: len(log.read_text().split()) == 2, "the second start", timeout_s=30)
+        assert is_alive(worker)
+
+        monkeypatch.setattr(embedded, "_RESTART_EVERY_S", 3600)
+        monkeypatch.setattr(embedded, "_LEFTOVERS_LIVE_S", 0)
+        services.restart_stopped(told.append)
+        wait_for(lambda: not is_alive(worker), "the first worker's end", timeout_s=30)
+        assert is_alive(psutil.Process(int(log.read_text().split()[1])))
+    finally:
+        services.end()
+
+
+def test_users_keep_their_passwords_from_one_start_to_the_next(tmp_path):
+    def passwords(**users):
+        return embedded.EmbeddedAirflow(tmp_path, Settings(tmp_path, tmp_path), users=users).passwords
+
+    alone, with_two = passwords(), passwords(prometheus="viewer", jwt="op")
+    assert with_two["admin"] == alone["admin"]
+    assert passwords(prometheus="op") == {name: with_two[name] for name in ("admin", "prometheus")}
+    assert len({*with_two.values(), embedded._secrets(tmp_path)["jwt"]}) == 4
+
+
+@pytest.mark.parametrize(
+    ("user", "error"),
+    [("ann", "use one of"), ("ann:veiwer", "'viewer'"), ("a,b:op", "NAME:ROLE"), ("admin:viewer", "already")],
+)
+def test_up_refuses_a_user_that_airflow_would_misread(user, error):
+    with pytest.raises(BadInput, match=error):
+        up(0, [user])

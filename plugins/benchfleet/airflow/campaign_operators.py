@@ -1,5 +1,6 @@
 """The operators that plan a campaign and dispatch its trials. Only the DAG factory uses them."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -22,7 +23,14 @@ from benchfleet.airflow.task_context import (
     task_states,
     with_warehouse,
 )
-from benchfleet.airflow.triggers import TrialEndTrigger, WarmUpTrigger, start_run
+from benchfleet.airflow.triggers import (
+    CAMPAIGN_WAS_CANCELLED,
+    EarlierRunsTrigger,
+    TrialEndTrigger,
+    is_live,
+    start_run,
+    was_run_marked,
+)
 from benchfleet.campaign import finish, planning, pools
 from benchfleet.campaign.dispatch import TrialQueue, advance, awaited_trial, needed_trials
 from benchfleet.errors import BenchfleetError
@@ -36,6 +44,7 @@ from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.suite.experiment import form_field
 
 _STEPS_WITH_A_MEASUREMENT = [names.MEASURE, names.RESTORE, names.PROVISION, names.DROP_CACHES, names.COOLDOWN]
+_TURN_ATTEMPTS, _TURN_PAUSE_S = 6, 10
 
 
 class AirflowTrialQueue(TrialQueue):
@@ -85,6 +94,13 @@ class AirflowTrialQueue(TrialQueue):
         return self._context["ti"].get_dr_count(dag_id=dag_id, run_ids=[run_id], states=states) > 0
 
 
+class EndedTrialQueue(AirflowTrialQueue):
+    """The queue of a dispatch that has ended, which takes no more trials."""
+
+    def add(self, trial: Trial) -> None:
+        """Does nothing."""
+
+
 class PlanOperator(BaseOperator):
     """Plans a campaign from a suite's file and the run's config. With `error`, it fails with that."""
 
@@ -103,6 +119,9 @@ class PlanOperator(BaseOperator):
             if config.get(form_field("change")) or config.get(form_field("between")):
                 settings = with_warehouse(settings)  # They name stored trials.
             campaign = planning.plan(settings, self.suite_file, config, key, now, run_type(context))
+            for run_id in names.earlier_run_ids(campaign, run.run_id):
+                if is_live(run.dag_id, run_id):
+                    raise BenchfleetError(names.already_running(campaign.id, run_id))
             campaign, left_out = planning.without_missing_frameworks(campaign)
             for reason in left_out:
                 self.log.warning("Left out: %s", reason)
@@ -128,10 +147,28 @@ class DispatchOperator(BaseOperator):
         """Queues the next trials, and defers until one ends. `progress` is what the last turn left."""
         if event is None:
             _refuse_after_validation(context)
-            self.defer(trigger=WarmUpTrigger(), method_name="execute")  # type: ignore[no-untyped-call]
-        campaign, settings = pull_campaign(context), settings_of(context)
+        # Airflow's retries are counted over all turns, so they are kept for tasks that were killed.
+        for attempts_left in reversed(range(_TURN_ATTEMPTS)):
+            try:
+                self._take_turn(context, event, HostProgress.model_validate(progress or {}))
+                break
+            except AirflowFailException:
+                raise
+            except Exception as error:
+                if not attempts_left:
+                    raise AirflowFailException(str(error)) from error
+                self.log.exception("Trying again in %d s", _TURN_PAUSE_S)
+                time.sleep(_TURN_PAUSE_S)
+
+    def _take_turn(self, context: Context, event: Any, progress: HostProgress) -> None:
+        campaign, settings, ti = pull_campaign(context), settings_of(context), context["ti"]
         assert campaign is not None
-        progress = HostProgress.model_validate(progress or {})
+        if event is None:
+            if earlier := names.earlier_run_ids(campaign, ti.run_id):
+                self.log.info("The trials start once the campaign's earlier runs have loaded theirs.")
+            self.defer(trigger=EarlierRunsTrigger(ti.dag_id, ti.run_id, earlier), method_name="execute")
+        if was_run_marked(ti.dag_id, ti.run_id):
+            raise AirflowFailException(CAMPAIGN_WAS_CANCELLED)
         progress.loaded_at = progress.loaded_at or datetime.now(UTC)
         queue = AirflowTrialQueue(context, Store.of(settings))
         host, dag_id = campaign.lanes[self.lane].host, names.trial_dag_id(self.lane)
@@ -143,7 +180,7 @@ class DispatchOperator(BaseOperator):
             )
         else:
             advance(campaign, self.lane, progress, queue, datetime.now(UTC))
-        context["ti"].xcom_push(names.PROGRESS_KEY, progress.model_dump(mode="json"))
+        ti.xcom_push(names.PROGRESS_KEY, progress.model_dump(mode="json"))
         if (trial := awaited_trial(campaign, self.lane, progress)) is None or event["host_is_down"]:
             if reason := progress.ended_early:
                 self.log.warning("The remaining trials on %s are not run. %s", self.lane, reason)
@@ -152,7 +189,9 @@ class DispatchOperator(BaseOperator):
         self._load_if_due(context, campaign, progress, queue)
         poll_s = max(1, len(campaign.lanes) / 20)
         self.defer(
-            trigger=TrialEndTrigger(dag_id, names.trial_run_id(trial), down_after_s, poll_s),
+            trigger=TrialEndTrigger(
+                dag_id, names.trial_run_id(trial), down_after_s, poll_s, [ti.dag_id, ti.run_id]
+            ),
             method_name="execute",
             kwargs={"progress": progress.model_dump(mode="json")},
         )

@@ -13,7 +13,9 @@ import time
 from base64 import urlsafe_b64encode
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 from filelock import FileLock, Timeout
@@ -30,6 +32,8 @@ _prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _MARK = "_BENCHFLEET_EMBEDDED"
 _AIRFLOW_COMMAND = "benchfleet.airflow.embedded_service"
 _START_TIMEOUT_S = 600
+_RESTART_EVERY_S = 30
+_LEFTOVERS_LIVE_S = 90
 _ADDRESS_FILE = "address.json"
 _FACTORY_FILE_NAME = "benchfleet_suites.py"
 _FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
@@ -46,13 +50,16 @@ _SERVICE_ENV = {
     "api-server": {"AIRFLOW__LOGGING__LOGGING_CONFIG_CLASS": "benchfleet.airflow.embedded_logs.CONFIG"}
 }
 _CONFIG = {
-    "CORE__EXECUTOR": "LocalExecutor",
+    "CORE__EXECUTOR": "benchfleet.airflow.embedded_executor.EmbeddedExecutor",
     "CORE__PARALLELISM": "8",
     "CORE__LOAD_EXAMPLES": "False",
     "CORE__AUTH_MANAGER": "airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager",
     "CORE__DAGBAG_IMPORT_TIMEOUT": "120",
     "API__HOST": "127.0.0.1",
     "API__WORKERS": "1",
+    # A request that waited for a connection could be the one that another waits for.
+    "DATABASE__SQL_ALCHEMY_MAX_OVERFLOW": "-1",
+    "WORKERS__EXECUTION_API_TIMEOUT": "60",
     "DAG_PROCESSOR__PARSING_PROCESSES": "1",
     "DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "180",
     # Each of a trial's five steps waits for the scheduler's next look.
@@ -66,25 +73,50 @@ class Services:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._started: dict[str, psutil.Popen] = {}
+        self._restarts: dict[str, tuple[float, Callable[[], None]]] = {}
+        self._replaced: dict[psutil.Popen, float] = {}
+        self.restart_count = 0
 
     def start(
         self, name: str, flags: list[str], env: Mapping[str, str], module: str = _AIRFLOW_COMMAND
     ) -> None:
         """Starts `airflow NAME`, and watches it from then on."""
         self._started[name] = self.spawn(name, [name, *flags], env, module)
+        self._restarts[name] = time.monotonic(), partial(self.start, name, flags, env, module)
 
     def check(self) -> None:
         """Raises if a service has stopped."""
-        for name, process in self._started.items():
-            # Not polled: until a service is reaped, no stranger's session can take its id.
-            if not is_alive(process):
-                raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+        for name in self._stopped():
+            raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+
+    def restart_stopped(self, tell: Callable[[str], None]) -> None:
+        """Starts each stopped service again, at most twice a minute, and tells of it."""
+        for name in self._stopped():
+            started_s, start_again = self._restarts[name]
+            if time.monotonic() - started_s >= _RESTART_EVERY_S:
+                tell(f"Airflow's {name} has stopped, and is started again; see {self.folder / name}.log")
+                self._replaced[self._started[name]] = time.monotonic()
+                self.restart_count += 1
+                start_again()
+        # A scheduler's workers go on without it, and so can still pass a Cancel on while the next one starts.
+        for service, replaced_s in list(self._replaced.items()):
+            if time.monotonic() - replaced_s >= _LEFTOVERS_LIVE_S:
+                for process in psutil.process_iter():
+                    with suppress(psutil.Error, OSError):
+                        if os.getsid(process.pid) == service.pid:
+                            process.kill()
+                service.poll()
+                del self._replaced[service]
+
+    def _stopped(self) -> list[str]:
+        # Not polled: until a service is reaped, no stranger's session can take its id.
+        return [name for name, process in self._started.items() if not is_alive(process)]
 
     def spawn(
         self, name: str, arguments: list[str], env: Mapping[str, str], module: str = _AIRFLOW_COMMAND
     ) -> psutil.Popen:
         """Starts an Airflow command that logs to `NAME.log`, and returns its process."""
-        with (self.folder / f"{name}.log").open("wb") as log:
+        with (self.folder / f"{name}.log").open("ab") as log:
             # A session of its own, so that Ctrl-C reaches only benchfleet, which stops things in order.
             return psutil.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
@@ -108,7 +140,7 @@ class Services:
             while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline_s:
                 time.sleep(0.05)
             processes |= self.processes()
-        for service in self._started.values():
+        for service in (*self._started.values(), *self._replaced):
             service.poll()
 
     def processes(self) -> set[psutil.Process]:
@@ -117,7 +149,8 @@ class Services:
         A trial's supervisor is not among them: it has a session of its own, and no mark.
         """
         # Airflow's workers hide their environment from all but root, so they are known by their session.
-        session_ids = {service.pid for service in self._started.values() if service.returncode is None}
+        services = (*self._started.values(), *self._replaced)
+        session_ids = {service.pid for service in services if service.returncode is None}
         processes = set()
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
@@ -165,6 +198,15 @@ class EmbeddedAirflow:
             serves = include is None or address["include"] == str(include)
             return AirflowApi(address["url"], "admin", _secrets(folder)["admin"]) if serves else None
 
+    @staticmethod
+    def url_if_stopped(folder: Path) -> str | None:
+        """Returns the last address of this folder's Airflow, if that has stopped and no other is there."""
+        with suppress(FileNotFoundError, BadInput):
+            url = str(json.loads((folder / _ADDRESS_FILE).read_text())["url"])
+            if not EmbeddedAirflow.running_in(folder) and _free_port(urlsplit(url).port or 0):
+                return url
+        return None
+
     @property
     def url(self) -> str:
         """The address of its UI and API."""
@@ -184,7 +226,10 @@ class EmbeddedAirflow:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise BenchfleetError(f"an embedded Airflow already runs in {self.folder}") from None
+        (self.folder / _ADDRESS_FILE).unlink(missing_ok=True)
         self.services.end()  # Those of a benchfleet that was killed.
+        for log in self.folder.glob("*.log"):
+            log.unlink()
         self._port = _free_port(self._port)
         env = self._environment(self.url)
         if self.services.spawn("migrate", ["db", "migrate"], env).wait():
@@ -199,7 +244,6 @@ class EmbeddedAirflow:
     def stop(self) -> None:
         """Ends every process that it started. Safe after a start that failed."""
         if self._lock.is_locked:
-            (self.folder / _ADDRESS_FILE).unlink(missing_ok=True)
             self.services.end()
             self._lock.release()
 
@@ -222,6 +266,8 @@ class EmbeddedAirflow:
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(passwords),
             "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(map(":".join, self.roles.items())),
             "CORE__FERNET_KEY": keys["fernet"],
+            # On a busy machine, a writer can keep the lock for longer than Python's default of 5 s.
+            "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.folder / 'airflow.db'}?timeout=120",
             "API__BASE_URL": url,
             "API__PORT": str(self._port),
             "API__SECRET_KEY": keys["api"],

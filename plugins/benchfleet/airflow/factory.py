@@ -14,7 +14,6 @@ from airflow.sdk import DAG, BaseNotifier, CronTriggerTimetable, TriggerRule, ch
 from benchfleet.airflow import names
 from benchfleet.airflow.campaign_operators import DispatchOperator, PlanOperator
 from benchfleet.airflow.form import form, form_of_broken_suite
-from benchfleet.airflow.last_good_parse import LastGoodParse, SuiteOutline, name_from_file
 from benchfleet.airflow.notify import SuiteNotifier
 from benchfleet.airflow.operators import (
     AnalyseOperator,
@@ -27,10 +26,11 @@ from benchfleet.airflow.operators import (
     ValidateOperator,
 )
 from benchfleet.airflow.task_context import settings_beside
-from benchfleet.errors import BadInput, located
+from benchfleet.campaign.last_good_parse import LastGoodParse, SuiteFile, SuiteOutline, message_of
+from benchfleet.errors import located
 from benchfleet.settings import Settings
 from benchfleet.suite.campaign import Campaign, CampaignRequest
-from benchfleet.suite.files import read_fleet, read_suite, suite_files
+from benchfleet.suite.files import read_fleet, suite_files
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.suite import Suite, Target
 
@@ -86,23 +86,8 @@ def _only_suite() -> str | None:
     return os.environ.get(names.ONLY_SUITE_VARIABLE)
 
 
-def _read_suites(include: Path) -> tuple[dict[str, tuple[Path, Suite]], dict[Path, str]]:
-    """Returns the suites that can be read, by their DAG's id, and the errors of the other files."""
-    suites: dict[str, tuple[Path, Suite]] = {}
-    errors = {}
-    for path in [Path(only)] if (only := _only_suite()) else suite_files(include):
-        try:
-            suite = read_suite(path)
-            first, _ = suites.setdefault(names.campaign_dag_id(suite.name), (path, suite))
-            if first != path:
-                raise BadInput(f"{path}: name: {first.name} is also named {suite.name!r}; rename one")
-        except Exception as error:  # An import error would make every DAG from this file stale.
-            errors[path] = _message(path, error)
-    return suites, errors
-
-
-def _message(path: Path, error: Exception) -> str:
-    return str(error) if isinstance(error, BadInput) else f"{path}: {error!r}"
+def _suite_files(include: Path, earlier: LastGoodParse) -> list[SuiteFile]:
+    return earlier.read_suites([Path(only)] if (only := _only_suite()) else suite_files(include))
 
 
 def _campaign_dags(
@@ -113,8 +98,17 @@ def _campaign_dags(
     current: LastGoodParse,
 ) -> Iterator[DAG]:
     """Yields a DAG for each suite's file, broken or not, and notes the suite's outline in `current`."""
-    suites, errors = _read_suites(include)
-    for dag_id, (path, suite) in suites.items():
+    for path, name, suite, error in _suite_files(include, earlier):
+        dag_id = names.campaign_dag_id(name)
+        if suite is None:
+            if path.name in earlier.suites:
+                current.suites[path.name] = earlier.suites[path.name]
+            outline = earlier.of_broken_suite(path)
+            is_copy = outline.name != name
+            yield _broken_dag(
+                dag_id, path, error, _scheduling(SuiteOutline(name=name) if is_copy else outline), notifiers
+            )
+            continue
         outline = SuiteOutline(name=suite.name, schedule=suite.schedule, timezone=suite.timezone)
         outline.notify = [target for target in suite.notify if not target.url]
         current.suites[path.name] = outline
@@ -124,36 +118,26 @@ def _campaign_dags(
                 with located(path):
                     Campaign.plan(suite, path, fleet(), CampaignRequest(), "", datetime.now(UTC), "check")
             dag = _campaign_dag(suite, path, params, notifiers)
-        except Exception as error:
-            dag = _broken_dag(dag_id, path, _message(path, error), _scheduling(outline), notifiers)
+        except Exception as mistake:
+            dag = _broken_dag(dag_id, path, message_of(path, mistake), _scheduling(outline), notifiers)
         yield dag
-    taken = set(suites)
-    for path, message in errors.items():
-        outline = earlier.of_broken_suite(path)
-        if path.name in earlier.suites:
-            current.suites[path.name] = earlier.suites[path.name]
-        dag_id = names.campaign_dag_id(outline.name)
-        while dag_id in taken:
-            dag_id += f".{name_from_file(path)}"
-        taken.add(dag_id)
-        yield _broken_dag(dag_id, path, message, _scheduling(outline), notifiers)
 
 
 def _dag_for_a_task(dag_id: str, settings: Settings, notifiers: Sequence[BaseNotifier]) -> DAG:
     """Returns a running campaign's DAG, whatever has become of its files, which only planning needs."""
-    suites, errors = _read_suites(settings.include)
-    if dag_id in suites:
-        path, suite = suites[dag_id]
+    earlier, folder = LastGoodParse.load(settings), settings.include / "suites"
+    files = _suite_files(settings.include, earlier)
+    for path, name, suite, error in files:
+        if names.campaign_dag_id(name) != dag_id:
+            continue
+        if suite is None:
+            return _broken_dag(dag_id, folder, error, {}, _with_targets(notifiers, earlier.targets_of(path)))
         # Without the form's rules. Every task checks the run's config against them, and they change when
         # someone renames a job or a host.
         defaults = {name: field.value for name, field in form(suite, Fleet()).items()}
         return _campaign_dag(suite, path, defaults, notifiers)
-    earlier, folder = LastGoodParse.load(settings), settings.include / "suites"
-    named = {path: names.campaign_dag_id(earlier.of_broken_suite(path).name) for path in errors}
-    likely = [message for path, message in errors.items() if named[path] == dag_id] or errors.values()
-    error = "\n".join(likely) or f"{folder} no longer has this suite"
-    targets = [target for path in errors if named[path] == dag_id for target in earlier.targets_of(path)]
-    return _broken_dag(dag_id, folder, error, {}, _with_targets(notifiers, targets))
+    error = "\n".join(file.error for file in files if file.error) or f"{folder} no longer has this suite"
+    return _broken_dag(dag_id, folder, error, {}, notifiers)
 
 
 def _with_targets(notifiers: Sequence[BaseNotifier], targets: Sequence[Target]) -> list[BaseNotifier]:
@@ -173,20 +157,22 @@ def _campaign_dag(suite: Suite, path: Path, params: dict[str, Any], notifiers: S
 
 
 def _add_tasks(path: Path, notifiers: Sequence[BaseNotifier], error: str | None = None) -> None:
-    plan = PlanOperator(
-        task_id=names.PLAN, suite_file=path, error=error, retries=2, retry_delay=timedelta(seconds=10)
-    )
+    retries: dict[str, Any] = {"retries": 2, "retry_delay": timedelta(seconds=10)}
+    # One at a time, so that of two runs that resume a campaign, the second sees the first.
+    plan = PlanOperator(task_id=names.PLAN, suite_file=path, error=error, max_active_tis_per_dag=1, **retries)
     dispatch = DispatchOperator.partial(
         task_id=names.DISPATCH,
         map_index_template="{{ task.lane }}",
-        retries=5,
-        retry_delay=timedelta(seconds=10),
+        # It lives for all of a campaign, and only Airflow's own mishaps use these up.
+        retries=1000,
+        retry_delay=timedelta(seconds=5),
     ).expand(lane=plan.output)
+    EmptyOperator(task_id=names.NOT_CANCELLED).set_upstream(dispatch)
     # Teardowns, so that a campaign that is marked failed still loads the trials that it finished.
     last_tasks = (
         ValidateOperator(task_id=names.VALIDATE),
         LoadOperator(task_id=names.LOAD),
-        AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers),
+        AnalyseOperator(task_id=names.ANALYSE, notifiers=notifiers, **retries),
     )
     chain(dispatch, *(task.as_teardown(on_failure_fail_dagrun=True) for task in last_tasks))
 

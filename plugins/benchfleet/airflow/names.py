@@ -47,6 +47,16 @@ def run_ids(campaign: Campaign) -> list[str]:
     return [key.partition("/")[2] for key in campaign.runs]
 
 
+def earlier_run_ids(campaign: Campaign, run_id: str) -> list[str]:
+    """Returns the ids of the campaign's runs before this one, which is its last."""
+    return [other for other in run_ids(campaign) if other != run_id]
+
+
+def already_running(campaign_id: str, run_id: str) -> str:
+    """Returns the reason why a campaign that has a live run is not resumed."""
+    return f"{campaign_id} is already running, in the run {run_id}, so there is nothing to resume."
+
+
 def progress_by_lane(
     campaign: Campaign, xcom: Callable[[str, str, int], Any]
 ) -> Iterator[tuple[str, HostProgress]]:

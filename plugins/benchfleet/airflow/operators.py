@@ -11,7 +11,7 @@ from airflow.sdk import Asset, BaseNotifier, BaseOperator, BaseSensorOperator, C
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferralTimeout
 
 from benchfleet.airflow import names
-from benchfleet.airflow.campaign_operators import AirflowTrialQueue, how_to_resume
+from benchfleet.airflow.campaign_operators import EndedTrialQueue, how_to_resume
 from benchfleet.airflow.connections import backend_of
 from benchfleet.airflow.notify import collecting_alert_failures, notify
 from benchfleet.airflow.task_context import (
@@ -25,9 +25,9 @@ from benchfleet.airflow.task_context import (
     with_warehouse,
 )
 from benchfleet.airflow.trial_step import TrialStep
-from benchfleet.airflow.triggers import start_run
+from benchfleet.airflow.triggers import count_active, start_run, was_run_marked
 from benchfleet.campaign import finish, pools
-from benchfleet.campaign.dispatch import awaited_trial
+from benchfleet.campaign.dispatch import advance, queued_trials
 from benchfleet.campaign.storage import Validated, gather_measurement, prune, read_validated, write_validated
 from benchfleet.errors import BadInput
 from benchfleet.ingest.batch import Batch
@@ -186,13 +186,21 @@ class ValidateOperator(BaseOperator):
             if names.DISPATCH in self.upstream_task_ids:
                 raise AirflowFailException("The campaign was not planned.")
             raise AirflowSkipException("No trial is upstream of this task.")
-        queue = AirflowTrialQueue(context, store)
+        if count_active(self.dag_id, names.earlier_run_ids(campaign, context["run_id"])):
+            raise AirflowSkipException("This run queued nothing, and the one before it is still loading.")
+        queue, is_cancelled = EndedTrialQueue(context, store), was_run_marked(self.dag_id, context["run_id"])
         progress = dict(names.progress_by_lane(campaign, partial(pull, context)))
+        for lane, lane_progress in progress.items():
+            # Its dispatch ended before its first turn, or Airflow deleted its progress to try it again.
+            if lane_progress.loaded_at is None:
+                advance(campaign, lane, lane_progress, queue, datetime.now(UTC))
+            lane_progress.cancelled = is_cancelled
         # After a cancellation, a job takes a few seconds to stop and save what it measured.
         awaited = [
             trial
             for lane, lane_progress in progress.items()
-            if not lane_progress.ended_early and (trial := awaited_trial(campaign, lane, lane_progress))
+            if not lane_progress.ended_early
+            for trial in queued_trials(campaign, lane, lane_progress)
         ]
         deadline_s = time.monotonic() + _LAST_TRIAL_PATIENCE_S
         while any(map(queue.is_running, awaited)) and time.monotonic() < deadline_s:
@@ -256,22 +264,25 @@ class AnalyseOperator(BaseOperator):
         problems = [
             f"{outcome.campaign_id} failed. {outcome.problem}" for outcome in outcomes if outcome.problem
         ]
-        if not is_loaded:
-            why = pull(context, names.PLAN, names.ERROR_KEY) or "Its results are not in the warehouse."
-            problems.append(f"{self.dag_id}, run {context['run_id']}, didn't finish. {why}")
-        elif self._was_cut_short(context):
-            campaign_id = outcomes[0].campaign_id
+        campaign, is_cancelled = pull_campaign(context), was_run_marked(self.dag_id, context["run_id"])
+        this_run = f"{self.dag_id}, run {context['run_id']},"
+        is_cut_short = is_cancelled or (campaign is not None and self._has_failed_dispatch(context))
+        if is_cut_short:
+            what = "was cancelled" if is_cancelled else "stopped, since one of its dispatches failed"
             problems.append(
-                f"{campaign_id} was cancelled, or one of its dispatches failed. {how_to_resume(campaign_id)}"
+                f"{campaign.id} {what}. {how_to_resume(campaign.id)}" if campaign else f"{this_run} {what}."
             )
+        if not is_loaded and (outcomes or not is_cancelled):
+            why = pull(context, names.PLAN, names.ERROR_KEY) or "Its results are not in the warehouse."
+            problems.append(f"{this_run} didn't finish. {why}")
         unfinished = [
             f"{o.campaign_id} didn't finish. {o.unfinished}"
             for o in outcomes
-            if o.unfinished and not o.problem
+            if o.unfinished and not (o.problem or is_cancelled)
         ]
         alert_failures: set[str] = set()
         # Whoever started an experiment is waiting for it, and a pull request's is cancelled at each push.
-        is_watched = any(outcome.answer and not outcome.answer.follows for outcome in outcomes)
+        is_watched = campaign and campaign.experiment and not campaign.experiment.follows
         if (problems or unfinished) and not is_watched:
             with collecting_alert_failures(alert_failures):
                 self._tell(context, "\n".join(problems + unfinished))
@@ -279,24 +290,19 @@ class AnalyseOperator(BaseOperator):
         for suite in sorted(nights) if is_loaded else ():
             with collecting_alert_failures(alert_failures):
                 self._analyse(context, suite)
-        if outcomes and (campaign := pull_campaign(context)):
+        if outcomes and campaign:
             with collecting_alert_failures(alert_failures):
                 if answer := outcomes[0].answer:
                     problems += self._report_answer(context, campaign, answer, may_go_on=not problems)
-                elif is_loaded and campaign.suite.confirm and not self._was_cut_short(context):
+                elif is_loaded and campaign.suite.confirm and not is_cut_short:
                     self._confirm(context, campaign)
         problems += sorted(alert_failures)
         if problems:
             context["ti"].xcom_push(names.ERROR_KEY, "\n".join(problems))
             raise AirflowFailException("\n".join(problems))
 
-    def _was_cut_short(self, context: Context) -> bool:
-        """Returns whether a dispatch didn't succeed, as when the run was marked failed.
-
-        The run's own state doesn't tell: Airflow gives it the state of this task, its last.
-        """
-        is_campaign = pull_campaign(context) is not None
-        return is_campaign and any(state != "success" for state in task_states(context, [names.DISPATCH]))
+    def _has_failed_dispatch(self, context: Context) -> bool:
+        return any(state != "success" for state in task_states(context, [names.DISPATCH]))
 
     def _analyse(self, context: Context, suite: str) -> None:
         settings = with_warehouse(settings_of(context), self.warehouse_conn_id)

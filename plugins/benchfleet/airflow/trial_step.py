@@ -251,6 +251,9 @@ def _publish(context: Context, measurement: Measurement) -> None:
 
 
 def _echo(text: str) -> None:
+    # Airflow logs only whole lines, and a progress bar ends none. Its latest drawing becomes one.
+    text += "\n" if "\r" in text.rpartition("\n")[2] else ""
+    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     with suppress(OSError, ValueError):  # The task's supervisor may be gone.
         sys.stdout.write(text)
         sys.stdout.flush()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
+from itertools import count
 from threading import Event
 from typing import Any
 
@@ -25,13 +26,14 @@ from benchfleet.backends.base import INTERRUPTIONS, Backend, HostUnavailable, In
 from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.settings import Settings
-from benchfleet.suite.fleet import LOCAL, Host
+from benchfleet.suite.fleet import Host
 from benchfleet.trial.mailbox import Step
 
 CANCEL_POLL_S = 3
+_POLLS_PER_CANCEL_POLL = 5
 CAMPAIGN_WAS_CANCELLED = "The campaign was cancelled."
 TASK_WAS_MARKED = "The trial's task was marked as failed or successful."
-_ENDED_TASK_STATES = ["success", "failed", "skipped"]
+_ENDED_TASK_STATES = ["success", "failed", "skipped", "upstream_failed"]
 
 
 def start_run(dag_id: str, run_id: str, config: dict[str, Any], note: str | None = None) -> None:
@@ -41,10 +43,24 @@ def start_run(dag_id: str, run_id: str, config: dict[str, Any], note: str | None
 
 
 def is_cancelled(run_config: Mapping[str, Any] | None) -> bool:
-    """Returns whether the dispatch that queued a trial has ended. The config of the trial's run names it."""
+    """Returns whether the campaign that a trial's run names was cancelled, or its dispatch has ended."""
     if not run_config:
         return False
-    return _has_ended(run_config["dag_id"], run_config["run_id"], names.DISPATCH, run_config["map_index"])
+    run = run_config["dag_id"], run_config["run_id"]
+    return was_run_marked(*run) or _has_ended(*run, names.DISPATCH, run_config["map_index"])
+
+
+def was_run_marked(dag_id: str, run_id: str) -> bool:
+    """Returns whether someone cancelled a campaign's run, by marking it as failed or successful.
+
+    Airflow looks for running tasks and then for waiting ones, and so misses a dispatch that wakes in between.
+    """
+    return _has_ended(dag_id, run_id, names.NOT_CANCELLED, -1, ["skipped"])
+
+
+def is_live(dag_id: str, run_id: str) -> bool:
+    """Returns whether a campaign's run can still queue trials."""
+    return count_active(dag_id, [run_id]) > 0 and not _has_ended(dag_id, run_id, names.NOT_CANCELLED, -1)
 
 
 def was_marked(ti: Any) -> bool:
@@ -55,9 +71,18 @@ def was_marked(ti: Any) -> bool:
     return _has_ended(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
 
 
-def _has_ended(dag_id: str, run_id: str, task_id: str, map_index: int) -> bool:
+def count_active(dag_id: str, run_ids: list[str]) -> int:
+    """Returns how many of these runs of a DAG have not ended."""
+    if not run_ids:  # Airflow would count them all.
+        return 0
+    return RuntimeTaskInstance.get_dr_count(dag_id=dag_id, run_ids=run_ids, states=["queued", "running"])
+
+
+def _has_ended(
+    dag_id: str, run_id: str, task_id: str, map_index: int, states: list[str] = _ENDED_TASK_STATES
+) -> bool:
     task = {"dag_id": dag_id, "run_ids": [run_id], "task_ids": [task_id], "map_index": map_index}
-    return RuntimeTaskInstance.get_ti_count(**task, states=_ENDED_TASK_STATES) > 0  # type: ignore[arg-type]
+    return RuntimeTaskInstance.get_ti_count(**task, states=states) > 0  # type: ignore[arg-type]
 
 
 @dataclass(eq=False, repr=False)
@@ -71,23 +96,41 @@ class _Trigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", asdict(self)
 
 
-class WarmUpTrigger(_Trigger):
-    """Fires after one query. A triggerer's first takes seconds of CPU, which must not fall within a trial."""
+@dataclass(eq=False, repr=False)
+class EarlierRunsTrigger(_Trigger):
+    """Fires when a campaign's earlier runs have ended, or when this one is cancelled.
+
+    A new campaign waits for it too, since a triggerer's first query takes seconds of CPU, which must not fall
+    within a trial.
+    """
+
+    dag_id: str
+    run_id: str
+    earlier_run_ids: list[str]
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         """Yields the event of a TrialEndTrigger whose host is up."""
-        await sync_to_async(RuntimeTaskInstance.get_dr_count)(dag_id=names.trial_dag_id(LOCAL))
+        while await sync_to_async(self._must_wait)():
+            await asyncio.sleep(CANCEL_POLL_S)
         yield TriggerEvent({"host_is_down": False})
+
+    def _must_wait(self) -> bool:
+        return (
+            not was_run_marked(self.dag_id, self.run_id)
+            and count_active(self.dag_id, self.earlier_run_ids) > 0
+        )
 
 
 @dataclass(eq=False, repr=False)
 class TrialEndTrigger(_Trigger):
-    """Fires when a trial's run has ended, or when its host has run nothing for too long."""
+    """Fires when a trial's run has ended, its campaign is cancelled, or its host has long run nothing."""
 
     dag_id: str
     run_id: str
     down_after_s: float
     poll_s: float
+    campaign_run: list[str]
+    """The ids of the campaign's DAG and run."""
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         """Yields one event, which says whether the host is down."""
@@ -96,8 +139,12 @@ class TrialEndTrigger(_Trigger):
     async def _run_ends(self) -> bool:
         count_runs = sync_to_async(RuntimeTaskInstance.get_dr_count)
         count_tasks = sync_to_async(RuntimeTaskInstance.get_ti_count)
-        alive_s = time.monotonic()
+        alive_s, polls = time.monotonic(), count()
         while not await count_runs(dag_id=self.dag_id, run_ids=[self.run_id], states=list(names.ENDED)):
+            if next(polls) % _POLLS_PER_CANCEL_POLL == 0 and await sync_to_async(was_run_marked)(
+                *self.campaign_run
+            ):
+                break
             quiet_s = time.monotonic() - alive_s
             if quiet_s > self.down_after_s / 4 and await count_tasks(self.dag_id, states=list(names.BUSY)):
                 alive_s = time.monotonic()

@@ -60,10 +60,13 @@ def advance(campaign: Campaign, lane: str, progress: HostProgress, queue: TrialQ
 
 def awaited_trial(campaign: Campaign, lane: str, progress: HostProgress) -> Trial | None:
     """Returns the queued trial that ends next, or None if none is queued."""
-    if not progress.waiting_for:
-        return None
-    position = progress.waiting_for[0]
-    return replace(campaign.trial(lane, position), rerun=progress.reruns.get(position, 0))
+    return next(queued_trials(campaign, lane, progress), None)
+
+
+def queued_trials(campaign: Campaign, lane: str, progress: HostProgress) -> Iterator[Trial]:
+    """Yields the trials that a lane's dispatch waits for, in their order."""
+    for position in progress.waiting_for:
+        yield replace(campaign.trial(lane, position), rerun=progress.reruns.get(position, 0))
 
 
 def needed_trials(

@@ -1,5 +1,6 @@
-"""`benchfleet doctor` and `benchfleet restore`."""
+"""`benchfleet up`, `benchfleet doctor` and `benchfleet restore`."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
@@ -21,6 +22,36 @@ HostOption = Annotated[
     str | None,
     typer.Option("--host", metavar="NAME", help="Works on this SSH host or pool, in place of this machine."),
 ]
+
+
+def up(
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port on loopback. 0 takes a free one.")
+    ] = 8080,
+    users: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--user",
+            metavar="NAME:ROLE",
+            help="A user besides admin: a viewer, user, op or admin. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Start the embedded Airflow with its UI. Scheduled suites run for as long as it does."""
+    from benchfleet.airflow.embedded import ROLES
+    from benchfleet.cli.running import serve
+
+    roles: dict[str, str] = {}
+    for user in users or ():
+        name, _, role = user.partition(":")
+        if not re.fullmatch(r"[\w.@-]+", name, re.ASCII):
+            raise BadInput(f"--user {user}: write it as NAME:ROLE, with letters, digits and .@_- in the name")
+        if role not in ROLES:
+            raise BadInput(f"--user {user}: unknown role {role!r}; {suggest(role, ROLES)}")
+        if name == "admin" or name in roles:
+            raise BadInput(f"--user {user}: there is already a user {name}")
+        roles[name] = role
+    serve(Settings.from_env(), port, roles)
 
 
 def doctor(host: HostOption = None, format: FormatOption = Format.TABLE) -> None:

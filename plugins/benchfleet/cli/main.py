@@ -38,7 +38,7 @@ def _options(
 
 app.command()(plan.init)
 app.command()(run.run)
-app.command()(run.up)
+app.command()(host.up)
 app.command()(plan.plan)
 app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
 app.command("import")(warehouse.import_results)

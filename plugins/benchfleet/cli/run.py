@@ -1,8 +1,6 @@
-"""The commands that start Airflow or a campaign: `run`, `ab`, `bisect` and `up`."""
+"""The commands that start a campaign: `run`, `ab` and `bisect`."""
 
 import shlex
-import time
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,7 +14,7 @@ from benchfleet.cli.plan import (
     SuiteArgument,
     checked,
 )
-from benchfleet.cli.terminal import Format, FormatOption, on_interrupt, print_rows, say
+from benchfleet.cli.terminal import Format, FormatOption, print_rows, say
 from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import Settings
 
@@ -182,51 +180,21 @@ def bisect(
     _exit_with_answer(result, "bisect", suite)
 
 
-def up(
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The port on loopback. 0 takes a free one.")
-    ] = 8080,
-) -> None:
-    """Start the embedded Airflow with its UI. Scheduled suites run for as long as it does."""
-    from benchfleet.airflow.embedded import EmbeddedAirflow
-    from benchfleet.results.migrate import open_warehouse
-
-    settings = Settings.from_env()
-    open_warehouse(settings)
-    airflow = EmbeddedAirflow(settings.home / "airflow", settings, port)
-    say(f"Starting Airflow with the suites in {settings.include / 'suites'}")
-    try:
-        airflow.start()
-        url = airflow.api.url
-        print(f"Airflow:  {url}\nResults:  {url}/benchfleet/", flush=True)
-        print(f"Username: admin\nPassword: {airflow.api.password}", flush=True)
-        while True:
-            airflow.services.check()
-            time.sleep(1)
-    except KeyboardInterrupt:
-        say(
-            "Stopping. An unfinished campaign goes on at the next start. A running job goes on to its end, "
-            "unless `benchfleet restore --cancel` stops it."
-        )
-    finally:
-        with on_interrupt(lambda: say("Stopping.")):
-            airflow.stop()
-
-
 def _suite_of(change_id: str) -> str:
     """Returns the path of the suite that has this change."""
+    from benchfleet.campaign.last_good_parse import LastGoodParse
     from benchfleet.results.decisions import find_by_id
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
-    from benchfleet.suite.files import read_suite, suite_files
+    from benchfleet.suite.files import suite_files
 
     if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
         raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
     [change] = find_by_id(Results().select(Filter()), [change_id])
-    for path in suite_files(Settings.from_env().include):
-        with suppress(BadInput):
-            if read_suite(path).name == change.suite:
-                return str(path)
+    settings = Settings.from_env()
+    for file in LastGoodParse.load(settings).read_suites(suite_files(settings.include)):
+        if file.name == change.suite:
+            return str(file.path)
     raise BadInput(f"change {change_id} is in the suite {change.suite}, which this project doesn't have")
 
 

@@ -1,14 +1,14 @@
-"""What the DAGs keep when a suite or the fleet file is broken. This doesn't import Airflow.
+"""What the DAGs keep when a suite or the fleet file is broken.
 
 Airflow stops scheduling a DAG that a parse leaves out, even in the middle of a run. So each parse notes the
 names, schedules and queues that it read, and a later parse falls back on them.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -16,9 +16,9 @@ from benchfleet.atomic import write_atomically
 from benchfleet.errors import BadInput
 from benchfleet.settings import Settings
 from benchfleet.suite.base import Name, Timezone, digest
-from benchfleet.suite.files import MAX_FILE_BYTES, read_yaml
+from benchfleet.suite.files import MAX_FILE_BYTES, read_suite, read_yaml
 from benchfleet.suite.fleet import Fleet, Host, Ssh, lane_names
-from benchfleet.suite.suite import Schedule, Target, Targets
+from benchfleet.suite.suite import Schedule, Suite, Target, Targets
 
 _TOP_LEVEL_LINE = re.compile(r"""^(name|schedule|timezone)[ \t]*:[ \t"']*([^"'#\n]*)""", re.MULTILINE)
 
@@ -31,6 +31,16 @@ class SuiteOutline(BaseModel):
     timezone: str = "UTC"
     notify: list[Target] = []
     """The targets that don't hold a URL, which can be a secret."""
+
+
+class SuiteFile(NamedTuple):
+    """A suite's file, with either its suite or its error."""
+
+    path: Path
+    name: str
+    """What its DAG is named after. No other file has it."""
+    suite: Suite | None
+    error: str = ""
 
 
 class LastGoodParse(BaseModel):
@@ -53,6 +63,36 @@ class LastGoodParse(BaseModel):
         with suppress(OSError):  # With a read-only home, only what a broken file still says is kept.
             write_atomically(_file(settings), self.model_dump_json().encode())
 
+    def read_suites(self, paths: Iterable[Path]) -> list[SuiteFile]:
+        """Returns what each file holds. Of files with one name, all but the original are broken.
+
+        The original is the one that had the name before, or else the one whose file is named after it.
+        """
+
+        def likeness_to_a_copy(file: SuiteFile) -> tuple[bool, bool, bool, int]:
+            had_the_name = file.path.name in self.suites and self.suites[file.path.name].name == file.name
+            return not had_the_name, file.path.stem != file.name, not file.suite, len(file.path.name)
+
+        files: dict[str, SuiteFile] = {}
+        copies = []
+        for file in sorted(map(self._read, paths), key=likeness_to_a_copy):
+            if (original := files.setdefault(file.name, file)) is not file:
+                taken = f"{file.path}: name: {original.path.name} is also named {file.name!r}; rename one"
+                copies.append((file.path, file.error or taken))
+        for path, error in copies:
+            name = self.of_broken_suite(path).name
+            while name in files:
+                name += f".{_name_from_file(path)}"
+            files[name] = SuiteFile(path, name, None, error)
+        return list(files.values())
+
+    def _read(self, path: Path) -> SuiteFile:
+        try:
+            suite = read_suite(path)
+        except Exception as error:  # An import error would make every DAG from the factory's file stale.
+            return SuiteFile(path, self.of_broken_suite(path).name, None, message_of(path, error))
+        return SuiteFile(path, suite.name, suite)
+
     def of_broken_suite(self, path: Path) -> SuiteOutline:
         """Returns a broken suite's outline, from what its file still says and from this record.
 
@@ -64,7 +104,7 @@ class LastGoodParse(BaseModel):
             with suppress(ValueError, KeyError, TypeError):
                 return TypeAdapter(kind).validate_python(document[key])
 
-        earlier = earlier or SuiteOutline(name=valid("name", Name) or name_from_file(path))
+        earlier = earlier or SuiteOutline(name=valid("name", Name) or _name_from_file(path))
         return SuiteOutline(
             name=earlier.name,
             schedule=valid("schedule", Schedule) or earlier.schedule,
@@ -94,7 +134,12 @@ def _with_its_queue(entry: dict[str, Any]) -> Host:
     return Host(queue=entry.get("queue"), ssh=Ssh(target="unread") if is_remote else None)
 
 
-def name_from_file(path: Path) -> str:
+def message_of(path: Path, error: Exception) -> str:
+    """Returns what to tell a user of an error in a suite's file."""
+    return str(error) if isinstance(error, BadInput) else f"{path}: {error!r}"
+
+
+def _name_from_file(path: Path) -> str:
     """Returns a name for a suite whose own can't be read."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", path.stem)
 
