@@ -183,7 +183,7 @@ def _warm_up(node: Node, trial: TrialSpec, preparation: Preparation) -> None:
     if not (allocation and needed):
         return
     path = node.folder / "warm-ups" / f"{digest(trial.lane)}.json"
-    counts = Counter(json.loads(path.read_bytes()).get(allocation) if path.exists() else None)
+    counts = Counter[str](json.loads(path.read_bytes()).get(allocation) if path.exists() else None)
     case = digest([trial.campaign_id, trial.case.id, trial.pins])
     if trial.set_aside == "warmup":
         counts[case] += 1
