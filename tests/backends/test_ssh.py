@@ -182,6 +182,24 @@ def test_what_is_wrong_comes_with_its_fix(site, entry, fix):
         site.backend(**entry(site.host)).diagnose()
 
 
+def test_a_connection_that_the_user_keeps_open_is_used_where_no_new_login_would_do(site):
+    """The key stands for a second factor: the user's first login has it, and no later one."""
+    folder = site.host.folder
+    config = (folder / "ssh_config").read_text().replace(f"{folder}/id", f"{folder}/absent")
+    (folder / "two_factor").write_text(f"{config}ControlPath {folder}/master\n")
+    ssh = {"target": "h1", "options": ["-F", str(folder / "two_factor")]}
+    with pytest.raises(HostUnavailable, match=r"second factor.*ControlPath"):
+        site.backend(ssh=ssh).diagnose()
+    login = ["ssh", *ssh["options"], "-i", folder / "id", "-MN", "h1"]
+    with subprocess.Popen(login, stdin=subprocess.DEVNULL) as master:
+        try:
+            wait_for((folder / "master").exists, "the user's login")
+            assert site.backend(ssh=ssh).diagnose()
+            assert master.poll() is None
+        finally:
+            master.terminate()
+
+
 def test_a_connection_gives_the_address_and_the_keys(site, monkeypatch):
     folder = site.host.folder
     keys = {"private_key": (folder / "id").read_text(), "host_key": (folder / "host_key.pub").read_text()}

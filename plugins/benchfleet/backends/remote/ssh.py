@@ -35,6 +35,7 @@ _OPTIONS = {
     "ControlMaster": "auto",
     "ControlPersist": "15",
 }
+_CHECK_S = 10
 _FIXES = {
     "IDENTIFICATION HAS CHANGED": (
         "Its host key has changed. Ask its owner whether it should have; then remove the old key with "
@@ -43,7 +44,8 @@ _FIXES = {
     "Host key verification failed": "Its host key is not known. Log in once with `{ssh}` to accept it.",
     "Permission denied": (
         "It refused the login. Make `{ssh}` work without a prompt: copy your key there with `ssh-copy-id`, "
-        "and load it with `ssh-add` if it has a passphrase."
+        "and load it with `ssh-add` if it has a passphrase. If it wants a second factor, give it a "
+        "ControlPath and ControlPersist in your ssh configuration, and log in once with `-M`."
     ),
     "Too many authentication failures": "It refused the login. Name the key with `-i` in its `options`.",
     "Bad configuration option": "Correct its `options` in fleet.yaml, or your ssh configuration.",
@@ -68,6 +70,17 @@ class Address:
             if match := re.search(r"^hostname (\S+)$", config, re.MULTILINE):
                 return match[1]
         return self.target
+
+    def has_open_connection(self) -> bool:
+        """Returns whether the user keeps a connection open at their own ControlPath.
+
+        Keys of our own rule that out, since nothing says that it was made with them.
+        """
+        check = ["ssh", "-O", "check", *self.options, "--", self.target]
+        with suppress(FileNotFoundError, subprocess.TimeoutExpired):
+            run = partial(subprocess.run, capture_output=True, stdin=subprocess.DEVNULL, timeout=_CHECK_S)
+            return not self.key_files and run(check).returncode == 0
+        return False
 
 
 @dataclass(frozen=True)
@@ -147,7 +160,10 @@ class Shell:
         if (address := self.address) is None:
             yield ["/bin/sh", "-c"]
             return
-        options = _OPTIONS | {"ControlPath": str(_private_folder() / digest(asdict(address)))}
+        if address.has_open_connection():  # Behind a second factor, that is the only way in.
+            options = _OPTIONS | {"ControlMaster": "no"}
+        else:
+            options = _OPTIONS | {"ControlPath": str(_private_folder() / digest(asdict(address)))}
         with ExitStack() as files:
             for name, text in address.key_files.items():
                 file = files.enter_context(tempfile.NamedTemporaryFile("w", dir=_private_folder()))
