@@ -139,6 +139,15 @@ def test_a_trial_that_shared_its_node_is_flagged_and_sees_only_its_own_gpus(site
 
 
 @only("slurm")
+def test_a_partition_that_overrides_exclusive_is_found_out(site):
+    site.start_job(driver := site.trial(GATED, with_keys(site, partition="forced"), NO_TUNING))
+    site.afterwards.callback(site.cluster.occupy(node_of(site), partition="forced", whole=False))
+    site.open_gate()
+    [finding] = driver.measurement(site.take(driver, "measure")).findings
+    assert (finding.code, "OverSubscribe=FORCE" in finding.remedy) == ("node_shared", True)
+
+
+@only("slurm")
 def test_an_allocation_is_renewed_before_its_time_limit(site):
     entry = with_keys(site, options=["--time=10"])
     site.measure(site.trial("true", entry, NO_TUNING))

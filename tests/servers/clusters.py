@@ -69,11 +69,14 @@ class Slurm(Cluster):
 
     script = "slurm.sh"
 
-    def __init__(self, folder):
+    def __init__(self, folder, has_cgroups=False):
         need_root()
         for name in ("slurmd-wlm", "sshd", "ssh"):
             program(name)
         super().__init__(folder)
+        if has_cgroups:
+            need_cgroup_v1()
+            self.env = {"CGROUPS": "1"}
         shutil.copytree(VENV / "slurm", folder / "pkg", symlinks=True)
         self.path, self.home = f"{folder}/bin{os.pathsep}{os.environ['PATH']}", folder / "home"
         (self.home / ".benchfleet").mkdir(parents=True)
@@ -101,9 +104,9 @@ class Slurm(Cluster):
         rows = (line.split() for line in self.run("squeue", "-h", "-o", "%i %j").splitlines())
         return [number for number, name in rows if name.startswith("benchfleet")]
 
-    def occupy(self, *nodes, urgently=False, whole=True):
+    def occupy(self, *nodes, urgently=False, whole=True, partition="gpu"):
         """Returns what frees them."""
-        options = [f"--nodelist={','.join(nodes)}", f"--partition={'urgent' if urgently else 'gpu'}"]
+        options = [f"--nodelist={','.join(nodes)}", f"--partition={'urgent' if urgently else partition}"]
         options += [
             "--exclusive" if whole else "--mem=100",
             "--parsable",

@@ -21,6 +21,7 @@ _FOLDERS_IN_VENV = {
     "containerd": "containerd/usr/bin",
     "docker-compose": "servers/bin",
     "kubectl": "kubernetes/bin",
+    "mpirun": "openmpi/bin",
     "prometheus": "prometheus/usr/bin",
     "python3.9": "python3.9/bin",
     "slurmd-wlm": "slurm/usr/sbin",

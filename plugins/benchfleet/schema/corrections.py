@@ -69,6 +69,13 @@ CORRECTIONS = (
         moves_own_metrics=True,
     ),
     Correction("demo_steps_2", "the demo chooses its steps for the machine", METRICS, ["sized_demo"]),
+    Correction(
+        "fair_share_2",
+        "a job on a shared node asks for its share of CPUs and memory",
+        {*METRICS, "untrusted_pct"},
+        ["shared_node"],
+        moves_own_metrics=True,
+    ),
     Correction("peaks_2", "more cards and precisions have a peak", ["mfu_pct"], is_of_raw_files=False),
     # A bar that now shows can give a figure that was NULL, which gates must not wait for, but it moves none.
     Correction("terminal_2", "the job's terminal has a size", []),
@@ -84,12 +91,16 @@ CORRECTIONS = (
 
 
 def traits_of(
-    parser: str | None, probe_options: Iterable[str] | None, command: Collection[str] = ()
+    parser: str | None,
+    probe_options: Iterable[str] | None,
+    command: Collection[str] = (),
+    has_a_share: bool = False,
 ) -> set[str]:
     """Returns what decides which corrections apply to a job. `probe_options` is None without the probe."""
     of_probe = [] if probe_options is None else ["probe", *(f"probe.{name}" for name in probe_options)]
     is_sized_demo = "{workloads}/next_letter.py" in command and "--steps-from" in command
-    return {f"parser.{parser}", *of_probe, *(["sized_demo"] if is_sized_demo else [])}
+    others = ["sized_demo"] * is_sized_demo + ["shared_node"] * has_a_share
+    return {f"parser.{parser}", *of_probe, *others}
 
 
 def corrections_of_new_trial(traits: set[str]) -> str | None:

@@ -92,7 +92,7 @@ class Slurm(Config):
     """More arguments for `sbatch`, such as `--time=8:00:00`. They replace benchfleet's, except the number of
     nodes and tasks, the name and `--no-requeue`."""
     exclusive: bool = True
-    """Ask for whole nodes."""
+    """Ask for whole nodes. Otherwise a job gets the share of a node's CPUs and memory that its GPUs have."""
 
 
 class Kubernetes(Config):
@@ -190,6 +190,11 @@ class Host(Config):
     def is_pool(self) -> bool:
         """Whether a scheduler chooses its machines."""
         return self.slurm is not None or self.kubernetes is not None
+
+    @property
+    def gives_a_share(self) -> bool:
+        """Whether its jobs ask a scheduler for a share of a node's CPUs and memory."""
+        return self.kubernetes is not None or (self.slurm is not None and not self.slurm.exclusive)
 
     def for_job(self, node_count: int) -> Self:
         """Returns this entry as a job of so many nodes uses it: of a set, only the first hosts."""

@@ -141,7 +141,7 @@ class TrialSpec(BaseModel):
         job = self.case.job
         probe_options = None if job.probe is False else () if job.probe is True else job.probe
         columns["corrections"] = corrections_of_new_trial(
-            traits_of(job.parser.name, probe_options, job.command)
+            traits_of(job.parser.name, probe_options, job.command, self.entry.gives_a_share)
         )
         columns["job_digests"] = None if self.confidential.unreadable else canonical_json(self._job_digests())
         return self.case.unmeasured(status, reason, trial_id=self.id, **columns)

@@ -7,6 +7,7 @@ wait at first. It is sent as text and runs before anything is installed, so it u
 
 import ctypes
 import os
+import re
 import select
 import shlex
 import signal
@@ -21,8 +22,24 @@ INTERPRETER_VARIABLE = "_BENCHFLEET_INTERPRETER"
 """In a pod, the command that runs the Python that the init container brought."""
 _PR_SET_CHILD_SUBREAPER = 36
 _LINGER_S = 5
-# With these, Lightning takes the job for one rank that Slurm started, and refuses to start others.
-_RANK_VARIABLES = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID")
+# With these, Lightning and Open MPI take the job for one rank that `srun` started, and start no others.
+_OF_THE_HOLDERS_STEP = re.compile("SLURM_(NTASKS|NPROCS|PROCID|LOCALID|GTIDS|TASK_PID|STEP|SRUN_|MPI_TYPE)")
+
+
+def job_environment(inherited: dict[str, str], nodes: str) -> dict[str, str]:
+    """Returns the holder's variables as a batch script on the trial's `nodes` would have them.
+
+    `nodes` is empty unless Slurm is the scheduler.
+    """
+    env = {name: value for name, value in inherited.items() if not _OF_THE_HOLDERS_STEP.match(name)}
+    if nodes:
+        count = str(len(nodes.split(",")))
+        env |= dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST"), nodes)
+        env |= dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), count)
+        # `mpirun` starts no more ranks than this, and reaches other nodes by a step beside the holder's.
+        env["SLURM_TASKS_PER_NODE"] = f"{env['SLURM_CPUS_ON_NODE']}(x{count})"
+        env["SLURM_OVERLAP"] = "1"
+    return env
 
 
 class _Holder:
@@ -65,9 +82,10 @@ class _Holder:
             != os.getuid()
         ):
             return
-        folder, streams, _, _ = socket.recv_fds(client, 4096, 3)
+        request, streams, _, _ = socket.recv_fds(client, 65536, 3)
+        folder, _, nodes = os.fsdecode(request).partition("\0")
         python = shlex.split(os.environ.get(INTERPRETER_VARIABLE, "")) or [sys.executable]
-        env = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+        env = job_environment(dict(os.environ), nodes)
         env["_BENCHFLEET_HOLDER"] = self._id
         if python[1:2] == ["--library-path"]:
             # That option replaces LD_LIBRARY_PATH, which may be how the image finds the GPUs' driver.
@@ -77,7 +95,7 @@ class _Holder:
         try:
             for stream in streams:
                 os.set_inheritable(stream, False)
-            pid = os.posix_spawn(python[0], [*python, os.fsdecode(folder), "serve"], env, file_actions=moves)
+            pid = os.posix_spawn(python[0], [*python, folder, "serve"], env, file_actions=moves)
             self._clients[pid] = client
         finally:
             for stream in streams:

@@ -12,6 +12,8 @@ GREETING = "benchfleet answers:"
 """Whatever comes before this line was printed by the login shell."""
 UNREACHABLE = 255
 """The exit status that says that another try may work. It is ssh's own."""
+NODES_VARIABLE = "_BENCHFLEET_SLURM_NODES"
+"""Tells the holder the trial's nodes, which can be fewer than its allocation's."""
 _KEPT_UNUSED_S = 30 * 86400
 _HOLDER_STARTS_WITHIN_S = 5
 
@@ -62,7 +64,7 @@ def _hand_over(holder, folder):  # type: (str, str) -> None
     _, user_id, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     if user_id != os.getuid():
         _answer({"error": "Another user's process has the name of the allocation's own."})
-    socket.send_fds(connection, [os.fsencode(folder)], [0, 1, 2])
+    socket.send_fds(connection, [os.fsencode(folder + "\0" + os.environ.get(NODES_VARIABLE, ""))], [0, 1, 2])
     sys.exit(0 if connection.recv(1) == b"\0" else UNREACHABLE)
 
 
