@@ -132,9 +132,11 @@ def test_a_bad_report_is_a_finding(line, found):
     assert codes(replay(lines=[*TRAINING, (10, line)])) == found
 
 
-@pytest.mark.parametrize(("target", "found"), [(0.75, {"target_doubtful"}), (75, set())])
-def test_a_percentage_does_not_meet_a_target_that_is_a_fraction(target, found):
-    assert codes(replay(lines=[(1, {"accuracy": 9.5}), (9, {"accuracy": 76})], target=target)) == found
+@pytest.mark.parametrize(
+    ("target", "last", "found"), [(0.75, 76, {"target_doubtful"}), (75, 76, set()), (0.75, 1.2, set())]
+)
+def test_a_percentage_does_not_meet_a_target_that_is_a_fraction(target, last, found):
+    assert codes(replay(lines=[(1, {"accuracy": last / 8}), (9, {"accuracy": last})], target=target)) == found
 
 
 @pytest.mark.parametrize(

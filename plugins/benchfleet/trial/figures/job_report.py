@@ -38,6 +38,7 @@ _NO_THROUGHPUT = (
 )
 _WITH_START_UP = "The job named no phase, and its reports don't show when its start-up ended."
 _MOST_FINALS = 1024
+_LEAST_PERCENTAGE = 2  # A score just above 1 is more likely on a scale of its own.
 _EVENT_DEFAULTS = vars(Event())
 
 
@@ -286,7 +287,7 @@ class Scores:
     @property
     def has_other_scale(self) -> bool:
         """Whether the target is a fraction and the accuracy a percentage, which meets it at once."""
-        return 0 < (self._target_accuracy or 0) < 1 < (self.accuracy or 0)
+        return 0 < (self._target_accuracy or 0) < 1 and (self.accuracy or 0) >= _LEAST_PERCENTAGE
 
     def add(self, event: Event, phase: PhaseName, epoch: int | None, at_s: float | None) -> bool:
         """Takes in an event. Returns whether the time to the target starts or ends with it."""
