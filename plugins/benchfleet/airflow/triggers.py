@@ -22,7 +22,14 @@ from asgiref.sync import sync_to_async
 
 from benchfleet.airflow import names
 from benchfleet.airflow.connections import backend_of
-from benchfleet.backends.base import INTERRUPTIONS, Backend, HostUnavailable, Interrupted, StepLog
+from benchfleet.backends.base import (
+    INTERRUPTIONS,
+    JOB_FAILURES,
+    Backend,
+    HostUnavailable,
+    Interrupted,
+    StepLog,
+)
 from benchfleet.backends.driver import retry_while_unreachable
 from benchfleet.errors import BenchfleetError, TrialNotRun
 from benchfleet.settings import Settings
@@ -218,6 +225,6 @@ class StepEndTrigger(_Trigger):
 def error_of(event: Mapping[str, Any]) -> BenchfleetError:
     """Returns the error in a StepEndTrigger's event, where the wait ended before the step did."""
     code, message = event["code"], event["unavailable"]
-    if code in INTERRUPTIONS:
+    if code in INTERRUPTIONS | JOB_FAILURES:
         return Interrupted(code, message)
     return HostUnavailable(message) if code else TrialNotRun(message)

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -112,8 +112,14 @@ class Node:
         return RestLog(self.folder / "rest.json", self.clock)
 
     def gpus_for(self, trial: TrialSpec) -> GpuSelection:
-        """Returns the GPUs that the trial's job is given."""
-        return select_gpus(self.system, trial.case.settings.gpus, trial.entry.gpus, self.env)
+        """Returns the GPUs that the trial's job is given. Granted GPUs that don't show become a problem."""
+        requested, granted = trial.case.settings.gpus, trial.request.gpus or 0
+        if granted and not (self.system.gpus or self.system.problem):
+            problem = f"the scheduler granted {granted} GPU(s), but no driver's library lists one"
+            self.system = replace(self.system, problem=problem)
+        if requested is None and (pods := trial.entry.kubernetes) and pods.gpus_per_node < granted:
+            requested = pods.gpus_per_node  # The pod's other GPUs are for the campaign's larger jobs.
+        return select_gpus(self.system, requested, trial.entry.gpus, self.env)
 
     def trial_dir(self, trial_id: str) -> Path:
         """Returns a job's scratch folder, which it knows as `{trial_dir}`."""

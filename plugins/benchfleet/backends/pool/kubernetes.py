@@ -10,7 +10,7 @@ import shlex
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interruption
+from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interruption, JobFailure
 from benchfleet.backends.pool import copy_python, holder
 from benchfleet.backends.pool.allocations import Allocation, Claim, Machine, Scheduler, short_key
 from benchfleet.backends.pool.kubernetes_api import Api, ApiRefused, Cluster
@@ -29,6 +29,7 @@ from benchfleet.suite.fleet import Host
 from benchfleet.suite.job import Container
 from benchfleet.suite.placeholders import fill, fill_command
 from benchfleet.suite.suite import Image
+from benchfleet.trial.resources.image import is_fixed
 from benchfleet.trial.resources.provide import fill_resource, image_name, pin_key, resources_of
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
@@ -36,10 +37,19 @@ _CONTAINER = "job"
 _ALLOCATION_LABEL = "benchfleet/allocation"
 _VOLUME = "/benchfleet"
 _PYTHON = f"{_VOLUME}/python"
-_LOADER = [f"{_PYTHON}/loader", "--library-path", f"{_PYTHON}/libraries"]
+# GKE mounts the GPUs' driver in the second folder, and tells no loader. The holder adds LD_LIBRARY_PATH.
+_LOADER = [f"{_PYTHON}/loader", "--library-path", f"{_PYTHON}/libraries:/usr/local/nvidia/lib64"]
 _INTERPRETER = [*_LOADER, f"{_PYTHON}/bin/python3", "-I", "-S", "-Xutf8"]
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-_INIT_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+# A pod is Guaranteed only if each container requests its limits. A whole CPU would be pinned.
+_INIT_RESOURCES = dict.fromkeys(("requests", "limits"), {"cpu": "500m", "memory": "256Mi"})  # noqa: RUF024
+# What a node calls allocatable includes what its daemon sets have, and we may not list those.
+_LEFT_ON_A_NODE, _SHARE_OF_THE_REST = {"cpu": 1, "memory": 2 * 2**30}, 0.8
+_REQUESTS_ON_UNKNOWN_NODES = {"cpu": 1, "memory": 2 * 2**30}
+"""For each GPU. The smallest nodes that have one can spare it."""
+_GKE_SHARING_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
+_SHARING_STRATEGIES = ["time-slicing", "time-sharing", "mps"]
+_KUEUE = "kueue.x-k8s.io"
 _CAUSES: dict[str, Interruption] = {
     "PreemptionByScheduler": "preempted",
     "Preempting": "preempted",
@@ -51,18 +61,21 @@ _CAUSES: dict[str, Interruption] = {
     "NodeLost": "node_failed",
     "DeadlineExceeded": "time_limit",
 }
-# The kubelet would try these again for ever.
-_HOPELESS = (
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "ErrImageNeverPull",
-    "CreateContainerConfigError",
+# The kubelet tries for ever to start a container, also where that can't help.
+_NO_SUCH_IMAGE = re.compile(
+    "InvalidImageName|ErrImageNeverPull"
+    "|(ErrImagePull|ImagePullBackOff).*(?i:not found|manifest unknown|access denied|unauthorized|forbidden)"
+)
+_BAD_CONFIG = re.compile("CreateContainerConfigError(?!.*timed out)")
+_PULL_PATIENCE_S = 1800
+"""From a pod's start on its node, so it includes the pull that failed, which can be of tens of gigabytes."""
+_EVICTED_FOR_OWN_MEMORY = re.compile(
+    rf"Container {_CONTAINER} was using \S+, request is \S+, has larger consumption of memory"
 )
 _STDIN, _STDOUT, _STDERR, _STATUS = range(4)
 _PROTOCOL = "v5.channel.k8s.io"
 """The first that can close standard input, from Kubernetes 1.30."""
-_CLAIM, _SIZE = "benchfleet/claim", "benchfleet/size"
+_CLAIM, _SIZE, _IMAGE_OF = "benchfleet/claim", "benchfleet/size", "benchfleet/image-of"
 _GRACE_S = 10
 
 
@@ -85,24 +98,28 @@ class KubernetesScheduler(Scheduler):
         ]
 
     def order(self, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
-        return {"size": request.nodes, "pod": _pod_spec(self._entry, request, spec)}
+        notes = {_SIZE: str(request.nodes), _IMAGE_OF: "job" if spec and spec.case.job.container else "pool"}
+        metadata = {"labels": self._pool.labels, "annotations": self._pool.annotations | notes}
+        pod = _pod_spec(self._entry, request, spec)
+        return {"size": request.nodes, "node": request.node, "metadata": metadata, "pod": pod}
 
     def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
         name = f"benchfleet-{short_key([claim.lane, claim.trial])}"
-        metadata = {
-            "labels": self._pool.labels | {_ALLOCATION_LABEL: name},
-            "annotations": {_CLAIM: str(claim), _SIZE: str(order["size"])},
-        }
+        marks = {"labels": {_ALLOCATION_LABEL: name}, "annotations": {_CLAIM: str(claim)}}
+        metadata = _merged(order["metadata"], marks)
+        if order["size"] > 1 and f"{_KUEUE}/queue-name" in metadata["labels"]:
+            metadata = _merged(metadata, _kueue_group(name, order["size"]))
+        pod_spec = _on_separate_nodes(self._fitted_to_nodes(order), name)
         for rank in range(order["size"]):
-            pod = {
-                "metadata": metadata | {"name": f"{name}-{rank}"},
-                "spec": _on_separate_nodes(order["pod"], name),
-            }
+            pod = {"metadata": metadata | {"name": f"{name}-{rank}"}, "spec": pod_spec}
             try:
                 with _ignoring_status(409):  # Another task was quicker.
                     self._api.request("POST", self._api.pods, pod, fieldValidation="Strict")
-            except ApiRefused:
+            except ApiRefused as error:
                 self._delete(name)
+                if re.search(r"\b(cpu|memory)\b", str(error)):
+                    remedy = "Set `resources` in the pool's `container` to what the namespace allows."
+                    raise ApiRefused(f"{error}. {remedy}", error.status) from None
                 raise
 
     def reclaim(self, allocation: Allocation, claim: Claim) -> None:
@@ -118,20 +135,61 @@ class KubernetesScheduler(Scheduler):
         return _PodChannel(self._api, machine.handle)
 
     def nodes(self) -> list[str]:
-        selector = ",".join(f"{label}={value}" for label, value in self._pool.node_selector.items())
-        nodes = self._api.request("GET", "/api/v1/nodes", labelSelector=selector)["items"]
-        return [node["metadata"]["name"] for node in nodes if self._can_use(node)]
+        return [node["metadata"]["name"] for node in self._nodes() if self._can_use(node)]
 
     def findings(self, allocation: Allocation, since: datetime) -> list[Finding]:
-        images = {machine.image_id for machine in allocation.machines_in_use}
-        evidence = f"The nodes ran different images under one name: {', '.join(sorted(map(str, images)))}."
-        remedy = "Name the image by its digest."
-        finding = Finding(code="images_differ", verdict="suspect", evidence=evidence, remedy=remedy)
-        return [finding] if len(images) > 1 else []
+        findings = list(self._shared_gpus(allocation))
+        if len(images := {str(machine.image_id) for machine in allocation.machines_in_use}) > 1:
+            evidence = f"The nodes ran different images under one name: {', '.join(sorted(images))}."
+            remedy = "Name the image by its digest."
+            findings += [Finding(code="images_differ", verdict="suspect", evidence=evidence, remedy=remedy)]
+        return findings
+
+    def _shared_gpus(self, allocation: Allocation) -> Iterator[Finding]:
+        """Yields a finding for each node that also lends the trial's cards to other pods."""
+        pods = self._pods(f"{_ALLOCATION_LABEL}={allocation.id}")
+        has_gpus = any(_gpu_count(pod["spec"], self._pool.gpu_resource) for pod in pods)
+        for machine in allocation.machines_in_use if has_gpus else ():
+            labels = self._pool.node_selector
+            with _ignoring_status(403):  # The pod has then kept off such nodes, unless the pool names them.
+                for node in self._nodes(machine.node):
+                    labels = node["metadata"]["labels"]
+            if sign := _sign_of_sharing(labels, self._pool.gpu_resource):
+                evidence = f"{machine.node} lends each GPU to several pods at once ({sign})."
+                remedy = "Give the pool nodes that share no GPU by time-slicing or MPS."
+                yield Finding(code="gpu_shared", verdict="suspect", evidence=evidence, remedy=remedy)
+
+    def _fitted_to_nodes(self, order: Any) -> Any:
+        """Returns the order's pod with a fair share of a node, and off shared GPUs if it has a choice."""
+        pod, resource = deepcopy(order["pod"]), self._pool.gpu_resource
+        job, gpus, nodes = pod["containers"][0], _gpu_count(pod, resource), list[Any]()
+        keeps_off = bool(gpus) and not _sign_of_sharing(self._pool.node_selector, resource)
+        with _ignoring_status(403):
+            nodes = [it for it in self._nodes(order["node"]) if _allocatable(it, resource) >= gpus]
+            nodes = list(filter(self._can_use, nodes))
+            unshared = [it for it in nodes if not _sign_of_sharing(it["metadata"]["labels"], resource)]
+            keeps_off = keeps_off and order["size"] <= len(unshared) < len(nodes)
+            nodes = unshared if keeps_off else nodes
+        if keeps_off:
+            labels = (f"{resource}.sharing-strategy", _GKE_SHARING_LABEL)
+            rules = [{"key": label, "operator": "NotIn", "values": _SHARING_STRATEGIES} for label in labels]
+            pod = _on_nodes_that_meet(pod, {"matchExpressions": rules})
+        stated = {name for part in (job, pod) for amounts in _amounts(part) for name in amounts}
+        share = {
+            name: text for name, text in _fair_share(nodes, resource, gpus).items() if name not in stated
+        }
+        job["resources"] = _merged(job["resources"], {"requests": share})
+        return pod
+
+    def _nodes(self, name: str | None = None) -> list[Any]:
+        """Returns the nodes that have the pool's labels, or only the named one. That needs a ClusterRole."""
+        labels = ",".join(f"{label}={value}" for label, value in self._pool.node_selector.items())
+        query = {"fieldSelector": f"metadata.name={name}"} if name else {"labelSelector": labels}
+        return list(self._api.request("GET", "/api/v1/nodes", **query)["items"])
 
     def _can_use(self, node: Any) -> bool:
         pool = self._pool
-        if pool.gpus_per_node and node["status"]["allocatable"].get(pool.gpu_resource, "0") == "0":
+        if pool.gpus_per_node and not _allocatable(node, pool.gpu_resource):
             return False
         tolerated = {pool.gpu_resource, *(each.get("key") for each in pool.pod.get("tolerations", []))}
         # A node that is cordoned or not ready has a taint that says so.
@@ -174,7 +232,8 @@ def _pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict
     assert pool is not None
     container = _container(spec, pool.image) if spec else Container(image=pool.image or pool.init_image)
     gpus = pool.gpus_per_node if request.gpus is None else request.gpus
-    limits = {pool.gpu_resource: gpus and str(gpus), "memory": container.memory and _bytes(container.memory)}
+    # The job's own limit is part of its case, so the pool's doesn't replace it.
+    memory = {"memory": _bytes(container.memory)} if container.memory else {}
     volumes, mounts = _volumes(container)
     env = {
         "BENCHFLEET_HOME": f"{_VOLUME}/home",
@@ -183,15 +242,18 @@ def _pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict
     } | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})  # A CUDA image asks for every GPU of its node.
     # Pods start one by one, so the first may wait for as long as the last is queued.
     patience_s = (entry.release_after_s, entry.queue_timeout_s if request.nodes > 1 else 0)
+    # A node would run its old copy of a tag that has moved. An image under localhost/ is in no registry.
+    can_move = not (is_fixed(container.image) or container.image.startswith("localhost/"))
     job = {
         "name": _CONTAINER,
         "image": container.image,
+        "imagePullPolicy": "Always" if can_move else "IfNotPresent",
         "command": [*_INTERPRETER, "-c", _source(holder), "$(_BENCHFLEET_POD)", *map(str, patience_s)],
         "env": [
             {"name": "_BENCHFLEET_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             *({"name": name, "value": value} for name, value in env.items()),
         ],
-        "resources": {"limits": {name: limit for name, limit in limits.items() if limit}},
+        "resources": {"limits": {pool.gpu_resource: str(gpus)} if gpus else {}},
         "volumeMounts": mounts,
         "securityContext": _user(container.user),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -214,10 +276,60 @@ def _pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict
         "hostNetwork": container.network == "host",
         "runtimeClassName": container.runtime,
         "initContainers": [init],
-        "containers": [_merged(job, pool.container)],
+        "containers": [
+            _merged(_merged(job, pool.container), {"resources": {"requests": memory, "limits": memory}})
+        ],
         "volumes": volumes,
     }
-    return _on_node(_merged(ours, pool.pod), request.node)
+    pod: dict[str, Any] = _merged(ours, pool.pod)
+    named = {"key": "metadata.name", "operator": "In", "values": [request.node]}
+    return _on_nodes_that_meet(pod, {"matchFields": [named]}) if request.node else pod
+
+
+def _kueue_group(name: str, size: int) -> dict[str, Any]:
+    """Returns the metadata with which Kueue admits all of an allocation's pods, or none."""
+    # Kueue holds the quota of a retriable group while it waits for pods to replace those that have ended.
+    notes = {f"{_KUEUE}/pod-group-total-count": str(size), f"{_KUEUE}/retriable-in-group": "false"}
+    return {"labels": {f"{_KUEUE}/pod-group-name": name}, "annotations": notes}
+
+
+def _fair_share(nodes: Sequence[Any], resource: str, gpus: int) -> dict[str, str]:
+    """Returns requests for CPU and memory in proportion to a pod's GPUs, which fit each of these nodes."""
+
+    def share(name: str) -> float:
+        if not (gpus and nodes):
+            return _REQUESTS_ON_UNKNOWN_NODES[name] * max(gpus, 1)
+        spare = (
+            (_allocatable(it, name) - _LEFT_ON_A_NODE[name]) / _allocatable(it, resource) for it in nodes
+        )
+        return max(min(spare), 0) * gpus * _SHARE_OF_THE_REST
+
+    return {"cpu": f"{round(1000 * share('cpu'))}m", "memory": f"{int(share('memory') / 2**20)}Mi"}
+
+
+def _sign_of_sharing(labels: Mapping[str, str], resource: str) -> str | None:
+    """Returns the label or resource name by which NVIDIA's plugin or GKE says that GPUs are shared."""
+    for label, value in labels.items():
+        is_strategy = label in (f"{resource}.sharing-strategy", _GKE_SHARING_LABEL)
+        is_product = label == f"{resource}.product"
+        if (is_strategy and value in _SHARING_STRATEGIES) or (is_product and value.endswith("-SHARED")):
+            return f"{label}={value}"
+    return resource if resource.endswith(".shared") else None
+
+
+def _allocatable(node: Any, resource: str) -> float:
+    from kubernetes.utils import parse_quantity
+
+    return float(parse_quantity(node["status"].get("allocatable", {}).get(resource, 0)))
+
+
+def _amounts(part: Any) -> list[Any]:
+    """Returns the requests and the limits of a container, or of a whole pod."""
+    return [part.get("resources", {}).get(kind) or {} for kind in ("requests", "limits")]
+
+
+def _gpu_count(pod: Any, resource: str) -> int:
+    return sum(int(it.get("resources", {}).get("limits", {}).get(resource, 0)) for it in pod["containers"])
 
 
 def _on_separate_nodes(pod: dict[str, Any], allocation_id: str) -> dict[str, Any]:
@@ -227,13 +339,12 @@ def _on_separate_nodes(pod: dict[str, Any], allocation_id: str) -> dict[str, Any
     return dict(_merged(pod, {"affinity": {"podAntiAffinity": {_REQUIRED: [term]}}}))
 
 
-def _on_node(pod: dict[str, Any], node: str | None) -> dict[str, Any]:
-    if node is None:
-        return pod
+def _on_nodes_that_meet(pod: dict[str, Any], rules: dict[str, Any]) -> dict[str, Any]:
+    """Adds rules to a pod's node affinity, and returns the pod."""
     affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     required = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
     for term in required["nodeSelectorTerms"]:  # A node need meet only one of them.
-        term["matchFields"] = [{"key": "metadata.name", "operator": "In", "values": [node]}]
+        term |= _merged(term, rules)
     return pod
 
 
@@ -274,7 +385,8 @@ def _volumes(container: Container) -> tuple[list[Any], list[Any]]:
                 "suite's folder is already in the pod, as {suite_dir}."
             )
         volumes.append({"name": f"mount-{number}", "hostPath": {"path": parts[1]}})
-        mounts.append({"name": f"mount-{number}", "mountPath": parts[2], "readOnly": parts[3] == "ro"})
+        is_read_only = "ro" in (parts[3] or "").split(",")
+        mounts.append({"name": f"mount-{number}", "mountPath": parts[2], "readOnly": is_read_only})
     return volumes, mounts
 
 
@@ -309,7 +421,7 @@ def _merged(ours: Any, theirs: Any) -> Any:
 
 class _PodEnd(NamedTuple):
     reason: str
-    cause: Interruption | None
+    cause: Interruption | JobFailure | None
 
 
 def _allocation_of(name: str, claim: Claim, size: int, pods: Sequence[Any]) -> Allocation:
@@ -336,7 +448,8 @@ def _end_of(pod: Any) -> _PodEnd | None:
     disruption = conditions.get("DisruptionTarget", {})
     for detail in (disruption if disruption.get("status") == "True" else {}, status):
         if cause := _CAUSES.get(detail.get("reason", "")):
-            return _PodEnd(f"on {node} was ended: {_message_of(detail)}", cause)
+            is_own_fault = _EVICTED_FOR_OWN_MEMORY.search(message := _message_of(detail))
+            return _PodEnd(f"on {node} was ended: {message}", "out_of_memory" if is_own_fault else cause)
     # A kubelet changes these two together. The controller that finds a node lost changes only the first.
     if [conditions.get(name, {}).get("status") for name in ("Ready", "ContainersReady")] == ["False", "True"]:
         return _PodEnd(f"is on {node}, which has stopped answering.", "node_failed")
@@ -344,9 +457,12 @@ def _end_of(pod: Any) -> _PodEnd | None:
         return _PodEnd("was deleted.", "evicted")
     for container in _containers(pod):
         state = container["state"]
-        if state.get("waiting", {}).get("reason") in _HOPELESS:
-            return _PodEnd(f"can't start: {_message_of(state['waiting'])}", None)
+        if "waiting" in state and (end := _failure_to_start(pod, container)):
+            return end
         if (ended := state.get("terminated", {})).get("exitCode"):
+            # Under cgroup v2 the kernel kills the whole container, and the host side with the job.
+            if (container["name"], ended.get("reason")) == (_CONTAINER, "OOMKilled"):
+                return _PodEnd(f"on {node} ran out of memory, and was killed.", "out_of_memory")
             could_not_start = container in status.get("initContainerStatuses", []) or ended["exitCode"] < 129
             return _PodEnd(
                 f"has failed: {_message_of(ended)}", None if could_not_start else "allocation_ended"
@@ -358,6 +474,20 @@ def _end_of(pod: Any) -> _PodEnd | None:
     return None
 
 
+def _failure_to_start(pod: Any, container: Any) -> _PodEnd | None:
+    """Returns the end of a pod whose container waits in vain, or None while the kubelet may yet start it."""
+    message = _message_of(container["state"]["waiting"])
+    if _NO_SUCH_IMAGE.match(message):  # The lane's other jobs may have other images.
+        is_the_jobs = (container["name"], pod["metadata"]["annotations"].get(_IMAGE_OF)) == (
+            _CONTAINER,
+            "job",
+        )
+        return _PodEnd(f"can't start: {message}", "failed" if is_the_jobs else None)
+    is_pulling = message.startswith(("ErrImagePull", "ImagePullBackOff"))
+    is_overdue = is_pulling and time.time() - _seconds(pod["status"]["startTime"]) > _PULL_PATIENCE_S
+    return _PodEnd(f"can't start: {message}", None) if is_overdue or _BAD_CONFIG.match(message) else None
+
+
 def _is_running(pod: Any) -> bool:
     containers = pod["status"].get("containerStatuses", [])
     return bool(containers) and all("running" in container["state"] for container in containers)
@@ -367,7 +497,12 @@ def _why_waiting(pod: Any) -> str:
     conditions = pod["status"].get("conditions", [])
     details = [it for it in conditions if (it["type"], it["status"]) == ("PodScheduled", "False")]
     details += [it["state"]["waiting"] for it in _containers(pod) if "waiting" in it["state"]]
-    return _message_of(details[0]) if details else "Pending"
+    reason = _message_of(details[0]) if details else "Pending"
+    if "affinity/selector" in reason and _GKE_SHARING_LABEL in str(pod["spec"].get("affinity")):
+        reason += (
+            " It keeps off nodes that share their GPUs, unless node_selector has the label that says so."
+        )
+    return reason
 
 
 def _machine(pod: Any) -> Machine:
