@@ -6,6 +6,7 @@ from pytest import approx
 from benchfleet.stats.compare.comparison import compare
 from benchfleet.stats.compare.effects import Sample, paired_effect
 from benchfleet.stats.history.changes import find_changes
+from benchfleet.stats.history.gate import judge_changes
 from benchfleet.stats.history.sick_hosts import find_sick_hosts
 from benchmarks import pools
 from benchmarks.simulation import NIGHTS, as_results, stepped
@@ -165,3 +166,12 @@ def test_large_steps_of_a_small_pool_fall_on_their_nights_and_make_no_node_sick(
     results = on_nodes(values, nodes)
     assert [night for night, _ in steps(results)] == [7, 13, 19]
     assert find_sick_hosts(results) == []
+
+
+@pytest.mark.parametrize("night", [45, NIGHTS - 2, NIGHTS - 1])
+@pytest.mark.parametrize(("step_pct", "passes"), [(0, 30), (6, 0)])
+def test_a_move_passes_the_gate_only_without_a_step(generator, night, step_pct, passes):
+    results = as_results(stepped(pools.noise(generator, 30, 0.005), night, step_pct))
+    results["nodes"] = np.where(results.index % (3 * NIGHTS) < 3 * night, "a", "b")
+    _, verdicts = judge_changes(results, threshold_pct=3)
+    assert sum(not (verdict.unjudged or verdict.regressions) for verdict in verdicts) == passes

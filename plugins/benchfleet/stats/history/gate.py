@@ -21,6 +21,7 @@ from benchfleet.stats.history.fit import TO_DOUBT, TO_PASS
 from benchfleet.stats.history.histories import Figures, Histories, History, TrialNames, from_level
 from benchfleet.stats.history.levels import LASTING_NIGHTS, LEAST_NOISE
 from benchfleet.stats.history.marks import Mark, Marks
+from benchfleet.stats.history.pools import has_just_moved
 from benchfleet.stats.history.regressions import Baseline
 from benchfleet.stats.history.sick_hosts import Checkup, SickHost
 from benchfleet.stats.history.steps import LEAST_DOUBTFUL_RISE_PCT, Segments, peers_of, standing_rises
@@ -80,8 +81,9 @@ def judge_changes(
         for segments, _, baselines, behind_moves in by_history:
             verdict = verdicts[coverage.place_of(segments.history)]
             if not (verdict.regressions or verdict.unjudged) and coverage.is_current(segments.history):
-                doubt = _doubt_about_move(behind_moves, threshold_pct)
-                verdict.unjudged = doubt or _doubt(segments, baselines, max(threshold_pct, least_pct))
+                most_pct = max(threshold_pct, least_pct)
+                doubt = _doubt_about_move(histories, segments, behind_moves, most_pct)
+                verdict.unjudged = doubt or _doubt(segments, baselines, most_pct)
     return oldest_first(by_history), list(verdicts.values())
 
 
@@ -165,7 +167,10 @@ def _doubt(segments: Segments, baselines: list[Baseline], threshold_pct: float) 
     return None
 
 
-def _doubt_about_move(behind_moves: list[Change], threshold_pct: float) -> str | None:
+def _doubt_about_move(
+    histories: Histories, pooled: Segments, behind_moves: list[Change], threshold_pct: float
+) -> str | None:
+    """Returns why a step may hide in the offsets of the nodes that a pool has moved to."""
     for change in behind_moves:
         if change.stands_past(threshold_pct):
             move = move_from(change.definition, change.before, change.difference)
@@ -173,6 +178,10 @@ def _doubt_about_move(behind_moves: list[Change], threshold_pct: float) -> str |
                 f"{change.metric} moved {move} on {change.first_at:%Y-%m-%d}, as the pool changed nodes. "
                 f"Run it on an earlier node to tell which did it, or accept {change.change_id}"
             )
+    if (measured := pooled.history.as_measured) and has_just_moved(histories, measured):
+        segments = Segments(measured, pooled.least_step)
+        earlier = measured.levels[segments.latest_start : 1 - LASTING_NIGHTS]
+        return _doubt(segments, [Baseline(earlier.mean(), len(earlier))], threshold_pct)
     return None
 
 

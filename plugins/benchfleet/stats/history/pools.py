@@ -62,6 +62,12 @@ def may_hide_in_offsets(histories: Histories, step: Step, pooled: Segments) -> b
     )
 
 
+def has_just_moved(histories: Histories, history: History) -> bool:
+    """Returns whether the latest nights, too few for a step, ran only on nodes that no earlier one did."""
+    earlier, latest = np.split(histories.nodes[history.rows], [history.counts[: 1 - LASTING_NIGHTS].sum()])
+    return not np.isin(latest, earlier).any()
+
+
 def _pooled(histories: Histories, history: History, values: Floats) -> tuple[History, PoolFit]:
     """Returns the history without the offsets of its nodes, and its fit.
 
