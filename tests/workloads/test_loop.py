@@ -1,6 +1,8 @@
 """What a run reports, and when it evaluates and stops."""
 
 import json
+import math
+from contextlib import nullcontext
 
 import pytest
 from trainer import flags, loop
@@ -122,3 +124,23 @@ def test_reports_once_a_second_and_only_finished_work(monkeypatch, capsys):
     lines = [line for line in map(json.loads, capsys.readouterr().out.splitlines()) if "samples" in line]
     assert [line["monotonic_s"] for line in lines] == pytest.approx([0.1, 1.1, 2.1, 3.1, 4.1])
     assert [line["samples"] for line in lines] == [32, 320, 320, 320, 320]
+
+
+@pytest.mark.parametrize(
+    ("precision", "overflows", "recovers"), [("fp16", 1, True), ("fp16", 2, False), ("fp32", 1, False)]
+)
+def test_only_a_passing_overflow_in_fp16_is_no_divergence(
+    monkeypatch, capsys, precision, overflows, recovers
+):
+    engine, loss_sums = QueueingEngine(), iter([0, 2, *[math.inf] * overflows, 20, 20, 20])
+    monkeypatch.setattr(engine, "synchronise", lambda: QueueingEngine.synchronise(engine) * next(loss_sums))
+    options = flags.parse(
+        ["--framework=pytorch", "--model=lenet", "--steps=41", "--warmup-steps=0", f"--precision={precision}"]
+    )
+    with monkeypatch.context() as patch, nullcontext() if recovers else pytest.raises(loop.DivergedError):
+        patch.setattr(loop.time, "monotonic", lambda: engine.now_s)
+        loop.run(options, engine)
+    losses = [
+        line["loss"] for line in map(json.loads, capsys.readouterr().out.splitlines()) if "loss" in line
+    ]
+    assert losses == [2, "inf", 2, 2, 2][: 5 if recovers else overflows]

@@ -66,7 +66,8 @@ class Loop:
         self._options, self._engine, self._feed = options, engine, feed
         self._schedule, self._report = schedule, report
         self._steps_per_report = 1
-        self._epoch_loss_sum = 0.0
+        self._epoch_loss_sum, self._epoch_loss_steps = 0.0, 0
+        self._has_overflowed = False
 
     def warm_up(self) -> None:
         """Compile and tune on one batch, then undo the learning: it would shorten the time to a target."""
@@ -83,7 +84,7 @@ class Loop:
 
     def run_epoch(self, epoch: int) -> bool:
         """Returns whether the target was reached."""
-        self._epoch_loss_sum = 0.0
+        self._epoch_loss_sum, self._epoch_loss_steps = 0.0, 0
         self._report.mlperf("epoch_start", epoch_num=epoch)
         target, reached_target = self._options.target_accuracy, False
         for steps in self._schedule.stretches(epoch):
@@ -126,10 +127,16 @@ class Loop:
         if not self._options.training:
             self._report.line(**done)
             return
-        self._epoch_loss_sum += sum(loss_sums) / len(shares)
-        loss = self._epoch_loss_sum / ((step - 1) % self._schedule.epoch_steps + 1)
-        if not math.isfinite(loss):
-            raise DivergedError(f"the loss is {loss} by step {step}: lower --learning-rate")
+        loss_sum = sum(loss_sums) / len(shares)
+        # Loss scaling skips a step that overflows in fp16, and training goes on.
+        may_recover = self._options.precision == "fp16" and not self._has_overflowed
+        self._has_overflowed = not math.isfinite(loss_sum)
+        if not self._has_overflowed:
+            self._epoch_loss_sum += loss_sum
+            self._epoch_loss_steps += queued_steps
+        elif not may_recover:
+            raise DivergedError(f"the loss is {loss_sum} by step {step}: lower --learning-rate")
+        loss = str(loss_sum) if self._has_overflowed else self._epoch_loss_sum / self._epoch_loss_steps
         self._report.line(**done, loss=loss, step_time_s=max(elapsed_s) / queued_steps)
 
     def _evaluate(self, epoch: int, step: int) -> float:
