@@ -63,6 +63,15 @@ def test_open_mpi_starts_ranks_on_each_of_the_trials_nodes_and_on_no_other(site,
     assert ranks(measure(site, narrow)[1]) == ["n1 of 1", "n1 of 2", "n1 of 2"]
 
 
+def test_a_trial_that_is_its_allocations_first_is_warmed_up_on_all_its_nodes(site):
+    driver = site.trial('hostname >> "$1/diary"', suite=NO_TUNING, nodes=2)
+    driver.spec.suite = driver.spec.suite.model_copy(update={"warmup_trials": 1})
+    site.take(driver, "provision")
+    assert site.starts() == 2
+    measure(site, driver)
+    assert sorted((site.shared / "diary").read_text().split()) == ["n1", "n1", "n2", "n2"]
+
+
 def test_a_job_on_a_shared_node_gets_and_records_the_share_of_its_gpus(site):
     def share(gpus):
         driver = site.trial("nproc", {"slurm": {"exclusive": False}}, NO_TUNING)
