@@ -30,6 +30,7 @@ from benchfleet.campaign.storage import campaign_starts, read_campaign
 from benchfleet.settings import Settings
 from benchfleet.store.raw import Store
 from benchfleet.suite.experiment import as_form
+from benchfleet.trial.launch.process import is_alive
 from tests.scheduler.project import Project, rows, wait_for
 
 SUITES = {"short": {}, "other": {}, "slow": {}, "ab": as_form(vary="side=a,b")}
@@ -134,7 +135,8 @@ class Soak:
         for number in range(count):
             time.sleep(chance.expovariate(1 / MEAN_PAUSE_S))
             if service := kills.get(number):
-                next(p for p in up.children() if service in " ".join(p.cmdline()).replace("_", "-")).kill()
+                alive = filter(is_alive, up.children())
+                next(p for p in alive if service in " ".join(p.cmdline()).replace("_", "-")).kill()
             [action] = chance.choices(list(ACTIONS), list(ACTIONS.values()))
             asked = action, chance.choice(list(SUITES)), chance.random() < 0.3
             self.done[wait_for(lambda asked=asked: self.answered(self.act, *asked), "the API server")] += 1
