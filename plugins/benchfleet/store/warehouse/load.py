@@ -65,7 +65,7 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
         for table, rows in (
             (schema.campaigns, [outcome.model_dump(exclude={"stops", "answer"})]),
             (schema.stops, stops),
-            (schema.experiments, [answer.model_dump(exclude={"rows"}) for answer in answers]),
+            (schema.experiments, [answer.model_dump(exclude={"rows", "remedy"}) for answer in answers]),
             (rows_table, answer_rows),
         ):
             connection.execute(table.delete().where(table.c.campaign_id == outcome.campaign_id))
