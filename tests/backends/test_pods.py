@@ -90,7 +90,8 @@ def test_a_pod_can_be_guaranteed_and_annotated_and_its_job_gets_no_gpu_of_a_larg
     entry = pool(site, {"resources": {"limits": limits}}, annotations=networks, gpus_per_node=0)
     driver = site.trial("true", entry, NO_TUNING, gpus=None)
     driver.spec.request = NodeRequest(gpus=1)
-    assert site.measure(driver).gpu_count == 0
+    measured = site.measure(driver)
+    assert (measured.gpu_count, measured.cpu_count, measured.memory_bytes) == (0, 1, 2**30)
     pod = the_pod(site)
     assert pod["status"]["qosClass"] == "Guaranteed"
     assert networks.items() < pod["metadata"]["annotations"].items()
