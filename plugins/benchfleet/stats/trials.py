@@ -161,7 +161,7 @@ def _earliest(starts: "pd.Series[Any]", groups: Ints) -> "pd.Series[Any]":
 
 
 def in_unstable_group(trials: pd.DataFrame, groups: "pd.Series[int]", threshold_pct: float) -> Bools:
-    """Returns for each trial whether the times of its group's usable trials drift or split.
+    """Returns for each trial whether its group's usable times drift or split by over `threshold_pct`.
 
     Nodes differ, so each node's part of a group is judged by itself. The times are durations, or step times
     if any of the trials is judged per step.

@@ -58,7 +58,7 @@ def provision(node: Node, trial: TrialSpec) -> None:
 
 
 def drop_caches(node: Node, trial: TrialSpec) -> None:
-    """Empties the page cache and swap, as far as the fleet allows."""
+    """Empties the page cache and swap if the fleet allows. Otherwise it evicts only the job's data."""
     with _running(node, trial, "drop_caches") as preparation:
         launcher = Launcher(node, trial, preparation)
         make_ready(launcher)
@@ -139,7 +139,10 @@ def diagnose_host(settings: Settings, entry: Host) -> list[Check]:
 
 
 def restore_host(settings: Settings, cancelling: str | None) -> StepResult:
-    """Does the work of `Backend.restore` on this machine."""
+    """Restores this machine, and returns any problems and the trials that are still to be collected.
+
+    Trials whose ids start with `cancelling` are cancelled first.
+    """
     node = Node(settings)
     cancelled = [
         mailbox

@@ -109,7 +109,10 @@ class Shell:
 
     @contextmanager
     def pipe(self, program: str, explain: _Explain, arguments: Sequence[str]) -> Iterator[Pipe]:
-        """Starts a program, given as the shell's text, with these arguments, and yields its streams."""
+        """Starts `program`, which is shell text, with `arguments` quoted, and yields its streams.
+
+        If it ends without an answer, `explain` makes the error from its exit status and stderr.
+        """
         command = f"{program} {shlex.join(arguments)}"
         with tempfile.TemporaryFile() as stderr, self._started(command, stderr) as process:
 

@@ -81,7 +81,7 @@ class Comparison:
 
 
 def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
-    """Returns the outcome that an effect allows among so many `tests`, and a reason if it needs one.
+    """Returns `better`, `worse` or another outcome, and any reason. `tests` is how many were made.
 
     A difference needs both the Mann-Whitney U test and the interval. Where there are too few trials for ranks
     ever to show one, a t-test decides if the sides don't overlap.

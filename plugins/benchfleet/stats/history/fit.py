@@ -181,7 +181,7 @@ class PoolFit:
 
     @cached_property
     def evidence(self) -> Evidence:
-        """The evidence for each cut: as on one machine, but also unsure of the offsets."""
+        """Each step's size and variance, with the uncertainty of the nodes' offsets added."""
         lengths, variances = self._segments.sum(axis=0), self.step_variances()
         from_noise, most_freedom = self._variance * (1 / lengths[1:] + 1 / lengths[:-1]), (lengths - 1).sum()
         # Offsets use up nights that would have told of the noise. That matters as far as the noise does.

@@ -57,7 +57,7 @@ def judge_changes(
     least_pct: float = 1.0,
     threshold_pct: float | None = None,
 ) -> tuple[list[Change], list[Verdict]]:
-    """Returns what `find_changes` does, and a verdict on each case on each host.
+    """Returns every change, oldest first, and a gate's verdict on each case on each host.
 
     A case fails exactly when one of its changes `stands_past` the threshold. Otherwise its latest nights must
     show that it is within the threshold. Without one, the verdicts only say where the trials are too few.

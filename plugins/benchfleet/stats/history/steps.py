@@ -74,7 +74,7 @@ class Step:
         return from_level(self.history.metric, level - shift)
 
     def identity(self, histories: Histories, scope: Scope, of_node: bool = False) -> Identity:
-        """Returns what recognises this step on another night."""
+        """Returns the step's mark, and the range of start dates by which a later analysis matches it."""
         history, (before, after) = self.history, self.levels
         names, metric = histories.names[history.first_rows[self.night]], history.metric
         mark = Mark(

@@ -136,7 +136,10 @@ class _HeldValue(NamedTuple):
 
 
 def counter_ticks(readings: Iterable[Reading], tick_s: float) -> CounterTicks:
-    """Returns the ticks that a counter's readings show. `tick_s` is how often it should move."""
+    """Returns when an energy counter took each value, or a fault if it fell or stood still.
+
+    `tick_s` is the time expected between its updates.
+    """
     seen: list[_HeldValue] = []
     still_s = 0.0
     for value_j, same in groupby(readings, key=lambda reading: reading[1]):

@@ -349,7 +349,7 @@ class OwnMetrics:
         self._last_by_rank: dict[str, dict[str | None, float]] = {}
 
     def add(self, event: Event) -> None:
-        """Takes in an event's metrics."""
+        """Keeps the event's metrics as its rank's last values. One with no rank replaces every rank's."""
         for name, value in (event.metrics or {}).items():
             if name in self._last_by_rank or len(self._last_by_rank) < _MOST_NAMES_FOLLOWED:
                 ranks = self._last_by_rank.setdefault(name, {})

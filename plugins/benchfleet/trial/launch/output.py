@@ -93,7 +93,7 @@ class JobOutput:
             partial[:] = masked[end:]
 
     def close(self) -> None:
-        """Takes any unfinished lines, and saves the end of an output that was past the limit."""
+        """Flushes unfinished lines, saves the end of an output past the limit, and closes the file."""
         for stream, rest in self._partial.items():
             if rest:
                 self._take(stream, bytes(rest) + b"\n")

@@ -89,7 +89,10 @@ class Requirements:
     """Packages given with `==`."""
 
     def read(self, arguments: Iterable[str], beside: Path | None = None) -> Requirements:
-        """Adds these arguments of pip, and returns itself. `beside` is the folder of their file."""
+        """Adds the `==` pins and local paths among pip's arguments, and returns itself.
+
+        `beside` is the folder of the requirements file that the arguments came from, if any.
+        """
         option = None
         for word in arguments:
             if joined := _OPTION.fullmatch(word):
