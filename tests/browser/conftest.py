@@ -1,7 +1,14 @@
+import socket
+import threading
+
 import pytest
+import uvicorn
+from fastapi import FastAPI
 from playwright.sync_api import Error, expect, sync_playwright
 
+from benchfleet.settings import Settings
 from tests.servers.needs import program, skip_as_broken
+from tests.web.site import Site
 
 PATIENCE_MS = 120_000
 _OFFLINE = [
@@ -48,3 +55,21 @@ def problems(page):
     page.on("dialog", lambda dialog: (found.append(dialog.message), dialog.dismiss()))
     page.on("request", note_request)
     return found
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(Settings(tmp_path, tmp_path))
+
+
+@pytest.fixture
+def base_url(site):
+    outer = FastAPI()
+    outer.mount("/team/airflow/benchfleet", site.client.app)
+    server = uvicorn.Server(uvicorn.Config(outer, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}/team/airflow/benchfleet/"
+        (thread := threading.Thread(target=server.run, args=([listening],))).start()
+        yield url
+        server.should_exit = True
+        thread.join()

@@ -1,36 +1,12 @@
-import socket
-import threading
 
-import pytest
-import uvicorn
-from fastapi import FastAPI
 from playwright.sync_api import expect
 
 from benchfleet.campaign.sample import SAMPLE, load_sample
 from benchfleet.ingest.pipeline import Ingest
-from benchfleet.settings import Settings
 from benchfleet.web.report import report_html
 from benchfleet.web.source import Query, Source
 from tests.store.warehouse.trials import history
-from tests.web.site import HOSTILE, Site
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(Settings(tmp_path, tmp_path))
-
-
-@pytest.fixture
-def base_url(site):
-    outer = FastAPI()
-    outer.mount("/team/airflow/benchfleet", site.client.app)
-    server = uvicorn.Server(uvicorn.Config(outer, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        url = f"http://127.0.0.1:{listening.getsockname()[1]}/team/airflow/benchfleet/"
-        (thread := threading.Thread(target=server.run, args=([listening],))).start()
-        yield url
-        server.should_exit = True
-        thread.join()
+from tests.web.site import HOSTILE
 
 
 def test_the_sample_is_drawn_under_a_base_url_in_both_themes(site, base_url, page, problems):
