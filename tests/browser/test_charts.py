@@ -1,4 +1,3 @@
-
 from playwright.sync_api import expect
 
 from benchfleet.campaign.sample import SAMPLE, load_sample

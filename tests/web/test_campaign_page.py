@@ -6,6 +6,7 @@ import pytest
 
 from benchfleet.campaign.storage import write_campaign
 from benchfleet.schema.outcome import HostProgress
+from benchfleet.web.formatting import last_lines
 from benchfleet.web.source import Run, Visitor
 from tests.campaign.plans import planned_campaign
 from tests.store.warehouse.trials import trial
@@ -59,3 +60,21 @@ def test_a_running_campaign_tells_failed_trials_from_done_ones_and_says_why_it_w
     assert site.link("See which", "campaign", id=PLANNED.id).endswith("run=theirs")
     linked = re.findall(r"trial=([^\"]+)", site.html("campaign", id=PLANNED.id))
     assert linked == [PLANNED.trial("local", 1).id]
+
+
+def test_last_night_does_not_call_a_resumed_campaign_cancelled(site):
+    site.load([trial(campaign_id=PLANNED.id, suite="suite")])
+    campaign(site, 0, campaign_id=PLANNED.id, suite="suite", cancelled=True)
+    for state, is_resumed in (("cancelled", False), ("running", True)):
+        html = watched(site, state).html("")
+        assert ("has not finished" in html, "can resume it" in html) == (is_resumed, not is_resumed)
+
+
+def test_a_progress_bar_does_not_push_a_jobs_other_lines_out():
+    bars = [f"\x1b[32m{pct}%|##" for pct in range(100)]
+    assert last_lines(["Epoch 1", "", *bars, "loss 3", "1/2 ━━━", "2/2 ━━━"]) == [
+        "Epoch 1",
+        "99%|##",
+        "loss 3",
+        "2/2 ━━━",
+    ]

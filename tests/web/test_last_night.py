@@ -111,6 +111,14 @@ def test_a_host_that_missed_only_last_night_is_named(site):
     assert news(site) == [("silent", "The host b")]
 
 
+def test_a_sick_host_does_not_say_where_the_fleet_stands(site):
+    sizes = {"a": 105, "b": 105.5, "d": 106, "c": 107}
+    for host, slower_s in sizes.items():
+        site.load(history([100] * 10 + [slower_s] * 10 + [125 if host == "d" else slower_s] * 6, host))
+    sick, slower = (row["Evidence, and what to do"] for row in site.table("", "attention"))
+    assert "while its peers" in sick and re.fullmatch(r"Duration \S+ from 2025-03-11\.", slower)
+
+
 def test_a_drained_host_is_no_longer_called_sick(site):
     site.load(slowdown_and_sick_host(JOBS[:1]))
     (site.settings.include / "fleet.yaml").write_text("hosts: {d: {drained: New fans}}")
@@ -122,11 +130,13 @@ def test_a_drained_host_is_no_longer_called_sick(site):
 
 def test_a_campaign_that_was_cancelled_on_purpose_is_no_failure(each_site):
     never_ran = {"started_at": None, "status": "cancelled", **found("cancelled", "rejected")}
-    each_site.load([trial(), trial(0, 2, **never_ran)])
+    each_site.load(
+        [trial(), trial(0, 2, **never_ran), trial(0, 3, **never_ran | {"started_at": FIRST_NIGHT})]
+    )
     campaign(each_site, 0, cancelled=True, unfinished="1 cancelled: It was stopped.")
     assert news(each_site) == [("cancelled", "Campaign nightly-0")]
     for html in (each_site.html(""), each_site.html("fleet")):
-        assert "badge bad" not in html and "card bad" not in html
+        assert not re.search("(badge|card) (bad|warning)", html)
     assert each_site.gauge("campaign_failed", "suite") == {"nightly": 0}
 
 
@@ -136,7 +146,10 @@ def test_a_suite_with_no_schedule_that_cannot_be_planned_and_a_copy_are_named(si
     for name in ("twin", "twin-copy"):
         (suites / f"{name}.yaml").write_text(f"name: twin\njobs: [{JOB}]\n")
     site.load([trial()])
-    assert news(site) == [("broken", "The suite lost can't run"), ("broken", "Several suites are named twin")]
+    assert news(site) == [
+        ("broken", "The suite lost can't run"),
+        ("broken", "The suite twin.twin-copy can't run"),
+    ]
 
 
 def test_a_nightly_that_never_ran_and_a_broken_suite_are_named(site):

@@ -3,7 +3,6 @@
 Airflow has no public way for a plugin to read runs, XComs and logs, so this uses its database's models.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from html import escape
@@ -41,6 +40,7 @@ from benchfleet.schema.outcome import HostProgress
 from benchfleet.settings import Settings
 from benchfleet.suite.campaign import Campaign, Trial
 from benchfleet.web.app import create_app
+from benchfleet.web.formatting import last_lines
 from benchfleet.web.source import Right, Run, Visitor
 
 # What Airflow's own API asks for, to show a DAG, read a task's log, mark a run and trigger one.
@@ -52,7 +52,6 @@ _PERMISSIONS: dict[Right, tuple[Any, DagAccessEntity | None]] = {
     "resume": ("POST", DagAccessEntity.RUN),
     "decide": ("PUT", DagAccessEntity.RUN),
 }
-_LOG_LINES = 60
 
 
 class _AirflowVisitor(Visitor):
@@ -106,7 +105,7 @@ class _AirflowVisitor(Visitor):
                 for message in messages
                 if str(getattr(message, "logger", "")).startswith(("task.stdout", "benchfleet"))
             )
-            return list(deque((message.event for message in from_the_step), _LOG_LINES))
+            return last_lines(message.event for message in from_the_step)
 
 
 def _dag_run(session: Session, dag_id: str, run_id: str) -> DagRun | None:
@@ -115,9 +114,11 @@ def _dag_run(session: Session, dag_id: str, run_id: str) -> DagRun | None:
 
 def _described(session: Session, dag_run: DagRun, with_progress: bool) -> Run:
     xcom = _xcom_reader(session, dag_run)
-    error = xcom(names.PLAN, names.ERROR_KEY) or xcom(names.ANALYSE, names.ERROR_KEY)
-    suite = dag_run.dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX)
-    run = Run(suite, dag_run.dag_id, dag_run.run_id, run_state(session, dag_run), error)
+    suite, state = dag_run.dag_id.removeprefix(names.CAMPAIGN_DAG_PREFIX), run_state(session, dag_run)
+    error = xcom(names.PLAN, names.ERROR_KEY)
+    if state == "ended":  # The error of a cancelled run says only that it was cancelled.
+        error = error or xcom(names.ANALYSE, names.ERROR_KEY)
+    run = Run(suite, dag_run.dag_id, dag_run.run_id, state, error)
     if (stored := xcom(names.PLAN, names.CAMPAIGN_KEY)) is None:
         return replace(run, campaign_id=str((dag_run.conf or {}).get("resume") or "").strip() or None)
     campaign = Campaign.model_validate(stored)

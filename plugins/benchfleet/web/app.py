@@ -138,8 +138,9 @@ def _page_response(open_source: Callable[[], Source], path: str, query: Query) -
                 checked = source.with_filter(query, may_be_empty=path == "")
         if is_empty:
             more = fleet_page(source, checked).blocks if path == "fleet" else before_any_result(source)
-            return _html(replace(EMPTY_PAGE, blocks=[*EMPTY_PAGE.blocks, *more]), path, query, names)
-        page = _PAGES[path](source, checked)
+            page = replace(EMPTY_PAGE, blocks=[*more, *EMPTY_PAGE.blocks])
+        else:
+            page = _PAGES[path](source, checked)
         return _csv(page, table) if (table := query.one("csv")) else _html(page, path, query, names)
     except BenchfleetError as error:
         notice = Notice(str(error)[:1].upper() + str(error)[1:], "bad")

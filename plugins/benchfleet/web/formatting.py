@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -26,6 +26,8 @@ from benchfleet.web.source import Query, Source
 MEANS = "Means of the trusted trials, with their 95% intervals."
 CUT_SHORT = "The probe stopped the job once it was measured, so only its steps are judged."
 _MOST_EXCLUSIONS = 5
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
+_BAR = re.compile(r"\d%\||━━|\[[=>.]{10}")
 VERDICT_TONES: dict[str, Tone] = {"rejected": "bad", "suspect": "warning", "trusted": "good"}
 
 
@@ -101,6 +103,16 @@ def some(names: Iterable[Any], most: int = 3) -> str:
 def with_short_hashes(words: str) -> str:
     """Returns the text with each long hash cut to ten digits."""
     return re.sub(r"\b([0-9a-f]{10})[0-9a-f]{22,}\b", r"\1…", words)
+
+
+def last_lines(log: Iterable[str], most: int = 60) -> list[str]:
+    """Returns the end of a job's log without colours, and with only the last of a progress bar's drawings."""
+    lines = deque[str](maxlen=most)
+    for line in filter(str.strip, (_TERMINAL_CODES.sub("", line) for line in log)):
+        if lines and _BAR.search(line) and _BAR.search(lines[-1]):
+            lines.pop()
+        lines.append(line)
+    return list(lines)
 
 
 def when(moment: Any, link: Link | None = None) -> Cell:
@@ -189,10 +201,12 @@ def night_levels(trials: pd.DataFrame, metrics: Iterable[str]) -> pd.DataFrame:
 
 
 def judged_duration(row: Any) -> Cell:
-    """Returns a trial's duration, or its median step if the probe stopped it."""
+    """Returns a trial's duration, its median step if the probe stopped it, or nothing if it failed."""
+    if row.status not in ("succeeded", None):
+        return Cell("")
     if row.stopped_when_measured:
         return number(row.step_time_p50_s, "Its steps were not timed.", "a step")
-    return number(row.duration_s, "The job didn't run.")
+    return number(row.duration_s)
 
 
 def level_columns(metrics: Sequence[str], reasons: Reasons) -> Columns:

@@ -96,7 +96,7 @@ def _of_hosts(
         yield "host_sick", {"host": host}, host in sick
         yield "host_last_run_timestamp_seconds", {"host": host}, _timestamp_s(latest.get(host))
     with suppress(BadInput):
-        for host, entry in read_fleet(source.include).hosts.items():
+        for host, entry in read_fleet(source.settings.include).hosts.items():
             yield "host_drained", {"host": host}, bool(entry.drained)
 
 

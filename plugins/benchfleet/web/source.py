@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal, Self
 
 from benchfleet.errors import BadInput
@@ -120,16 +119,16 @@ class Query:
 
 @dataclass(frozen=True)
 class Source(View):
-    """The results that one visitor may see, and the project's folder of suites and hosts."""
+    """The results that one visitor may see, and the settings that lead to the suites and hosts."""
 
-    include: Path
+    settings: Settings
     visitor: Visitor
 
     @classmethod
     def of(cls, settings: Settings, visitor: Visitor | None = None) -> Self:
         """Opens the warehouse and the store that the settings name."""
         results = Results.of(open_warehouse(settings), Store.of(settings))
-        return cls(results, settings.include, visitor or Visitor())
+        return cls(results, settings, visitor or Visitor())
 
     def may_see(self, suite: str) -> bool:
         return self.visitor.may("results", suite)
@@ -137,7 +136,9 @@ class Source(View):
     def drained_hosts(self) -> set[str]:
         """Returns the hosts that fleet.yaml marks as drained."""
         with suppress(BadInput):  # The fleet's page shows the error.
-            return {name for name, entry in read_fleet(self.include).all_hosts().items() if entry.drained}
+            return {
+                name for name, entry in read_fleet(self.settings.include).all_hosts().items() if entry.drained
+            }
         return set()
 
     def unchecked_filter(self, query: Query) -> Filter:

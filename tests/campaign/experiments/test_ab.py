@@ -198,7 +198,7 @@ def test_the_answer_is_rebuilt_from_the_store_and_its_trials_join_no_history(lab
     ]
     counts = [len(sql(f"SELECT * FROM {view}")) for view in ("results", "trusted_results", "case_summary")]
     assert counts == [10, 0, 0]
-    source = Source(Results.of(warehouse, lab.store), lab.settings.include, Visitor())
+    source = Source(Results.of(warehouse, lab.store), lab.settings, Visitor())
     assert last_night(source, Filter()) is None
 
 

@@ -40,7 +40,7 @@ def standing_decisions(view: View) -> list[Decision]:
         Decision(
             "annotation",
             n.annotation_id,
-            n.host or "Every host",
+            f"Host {n.host}" if n.host else "Every host",
             frozenset([""]),
             n.text,
             n.recorded_by,

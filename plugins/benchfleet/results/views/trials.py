@@ -43,7 +43,7 @@ LIKELIEST_FIELDS = ("framework", "precision", "gpu_name", "batch_size", "gpu_cou
 _CASE_NAMES = ("suite", "job", "parameters", "source")
 _TIMED = (
     *("trial_id", "case_id", *_CASE_NAMES, "host", "started_at"),
-    *("duration_s", "step_time_p50_s", "stopped_when_measured"),
+    *("status", "duration_s", "step_time_p50_s", "stopped_when_measured"),
 )
 _HARDWARE = ("gpu_name", "gpu_uuids", "driver_version", "cpu_name", "cpu_count", "memory_bytes", "kernel")
 
@@ -79,7 +79,7 @@ def count_trials(view: View, wanted: Filter) -> int:
 
 def campaign_trials(view: View, campaign_id: str) -> list[Result]:
     """Returns the names, times and endings of a campaign's trials, the least trusted first."""
-    query = sa.select(*trials.c[(*_TIMED, "status", "status_reason", "verdict", "set_aside")])
+    query = sa.select(*trials.c[(*_TIMED, "status_reason", "verdict", "set_aside")])
     query = query.where(trials.c.campaign_id == campaign_id)
     return view.rows(query.order_by(trials.c.verdict, trials.c.started_at))
 
@@ -112,7 +112,7 @@ class HostTrials(NamedTuple):
     """What a host has lately run, and what it hasn't."""
 
     recent: Sequence[Any]
-    """The id, start, verdict and hardware of its newest trials, the newest first."""
+    """The id, start, status, verdict and hardware of its newest trials, the newest first."""
     not_run: Sequence[str | None]
     """Why each trial that was due since then never started, unless someone cancelled it."""
 
@@ -122,7 +122,7 @@ def host_trials(view: View, wanted: Filter, hosts: Iterable[str], most: int) -> 
 
     Excluded trials are left out. Warm-ups and experiments stay, as they say as much of a host as any.
     """
-    dated = newest_first(sa.select(*trials.c[("trial_id", "started_at", "verdict", *_HARDWARE)]))
+    dated = newest_first(sa.select(*trials.c[("trial_id", "started_at", "status", "verdict", *_HARDWARE)]))
     undated = sa.select(trials.c.status_reason).join(
         campaigns, campaigns.c.campaign_id == trials.c.campaign_id
     )
@@ -223,7 +223,7 @@ class Compared(NamedTuple):
 
 
 def fields_to_compare(view: View, wanted: Filter, limits: Limits) -> dict[str, bool]:
-    """Returns each field of the newest trials, the likeliest first, and whether it varies within a job."""
+    """Returns each field of the newest trials, the likeliest first, and whether a job's runs differ in it."""
     results = view.newest(wanted, COLUMNS, limits.trials // 2)[0].trials
     if results.empty:
         return {}
@@ -232,7 +232,7 @@ def fields_to_compare(view: View, wanted: Filter, limits: Limits) -> dict[str, b
     stated = [name for name in fields.columns if (fields[name] != UNSET).any()]
     parameters = [name for name in stated if name not in COLUMNS]
     order = [*(name for name in LIKELIEST_FIELDS if name in stated), *parameters, "campaign_id", *stated]
-    return {name: bool(varies.get(name)) for name in order}
+    return {name: bool(varies.get(name)) and name != "repetition" for name in order}
 
 
 def trials_to_compare(

@@ -1,9 +1,9 @@
 """The lines of the table "Worst first": what needs attention after a night, and what to do about it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 import pandas as pd
 from croniter import croniter
 
+from benchfleet.campaign.last_good_parse import LastGoodParse
 from benchfleet.campaign.storage import campaign_starts
 from benchfleet.clock import in_utc
 from benchfleet.errors import BadInput, located
@@ -25,10 +26,11 @@ from benchfleet.results.views.nights import (
     open_causes,
 )
 from benchfleet.results.views.trials import read_findings
+from benchfleet.schema.outcome import CampaignRecord
+from benchfleet.settings import Settings
 from benchfleet.store.warehouse.rows import ChangeRow, SickHostRow
 from benchfleet.suite.campaign import Campaign, CampaignRequest
-from benchfleet.suite.files import read_fleet, read_suite, suite_files
-from benchfleet.suite.fleet import Fleet
+from benchfleet.suite.files import read_fleet, suite_files
 from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Cell, Columns, Link, Table, Tone
 from benchfleet.web.source import Source
@@ -66,17 +68,13 @@ def attention_table(items: Sequence[Item], title: str = "Worst first", name: str
 
 def project_items(source: Source, wanted: Filter) -> Iterator[Item]:
     """Yields the suites whose files are broken, and those with no campaign since they were last due."""
-    fleet = source.include / "fleet.yaml"
-    fleet_saved_s = fleet.stat().st_mtime if fleet.exists() else 0
-    paths = [path for path in suite_files(source.include) if path.exists()]
-    suites = [_checked_suite(path, path.stat().st_mtime, fleet_saved_s) for path in paths]
+    files = [source.settings.include / "fleet.yaml", *suite_files(source.settings.include)]
+    suites = _checked_suites(
+        source.settings, tuple((path, path.stat().st_mtime) for path in files if path.exists())
+    )
     suites = [s for s in suites if s.name in wanted.values.get("suite", [s.name]) and source.may_see(s.name)]
     for suite in (suite for suite in suites if suite.error):
-        yield Item("broken", "bad", f"The suite {suite.name} can't run", None, str(suite.error))
-    for name in [name for name, files in Counter(suite.name for suite in suites).items() if files > 1]:
-        files = fmt.some(suite.file_name for suite in suites if suite.name == name)
-        evidence = f"Only one of {files} can run."
-        yield Item("broken", "bad", f"Several suites are named {name}", None, evidence, "Rename the copy.")
+        yield Item("broken", "bad", f"The suite {suite.name} can't run", None, suite.error)
     if not (scheduled := [suite for suite in suites if suite.schedule]):
         return
     starts = [(name, in_utc(row.started_at)) for name, row in latest_campaigns(source, wanted).items()]
@@ -96,37 +94,34 @@ def project_items(source: Source, wanted: Filter) -> Iterator[Item]:
 
 class _SuiteFile(NamedTuple):
     name: str
-    file_name: str
     saved_s: float
-    error: str | None = None
+    error: str
     schedule: str | None = None
     timezone: str = "UTC"
 
 
-@lru_cache(maxsize=1)
-def _fleet(include: Path, _saved_s: float) -> Fleet:
-    return read_fleet(include)
+@lru_cache(maxsize=8)
+def _checked_suites(settings: Settings, saved: tuple[tuple[Path, float], ...]) -> list[_SuiteFile]:
+    """Reads and plans the suites as their DAGs do. The files' times keep the cache from going stale."""
+    fleet, saved_s, checked = cache(partial(read_fleet, settings.include)), dict(saved), []
+    paths = [path for path in saved_s if path.parent != settings.include]
+    for path, name, suite, error in LastGoodParse.load(settings).read_suites(paths):
+        if suite:
+            try:
+                hosts = fleet()
+                with located(path):
+                    Campaign.plan(suite, path, hosts, CampaignRequest(), "", datetime.now(UTC), "check")
+            except BadInput as mistake:
+                error = str(mistake)
+        schedule = (suite.schedule, suite.timezone) if suite and not error else ()
+        checked.append(_SuiteFile(name, saved_s[path], error, *schedule))
+    return checked
 
 
-@lru_cache(maxsize=1024)
-def _checked_suite(path: Path, saved_s: float, fleet_saved_s: float) -> _SuiteFile:
-    """Reads and plans a suite, as its DAG does. The files' times keep the cache from going stale."""
-    name = path.stem
-    try:
-        suite = read_suite(path)
-        name = suite.name
-        fleet = _fleet(path.parents[1], fleet_saved_s)
-        with located(path):
-            Campaign.plan(suite, path, fleet, CampaignRequest(), "", datetime.now(UTC), "check")
-    except BadInput as error:
-        return _SuiteFile(name, path.name, saved_s, str(error))
-    return _SuiteFile(name, path.name, saved_s, None, suite.schedule, suite.timezone)
-
-
-def campaign_items(source: Source, night: Night) -> Iterator[Item]:
+def campaign_items(source: Source, campaigns: Iterable[CampaignRecord]) -> Iterator[Item]:
     """Yields the campaigns that failed, were cancelled or left trials unfinished, but no excluded one."""
     excluded_ids = excluded_campaigns(source)
-    for row in (row for row in night.campaigns if row.campaign_id not in excluded_ids):
+    for row in (row for row in campaigns if row.campaign_id not in excluded_ids):
         what, link = f"Campaign {row.campaign_id}", Link.to("campaign", id=row.campaign_id)
         if row.problem:
             yield Item("failed", "bad", what, link, row.problem)
@@ -195,7 +190,9 @@ def _step_item(cause: Cause) -> Item:
         f"{fmt.metric_name(name)} {step_in_words(middle_sized(rows))}"
         for name, rows in cause.by_metric().items()
     )
-    state = fmt.state_in_words(lead)
+    # A host that has since fallen sick must not say where the fleet now stands.
+    rows = sorted(cause.by_metric()[lead.metric], key=lambda row: row.standing_pct or 0)
+    state = fmt.state_in_words(rows[len(rows) // 2])
     evidence = f"{moves} from {lead.first_at:%Y-%m-%d}{', ' * bool(state)}{state}."
     if cause.cases > 1:
         evidence += f" These are the middle sizes, in {fmt.some(row.job for row in cause.changes)}."

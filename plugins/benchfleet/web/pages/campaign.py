@@ -1,6 +1,5 @@
 """A campaign's page: how far it has got, what each host is doing, and the buttons to cancel and resume it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,7 +28,6 @@ from benchfleet.web.source import Query, Run, Source, Visitor
 
 _STATES = {"running": "Running", "waiting": "Resumed", "cancelling": "Cancelled", "cancelled": "Cancelled"}
 _LOADING = "No more of its trials run. Those that finished are loaded once this machine is between trials."
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 
 
 def campaign_page(source: Source, query: Query) -> Page:
@@ -181,17 +179,17 @@ def _running_blocks(visitor: Visitor, run: Run, query: Query) -> Iterator[Block]
         "Host": lambda lane: Cell(
             lane.name, link=Link.to("campaign", dag=run.dag_id, run=run.run_id, lane=lane.name)
         ),
+        "Now": lambda lane: _doing(visitor, run, lane),
         "Done": lambda lane: fmt.count(lane.done),
         "Failed": lambda lane: fmt.count(len(lane.failed), "bad"),
         "To come": lambda lane: fmt.count(lane.to_come),
         "Trial": lambda lane: lane.trial and _trial_name(lane.trial),
-        "Now": lambda lane: _doing(visitor, run, lane),
     }
     caption = "Choose a host to see its output." if len(lanes) > 1 else None
     yield Table("lanes", "Hosts", lanes, columns, caption, most_shown=30)
     shown = next((lane for lane in busy if query.one("lane") in (None, lane.name)), None)
     if shown and shown.trial and shown.step and visitor.may("output", run.suite):
-        output = _TERMINAL_CODES.sub("", "\n".join(visitor.log(shown.trial, shown.step))) or "None yet."
+        output = "\n".join(visitor.log(shown.trial, shown.step)) or "None yet."
         yield Log(f"Output of {_trial_name(shown.trial)} on {shown.name}", output, folded=False)
     failure_columns: Columns = {
         "Trial": lambda trial: Cell(

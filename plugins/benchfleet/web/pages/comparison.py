@@ -179,10 +179,10 @@ def _outcomes_table(rows: Sequence[Comparison], median_trials: Mapping[tuple[Any
     cases = {id(row): case for row, (_, case) in zip(rows, _pair_names(rows), strict=True)}
     columns: Columns = {
         "Case": lambda row: cases[id(row)],
+        "Outcome": outcome,
         "Value": lambda row: Cell(row.value, detail=f"n={row.trials}"),
         "Baseline": lambda row: Cell(row.baseline or "", detail=f"n={row.baseline_trials}"),
         "Metric": lambda row: fmt.metric_label(row.metric, row.unit),
-        "Outcome": outcome,
         "Mean": lambda row: fmt.estimate(row.mean),
         "Baseline's mean": lambda row: fmt.estimate(row.baseline_mean),
         "Ratio": lambda row: fmt.estimate(row.ratio, row.ratio_low, row.ratio_high),

@@ -62,6 +62,8 @@ def decisions_table(source: Source, standing: Sequence[Decision]) -> Table:
 def _link(one: Decision) -> Link | None:
     if one.subject == "change":
         return Link.to("why", change=one.id)
+    if one.subject == "campaign":  # An import has no page of its own.
+        return Link.to("", campaign=one.id)
     return Link.to("trial", id=one.id) if one.subject == "trial" else None
 
 

@@ -81,25 +81,29 @@ def _place(plan: Experiment, trial: Result) -> GridCell:
     return plan.place(int(trial.trial_id.rpartition("-")[2]) - 1)
 
 
-def side_cell(side: Side) -> Cell:
+def _side_cell(side: Side) -> Cell:
     """Returns a variable's value, or a commit with its subject."""
     return Cell(fmt.with_short_hashes(side.name), side.name, detail=side.title)
 
 
 def campaign_trials_table(rows: Sequence[Result], campaign: Campaign | None, title: str) -> Table:
     """Returns the table of a campaign's trials, each with its side if that is an experiment."""
-    columns: Columns = {"Trial": fmt.trial_cell, "Case": fmt.name_of_case}
+
+    def verdict(row: Any) -> Cell:
+        tone = "plain" if row.status == "cancelled" else fmt.VERDICT_TONES[row.verdict]
+        return Cell(row.verdict, tone=tone, detail=None if row.set_aside in _KINDS else row.set_aside)
+
+    columns: Columns = {"Trial": fmt.trial_cell}
     if plan := campaign and campaign.experiment:
         heading = "Commit" if plan.kind == "bisect" else "Side"
-        columns[heading] = lambda row: side_cell(plan.sides[_place(plan, row).side])
+        columns[heading] = lambda row: _side_cell(plan.sides[_place(plan, row).side])
     columns |= {
+        "Verdict": verdict,
+        "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
+        "Case": fmt.name_of_case,
         "Host": lambda row: row.host,
         "Start (UTC)": lambda row: fmt.when(row.started_at) if row.started_at else "never",
         "Duration (s)": fmt.judged_duration,
-        "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
-        "Verdict": lambda row: replace(
-            fmt.verdict_cell(row.verdict), detail=row.set_aside if row.set_aside not in _KINDS else None
-        ),
     }
     return Table("trials", title, rows, columns, most_shown=30)
 
@@ -122,9 +126,9 @@ def _commits_table(
 
     def commit(row: Any) -> Cell:
         if (index := indexes.get(row.commit)) is None:
-            return side_cell(Side(name=row.commit))
+            return _side_cell(Side(name=row.commit))
         why = _why(trusted.get((0, index - 1), []), trusted.get((0, index), []))
-        return replace(side_cell(sides[index]), more=why)
+        return replace(_side_cell(sides[index]), more=why)
 
     columns: Columns = {
         "Commit": commit,
@@ -147,7 +151,7 @@ def _pairs_table(rows: Sequence[Any], experiment: Any) -> Table:
         "Pairs": lambda row: fmt.count(row.trials),
         "Remarks": lambda row: row.reason,
     }
-    title = fmt.with_short_hashes(f"{experiment.value} against {experiment.baseline}")
+    title = fmt.with_short_hashes(f"{experiment.varied} {experiment.value} against {experiment.baseline}")
     return Table("pairs", title, rows, columns, "The median ratio among the pairs, with its 95% interval.")
 
 

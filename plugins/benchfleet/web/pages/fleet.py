@@ -41,7 +41,7 @@ def fleet_page(source: Source, query: Query) -> Page:
     wanted = query.wanted
     blocks: list[Block] = []
     try:
-        fleet = read_fleet(source.include)
+        fleet = read_fleet(source.settings.include)
     except BadInput as error:
         fleet = Fleet()
         blocks.append(Notice(f"The hosts' states are not known: {error}", "bad"))
@@ -78,7 +78,7 @@ def fleet_page(source: Source, query: Query) -> Page:
         *fmt.sample_notice(row.source for row in cases),
         Table("hosts", "Hosts", rows, columns, caption, 500),
     ]
-    if not rows:
+    if not rows and not source.is_empty():
         is_filtered = wanted.values or wanted.since or wanted.until
         no_host = "The trials name no host, and fleet.yaml lists none."
         blocks.append(Notice("No host matches these filters." if is_filtered else no_host))
@@ -88,15 +88,16 @@ def fleet_page(source: Source, query: Query) -> Page:
 
 def _health(row: _HostRow) -> Cell:
     trusted = sum(trial.verdict == "trusted" for trial in row.recent)
-    detail = f"{trusted} of its newest {fmt.counted(len(row.recent), 'trial')} trusted"
+    ended = sum(trial.status != "cancelled" for trial in row.recent)
+    detail = f"{trusted} of its newest {fmt.counted(ended, 'trial')} trusted"
     if row.signs:
         signs = fmt.some(" ".join(filter(None, (sign.node, sign.symptom))) for sign in row.signs)
         if row.entry and row.entry.drained:
             return Cell(f"was {signs}", tone="plain", detail=detail)
         return Cell(f"sick: {signs}", tone="bad", detail=detail)
-    if not row.recent:
+    if not ended:
         return Cell("unknown", tone="plain", detail="no dated trial of it counts")
-    if 2 * trusted <= len(row.recent):
+    if 2 * trusted <= ended:
         return Cell("few trusted trials", tone="warning", detail=detail)
     return Cell("no sign of sickness", tone="plain", detail=detail)
 

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
-from benchfleet.campaign.storage import campaign_starts
+from benchfleet.campaign.storage import campaign_starts, read_campaign
 from benchfleet.clock import in_utc
+from benchfleet.errors import BenchfleetError
 from benchfleet.results.filters import SAMPLE_SOURCE, Filter
 from benchfleet.results.views.nights import (
     SHOWN_METRICS,
@@ -64,8 +65,10 @@ def last_night_page(source: Source, query: Query) -> Page:
         source, replace(wanted, since=None, until=None if is_latest else night.ended_at)
     )
     changes = [row for row in changes if row.state == "open" or _is_news(row, night)]
-    news = [*campaign_items(source, night), *cause_items(source, changes, signs)]
-    running = _running(source, wanted) if is_latest else []
+    resumed = [row.campaign_id for row in night.campaigns if _is_resumed(source, row)]
+    running = [*(_running(source, wanted) if is_latest else []), *resumed]
+    ended = [row for row in night.campaigns if row.campaign_id not in resumed]
+    news = [*campaign_items(source, ended), *cause_items(source, changes, signs)]
     doubts = list(_doubts(source, wanted, night, running, is_latest))
     items = [
         *suite_problems,
@@ -171,6 +174,15 @@ def _running(source: Source, wanted: Filter) -> list[str]:
     ]
     finished = {row.campaign_id for row in read_campaigns(source, recent) if row.finished_at}
     return [campaign_id for campaign_id in recent if campaign_id not in finished]
+
+
+def _is_resumed(source: Source, record: CampaignRecord) -> bool:
+    """Whether a campaign that ended early runs again. Its row says so only once that run has loaded."""
+    if record.finished_at and (record.cancelled or record.unfinished):
+        with suppress(BenchfleetError):
+            run = source.visitor.run_of(read_campaign(source.results.store, record.campaign_id))
+            return bool(run and run.is_active)
+    return False
 
 
 def _unfinished_notice(campaign_id: str) -> Notice:

@@ -49,8 +49,11 @@
     (entries) => {
       for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
         observer.unobserve(target);
-        target.parentElement.scrollLeft = target.clientWidth; // On a phone, the latest nights come first.
-        draw(target).then(() => target.on("plotly_click", openTrial));
+        draw(target).then(() => {
+          // On a phone, the latest nights come first.
+          if (target.layout.xaxis?.type === "date") target.parentElement.scrollLeft = target.clientWidth;
+          target.on("plotly_click", openTrial);
+        });
       }
     },
     { rootMargin: "1500px" },
