@@ -138,6 +138,9 @@ def test_a_campaign_that_was_cancelled_on_purpose_is_no_failure(each_site):
     for html in (each_site.html(""), each_site.html("fleet")):
         assert not re.search("(badge|card) (bad|warning)", html)
     assert each_site.gauge("campaign_failed", "suite") == {"nightly": 0}
+    each_site.load([trial(1, **never_ran)])
+    campaign(each_site, 1, cancelled=True)
+    assert news(each_site) == [("cancelled", "Campaign nightly-1")]
 
 
 def test_a_suite_with_no_schedule_that_cannot_be_planned_and_a_copy_are_named(site):
