@@ -33,7 +33,7 @@ from benchfleet.suite.experiment import as_form
 from benchfleet.trial.launch.process import is_alive
 from tests.scheduler.project import Project, rows, wait_for
 
-SUITES = {"short": {}, "other": {}, "slow": {}, "ab": as_form(vary="side=a,b")}
+SUITES = {"short": {}, "slow-1": {}, "slow-2": {}, "ab": as_form(vary="side=a,b")}
 SERVICES = ("api-server", "scheduler", "triggerer", "dag-processor")
 ACTIONS = {"trigger": 1, "cancel": 2, "resume": 3}
 MEAN_PAUSE_S = 4
@@ -46,7 +46,7 @@ class Soak:
         self.airflow_folder, self.store = folder / "home/airflow", Store.of(self.settings)
         (project.dags / "benchfleet_example.py").unlink()
         for name in SUITES:
-            job = project.job(name, "slow" if name == "slow" else "ok", "{side}")
+            job = project.job(name, "slow" if name.startswith("slow") else "ok", "{side}")
             project.write_suite(name, job, repetitions=3, variables={"side": "a"})
         # Airflow reads this as it is imported.
         os.environ |= project.env | {
@@ -138,7 +138,9 @@ class Soak:
                 alive = filter(is_alive, up.children())
                 next(p for p in alive if service in " ".join(p.cmdline()).replace("_", "-")).kill()
             [action] = chance.choices(list(ACTIONS), list(ACTIONS.values()))
-            asked = action, chance.choice(list(SUITES)), chance.random() < 0.3
+            # A Cancel has most to do when it meets a job, so it goes for a suite that has one.
+            busy = [name for name in SUITES if action == "cancel" and self.project.survivors(name)]
+            asked = action, [*busy, chance.choice(list(SUITES))][0], chance.random() < 0.3
             self.done[wait_for(lambda asked=asked: self.answered(self.act, *asked), "the API server")] += 1
         for run in self.live_runs():
             wait_for(lambda run=run: self.answered(lambda: self.cancel(run) or True), "the API server")
@@ -194,6 +196,7 @@ class Soak:
         print(f"Planned trials with no row: {len(planned - {row['trial_id'] for row in loaded})}")
         logs = "".join(path.read_text(errors="replace") for path in self.airflow_folder.glob("*.log"))
         print(f"'database is locked' in the logs: {logs.count('database is locked')}")
+        print(f"Requests that the API server failed: {logs.count('status_code=500')}")
         print(f"State mismatches: {dict(self.sql(MISMATCHES))}")
 
 
