@@ -105,6 +105,7 @@ def every_kind_of_field():
         "command": ["run", "{z}", "{flags}", "{text}", "{ratio}", "{one}", "{batch_size}"],
         **{"model": "m{z}", "framework": "f", "mode": "train", "precision": "fp16", "wrapper": "none"},
         **{"batch_size": "{batch_size}", "global_batch_size": 64, "target_accuracy": "{ratio}"},
+        "may_diverge": True,
         "matrix": {"z": [1, 1.5, "2.10", True], "long_name": "{sizes}"},
         **{"exclude": [{"z": [True], "long_name": 1}], "only": {"text": "007"}, "variables": {"text": "007"}},
         "derived": {
