@@ -74,3 +74,9 @@ def test_a_trial_leads_to_why_for_another_of_its_job(site):
         ("b", 300),
     ]
     assert "and then 150" in site.html(site.link(offered[1]["Trial"], choice)).replace("149.", "150.")
+
+
+def test_an_undecided_experiment_is_loaded_and_listed(lab):
+    site = compared(lab, stop_after=3)
+    assert lab.outcome.answer.remedy == "resume"
+    assert [row["Outcome"] for row in site.table("experiments", "experiments")] == ["undecided"]
