@@ -115,7 +115,12 @@ class Selection:
 
         def every_night(job: str) -> pd.DataFrame:
             wanted = Filter({"job": [job]}, until=self.wanted.until, hidden_suites=self.wanted.hidden_suites)
-            return replace(self, wanted=wanted, columns=HISTORY_COLUMNS).histories_with(names)[0]
+            if hosts := self.wanted.values.get("host"):  # A history's noise doesn't depend on its peers.
+                wanted = wanted.narrowed(host=hosts)
+            with self.warehouse.reading() as connection:
+                wanted = wanted.with_other_job_names(connection)
+            of_job, _ = replace(self, wanted=wanted, columns=HISTORY_COLUMNS).trials_with(names, ())
+            return prepare_trials(of_job, self.warehouse.unstable_pct)
 
         return compare(
             trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed, every_night

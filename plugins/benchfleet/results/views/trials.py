@@ -40,6 +40,8 @@ from benchfleet.suite.base import case_name
 
 LIKELIEST_FIELDS = ("framework", "precision", "gpu_name", "batch_size", "gpu_count", "wrapper", "host")
 """The columns that people most often compare by."""
+# By campaign, every night of every case on every host is a side.
+_MOST_SIDES = 20_000
 _CASE_NAMES = ("suite", "job", "parameters", "source")
 _TIMED = (
     *("trial_id", "case_id", *_CASE_NAMES, "host", "started_at"),
@@ -249,20 +251,26 @@ def trials_to_compare(
         fields.append("case_id")
     fields = [name for name in fields if len(wanted.values.get(name, ())) != 1]
     newest = newest_first(sa.select(*trials.c["case_id", "host"]))
+    sides: dict[Any, str] = {}
     for position, field in enumerate(fields):
         rows = view.rows(newest.where(*view.counting(wanted)).limit(limits.trials + 1))
         if len(rows) <= limits.trials and len(set(rows)) <= limits.sides:
             break
-        side = _newest_comparable(_sides(view, wanted, by), fields[position:], baseline)
+        sides = sides or _sides(view, wanted, by)
+        side = _newest_comparable(sides, fields[position:], baseline)
         value = getattr(side, field) or NO_VALUE
+        sides = {row: of_by for row, of_by in sides.items() if getattr(row, field) == getattr(side, field)}
         wanted = wanted.narrowed(**{field: [value]})
         name = case_name(side.suite, side.job, side.parameters)
         narrowed_to.append(f"case {name}" if field == "case_id" else f"{field} {value}")
     selection, cut_at = view.newest(wanted, (*COLUMNS, "reasons_id"), limits.trials)
-    values = list(dict.fromkeys(_sides(view, wanted, by).values())) if cut_at and by != "campaign_id" else []
-    if 1 < len(values) <= limits.sides:  # One value's trials may all be older than the others'.
+    values = set((sides or _sides(view, wanted, by)).values()) if cut_at and by != "campaign_id" else set()
+    # One value's trials may all be older than the others'.
+    if 1 < len(values) <= limits.sides and not values <= set(fields_of(selection.trials).get(by, ())):
         most = max(limits.trials // len(values), 1)
-        parts = (view.newest(wanted.narrowed(**{by: [one]}), selection.columns, most)[0] for one in values)
+        parts = (
+            view.newest(wanted.narrowed(**{by: [one]}), selection.columns, most)[0] for one in sorted(values)
+        )
         frames = pd.concat([part.trials for part in parts])
         selection = replace(selection, wanted=wanted)
         selection.trials, cut_at = frames.drop_duplicates("trial_id", ignore_index=True), None
@@ -288,7 +296,8 @@ def _sides(view: View, wanted: Filter, by: str) -> dict[Any, str]:
         parameters = json_object(row.parameters) if is_replaced_by_parameter(by) else {}
         return as_text(parameters.get(by.removeprefix("parameters."), row._asdict().get(by))) or NO_VALUE
 
-    return {row: value(row) for row in view.rows(query.order_by(sa.func.max(table.c.started_at).desc()))}
+    newest = query.order_by(sa.func.max(table.c.started_at).desc()).limit(_MOST_SIDES)
+    return {row: value(row) for row in view.rows(newest)}
 
 
 def _newest_comparable(sides: Mapping[Any, str], fields: Sequence[str], baseline: str | None) -> Any:
