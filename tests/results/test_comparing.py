@@ -170,3 +170,12 @@ def test_memory_compiling_cost_and_loss_are_judged_at_and_around_zero(
 ):
     [row] = rows_of(planted({metric: old}, {metric: new}), metric)
     assert (row.outcome, comparison_gate([row], 5).passes()) == (outcome, passes)
+
+
+def test_the_summary_of_a_run_leaves_out_pairs_of_unrelated_jobs(warehouse, settings, capsys):
+    cases = [("mine", "float32"), ("mine", "float64"), ("other", "fp32")]
+    trials = [trial(0, n, job=job, parameters={"precision": name}) for job, name in cases for n in (1, 2, 3)]
+    load(warehouse, trials)
+    say_comparison(Results.of(warehouse, Store.of(settings)), "nightly-0", "precision")
+    said = capsys.readouterr().err
+    assert "mine on a, float32 against float64" in said and "not comparable" not in said

@@ -178,7 +178,9 @@ def say_comparison(results: Results, campaign_id: str, by: str) -> None:
         say(f"compare_by: {error}")
         return
     has_several_units = selection.trials["throughput_unit"].nunique() > 1
-    for row in (row for row in rows if row.baseline is not None):
+    pairs = [row for row in rows if row.baseline is not None]
+    # Pairs of unrelated jobs are worth a line only to explain why there is no other.
+    for row in [row for row in pairs if not row.is_of_two_jobs] or pairs:
         name = case_name(None, row.job or row.suite, row.parameters) + on_machine(row.host, None)
         say(f"{name}, {row.value} against {row.baseline}: {_in_words(row, has_several_units)}.")
 

@@ -79,6 +79,12 @@ class Comparison:
     is_across_nights: bool = False
     """The sides ran on different nights, so more trials on those nights would not narrow the interval."""
 
+    @property
+    def is_of_two_jobs(self) -> bool:
+        """Whether its sides can't be compared because they are different jobs."""
+        reasons = (self.reason or "").split("; ") if self.outcome == "not comparable" else []
+        return any(reason.startswith("job: ") for reason in reasons)
+
 
 def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:
     """Returns `better`, `worse` or another outcome, and any reason. `tests` is how many were made.

@@ -72,7 +72,7 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
         advice = "Filter to choose, or run `benchfleet compare`."
         blocks.append(Notice(f"{words} {advice}", "warning", is_cut=True))
     # A job with one value is paired with the nearest other job, which helps only if nothing else compares.
-    if (related := [row for row in rows if not _is_of_two_jobs(row)]) and len(related) < len(rows):
+    if (related := [row for row in rows if not row.is_of_two_jobs]) and len(related) < len(rows):
         rows, alone = related, set(results["job"]) - {row.job for row in related}
         words = f"Left out, as no like trial has another {by}: {fmt.some(alone, 5)}."
         blocks += [Notice(words, is_cut=True)] if alone else []
@@ -94,11 +94,6 @@ def comparison_page(source: Source, query: Query, limits: Limits = _PAGE_LIMITS)
         *(Choice("ignore", "Ignore", name) for name in ignore),
     ]
     return Page(f"Compare by {by}", blocks, subtitle, choices=choices)
-
-
-def _is_of_two_jobs(row: Comparison) -> bool:
-    reasons = (row.reason or "").split("; ") if row.outcome == "not comparable" else []
-    return any(reason.startswith("job: ") for reason in reasons)
 
 
 def _ratios_chart(rows: Sequence[Comparison]) -> Iterator[Block]:
