@@ -6,50 +6,42 @@ An allocation is one pod on each node. A pod runs the job's image, with a Python
 import os
 import re
 import select
-import shlex
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from benchfleet.backends.base import HostUnavailable, HostUnreachable, Interruption, JobFailure
-from benchfleet.backends.pool import copy_python, holder
 from benchfleet.backends.pool.allocations import Allocation, Claim, Machine, Scheduler, short_key
 from benchfleet.backends.pool.kubernetes_api import Api, ApiRefused, Cluster
+from benchfleet.backends.pool.kubernetes_pods import (
+    ALLOCATION_LABEL,
+    CONTAINER,
+    GKE_SHARING_LABEL,
+    INTERPRETER,
+    KUEUE,
+    SHARING_STRATEGIES,
+    allocatable,
+    fair_share,
+    gpu_count,
+    kueue_group,
+    merged,
+    new_pod_spec,
+    on_nodes_that_meet,
+    on_separate_nodes,
+    requests_and_limits,
+    sign_of_sharing,
+)
 from benchfleet.backends.remote.backend import Channel, Pipe
-from benchfleet.errors import BadInput
 from benchfleet.schema.measurement import Finding
 from benchfleet.suite.fleet import Host
-from benchfleet.suite.job import Container
-from benchfleet.suite.placeholders import fill, fill_command
-from benchfleet.suite.suite import Image
-from benchfleet.trial.resources.image import is_fixed
-from benchfleet.trial.resources.provide import fill_resource, image_name, pin_key, resources_of
 from benchfleet.trial.spec import NodeRequest, TrialSpec
 
-_CONTAINER = "job"
-_ALLOCATION_LABEL = "benchfleet/allocation"
-_VOLUME = "/benchfleet"
-_PYTHON = f"{_VOLUME}/python"
-# GKE mounts the GPUs' driver in the second folder, and tells no loader. The holder adds LD_LIBRARY_PATH.
-_LOADER = [f"{_PYTHON}/loader", "--library-path", f"{_PYTHON}/libraries:/usr/local/nvidia/lib64"]
-_INTERPRETER = [*_LOADER, f"{_PYTHON}/bin/python3", "-I", "-S", "-Xutf8"]
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-# A pod is Guaranteed only if each container requests its limits. A whole CPU would be pinned.
-_INIT_RESOURCES = dict.fromkeys(("requests", "limits"), {"cpu": "500m", "memory": "256Mi"})  # noqa: RUF024
-# What a node calls allocatable includes what its daemon sets have, and we may not list those.
-_LEFT_ON_A_NODE, _SHARE_OF_THE_REST = {"cpu": 1, "memory": 2 * 2**30}, 0.8
-_REQUESTS_ON_UNKNOWN_NODES = {"cpu": 1, "memory": 2 * 2**30}
-"""For each GPU. The smallest nodes that have one can spare it."""
-_GKE_SHARING_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
-_SHARING_STRATEGIES = ["time-slicing", "time-sharing", "mps"]
-_KUEUE = "kueue.x-k8s.io"
 _CAUSES: dict[str, Interruption] = {
     "PreemptionByScheduler": "preempted",
     "Preempting": "preempted",
@@ -70,7 +62,7 @@ _BAD_CONFIG = re.compile("CreateContainerConfigError(?!.*timed out)")
 _PULL_PATIENCE_S = 1800
 """From a pod's start on its node, so it includes the pull that failed, which can be of tens of gigabytes."""
 _EVICTED_FOR_OWN_MEMORY = re.compile(
-    rf"Container {_CONTAINER} was using \S+, request is \S+, has larger consumption of memory"
+    rf"Container {CONTAINER} was using \S+, request is \S+, has larger consumption of memory"
 )
 _STDIN, _STDOUT, _STDERR, _STATUS = range(4)
 _PROTOCOL = "v5.channel.k8s.io"
@@ -89,8 +81,8 @@ class KubernetesScheduler(Scheduler):
 
     def allocations(self) -> list[Allocation]:
         pods_by_allocation = defaultdict(list)
-        for pod in self._pods(_ALLOCATION_LABEL):
-            pods_by_allocation[pod["metadata"]["labels"][_ALLOCATION_LABEL]].append(pod)
+        for pod in self._pods(ALLOCATION_LABEL):
+            pods_by_allocation[pod["metadata"]["labels"][ALLOCATION_LABEL]].append(pod)
         return [
             _allocation_of(name, claim, int(notes[_SIZE]), pods)
             for name, pods in pods_by_allocation.items()
@@ -100,16 +92,16 @@ class KubernetesScheduler(Scheduler):
     def order(self, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
         notes = {_SIZE: str(request.nodes), _IMAGE_OF: "job" if spec and spec.case.job.container else "pool"}
         metadata = {"labels": self._pool.labels, "annotations": self._pool.annotations | notes}
-        pod = _pod_spec(self._entry, request, spec)
+        pod = new_pod_spec(self._entry, request, spec)
         return {"size": request.nodes, "node": request.node, "metadata": metadata, "pod": pod}
 
     def submit(self, order: Any, claim: Claim, spec: TrialSpec | None) -> None:
         name = f"benchfleet-{short_key([claim.lane, claim.trial])}"
-        marks = {"labels": {_ALLOCATION_LABEL: name}, "annotations": {_CLAIM: str(claim)}}
-        metadata = _merged(order["metadata"], marks)
-        if order["size"] > 1 and f"{_KUEUE}/queue-name" in metadata["labels"]:
-            metadata = _merged(metadata, _kueue_group(name, order["size"]))
-        pod_spec = _on_separate_nodes(self._fitted_to_nodes(order), name)
+        marks = {"labels": {ALLOCATION_LABEL: name}, "annotations": {_CLAIM: str(claim)}}
+        metadata = merged(order["metadata"], marks)
+        if order["size"] > 1 and f"{KUEUE}/queue-name" in metadata["labels"]:
+            metadata = merged(metadata, kueue_group(name, order["size"]))
+        pod_spec = on_separate_nodes(self._fitted_to_nodes(order), name)
         for rank in range(order["size"]):
             pod = {"metadata": metadata | {"name": f"{name}-{rank}"}, "spec": pod_spec}
             try:
@@ -147,14 +139,14 @@ class KubernetesScheduler(Scheduler):
 
     def _shared_gpus(self, allocation: Allocation) -> Iterator[Finding]:
         """Yields a finding for each node that also lends the trial's cards to other pods."""
-        pods = self._pods(f"{_ALLOCATION_LABEL}={allocation.id}")
-        has_gpus = any(_gpu_count(pod["spec"], self._pool.gpu_resource) for pod in pods)
+        pods = self._pods(f"{ALLOCATION_LABEL}={allocation.id}")
+        has_gpus = any(gpu_count(pod["spec"], self._pool.gpu_resource) for pod in pods)
         for machine in allocation.machines_in_use if has_gpus else ():
             labels = self._pool.node_selector
             with _ignoring_status(403):  # The pod has then kept off such nodes, unless the pool names them.
                 for node in self._nodes(machine.node):
                     labels = node["metadata"]["labels"]
-            if sign := _sign_of_sharing(labels, self._pool.gpu_resource):
+            if sign := sign_of_sharing(labels, self._pool.gpu_resource):
                 evidence = f"{machine.node} lends each GPU to several pods at once ({sign})."
                 remedy = "Give the pool nodes that share no GPU by time-slicing or MPS."
                 yield Finding(code="gpu_shared", verdict="suspect", evidence=evidence, remedy=remedy)
@@ -162,23 +154,21 @@ class KubernetesScheduler(Scheduler):
     def _fitted_to_nodes(self, order: Any) -> Any:
         """Returns the order's pod with a fair share of a node, and off shared GPUs if it has a choice."""
         pod, resource = deepcopy(order["pod"]), self._pool.gpu_resource
-        job, gpus, nodes = pod["containers"][0], _gpu_count(pod, resource), list[Any]()
-        keeps_off = bool(gpus) and not _sign_of_sharing(self._pool.node_selector, resource)
+        job, gpus, nodes = pod["containers"][0], gpu_count(pod, resource), list[Any]()
+        keeps_off = bool(gpus) and not sign_of_sharing(self._pool.node_selector, resource)
         with _ignoring_status(403):
-            nodes = [it for it in self._nodes(order["node"]) if _allocatable(it, resource) >= gpus]
+            nodes = [it for it in self._nodes(order["node"]) if allocatable(it, resource) >= gpus]
             nodes = list(filter(self._can_use, nodes))
-            unshared = [it for it in nodes if not _sign_of_sharing(it["metadata"]["labels"], resource)]
+            unshared = [it for it in nodes if not sign_of_sharing(it["metadata"]["labels"], resource)]
             keeps_off = keeps_off and order["size"] <= len(unshared) < len(nodes)
             nodes = unshared if keeps_off else nodes
         if keeps_off:
-            labels = (f"{resource}.sharing-strategy", _GKE_SHARING_LABEL)
-            rules = [{"key": label, "operator": "NotIn", "values": _SHARING_STRATEGIES} for label in labels]
-            pod = _on_nodes_that_meet(pod, {"matchExpressions": rules})
-        stated = {name for part in (job, pod) for amounts in _amounts(part) for name in amounts}
-        share = {
-            name: text for name, text in _fair_share(nodes, resource, gpus).items() if name not in stated
-        }
-        job["resources"] = _merged(job["resources"], {"requests": share})
+            labels = (f"{resource}.sharing-strategy", GKE_SHARING_LABEL)
+            rules = [{"key": label, "operator": "NotIn", "values": SHARING_STRATEGIES} for label in labels]
+            pod = on_nodes_that_meet(pod, {"matchExpressions": rules})
+        stated = {name for part in (job, pod) for amounts in requests_and_limits(part) for name in amounts}
+        share = {name: text for name, text in fair_share(nodes, resource, gpus).items() if name not in stated}
+        job["resources"] = merged(job["resources"], {"requests": share})
         return pod
 
     def _nodes(self, name: str | None = None) -> list[Any]:
@@ -189,7 +179,7 @@ class KubernetesScheduler(Scheduler):
 
     def _can_use(self, node: Any) -> bool:
         pool = self._pool
-        if pool.gpus_per_node and not _allocatable(node, pool.gpu_resource):
+        if pool.gpus_per_node and not allocatable(node, pool.gpu_resource):
             return False
         tolerated = {pool.gpu_resource, *(each.get("key") for each in pool.pod.get("tolerations", []))}
         # A node that is cordoned or not ready has a taint that says so.
@@ -204,7 +194,7 @@ class KubernetesScheduler(Scheduler):
     def _delete(self, name: str, grace_s: int = _GRACE_S) -> None:
         """Deletes an allocation's pods, and returns when they have gone and their GPUs are free."""
         deadline_s, asked = time.monotonic() + grace_s + 5, set()
-        while pods := self._pods(f"{_ALLOCATION_LABEL}={name}"):
+        while pods := self._pods(f"{ALLOCATION_LABEL}={name}"):
             # A pod whose node is dead never reports that it has stopped.
             grace_s = grace_s if time.monotonic() < deadline_s else 0
             if time.monotonic() > deadline_s + _GRACE_S:
@@ -224,199 +214,6 @@ def _ignoring_status(status: int) -> Iterator[None]:
     except ApiRefused as error:
         if error.status != status:
             raise
-
-
-def _pod_spec(entry: Host, request: NodeRequest, spec: TrialSpec | None) -> dict[str, Any]:
-    """Returns the spec of the pod for one node of a trial, or without a trial for `doctor`."""
-    pool = entry.kubernetes
-    assert pool is not None
-    container = _container(spec, pool.image) if spec else Container(image=pool.image or pool.init_image)
-    gpus = pool.gpus_per_node if request.gpus is None else request.gpus
-    # The job's own limit is part of its case, so the pool's doesn't replace it.
-    memory = {"memory": _bytes(container.memory)} if container.memory else {}
-    volumes, mounts = _volumes(container)
-    env = {
-        "BENCHFLEET_HOME": f"{_VOLUME}/home",
-        holder.INTERPRETER_VARIABLE: shlex.join(_INTERPRETER),
-        "_BENCHFLEET_PYTHON": entry.python or "python3",
-    } | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})  # A CUDA image asks for every GPU of its node.
-    # Pods start one by one, so the first may wait for as long as the last is queued.
-    patience_s = (entry.release_after_s, entry.queue_timeout_s if request.nodes > 1 else 0)
-    # A node would run its old copy of a tag that has moved. An image under localhost/ is in no registry.
-    can_move = not (is_fixed(container.image) or container.image.startswith("localhost/"))
-    job = {
-        "name": _CONTAINER,
-        "image": container.image,
-        "imagePullPolicy": "Always" if can_move else "IfNotPresent",
-        "command": [*_INTERPRETER, "-c", _source(holder), "$(_BENCHFLEET_POD)", *map(str, patience_s)],
-        "env": [
-            {"name": "_BENCHFLEET_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-            *({"name": name, "value": value} for name, value in env.items()),
-        ],
-        "resources": {"limits": {pool.gpu_resource: str(gpus)} if gpus else {}},
-        "volumeMounts": mounts,
-        "securityContext": _user(container.user),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
-    init = {
-        "name": "benchfleet",
-        "image": pool.init_image,
-        "command": ["python3", "-I", "-c", _source(copy_python), _PYTHON],
-        "resources": _INIT_RESOURCES,
-        "volumeMounts": mounts[:1],
-        "securityContext": pool.container.get("securityContext", {}),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
-    ours = {
-        "restartPolicy": "Never",
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "nodeSelector": pool.node_selector,
-        "hostIPC": container.ipc == "host",
-        "hostNetwork": container.network == "host",
-        "runtimeClassName": container.runtime,
-        "initContainers": [init],
-        "containers": [
-            _merged(_merged(job, pool.container), {"resources": {"requests": memory, "limits": memory}})
-        ],
-        "volumes": volumes,
-    }
-    pod: dict[str, Any] = _merged(ours, pool.pod)
-    named = {"key": "metadata.name", "operator": "In", "values": [request.node]}
-    return _on_nodes_that_meet(pod, {"matchFields": [named]}) if request.node else pod
-
-
-def _kueue_group(name: str, size: int) -> dict[str, Any]:
-    """Returns the metadata with which Kueue admits all of an allocation's pods, or none."""
-    # Kueue holds the quota of a retriable group while it waits for pods to replace those that have ended.
-    notes = {f"{_KUEUE}/pod-group-total-count": str(size), f"{_KUEUE}/retriable-in-group": "false"}
-    return {"labels": {f"{_KUEUE}/pod-group-name": name}, "annotations": notes}
-
-
-def _fair_share(nodes: Sequence[Any], resource: str, gpus: int) -> dict[str, str]:
-    """Returns requests for CPU and memory in proportion to a pod's GPUs, which fit each of these nodes."""
-
-    def share(name: str) -> float:
-        if not (gpus and nodes):
-            return _REQUESTS_ON_UNKNOWN_NODES[name] * max(gpus, 1)
-        spare = (
-            (_allocatable(it, name) - _LEFT_ON_A_NODE[name]) / _allocatable(it, resource) for it in nodes
-        )
-        return max(min(spare), 0) * gpus * _SHARE_OF_THE_REST
-
-    return {"cpu": f"{round(1000 * share('cpu'))}m", "memory": f"{int(share('memory') / 2**20)}Mi"}
-
-
-def _sign_of_sharing(labels: Mapping[str, str], resource: str) -> str | None:
-    """Returns the label or resource name by which NVIDIA's plugin or GKE says that GPUs are shared."""
-    for label, value in labels.items():
-        is_strategy = label in (f"{resource}.sharing-strategy", _GKE_SHARING_LABEL)
-        is_product = label == f"{resource}.product"
-        if (is_strategy and value in _SHARING_STRATEGIES) or (is_product and value.endswith("-SHARED")):
-            return f"{label}={value}"
-    return resource if resource.endswith(".shared") else None
-
-
-def _allocatable(node: Any, resource: str) -> float:
-    from kubernetes.utils import parse_quantity
-
-    return float(parse_quantity(node["status"].get("allocatable", {}).get(resource, 0)))
-
-
-def _amounts(part: Any) -> list[Any]:
-    """Returns the requests and the limits of a container, or of a whole pod."""
-    return [part.get("resources", {}).get(kind) or {} for kind in ("requests", "limits")]
-
-
-def _gpu_count(pod: Any, resource: str) -> int:
-    return sum(int(it.get("resources", {}).get("limits", {}).get(resource, 0)) for it in pod["containers"])
-
-
-def _on_separate_nodes(pod: dict[str, Any], allocation_id: str) -> dict[str, Any]:
-    """Returns the pod with the anti-affinity that gives each pod of an allocation a node of its own."""
-    selector = {"matchLabels": {_ALLOCATION_LABEL: allocation_id}}
-    term = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
-    return dict(_merged(pod, {"affinity": {"podAntiAffinity": {_REQUIRED: [term]}}}))
-
-
-def _on_nodes_that_meet(pod: dict[str, Any], rules: dict[str, Any]) -> dict[str, Any]:
-    """Adds rules to a pod's node affinity, and returns the pod."""
-    affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    required = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
-    for term in required["nodeSelectorTerms"]:  # A node need meet only one of them.
-        term |= _merged(term, rules)
-    return pod
-
-
-def _container(spec: TrialSpec, default_image: str | None) -> Container:
-    case = spec.case
-    if case.job.container is None:
-        if default_image is None:
-            raise BadInput(f"A pod needs an image: give the job a `container`, or {spec.host} an `image`.")
-        return Container(image=default_image)
-    declared = resources_of(case)[str(image_name(case))]
-    if not isinstance(declared, Image):
-        raise BadInput(
-            "container.image: Kubernetes can't build an image; push it to a registry, and name it."
-        )
-    pinned = spec.pins.get(pin_key(declared, case), {}).get("image", "")
-    image = pinned if "@" in pinned else getattr(fill_resource(declared, case.values), "image")  # noqa: B009
-    asked = case.job.container.model_dump(include={"user", "shm_size", "memory", "ipc", "network", "runtime"})
-    try:
-        options = {name: fill(text, case.values) for name, text in asked.items() if text}
-        return Container(image=image, mounts=fill_command(case.job.container.mounts, case.values), **options)
-    except KeyError as error:
-        raise BadInput(
-            f"container: {{{error.args[0]}}} is already inside the pod; use it in the command, and mount "
-            "only folders of the node."
-        ) from None
-
-
-def _volumes(container: Container) -> tuple[list[Any], list[Any]]:
-    """Returns a pod's volumes, and the job's mounts of them. The first is the host side's own."""
-    shared_memory = {"medium": "Memory", "sizeLimit": container.shm_size and _bytes(container.shm_size)}
-    volumes = [{"name": "benchfleet", "emptyDir": {}}, {"name": "benchfleet-shm", "emptyDir": shared_memory}]
-    mounts: list[Any] = [{"name": "benchfleet", "mountPath": _VOLUME}]
-    mounts.append({"name": "benchfleet-shm", "mountPath": "/dev/shm"})
-    for number, text in enumerate(container.mounts):
-        if not (parts := re.fullmatch(r"(/[^:]*):(/[^:]*)(?::([^:]*))?", text)):
-            raise BadInput(
-                f"container.mounts: on Kubernetes, {text!r} must be /FOLDER/OF/THE/NODE:/CONTAINER. The "
-                "suite's folder is already in the pod, as {suite_dir}."
-            )
-        volumes.append({"name": f"mount-{number}", "hostPath": {"path": parts[1]}})
-        is_read_only = "ro" in (parts[3] or "").split(",")
-        mounts.append({"name": f"mount-{number}", "mountPath": parts[2], "readOnly": is_read_only})
-    return volumes, mounts
-
-
-def _user(user: str | None) -> dict[str, int]:
-    numbers = user.split(":") if user else []
-    if not all(map(str.isdecimal, numbers)):
-        raise BadInput(f"container.user: Kubernetes needs UID or UID:GID as numbers, not {user!r}.")
-    return dict(zip(("runAsUser", "runAsGroup"), map(int, numbers), strict=False))
-
-
-def _bytes(size: str) -> str:
-    """Returns one of Docker's sizes in bytes. Its `512m` is mebibytes, and Kubernetes' is thousandths."""
-    from docker.errors import DockerException
-    from docker.utils import parse_bytes
-
-    try:
-        return str(parse_bytes(size))
-    except DockerException:
-        raise BadInput(f"container: {size!r} is not a size; write it as 512m or 16g.") from None
-
-
-def _source(module: Any) -> str:
-    return Path(module.__file__).read_text(encoding="utf-8")
-
-
-def _merged(ours: Any, theirs: Any) -> Any:
-    """Returns both as one: mappings are merged, lists are joined, and otherwise theirs wins."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | {name: _merged(ours.get(name), value) for name, value in theirs.items()}
-    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else deepcopy(theirs)
 
 
 class _PodEnd(NamedTuple):
@@ -461,7 +258,7 @@ def _end_of(pod: Any) -> _PodEnd | None:
             return end
         if (ended := state.get("terminated", {})).get("exitCode"):
             # Under cgroup v2 the kernel kills the whole container, and the host side with the job.
-            if (container["name"], ended.get("reason")) == (_CONTAINER, "OOMKilled"):
+            if (container["name"], ended.get("reason")) == (CONTAINER, "OOMKilled"):
                 return _PodEnd(f"on {node} ran out of memory, and was killed.", "out_of_memory")
             could_not_start = container in status.get("initContainerStatuses", []) or ended["exitCode"] < 129
             return _PodEnd(
@@ -479,7 +276,7 @@ def _failure_to_start(pod: Any, container: Any) -> _PodEnd | None:
     message = _message_of(container["state"]["waiting"])
     if _NO_SUCH_IMAGE.match(message):  # The lane's other jobs may have other images.
         is_the_jobs = (container["name"], pod["metadata"]["annotations"].get(_IMAGE_OF)) == (
-            _CONTAINER,
+            CONTAINER,
             "job",
         )
         return _PodEnd(f"can't start: {message}", "failed" if is_the_jobs else None)
@@ -498,7 +295,7 @@ def _why_waiting(pod: Any) -> str:
     details = [it for it in conditions if (it["type"], it["status"]) == ("PodScheduled", "False")]
     details += [it["state"]["waiting"] for it in _containers(pod) if "waiting" in it["state"]]
     reason = _message_of(details[0]) if details else "Pending"
-    if "affinity/selector" in reason and _GKE_SHARING_LABEL in str(pod["spec"].get("affinity")):
+    if "affinity/selector" in reason and GKE_SHARING_LABEL in str(pod["spec"].get("affinity")):
         reason += (
             " It keeps off nodes that share their GPUs, unless node_selector has the label that says so."
         )
@@ -506,7 +303,7 @@ def _why_waiting(pod: Any) -> str:
 
 
 def _machine(pod: Any) -> Machine:
-    job: Any = next((it for it in _containers(pod) if it["name"] == _CONTAINER), {})
+    job: Any = next((it for it in _containers(pod) if it["name"] == CONTAINER), {})
     node, address = pod["spec"].get("nodeName", ""), pod["status"].get("podIP", "")
     return Machine(node, address, pod["metadata"]["name"], job.get("imageID"))
 
@@ -571,7 +368,7 @@ class _PodChannel:
         """Copies all the streams in one thread, because a TLS connection can't be used from two."""
         from kubernetes.stream.ws_client import WSClient
 
-        query = {"container": _CONTAINER, "command": [*_INTERPRETER, *arguments]}
+        query = {"container": CONTAINER, "command": [*INTERPRETER, *arguments]}
         query |= dict.fromkeys(("stdin", "stdout", "stderr"), "true")
         url = self.api.url(f"{self.api.pods}/{self.pod}/exec", query)
         headers = self.api.headers() | {"sec-websocket-protocol": _PROTOCOL}
