@@ -88,8 +88,7 @@ def sick_hosts(
     from benchfleet.results import rows
     from benchfleet.suite.files import read_fleet
 
-    if allow_unjudged and not fail:
-        raise BadInput("--allow-unjudged is for a gate; give --fail too")
+    options.check_allow_unjudged(allow_unjudged, fail, "--fail")
     selection = options.select(filters)
     hosts = read_fleet(Settings.from_env().include).hosts if fail else {}
     sick, gate = selection.judge_hosts(least_pct, least_c, [name for name in hosts if hosts[name].drained])
@@ -117,8 +116,7 @@ def vet(
     from benchfleet.results.messages import listed
     from benchfleet.results.vetting import read_references, vetting
 
-    if allow_unjudged and not fail:
-        raise BadInput("--allow-unjudged is for a gate; give --fail too")
+    options.check_allow_unjudged(allow_unjudged, fail, "--fail")
     selection = options.select(filters)
     vetted = vetting(selection, read_references(Settings.from_env().include), metrics or ())
     print_rows(*vetted.rows(), format, briefs.vetted)

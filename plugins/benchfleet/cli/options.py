@@ -92,10 +92,15 @@ def say_left_out(trials: "pd.DataFrame") -> None:
     )
 
 
+def check_allow_unjudged(allow_unjudged: bool, is_gate: bool, gate_option: str) -> None:
+    """Raises BadInput for `--allow-unjudged` without the option that makes the command a gate."""
+    if allow_unjudged and not is_gate:
+        raise BadInput(f"--allow-unjudged is for a gate; give {gate_option} too")
+
+
 def check_gate_options(fail_above_pct: float | None, allow_unjudged: bool) -> None:
     """Raises BadInput unless the options make a gate with a threshold, or no gate at all."""
-    if fail_above_pct is None and allow_unjudged:
-        raise BadInput("--allow-unjudged is for a gate; give --fail-above-pct too")
+    check_allow_unjudged(allow_unjudged, fail_above_pct is not None, "--fail-above-pct")
     if fail_above_pct is not None and not 0 <= fail_above_pct < math.inf:
         raise BadInput(f"--fail-above-pct is {fail_above_pct}; give a percentage of 0 or more")
 
