@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 HEAVY_FIXTURES = {
     "server_folder",  # Every server's fixture uses it.
     "embedded",
-    "backend_site",  # This and the next start real keepers.
+    "backend_site",  # This and the next start real supervisors.
     "worker_site",
     "browser",
     "pytorch",  # This and the next train a built-in workload.

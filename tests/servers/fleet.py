@@ -119,7 +119,7 @@ class CeleryFleet:
         self.services[name].stop()
 
     def kill(self, name):
-        """`kill -9` of the service and its tasks. A trial's keeper is none of them, and lives on."""
+        """`kill -9` of the service and its tasks. A trial's supervisor is none of them, and lives on."""
         self.services[name].kill()
 
     def run(self, *command):
