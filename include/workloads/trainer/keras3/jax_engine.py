@@ -14,12 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from trainer.data.examples import Array, Batch, Data
 from trainer.engine import Engine
 from trainer.errors import BadInputError
-from trainer.keras3.models import mean_loss
-from trainer.keras3.setup import build_model, build_optimizer, with_weight_decay
+from trainer.keras3.setup import build_model, build_optimizer, regularised
 from trainer.options import Options
 
 configure: Callable[[str, object], None] = jax.config.update
 partition: Callable[..., PartitionSpec] = PartitionSpec
+wait_for: Callable[[Any], Any] = jax.block_until_ready
 
 
 class State(NamedTuple):
@@ -70,7 +70,15 @@ class JaxEngine(Engine):
             variable.value.delete()  # the state has a copy, and the device's memory is for batches
         self._rate: tuple[float | None, Any] = None, None
         self._compiled_update = jax.jit(self._update, donate_argnums=0, out_shardings=self._replicated)
-        self._compiled_forward = jax.jit(self._forward)
+        self._compiled_infer = jax.jit(lambda *given: self._run(self._model.infer, *given)[0])
+        self._compiled_outputs = jax.jit(lambda *given: self._run(self._model.outputs, *given)[0])
+
+    def _run(self, method: Callable[[Any], Any], trainable: list[Any], fixed: list[Any], batch: Any) -> Any:
+        """What a method of the model returns with these variables, and the fixed ones as it leaves them."""
+        variables = self._model.trainable_variables + self._model.non_trainable_variables
+        with keras.StatelessScope(list(zip(variables, trainable + fixed, strict=True))) as scope:
+            result = method(batch)
+        return result, [scope.get_current_value(variable) for variable in self._model.non_trainable_variables]
 
     def _update(self, state: State, batch: Any, learning_rate: Any) -> State:
         variables = self._optimizer.variables
@@ -78,25 +86,20 @@ class JaxEngine(Engine):
             learning_rate if variable is self._rate_variable else value
             for variable, value in zip(variables, state.optimizer, strict=True)
         ]
+        with keras.StatelessScope(list(zip(variables, optimizer, strict=True))):
+            scale = self._optimizer.scale_loss(1.0)
 
         def objective(trainable: list[Any]) -> tuple[Any, Any]:
-            outputs, fixed = self._model.stateless_call(
-                trainable, state.fixed, batch["inputs"], training=True
-            )
-            loss = mean_loss(self._options, batch["labels"], outputs)
-            with keras.StatelessScope(list(zip(variables, optimizer, strict=True))):
-                scaled = self._optimizer.scale_loss(with_weight_decay(self._options, loss, trainable))
-            return scaled, (loss, fixed)
+            loss, fixed = self._run(self._model.batch_loss, trainable, state.fixed, batch)
+            return scale * loss, (loss, fixed)
 
         gradients, (loss, fixed) = jax.grad(objective, has_aux=True)(state.trainable)
+        gradients = regularised(self._options, gradients, state.trainable, scale)
         trainable, optimizer = self._optimizer.stateless_apply(optimizer, gradients, state.trainable)
         return State(list(trainable), list(fixed), list(optimizer), state.loss_sum + loss)
 
-    def _forward(self, trainable: list[Any], fixed: list[Any], inputs: Any) -> Any:
-        return self._model.stateless_call(trainable, fixed, inputs, training=False)[0]
-
     def place(self, batch: Batch) -> Any:
-        return jax.device_put(batch, self._sharded)
+        return jax.device_put(self._model.with_fixed_shapes(batch), self._sharded)
 
     def train_step(self, batch: Any, learning_rate: float) -> None:
         if learning_rate != self._rate[0]:  # spares most steps a copy to the device
@@ -105,16 +108,16 @@ class JaxEngine(Engine):
 
     def inference_step(self, batch: Any) -> None:
         earlier = self._outputs
-        self._outputs = self._compiled_forward(self._state.trainable, self._state.fixed, batch["inputs"])
-        if earlier is not None and not self._options.gpus:
-            earlier.block_until_ready()  # a GPU finishes independent steps in order; a CPU needn't
+        self._outputs = self._compiled_infer(self._state.trainable, self._state.fixed, batch)
+        if not self._options.gpus:
+            wait_for(earlier)  # a GPU finishes independent steps in order; a CPU needn't
 
     def predict(self, batch: Any) -> Array:
-        self.inference_step(batch)
-        return np.asarray(self._outputs).astype(np.float32)
+        outputs = self._compiled_outputs(self._state.trainable, self._state.fixed, batch)
+        return np.asarray(outputs).astype(np.float32)
 
     def synchronise(self) -> float:
-        jax.block_until_ready((self._state, self._outputs))  # type: ignore[no-untyped-call]
+        wait_for((self._state, self._outputs))
         loss_sum = float(self._state.loss_sum)
         self._state = self._state._replace(loss_sum=jax.device_put(np.float32(0), self._replicated))
         return loss_sum

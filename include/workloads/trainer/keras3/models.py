@@ -6,6 +6,7 @@ import keras
 from keras import layers, ops
 
 from trainer.data.examples import Data
+from trainer.keras3.task import Task, Tensors
 from trainer.options import Options
 from trainer.sizes import LSTM_EMBEDDING, LSTM_UNITS, NCF_FACTORS, NCF_LAYERS
 
@@ -70,20 +71,34 @@ def lstm(tokens: Any, options: Options, data: Data) -> Any:
     return layers.Dense(data.classes)(layers.Dropout(0.5)(features))
 
 
-def build_network(options: Options, data: Data) -> Any:
-    if options.model == "ncf":
-        pairs = keras.Input((None, 2), dtype="int32")
-        return keras.Model(pairs, ncf(pairs, data.users, data.items))
-    if options.model == "lstm":
-        tokens = keras.Input((None,), dtype="int32")
-        return keras.Model(tokens, lstm(tokens, options, data))
-    images = keras.Input(options.image_shape, dtype="uint8")
-    classifier = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]
-    return keras.Model(images, classifier(layers.Rescaling(1 / 127.5, -1)(images), data.classes))
+class Classifier(Task):
+    """A network that takes a batch's inputs and gives logits."""
+
+    def __init__(self, inputs: Any, logits: Any, *, binary: bool = False, suits_xla: bool = True) -> None:
+        super().__init__()
+        self.network, self.suits_xla = keras.Model(inputs, logits), suits_xla
+        self._crossentropy = ops.binary_crossentropy if binary else ops.sparse_categorical_crossentropy
+        # A file of weights then also loads into the bare network.
+        self.save_weights, self.load_weights = self.network.save_weights, self.network.load_weights
+
+    def batch_loss(self, batch: Tensors) -> Any:
+        logits = ops.cast(self.network(batch["inputs"], training=True), "float32")
+        return ops.mean(self._crossentropy(batch["labels"], logits, from_logits=True))
+
+    def outputs(self, batch: Tensors) -> Any:
+        return self.network(batch["inputs"], training=False)
 
 
-def mean_loss(options: Options, labels: Any, outputs: Any) -> Any:
-    logits = ops.cast(outputs, "float32")
-    if options.model == "ncf":
-        return ops.mean(ops.binary_crossentropy(labels, logits, from_logits=True))
-    return ops.mean(ops.sparse_categorical_crossentropy(labels, logits, from_logits=True))
+def build_task(options: Options, data: Data) -> Task:
+    """The Keras model that the options name."""
+    match options.model:
+        case "ncf":
+            pairs = keras.Input((None, 2), dtype="int32")
+            return Classifier(pairs, ncf(pairs, data.users, data.items), binary=True)
+        case "lstm":
+            tokens = keras.Input((None,), dtype="int32")
+            return Classifier(tokens, lstm(tokens, options, data), suits_xla=False)  # XLA lacks cuDNN's LSTM
+        case _:
+            images = keras.Input(options.image_shape, dtype="uint8")
+            network = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]
+            return Classifier(images, network(layers.Rescaling(1 / 127.5, -1)(images), data.classes))

@@ -1,6 +1,6 @@
 """Steps of a Keras model on TensorFlow, mirrored over the devices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,7 @@ import tensorflow as tf
 from trainer.data.examples import Array, Batch, Data
 from trainer.engine import Engine
 from trainer.errors import BadInputError
-from trainer.keras3.models import mean_loss
-from trainer.keras3.setup import build_model, build_optimizer, with_weight_decay
+from trainer.keras3.setup import build_model, build_optimizer, regularised
 from trainer.options import Options
 
 
@@ -53,24 +52,25 @@ class TensorFlowEngine(Engine):
             self._optimizer, self._rate_variable = build_optimizer(self._options, self._model)
         self._rate = self._options.learning_rate
         self._loss_sum = tf.Variable(0.0)
-        # XLA is slower on a CPU, and can't compile cuDNN's LSTM.
-        xla = self._options.gpus > 0 and self._options.model != "lstm"
-        self._compiled_gradients = tf.function(self._gradients, jit_compile=xla)
-        self._compiled_forward = tf.function(
-            lambda inputs: self._model(inputs, training=False), jit_compile=xla
-        )
+        self._xla = self._options.gpus > 0 and self._model.suits_xla  # on a CPU, XLA is slower
+        self._compiled_gradients = tf.function(self._gradients, jit_compile=self._xla)
         self._train_all = tf.function(self._train_replicas)
-        self._forward_all = tf.function(lambda inputs: self._strategy.run(self._compiled_forward, (inputs,)))
+        self._infer_all = self._on_replicas(self._model.infer)
+        self._outputs_all = self._on_replicas(self._model.outputs)
+
+    def _on_replicas(self, method: Callable[[Any], Any]) -> Any:
+        compiled = tf.function(method, jit_compile=self._xla)
+        return tf.function(lambda batch: self._strategy.run(compiled, (batch,)))
 
     def _gradients(self, batch: Any) -> tuple[Any, list[Any]]:
         weights = self._model.trainable_variables
+        scale = self._optimizer.scale_loss(1 / self._options.replicas)  # the replicas' gradients are summed
         with tf.GradientTape() as tape:
-            loss = mean_loss(self._options, batch["labels"], self._model(batch["inputs"], training=True))
-            # The replicas' gradients are summed.
-            objective = with_weight_decay(self._options, loss, weights) / self._options.replicas
-            scaled = self._optimizer.scale_loss(objective)
+            loss = self._model.batch_loss(batch)
+            scaled = scale * loss
         # Dense, as in the other frameworks: an embedding's gradient comes sparse here.
-        return loss, [tf.convert_to_tensor(gradient) for gradient in tape.gradient(scaled, weights)]
+        gradients = [tf.convert_to_tensor(gradient) for gradient in tape.gradient(scaled, weights)]
+        return loss, regularised(self._options, gradients, weights, scale)
 
     def _train_replicas(self, batch: Any) -> None:
         def update(share: Any) -> Any:
@@ -83,6 +83,8 @@ class TensorFlowEngine(Engine):
         )
 
     def place(self, batch: Batch) -> Any:
+        batch = self._model.with_fixed_shapes(batch)
+
         def share(context: Any) -> dict[str, Any]:
             replica = context.replica_id_in_sync_group
             with tf.device(self._devices[replica]):
@@ -100,10 +102,10 @@ class TensorFlowEngine(Engine):
         self._train_all(batch)
 
     def inference_step(self, batch: Any) -> None:
-        self._forward_all(batch["inputs"])
+        self._infer_all(batch)
 
     def predict(self, batch: Any) -> Array:
-        shares = self._strategy.experimental_local_results(self._forward_all(batch["inputs"]))
+        shares = self._strategy.experimental_local_results(self._outputs_all(batch))
         return np.concatenate([share.numpy().astype(np.float32) for share in shares])
 
     def synchronise(self) -> float:
