@@ -23,10 +23,9 @@ LEFT, RIGHT, CROWD = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 99, 99]
 )
 def test_box_average_precision(detections, expected):
     truth = {
-        "counts": [3],
-        "boxes": [LEFT, RIGHT, CROWD],
-        "labels": [1, 1, 1],
-        "crowds": [False, False, True],
+        "boxes": [[LEFT, RIGHT, CROWD, [0, 0, 0, 0]]],
+        "labels": [[1, 1, 1, 0]],
+        "crowds": [[False, False, True, False]],
     }
     metric = BoxAveragePrecision()
     records = metric.judge({name: np.array(value) for name, value in truth.items()}, np.array([detections]))

@@ -69,15 +69,16 @@ def test_coco_boxes_and_masks_follow_the_resized_and_flipped_image(load_data, co
     data = load_data("maskrcnn --small --distortions --data", coco)
     assert (len(data.train), len(data.held_out), data.classes) == (8, 9, 3)
     batch = data.train.batch(np.arange(8), 0)
-    assert {tuple(box) for box in batch["boxes"].tolist()} == {(8, 16, 32, 48), (32, 16, 56, 48)}
-    for image, mask, box in zip(batch["inputs"], batch["masks"], batch["boxes"].astype(int), strict=True):
-        inside = np.s_[box[1] + 2 : box[3] - 2, box[0] + 2 : box[2] - 2]
-        assert image[inside].min() > 100
-        assert mask[inside].all()
-        assert int(mask.sum()) == pytest.approx(24 * 32, rel=0.1)
+    boxes = batch["boxes"][:, 0].astype(int)
+    assert set(map(tuple, boxes.tolist())) == {(8, 16, 32, 48), (32, 16, 56, 48)}
+    for image, box in zip(batch["inputs"], boxes, strict=True):
+        assert image[box[1] + 2 : box[3] - 2, box[0] + 2 : box[2] - 2].min() > 100
+    assert batch["masks"].all()  # a rectangle fills its box
 
 
-@pytest.mark.parametrize("model", ["ssd300", pytest.param("maskrcnn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["ssd300", "ssd300-resnet34", pytest.param("maskrcnn", marks=pytest.mark.slow)]
+)
 def test_coco_trains_and_evaluates(pytorch, coco, model):
     run = pytorch(f"{model} --small --batch-size 2 --epochs 3 --eval-epochs 3 --workers 1 --data", coco)
     assert run.epoch_losses[-1] < run.epoch_losses[0]

@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     batch.add_argument("--batch-size", type=positive_count, help="per GPU")
     batch.add_argument("--global-batch-size", type=positive_count, help="on all GPUs together")
     add("--eval-batch-size", type=positive_count, help="per GPU")
-    add("--data", default="synthetic", help="synthetic, digits or a path")
+    add("--data", default="synthetic", help="synthetic, digits, generated or a path")
     add("--data-fraction", type=fraction, default=1.0, help="the share of real data to use")
     add("--distortions", action="store_true", help="random crops, flips and colours for image files")
     add("--workers", type=positive_count, default=8, help="processes that decode image files, per GPU")
@@ -69,13 +69,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--weight-decay", type=rate, default=0.0)
     add("--lr-warmup-steps", type=count, default=0, help="steps over which the learning rate rises")
     add("--lr-decay-epochs", type=positive_counts, default=(), help="after each, the rate falls tenfold")
+    add("--lr-decay-steps", type=positive_counts, default=(), help="the same, in steps across epochs")
     add("--target-accuracy", type=fraction, help="stop at the first evaluation that reaches this")
     add("--eval-steps", type=positive_counts, default=(), help="such as 100,200, counted across epochs")
     add("--eval-epochs", type=positive_counts, default=(), help="such as 45,50")
     add("--no-eval", action="store_true")
     add("--mlperf-log", type=Path, help="write :::MLLOG lines to this file")
     add("--weights", type=Path, help="start from a file that --save-weights wrote")
-    add("--backbone-weights", type=Path, help="torchvision's VGG-16 (ssd300) or ResNet-50 (maskrcnn)")
+    add("--backbone-weights", type=Path, help="torchvision's weights of a detector's VGG-16 or ResNet")
     add("--save-weights", type=Path)
     return parser
 
@@ -129,7 +130,7 @@ def check_combination(options: Options) -> None:
     keras_models = ", ".join(name for name, spec in MODELS.items() if spec.in_keras)
     has_target = options.target_accuracy is not None
     asks_evaluation = has_target or bool(options.eval_steps or options.eval_epochs)
-    image_files = family in ("images", "detection") and options.data not in ("synthetic", "digits")
+    image_files = family in ("images", "detection") and options.data_in_files
     conflicts = {
         f"{model} needs --framework pytorch; {options.framework} has {keras_models}": (
             in_keras and not options.spec.in_keras
@@ -143,6 +144,8 @@ def check_combination(options: Options) -> None:
         "--seed must be below 2**31": options.seed >= 2**31,
         f"--data digits suits image classifiers, not {model}": options.data == "digits"
         and family != "images",
+        f"--data generated suits detectors, not {model}": options.data == "generated"
+        and family != "detection",
         "--distortions needs image files: give --data PATH": options.distortions and not image_files,
         "--data-fraction needs real data": options.data_fraction < 1 and options.synthetic,
         "--target-accuracy, --eval-steps and --eval-epochs need --mode train, without --no-eval": (
@@ -151,8 +154,8 @@ def check_combination(options: Options) -> None:
         "--mlperf-log needs --target-accuracy, which decides whether the run succeeded": (
             options.mlperf_log is not None and not has_target
         ),
-        "--backbone-weights is for ssd300 and maskrcnn, without --small": (
-            options.backbone_weights is not None and (family != "detection" or options.small)
+        "--backbone-weights is for detectors in PyTorch, without --small": (
+            options.backbone_weights is not None and (family != "detection" or in_keras or options.small)
         ),
         "Keras needs the name given to --save-weights to end in .weights.h5": (
             in_keras and not str(options.save_weights or ".weights.h5").endswith(".weights.h5")
@@ -164,8 +167,10 @@ def check_combination(options: Options) -> None:
 
 
 def check_paths(options: Options) -> None:
-    if options.data not in ("synthetic", "digits") and not (options.data and Path(options.data).exists()):
-        raise BadInputError(f"--data {options.data!r} is not synthetic, digits or a path that exists")
+    if options.data_in_files and not (options.data and Path(options.data).exists()):
+        raise BadInputError(
+            f"--data {options.data!r} is not synthetic, digits, generated or a path that exists"
+        )
     for source in (options.weights, options.backbone_weights):
         if source and not source.is_file():
             raise BadInputError(f"there is no weights file {source}")

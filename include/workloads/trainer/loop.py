@@ -49,7 +49,8 @@ def run(options: Options, engine: Engine) -> None:
 
 def log_settings(report: Reporter, options: Options, data: Data) -> None:
     # The prefix keeps these runs from being scored with MLPerf's own benchmark of the same name.
-    report.mlperf("submission_benchmark", f"builtin-{options.model}")
+    data_suffix = "-generated" if options.data == "generated" else ""
+    report.mlperf("submission_benchmark", f"builtin-{options.model}{data_suffix}")
     report.mlperf("seed", options.seed)
     report.mlperf("global_batch_size", options.global_batch_size)
     report.mlperf("opt_name", options.optimizer)

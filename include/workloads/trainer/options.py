@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.catalogue import MODELS, ModelSpec
-from trainer.presets import PRESETS, DecoderShape
+from trainer.presets import PRESETS, SMALL_SSD, SSD300, DecoderShape, SsdShape
+
+BUILT_IN_DATA = ("synthetic", "digits", "generated")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of one run, with the model's defaults filled in."""
+
     framework: str
     model: str
     mode: str
@@ -33,6 +37,7 @@ class Options:
     weight_decay: float
     lr_warmup_steps: int
     lr_decay_epochs: tuple[int, ...]
+    lr_decay_steps: tuple[int, ...]
     target_accuracy: float | None
     eval_steps: tuple[int, ...]
     eval_epochs: tuple[int, ...]
@@ -51,12 +56,20 @@ class Options:
         return PRESETS["llm-tiny"] if self.small and self.model in PRESETS else PRESETS.get(self.model)
 
     @property
+    def ssd(self) -> SsdShape | None:
+        return (SMALL_SSD if self.small else SSD300) if self.model == "ssd300-resnet34" else None
+
+    @property
     def global_batch_size(self) -> int:
         return self.batch_size * self.replicas
 
     @property
     def synthetic(self) -> bool:
         return self.data == "synthetic"
+
+    @property
+    def data_in_files(self) -> bool:
+        return self.data not in BUILT_IN_DATA
 
     @property
     def training(self) -> bool:

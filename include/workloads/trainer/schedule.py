@@ -8,6 +8,8 @@ SMALL_SYNTHETIC_STEPS = 10
 
 
 class Schedule:
+    """A run's steps, with the learning rate of each and those that an evaluation follows."""
+
     def __init__(self, options: Options, train_examples: int) -> None:
         self._options = options
         if train_examples < options.global_batch_size:
@@ -33,6 +35,8 @@ class Schedule:
             raise BadInputError(
                 f"the first evaluation is at step {min(asked)}, but the run ends at step {self.total_steps}"
             )
+        if asked and options.target_accuracy is not None:
+            asked.add(self.total_steps)  # or the steps after the last evaluation could never reach the target
         return asked or {epoch * self.epoch_steps for epoch in range(1, options.epochs + 1)}
 
     def stretches(self, epoch: int) -> list[range]:
@@ -43,5 +47,9 @@ class Schedule:
 
     def learning_rate(self, step: int) -> float:
         options = self._options
-        decays = sum(step > epoch * self.epoch_steps for epoch in options.lr_decay_epochs)
+        decay_steps = (
+            *options.lr_decay_steps,
+            *(epoch * self.epoch_steps for epoch in options.lr_decay_epochs),
+        )
+        decays = sum(step > decay_step for decay_step in decay_steps)
         return options.learning_rate * min(1, step / max(options.lr_warmup_steps, 1)) * 0.1**decays

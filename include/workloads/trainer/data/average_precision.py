@@ -23,16 +23,20 @@ class Matches(NamedTuple):
 
 
 class BoxAveragePrecision:
+    """The metric of a detector. Label 0 is padding, among detections and among objects."""
+
+    def detections(self, outputs: Array) -> Array:
+        """Returns an image's outputs as rows of left, top, right, bottom, score and label."""
+        return outputs
+
     def judge(self, batch: Batch, outputs: Array) -> list[list[Matches]]:
-        """An image's outputs are rows of left, top, right, bottom, score and label; label 0 is padding."""
-        ends = np.cumsum(batch["counts"])[:-1]
-        truths = (np.split(batch[name], ends) for name in ("boxes", "labels", "crowds"))
+        truths = (batch[name] for name in ("boxes", "labels", "crowds"))
         return [
             [
                 match(label, found[found[:, 5] == label], boxes[labels == label], crowds[labels == label])
                 for label in {*labels.tolist(), *found[:, 5].astype(int).tolist()} - {0}
             ]
-            for found, boxes, labels, crowds in zip(outputs, *truths, strict=True)
+            for found, boxes, labels, crowds in zip(map(self.detections, outputs), *truths, strict=True)
         ]
 
     def summarise(self, records: list[list[Matches]]) -> dict[str, float]:
@@ -44,18 +48,20 @@ class BoxAveragePrecision:
         return {"accuracy": float(np.mean([average_precision(images) for images in present]))}
 
 
-def overlaps(found: Array, boxes: Array, crowds: Array) -> Array:
-    """Intersection over union; for a crowd, over the detection's own area."""
-    sides = np.minimum(found[:, None, 2:4], boxes[:, 2:]) - np.maximum(found[:, None, :2], boxes[:, :2])
-    shared = sides.clip(min=0).prod(axis=2)
-    found_areas = (found[:, 2:4] - found[:, :2]).prod(axis=1, keepdims=True)
-    unions = found_areas + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) - shared
+def overlaps(found: Array, boxes: Array, crowds: Array | bool = False) -> Array:
+    """Returns each pair's intersection over union; for a crowd, over the found box's own area."""
+    found_left, found_top, found_right, found_bottom = found.T[:4, :, None]
+    left, top, right, bottom = np.ascontiguousarray(boxes.T)
+    shared_widths = (np.minimum(found_right, right) - np.maximum(found_left, left)).clip(min=0)
+    shared = shared_widths * (np.minimum(found_bottom, bottom) - np.maximum(found_top, top)).clip(min=0)
+    found_areas = (found_right - found_left) * (found_bottom - found_top)
+    unions = found_areas + (right - left) * (bottom - top) - shared
     return np.asarray(shared / np.where(crowds, found_areas, unions).clip(min=1e-12))
 
 
 def match(label: int, found: Array, boxes: Array, crowds: Array) -> Matches:
-    """The most confident detection takes the free object that it overlaps most."""
-    found = found[np.argsort(-found[:, 4], kind="stable")]
+    """Returns one class's matches. The likeliest detection takes the free object that it overlaps most."""
+    found = found[np.argsort(-found[:, 4], kind="stable")[:MAX_DETECTIONS]]
     outcomes = np.full((len(found), len(OVERLAP_THRESHOLDS)), MISS, dtype=np.int8)
     free = np.tile(~crowds, (len(OVERLAP_THRESHOLDS), 1))
     all_overlaps = overlaps(found, boxes, crowds)
@@ -69,6 +75,7 @@ def match(label: int, found: Array, boxes: Array, crowds: Array) -> Matches:
 
 
 def average_precision(images: list[Matches]) -> float:
+    """Returns one class's precision, averaged over recall levels and overlap thresholds."""
     order = np.argsort(-np.concatenate([image.scores for image in images]), kind="stable")
     objects = sum(image.objects for image in images)
     precisions = []

@@ -78,11 +78,13 @@ class Detector(Task):
         return batch["inputs"].permute(0, 3, 1, 2) / 255
 
     def forward(self, batch: Tensors) -> Tensor:
-        counts = batch["counts"].tolist()
-        columns = {
-            name: torch.split(batch[name], counts) for name in ("boxes", "labels", "masks") if name in batch
-        }
-        targets = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        targets = [
+            {name: batch[name][image, :count] for name in ("boxes", "labels", "masks") if name in batch}
+            for image, count in enumerate((batch["labels"] > 0).sum(dim=1).tolist())
+        ]
+        for target in targets if "masks" in batch else ():
+            masks, size = target["masks"][:, None].float(), batch["inputs"].shape[1:3]
+            target["masks"] = detection.roi_heads.paste_masks_in_image(masks, target["boxes"], size)[:, 0]
         losses = self.network(list(self._images(batch)), targets)
         return torch.stack([loss.float() for loss in losses.values()]).sum()
 

@@ -16,6 +16,10 @@ def build_task(options: Options, data: Data) -> Task:
     match options.spec.family:
         case "images":
             return ImageClassifier(options, data)
+        case "detection" if options.ssd:
+            from trainer.pytorch.ssd import Ssd
+
+            return Ssd(options, options.ssd, data.classes)
         case "detection":
             from trainer.pytorch.detectors import Detector  # imports torchvision, which takes seconds
 
