@@ -39,7 +39,7 @@ MODELS = {
     "inception3": ModelSpec("images", 64, "momentum", 1e-3, (299, 299, 3), 80),
     "inception4": ModelSpec("images", 32, "momentum", 1e-3, (299, 299, 3), 80),
     "ssd300": ModelSpec("detection", 32, "momentum", 1e-3, (300, 300, 3), max_gradient_norm=10),
-    "ssd300-resnet34": ModelSpec("detection", 32, "momentum", 1e-3, (300, 300, 3)),
+    "ssd300-resnet34": ModelSpec("detection", 32, "momentum", 1e-3, (300, 300, 3), in_keras=True),
     "maskrcnn": ModelSpec("detection", 4, "momentum", 1e-3, (800, 1088, 3), max_gradient_norm=10),
     "ncf": ModelSpec("ratings", 2048, "adam", 1e-3, in_keras=True),
     "gnmt": ModelSpec("translation", 128, "adam", 1e-3, max_gradient_norm=5),

@@ -6,6 +6,7 @@ import keras
 from keras import layers, ops
 
 from trainer.data.examples import Data
+from trainer.keras3.ssd import Ssd
 from trainer.keras3.task import Task, Tensors
 from trainer.options import Options
 from trainer.sizes import LSTM_EMBEDDING, LSTM_UNITS, NCF_FACTORS, NCF_LAYERS
@@ -98,6 +99,8 @@ def build_task(options: Options, data: Data) -> Task:
         case "lstm":
             tokens = keras.Input((None,), dtype="int32")
             return Classifier(tokens, lstm(tokens, options, data), suits_xla=False)  # XLA lacks cuDNN's LSTM
+        case "ssd300-resnet34" if options.ssd:
+            return Ssd(options, options.ssd, data.classes)
         case _:
             images = keras.Input(options.image_shape, dtype="uint8")
             network = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]
