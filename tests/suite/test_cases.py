@@ -139,3 +139,31 @@ def test_a_job_changes_only_its_own_cooldown_and_sampling():
         for sampling in [case.settings.sampling]
     ]
     assert found == [(60, 99, 1, 2), (0, 99, 1, 0)]
+
+
+def test_speedups_make_another_case_whatever_their_order_and_none_leave_it_as_it_is():
+    def case(probe):
+        return plan({"probe": probe}).cases[0]
+
+    plain, fast = case(True), case({"apply": ["compile", "bf16"]})
+    assert (fast.parameters, fast.settings.probe.apply) == (
+        {"probe.apply": "bf16,compile"},
+        ["bf16", "compile"],
+    )
+    assert plain.id == case({"apply": []}).id == case(False).id != fast.id
+    assert fast.id == case({"apply": "bf16, compile"}).id == plain.applying(["bf16", "compile"]).id
+    assert (plain.settings.probe.apply, case(False).applying(["tf32"]).settings.probe.apply) == (
+        None,
+        ["tf32"],
+    )
+
+
+def test_a_matrix_can_choose_the_speedups():
+    cases = plan({"matrix": {"more": ["none", "compile,bf16"]}, "probe": {"apply": ["tf32", "{more}"]}}).cases
+    assert [case.settings.probe.apply for case in cases] == [["tf32"], ["tf32", "bf16", "compile"]]
+
+
+@pytest.mark.parametrize("apply", [["compiled"], "{name}"])
+def test_an_unknown_speedup_is_refused(apply):
+    with pytest.raises(BadInput, match="unknown speed-up 'compiled'; did you mean 'compile'"):
+        plan({"probe": {"apply": apply}}, variables={"name": "compiled"})

@@ -137,7 +137,7 @@ class SingleRun:
         parser: Mapping[str, Any],
         gpus: str | None,
         timeout_s: float | None,
-        probe: bool | dict[str, float] = False,
+        probe: bool | dict[str, Any] = False,
         mode: str | None = None,
     ) -> None:
         self.node, self._out = Node(settings), out

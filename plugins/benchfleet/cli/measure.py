@@ -3,7 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 import typer
@@ -11,6 +11,7 @@ import typer
 from benchfleet.cli.terminal import Format, on_interrupt, print_rows, say
 from benchfleet.errors import BadInput
 from benchfleet.schema.metrics import STEP_METRICS
+from benchfleet.schema.speedups import SPEEDUPS
 from benchfleet.settings import Settings
 
 _SHOWN = ("status", "verdict", "duration_s", "throughput", "throughput_unit", "gpu_energy_j", "cpu_energy_j")
@@ -56,6 +57,10 @@ def measure(
         list[str] | None,
         typer.Option(metavar="NAME=NUMBER", help="Probe, and tell it a figure, such as flops_per_step."),
     ] = None,
+    apply: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help=f"Probe, and apply speed-ups: {', '.join(SPEEDUPS)}."),
+    ] = None,
 ) -> None:
     """One measured run, without Airflow. It changes no setting of the host."""
     from benchfleet.campaign.specs import SingleRun
@@ -73,7 +78,10 @@ def measure(
     read_rules(settings.include)
     stops = {"stop_after_steps": stop_after_steps, "stop_within_pct": stop_within_pct}
     probe = probe or mode == "inference"
-    options = dict(map(_stated, state or [])) | {name: n for name, n in stops.items() if n is not None}
+    options: dict[str, Any] = dict(map(_stated, state or [])) | {
+        name: n for name, n in stops.items() if n is not None
+    }
+    options = {**options, "apply": apply} if apply else options
     single_run = SingleRun(
         settings,
         out.absolute(),

@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from benchfleet.schema.event import PhaseName
 from benchfleet.schema.metrics import METRICS, Better, own_metric
+from benchfleet.schema.speedups import Speedup, StepPart
 
 Verdict = Literal["trusted", "suspect", "rejected"]
 _BEST_FIRST: tuple[Verdict, ...] = ("trusted", "suspect", "rejected")
@@ -464,6 +465,10 @@ class Measurement(Result):
     """The suite's `metrics`: the job's own, and the columns that it asks to have watched."""
     was: list[str] = []
     """The job's former names."""
+    step_parts: list[StepPart] = []
+    """Where a steady step's time goes, the largest share first."""
+    speedups: list[Speedup] = []
+    """Those that the probe applied, and whether each of the others would change the script."""
 
     def set_metric(self, name: str, value: float | None, why_null: str) -> None:
         """Sets a metric, and records `why_null` if it has no value."""

@@ -6,7 +6,7 @@ that earlier records can still be read.
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -143,7 +143,7 @@ class Record(BaseModel):
     grid_g_co2_per_kwh: float | None = None
     events_sha256: str | None = None
     """Of `events.jsonl`, in which one changed digit would still give plausible figures."""
-    probe: dict[str, float] | None = None
+    probe: dict[str, Any] | None = None
     """The job's options for the probe. None without the probe."""
     probe_sha256: str | None = None
     """Of `probe.jsonl`. None if no process loaded the probe."""

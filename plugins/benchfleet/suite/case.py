@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, Literal, TypeVar
@@ -14,8 +14,9 @@ from pydantic import BaseModel, PositiveFloat, ValidationError
 from benchfleet.errors import BadInput, located, suggest
 from benchfleet.schema.measurement import Declaration, Measurement, Status
 from benchfleet.schema.metrics import METRICS
+from benchfleet.schema.speedups import APPLY_PARAMETER
 from benchfleet.suite.base import Config, PositiveCount, Text, canonical_json, digest
-from benchfleet.suite.job import Cooldown, GpuRequest, Job, Probe, Sampling
+from benchfleet.suite.job import Cooldown, GpuRequest, Job, Probe, Sampling, speedups_in
 from benchfleet.suite.placeholders import (
     BUILT_IN_PLACEHOLDERS,
     as_text,
@@ -66,7 +67,15 @@ class Case:
     suite: Suite
     job: Job
     parameters: dict[str, Any]
-    """What the user asked for: matrix values, and the variables that this job reads."""
+    """What the user asked for: matrix values, the variables that this job reads, and its speed-ups."""
+
+    def applying(self, speedups: Iterable[str]) -> Case:
+        """Returns the case that also has these speed-ups, which is this one if there are none."""
+        try:
+            names = ",".join(speedups_in([self.parameters.get(APPLY_PARAMETER), *speedups]))
+        except ValueError as error:
+            raise BadInput(f"probe.apply: {error}") from None
+        return replace(self, parameters=self.parameters | {APPLY_PARAMETER: names}) if names else self
 
     @cached_property
     def id(self) -> str:
@@ -109,9 +118,11 @@ class Case:
                 fields[name] = field
         sampling = self.suite.sampling | self.job.sampling
         fields["sampling"] = {key: fill_field("sampling", field, values) for key, field in sampling.items()}
-        if self.job.probe is not False:
-            options = {} if self.job.probe is True else self.job.probe
+        if self.job.probe is not False or APPLY_PARAMETER in values:
+            options = {} if isinstance(self.job.probe, bool) else self.job.probe
             fields["probe"] = {key: fill_field("probe", field, values) for key, field in options.items()}
+            speedups = (fill_field("probe", field, values) for field in self.job.speedups)
+            fields["probe"]["apply"] = [values.get(APPLY_PARAMETER), *speedups]
         return _validate_filled(CaseSettings, fields | {"nodes": fill_field("nodes", self.job.nodes, values)})
 
     @cached_property
@@ -271,10 +282,12 @@ def expand(suite: Suite, job: Job, given: Mapping[str, Any]) -> Iterator[Case]:
             raise BadInput(f"{key}: unknown key {name!r}; {suggest(name, [*axes, *variables])}")
     identifying = sorted(axes.keys() | (variables.keys() & _names_read_by(suite, job)))
     suite = _with_job_conditions(suite, job, variables)
+    # A speed-up that a placeholder names is among the parameters already, as that variable's value.
+    speedups = [text for text in job.speedups if not any(names_in(text))]
     for combination in product(*axes.values()):
         values = variables | dict(zip(axes, combination))
         if _matches(job.only or {}, values) and not any(_matches(match, values) for match in job.exclude):
-            yield Case(suite, job, {name: values[name] for name in identifying})
+            yield Case(suite, job, {name: values[name] for name in identifying}).applying(speedups)
 
 
 def names_used(suite: Suite, job: Job) -> set[str]:

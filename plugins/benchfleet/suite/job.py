@@ -17,8 +17,10 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from benchfleet.errors import suggest
 from benchfleet.schema.event import WorkOf
 from benchfleet.schema.metrics import METRICS, MOST_OWN_METRICS, NAME_RULE, Better, is_own_name
+from benchfleet.schema.speedups import SPEEDUPS, SpeedupName
 from benchfleet.suite.base import (
     Arguments,
     Command,
@@ -120,8 +122,24 @@ class Sampling(Config):
     """How long to sample after the job."""
 
 
+def speedups_in(names: Any) -> list[SpeedupName]:
+    """Returns the speed-ups in a text that joins them by commas, or in lists of such, in one fixed order."""
+    if isinstance(names, (list, tuple)):
+        given = {name for item in names for name in speedups_in(item)}
+    else:
+        given = {name.strip() for name in str(names or "").split(",")} - {"", "none"}  # type: ignore[misc]
+    for name in sorted(given.difference(SPEEDUPS)):
+        raise ValueError(f"unknown speed-up {name!r}; {suggest(name, SPEEDUPS)}")
+    return [name for name in SPEEDUPS if name in given]
+
+
+def _apply_as_list(probe: Any) -> Any:
+    is_text = isinstance(probe, dict) and isinstance(probe.get("apply"), str)
+    return probe | {"apply": [probe["apply"]]} if is_text else probe
+
+
 class Probe(Config):
-    """The probe's options: when to stop the job, and figures that the probe can't work out itself."""
+    """The probe's options: when to stop the job, speed-ups, and figures that it can't work out itself."""
 
     stop_after_steps: int | None = Field(None, ge=3)
     """End the job after this many steps, at least 3."""
@@ -135,6 +153,10 @@ class Probe(Config):
     """The floating-point operations in a step of the whole job."""
     peak_flops_per_s: PositiveFloat | None = None
     """One GPU's peak, for a card that benchfleet doesn't know."""
+    apply: Annotated[
+        Union[list[SpeedupName], None], BeforeValidator(lambda names: speedups_in(names) or None)
+    ] = None
+    """Speed-ups for a PyTorch script, whose files stay as they are. They make the job another case."""
 
 
 class Requirements(Config):
@@ -380,7 +402,9 @@ class Job(Config):
     """The job is stopped after this long, as `timed_out`. By default the case's value of this name."""
     sampling: dict[str, float | Placeholder] = {}
     """The keys of `sampling` that differ from the suite's."""
-    probe: bool | dict[str, float | Placeholder] = False
+    probe: Annotated[
+        Union[bool, dict[str, Union[float, Placeholder, list[Text]]]], BeforeValidator(_apply_as_list)
+    ] = False
     """Times the steps of a PyTorch, JAX or Keras script. Keys such as `stop_after_steps` also stop it."""
     cooldown: dict[str, float | Placeholder] = {}
     """The keys of `cooldown` that differ from the suite's. Only variables can be placeholders here."""
@@ -411,6 +435,12 @@ class Job(Config):
     def derived_order(self) -> list[str]:
         """The names of the derived values, each after those that it reads."""
         return dependency_order(self.derived)
+
+    @property
+    def speedups(self) -> list[Any]:
+        """The items of `probe.apply` as they are written, which may be placeholders."""
+        written = [] if isinstance(self.probe, bool) else self.probe.get("apply", [])
+        return written if isinstance(written, list) else [written]
 
     def is_secret(self, env_name: str) -> bool:
         """Returns whether this environment variable's value must be masked."""
