@@ -51,6 +51,15 @@ def test_a_bisection_is_listed_and_its_tables_have_its_commits(lab, tmp_path):
     assert "took 100 s, and then 110 s" in site.html(site.link("Why", "experiments", **named))
 
 
+def test_a_bisection_of_values_has_a_table_of_them(lab):
+    lab.write(variables={"size": 1}, jobs=[{"name": "train", "command": ["train", "{size}"]}])
+    lab.job = lambda trial: {"duration_s": 100.0 + 20 * (trial.case.parameters["size"] > 2)}
+    site, named = loaded(lab, as_form(bisect_vary="size=1,2,4,8")), {"id": lab.campaign.id}
+    assert site.table("experiments", "values", **named)[0]["Value"] == "4"
+    assert {row["Value"] for row in site.table("experiments", "trials", **named)} == {"1", "2", "4", "8"}
+    assert "took 100 s, and then 120 s" in site.html(site.link("Why", "experiments", **named))
+
+
 def test_the_results_of_an_ab_are_found_from_its_campaign_and_from_last_night(lab):
     site, named = compared(lab), {"id": lab.campaign.id}
     results = site.link("Its results", "campaign", **named)

@@ -20,6 +20,12 @@ _AB, _BISECT, _BOTH = "A/B", "Bisect", "Options of A/B and Bisect"
 _EXPERIMENT_FIELDS: dict[str, tuple[str, str, type, str]] = {
     "vary": (_AB, "Vary", str, "NAME=A,B runs two values of a variable in pairs. A is the baseline."),
     "fail_above_pct": (_AB, "Fail above, %", float, f"{DEFAULT_THRESHOLD_PCT:g} by default."),
+    "bisect_vary": (
+        _BISECT,
+        "Ordered values",
+        str,
+        "NAME=V1,V2,… searches a variable's values, from good to bad.",
+    ),
     "resource": (_BISECT, "Repository", str, "The resource whose commits are searched."),
     "good": (_BISECT, "Good revision", str, "A branch, a tag or a commit."),
     "bad": (_BISECT, "Bad revision", str, "A later one."),
@@ -109,15 +115,14 @@ def form_of_broken_suite(error: str) -> dict[str, Param]:
 
 def _experiment_fields(suite: Suite) -> dict[str, Param]:
     """Returns those fields of `ab` and `bisect` that the suite can use. Left empty, they do nothing."""
-    is_usable = {
-        _AB: bool(suite.all_variables()),
-        _BISECT: any(isinstance(resource, Repository) for resource in suite.resources.values()),
-    }
-    is_usable[_BOTH] = any(is_usable.values())
+    has_variables = bool(suite.all_variables())
+    has_commits = any(isinstance(resource, Repository) for resource in suite.resources.values())
+    is_usable = dict.fromkeys((_AB, "bisect_vary"), has_variables)
+    is_usable |= dict.fromkeys(("resource", "good", "bad", "change"), has_commits)
     return {
         form_field(name): Param(None, description, title=title, section=section, **_optional(kind))
         for name, (section, title, kind, description) in _EXPERIMENT_FIELDS.items()
-        if is_usable[section]
+        if is_usable.get(name, is_usable.get(section, has_variables or has_commits))
     }
 
 

@@ -114,11 +114,12 @@ def cause(row: Any) -> Brief:
     return Brief({"kind": row.kind, "name": row.name, "before": before, "after": after, "share": share})
 
 
-def bisected_commit(row: Any) -> Brief:
-    """Returns a row of `bisect`: the probability that a commit brought the step."""
+def bisected_side(row: Any) -> Brief:
+    """Returns a row of `bisect`: the probability that a commit or a value brought the step."""
     # Rounding must not make it look certain.
     probability = None if row.probability is None else f"{min(row.probability, 0.999):.1%}"
-    return Brief({"commit": row.commit[:_SHORT_ID], "probability": probability, "trials": row.trials})
+    side = {"value": row.value} if hasattr(row, "value") else {"commit": row.commit[:_SHORT_ID]}
+    return Brief({**side, "probability": probability, "trials": row.trials})
 
 
 def _two_sides(row: Any, interval_title: str, **more_cells: Any) -> Brief:

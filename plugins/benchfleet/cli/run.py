@@ -137,6 +137,10 @@ def ab(
 
 def bisect(
     suite: Annotated[str, typer.Argument(metavar="SUITE|CHANGE_ID", help="A suite, or a change's id.")],
+    vary: Annotated[
+        str | None,
+        typer.Option(metavar="NAME=V1,V2,…", help="A variable and its values, from good to bad."),
+    ] = None,
     resource: Annotated[
         str | None, typer.Option(metavar="NAME", help="The suite's repository to bisect.")
     ] = None,
@@ -144,7 +148,7 @@ def bisect(
     bad: Annotated[str | None, typer.Option(metavar="REV", help="A revision from after the step.")] = None,
     metric: MetricOption = None,
     confidence_pct: Annotated[
-        float | None, typer.Option(help="Stops once a commit is this likely: above 50. 97 by default.")
+        float | None, typer.Option(help="Stops once an answer is this likely: above 50. 97 by default.")
     ] = None,
     max_trials: Annotated[
         int | None, typer.Option(help="The most trials to run: 10 to 1,000. 150 by default.")
@@ -158,25 +162,28 @@ def bisect(
     resume: ResumeOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Find the commit that brought a step in a metric, however noisy the trials are."""
+    """Find the commit or the version that brought a step in a metric, however noisy the trials are."""
     from benchfleet.cli import briefs
-    from benchfleet.schema.outcome import BisectRow
 
     asked: dict[str, Any] = {"resource": resource, "good": good, "bad": bad, "metric": metric, "where": where}
     asked |= {"confidence_pct": confidence_pct, "max_trials": max_trials, "time_budget_s": time_budget_s}
-    if not (good or bad or resume):
+    if vary is not None:
+        if not vary.strip():
+            raise BadInput("--vary is empty; write it as NAME=V1,V2,…")
+        asked["bisect_vary"] = vary
+    elif not (good or bad or resume):
         if assignments or jobs or where or host:
             raise BadInput(
-                "a change has its own case and host; to choose them, give a suite, --good and --bad"
+                "a change has its own case and host; to choose them, give a suite and what to bisect"
             )
         suite, asked["change"] = _suite_of(suite), suite
     elif not (resume or (resource and good and bad)):
         raise BadInput("give --resource, --good and --bad together")
     result = _run_experiment("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
     if result.answer:
-        columns = list(BisectRow.model_fields)
+        columns = ["value" if "value" in result.answer.rows[0] else "commit", "probability", "trials"]
         rows = ([row[name] for name in columns] for row in result.answer.rows)
-        print_rows(columns, rows, format, briefs.bisected_commit)
+        print_rows(columns, rows, format, briefs.bisected_side)
     _exit_with_answer(result, "bisect", suite)
 
 
@@ -189,7 +196,7 @@ def _suite_of(change_id: str) -> str:
     from benchfleet.suite.files import suite_files
 
     if len(change_id) != 12 or set(change_id) - set("0123456789abcdef"):
-        raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --resource, --good and --bad")
+        raise BadInput(f"{change_id!r} is not a change's id; with a suite, give --vary, or --good and --bad")
     [change] = find_by_id(Results().select(Filter()), [change_id])
     settings = Settings.from_env()
     for file in LastGoodParse.load(settings).read_suites(suite_files(settings.include)):

@@ -253,6 +253,10 @@ class Result(BaseModel):
     """The corrections of benchfleet's own method that its figures have, joined by commas."""
     job_digests: str | None = None
     """JSON: a short digest of each part of the job as its suite wrote it, such as `command` or `env.NAME`."""
+    learning: MetricValue = None
+    """The mean of the early losses. With a fixed seed, it moves only if the job learns something else."""
+    learning_steps: str | None = None
+    """Which losses `learning` is the mean of. Trials are compared on it only where this is the same."""
 
 
 class Finding(BaseModel, frozen=True, use_attribute_docstrings=True):

@@ -155,6 +155,7 @@ METRICS = _by_name(
     Metric("cost_per_step_usd", "Cost per step", "USD", "lower"),
     Metric("cost_per_million_tokens_usd", "Cost per million tokens", "USD", "lower"),
     Metric("padding_pct", "Padding", "%", can_be_zero=True),
+    Metric("learning", "Learning", None, can_be_zero=True),
 )
 """The built-in metrics, by name. Each is a column of `results`, and a field of `Result`."""
 

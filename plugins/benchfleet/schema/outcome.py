@@ -57,9 +57,9 @@ class ExperimentRecord(BaseModel, use_attribute_docstrings=True):
     varied: str
     """The variable or the repository, or `environment`."""
     baseline: str
-    """Side A, the good commit, or the last good night's campaign."""
+    """Side A, the good commit or value, or the last good night's campaign."""
     value: str
-    """Side B, the bad commit, or the worse night's campaign."""
+    """Side B, the bad commit or value, or the worse night's campaign."""
     outcome: Conclusion
     """`undecided`, or one of those that [ab](ab.md#answers) and [bisect](bisect.md#answers) list."""
     summary: str
@@ -109,17 +109,25 @@ class AbRow(BaseModel, use_attribute_docstrings=True):
     """On each side, in usable pairs."""
     reason: str | None
     """The outcome in words."""
+    learning: str | None = None
+    """Whether B learns as A does: `identical`, `within noise`, `differs` or `unjudged`."""
+    learning_reason: str | None = None
+    """The evidence for `learning`, or why it could not be judged."""
+    work_difference: str | None = None
+    """How B's work in a step differs from A's, or NULL if no difference was seen."""
 
 
 class BisectRow(BaseModel, use_attribute_docstrings=True):
-    """A row of `bisect_results`: one commit of a bisection."""
+    """A row of `bisect_results`: one commit, or one value of a variable, in a bisection."""
 
-    commit: str
-    """Each commit on the line from the good end to the bad."""
+    commit: str | None = None
+    """Each commit on the line from the good end to the bad. NULL where a variable was bisected."""
     probability: float | None
     """That it brought a step. NULL if the ends could not be measured."""
     trials: int
-    """How many ran at this commit, failed ones too."""
+    """How many ran at this commit or value, failed ones too."""
+    value: str | None = None
+    """Each value of the variable. NULL where commits were bisected."""
 
 
 class Stop(BaseModel, use_attribute_docstrings=True):

@@ -178,10 +178,13 @@ class Campaign(BaseModel):
             return []
         baseline = self._expanded(experiment.sides[0].variables)
         chosen = [case for case in baseline if case.id in experiment.case_ids]
-        if experiment.kind != "ab":
+        if not any(side.variables for side in experiment.sides):
             return [[case] * len(experiment.sides) for case in chosen]
-        others = counterparts(baseline, self._expanded(experiment.sides[1].variables), experiment.varied)
-        return [[case, others[case.id]] for case in chosen]
+        others = [
+            counterparts(baseline, self._expanded(side.variables), experiment.varied)
+            for side in experiment.sides[1:]
+        ]
+        return [[case, *(of_side[case.id] for of_side in others)] for case in chosen]
 
     def _expanded(self, variables: Mapping[str, Any]) -> list[Case]:
         cases: list[Case] = []

@@ -52,6 +52,7 @@ class ExperimentRequest(Config):
 
     vary: Text | None = None
     fail_above_pct: Annotated[float, Field(ge=0, lt=100)] | None = None
+    bisect_vary: Text | None = None
     resource: Text | None = None
     good: Text | None = None
     bad: Text | None = None
@@ -90,6 +91,11 @@ class Side(BaseModel):
     environment: dict[str, str | None] = {}
     """For a night that is rebuilt: columns of `results` that its trials must share with that night's."""
 
+    @property
+    def short_name(self) -> str:
+        """A variable's whole value, or as much of a commit's hash as tells it from the others."""
+        return self.name if self.variables else self.name[:12]
+
 
 class GridCell(NamedTuple):
     """The indexes of a trial's round, case and side."""
@@ -125,6 +131,11 @@ class Experiment(BaseModel):
     def width(self) -> int:
         """The number of cells in one round."""
         return len(self.case_ids) * len(self.sides)
+
+    @property
+    def side_noun(self) -> str:
+        """What each side of a bisection is: a `value` of a variable, or a `commit`."""
+        return "value" if self.sides[0].variables else "commit"
 
     def place(self, position: int) -> GridCell:
         """Returns the cell of the trial at this position in the lane."""

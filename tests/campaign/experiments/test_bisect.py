@@ -168,6 +168,48 @@ def test_bad_ends_are_refused(lab, commits, asked, message):
         lab.plan(asked)
 
 
+IMAGES = [f"registry.example/train:24.{month:02}" for month in range(1, 13)]
+
+
+@pytest.fixture
+def by_image(lab):
+    job = {"name": "train", "command": ["run", "{image}"], "matrix": {"n": [1, 2]}}
+    lab.write(variables={"image": IMAGES[0], "unread": 1}, jobs=[job])
+    return as_form(bisect_vary=f"image={', '.join(IMAGES)}", where=["n=2"])
+
+
+def test_it_names_the_first_slow_value_in_full_and_skips_one_that_crashes(lab, by_image):
+    def job(trial):
+        number = IMAGES.index(trial.case.parameters["image"])
+        return CRASH if number == 5 else {"duration_s": 110 if number >= 7 else 100}
+
+    lab.job = job
+    answer = lab.run(by_image)
+    assert (answer.outcome, answer.baseline, answer.value) == ("found", IMAGES[0], IMAGES[-1])
+    assert list(answer.rows[0]) == ["value", "probability", "trials"] and answer.rows[0]["value"] == IMAGES[7]
+    assert f"to {IMAGES[-1]} for nightly/train (n=2) on" in answer.summary
+    assert f"(worse) at {IMAGES[7]}, with" in answer.summary and f"don't run: {IMAGES[5]}." in answer.summary
+    assert {(trial.set_aside, trial.case.parameters["n"]) for trial in lab.added} == {("bisect", 2)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"bisect_vary": "image=a"}, "2 to 500 different values"),
+        ({"bisect_vary": "image=a,b,a"}, "different values"),
+        ({"bisect_vary": "imag=a,b"}, "unknown variable 'imag'"),
+        ({"bisect_vary": "unread=1,2,x"}, "unread"),
+        ({"bisect_vary": "unread=1,2,3"}, "none of the jobs that run reads unread"),
+        ({"where": []}, "2 cases use image"),
+        ({"good": "main"}, "not both"),
+        ({"vary": "image=a,b"}, "not for both"),
+    ],
+)
+def test_bad_values_are_refused(lab, by_image, fields, message):
+    with pytest.raises(BadInput, match=message):
+        lab.plan(by_image | as_form(**fields))
+
+
 def test_one_of_several_cases_must_be_chosen(lab, repository, commits):
     lab.write(
         resources={"code": {"repository": str(repository.folder)}}, jobs=[JOB | {"matrix": {"n": [1, 2]}}]

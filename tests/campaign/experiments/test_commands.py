@@ -81,6 +81,13 @@ def test_it_advises_only_what_can_help(benchfleet, lab, of_baseline, advice):
     assert re.findall(r"^(To .*?): benchfleet ab nightly --resume", error, re.M) == [advice] * bool(advice)
 
 
+def test_bisect_prints_values_in_place_of_commits(benchfleet):
+    vary = f"rev={','.join(benchfleet.commits[:3])}"
+    code, printed, _ = benchfleet("bisect", "nightly", "--vary", vary, "--format", "csv")
+    header, first, *_ = printed.splitlines()
+    assert (code, header, first.split(",")[0]) == (0, "value,probability,trials", benchfleet.commits[2])
+
+
 def test_bisect_prints_the_likeliest_commit_first(benchfleet):
     ends = ["--resource", "code", "--good", "main~3", "--format", "csv", "--bad"]
     code, printed, _ = benchfleet("bisect", "nightly", *ends, "main~1")

@@ -1,4 +1,4 @@
-"""A bisection of a row of commits: the commit to run next, and what the trials so far say."""
+"""A bisection of a row of commits, or of a variable's values: which to run next, and what the trials say."""
 
 import math
 from collections import Counter
@@ -16,15 +16,15 @@ from benchfleet.campaign.experiments.readings import (
     why_hung,
     why_no_logarithm,
 )
-from benchfleet.schema.outcome import BisectRow, Conclusion, Reading
+from benchfleet.schema.outcome import Conclusion, Reading
 from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, checked_search
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
 
-# A commit that gives no usable value so many times is skipped like one whose job fails.
+# A side that gives no usable value so many times is skipped like one whose job fails.
 _TRIES = 3
-# After so many trials in a row that tell nothing, the fault is not with their commits.
+# After so many trials in a row that tell nothing, the fault is not with their sides.
 _FRUITLESS_TRIALS = 6
 
 
@@ -55,43 +55,50 @@ class Bisection:
         for side, value in self._measured:
             self._values.setdefault(side, []).append(value)
         self._failures = Counter(side for side, reading in self._counted if reading.job_failed)
-        self._failures.update(self._fruitless_commits())
+        self._failures.update(self._fruitless_sides())
 
     def next_positions(self) -> list[int]:
         """Returns the position of the next trial, or nothing once there is an answer or no budget."""
         if self._why_given_up() or self._trials.total() >= self._experiment.max_trials:
             return []
-        if (commit := self._search().next_commit) is None:
+        if (side := self._search().next_commit) is None:
             return []
         if self._was_prevented:
-            commit = 0  # The good end shows whether the fault is the host's, or comes with that commit.
-        return [self._experiment.position(GridCell(self._trials[commit], 0, commit))]
+            side = 0  # The good end shows whether the fault is the host's, or comes with that side.
+        return [self._experiment.position(GridCell(self._trials[side], 0, side))]
 
     def conclude(self, why_ended: str) -> tuple[Conclusion, str, list[dict[str, Any]]]:
-        """Returns the conclusion, its summary in words, and a row for each commit, the likeliest first."""
-        state, sides, case = self._search(), self._experiment.sides, self._campaign.cases[0]
+        """Returns the conclusion, its summary in words, and a row for each side, the likeliest first."""
+        state, sides, cases = self._search(), self._experiment.sides, self._campaign.cases
         chances: Sequence[float | None] = state.probabilities or [None] * len(sides)
-        rows = [
-            BisectRow(commit=side.name, probability=chances[index], trials=self._trials[index])
+        rows: list[dict[str, Any]] = [
+            {
+                self._experiment.side_noun: side.name,
+                "probability": chances[index],
+                "trials": self._trials[index],
+            }
             for index, side in enumerate(sides)
         ]
-        rows.sort(key=lambda row: -(row.probability or 0))
+        rows.sort(key=lambda row: -(row["probability"] or 0))
         conclusion, words = self._in_words(state, why_ended)
-        name = case_name(case.suite.name, case.job.name, canonical_json(case.parameters))
-        ends = f"{self._experiment.varied} from {sides[0].name[:12]} to {sides[-1].name[:12]}"
+        shared = {
+            name: value for name, value in cases[0].parameters.items() if cases[-1].parameters[name] == value
+        }
+        name = case_name(self._campaign.suite.name, cases[0].job.name, canonical_json(shared))
+        ends = f"{self._experiment.varied} from {sides[0].short_name} to {sides[-1].short_name}"
         summary = f"Bisected {ends} for {name} on {next(iter(self._campaign.hosts))}. {words}"
-        if skipped := [side.name[:12] for index, side in enumerate(sides) if self._is_skipped(index)]:
+        if skipped := [side.short_name for index, side in enumerate(sides) if self._is_skipped(index)]:
             summary += f" Skipped, as they don't run: {', '.join(skipped[:10])}{', …' * (len(skipped) > 10)}."
-        return conclusion, summary, [row.model_dump() for row in rows]
+        return conclusion, summary, rows
 
     def _search(self) -> Search:
         confidence = self._experiment.confidence_pct / 100
         return checked_search(len(self._experiment.sides), self._measured, self._failures, confidence)
 
-    def _fruitless_commits(self) -> dict[int, int]:
-        """Returns the counts of the commits that too often gave no usable value without their job failing.
+    def _fruitless_sides(self) -> dict[int, int]:
+        """Returns the counts of the sides that too often gave no usable value without their job failing.
 
-        Of the trials that a host fails in a row, only the first counts against its commit.
+        Of the trials that a host fails in a row, only the first counts against its side.
         """
         counts = Counter(
             side
@@ -106,13 +113,13 @@ class Bisection:
         reasons = [why_no_logarithm(reading, self._metric) for reading in readings]
         if len(readings) < most or not all(reasons):
             return None
-        # Two commits in a row may lack the metric, so once there are values only a host's faults end it.
+        # Two sides in a row may lack the metric, so once there are values only a host's faults end it.
         if self._values and not all(reading.was_prevented for reading in readings):
             return None
         return f"its last {most} trials gave no usable value ({commonest_reason(reasons)})"
 
-    def _is_skipped(self, commit: int) -> bool:
-        return commit in self._failures and commit not in self._values
+    def _is_skipped(self, side: int) -> bool:
+        return side in self._failures and side not in self._values
 
     def _in_words(self, state: Search, why_ended: str) -> tuple[Conclusion, str]:
         steps = "; and ".join(self._step_in_words(step) for step in state.steps)
@@ -133,8 +140,8 @@ class Bisection:
             )
             return "undecided", f"Can't tell: the {'bad' if end else 'good'} end has no usable trial ({why})."
         why_ended = self._why_given_up() or why_ended
-        for commit, why in self._hung.items():
-            why_ended = f"{_named(self._experiment.sides[commit])} {why}, and only a timeout_s would skip it"
+        for side, why in self._hung.items():
+            why_ended = f"{_named(self._experiment.sides[side])} {why}, and only a timeout_s would skip it"
         if steps:
             return "undecided", f"Can't tell, as {why_ended}. The likeliest so far: {steps}."
         apart = ""
@@ -147,19 +154,18 @@ class Bisection:
         sides, way = self._experiment.sides, "worse" if self._metric.is_worse(step.size) else "better"
         where = _named(sides[step.last])
         if step.first < step.last:
-            where = (
-                f"one of the {step.last - step.first + 1} commits from {_named(sides[step.first])} to {where}"
-            )
+            several = f"{step.last - step.first + 1} {self._experiment.side_noun}s"
+            where = f"one of the {several} from {_named(sides[step.first])} to {where}"
         # Rounding must not make it look certain.
         chance = min(step.probability, 0.999)
         move = f"{self._metric.name} moves {math.expm1(step.size):+.1%} ({way})"
         words = f"{move} at {where}, with probability {chance:.1%}"
         if step.first == step.last and (merged := sides[step.last].merged):
-            start, tips = sides[step.last - 1].name[:12], [commit[:12] for commit in merged]
+            start, tips = sides[step.last - 1].short_name, [commit[:12] for commit in merged]
             inside = ", or ".join(f"from `git merge-base {start} {tip}` to {tip}" for tip in tips)
             words += f". That is a merge: to look among the commits that it brings, bisect {inside}"
         return words
 
 
-def _named(commit: Side) -> str:
-    return f"{commit.name[:12]} ({commit.title})"
+def _named(side: Side) -> str:
+    return side.short_name + f" ({side.title})" * bool(side.title)

@@ -26,6 +26,8 @@ from benchfleet.trial.resources.provide import fill_resource, naming_errors, res
 from benchfleet.trial.resources.repository import check_revision, commits_between
 
 Planner = Callable[[Suite, CampaignRequest], Campaign]
+# Each value's images and packages are resolved before the first trial.
+_MOST_VALUES = 500
 
 
 def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
@@ -44,15 +46,18 @@ def plan_experiment(
 ) -> Campaign:
     """Returns the campaign of an A/B, a night's rerun or a bisection, on one host.
 
-    `plan` plans an ordinary campaign. A bisection has only its two ends until `with_commits`.
+    `plan` plans an ordinary campaign. A bisection of commits has only its two ends until `with_commits`.
     """
     budget_s = asked.time_budget_s or suite.time_budget_s
     suite = suite.model_copy(update={"each_node": False, "repetitions": 1, "time_budget_s": budget_s})
     request = request.model_copy(update={"repetitions": None})
-    if asked.vary and (asked.resource or asked.good or asked.bad or asked.change or asked.between):
+    has_commits = asked.resource or asked.good or asked.bad or asked.change or asked.between
+    if asked.vary and (has_commits or asked.bisect_vary):
         raise BadInput("ask for an A/B or for a bisection, not for both")
-    if asked.vary:
-        return _plan_ab(suite, request, asked, plan)
+    if asked.bisect_vary and has_commits:
+        raise BadInput("bisect a variable's values or a repository's commits, not both")
+    if asked.vary or asked.bisect_vary:
+        return _plan_values(suite, request, asked, plan)
     if asked.change or asked.between:
         return _plan_between_nights(settings, suite, request, asked, plan)
     if not (asked.resource and asked.good and asked.bad):
@@ -64,14 +69,14 @@ def plan_experiment(
 
 
 def with_commits(campaign: Campaign, values: dict[str, Any], context: ResourceContext) -> Campaign:
-    """Returns a bisection with a side for each commit between its ends, and any other campaign as it is.
+    """Returns a bisection of commits with a side for each between its ends, and any other campaign as it is.
 
     It refuses an A/B or a bisection of a revision that doesn't exist. `values` are those of the placeholders
     that depend on the machine.
     """
     if (experiment := campaign.experiment) is None or experiment.kind == "confirm":
         return campaign
-    if experiment.kind == "ab":
+    if experiment.kind != "bisect" or experiment.side_noun == "value":
         _check_revisions(campaign.cases, values, context)
         return campaign
     case, name, (good, bad) = campaign.cases[0], experiment.varied, experiment.sides
@@ -114,23 +119,29 @@ def _check_revisions(cases: Sequence[Case], values: dict[str, Any], context: Res
             check_revision(resource, context)
 
 
-def _plan_ab(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
-    name, _, both = map(str.strip, (asked.vary or "").partition("="))
-    if len(values := [value.strip() for value in both.split(",")]) != 2:
+def _plan_values(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
+    """Plans an A/B or a bisection whose sides are values of one variable."""
+    name, _, listed = map(str.strip, (asked.vary or asked.bisect_vary or "").partition("="))
+    values = [value.strip() for value in listed.split(",")]
+    if asked.vary and len(values) != 2:
         raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
-    first, second = (
+    if asked.bisect_vary and not 2 <= len(set(values)) == len(values) <= _MOST_VALUES:
+        raise BadInput(f"vary: write NAME=V1,V2,… with 2 to {_MOST_VALUES} different values, in their order")
+    first, *others = (
         plan(suite, request.model_copy(update={"variables": request.variables | {name: value}}))
         for value in values
     )
-    counterparts(first.cases, second.cases, name)  # Refuses cases that can't be paired.
+    for other in others:
+        counterparts(first.cases, other.cases, name)  # Refuses cases that can't be paired.
     readers = {job.name for job in first.suite.jobs if name in names_used(suite, job)}
     if not (
         cases := [case for case in _matching_cases(first.cases, asked.where) if case.job.name in readers]
     ):
-        raise BadInput(f"vary: none of the jobs that run reads {name}, so both sides would be the same")
-    return _as_experiment(
-        first, asked, "ab", name, [Side(name=value, variables={name: value}) for value in values], cases
-    )
+        raise BadInput(f"vary: none of the jobs that run reads {name}, so the sides would be the same")
+    sides = [Side(name=value, variables={name: value}) for value in values]
+    if asked.vary:
+        return _as_experiment(first, asked, "ab", name, sides, cases)
+    return _as_experiment(first, asked, "bisect", name, sides, [_only_case(cases, name)])
 
 
 def _plan_between_nights(
@@ -186,6 +197,10 @@ def _case_to_bisect(cases: Sequence[Case], suite: Suite, name: str) -> Case:
         raise BadInput(f"resource: the suite has no repository {name!r}; {suggest(name, repositories)}")
     if not (users := [case for case in cases if name in case.resources]):
         raise BadInput(f"resource: none of the jobs that run uses {name}")
+    return _only_case(users, name)
+
+
+def _only_case(users: Sequence[Case], name: str) -> Case:
     if len(users) > 1:
         raise BadInput(
             f"{len(users)} cases use {name}, and a bisection runs one; choose it with --job and --where"

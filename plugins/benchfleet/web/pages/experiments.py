@@ -61,7 +61,7 @@ def _results_page(source: Source, campaign_id: str) -> Page:
             trusted.setdefault(_place(plan, trial)[1:], []).append(trial)
     rows = experiment_rows(source, experiment)
     if experiment.kind == "bisect":
-        blocks: list[Block] = [_commits_table(rows, plan.sides if plan else [], trusted)]
+        blocks: list[Block] = [_bisected_table(rows, plan.sides if plan else [], trusted)]
     else:
         blocks = [_pairs_table(rows, experiment), _why_table(trusted)]
     links = {"Its campaign": Link.to("campaign", id=campaign_id)}
@@ -95,7 +95,7 @@ def campaign_trials_table(rows: Sequence[Result], campaign: Campaign | None, tit
 
     columns: Columns = {"Trial": fmt.trial_cell}
     if plan := campaign and campaign.experiment:
-        heading = "Commit" if plan.kind == "bisect" else "Side"
+        heading = plan.side_noun.capitalize() if plan.kind == "bisect" else "Side"
         columns[heading] = lambda row: _side_cell(plan.sides[_place(plan, row).side])
     columns |= {
         "Verdict": verdict,
@@ -119,27 +119,30 @@ def _why(before: Sequence[Result], after: Sequence[Result]) -> dict[str, Link]:
     return {"Why": Link.to("why", a=a, b=b)}
 
 
-def _commits_table(
+def _bisected_table(
     rows: Sequence[Any], sides: Sequence[Side], trusted: Mapping[tuple[int, int], list[Result]]
 ) -> Table:
     indexes = {side.name: index for index, side in enumerate(sides)}
+    noun = "commit" if all(row.value is None for row in rows) else "value"
 
-    def commit(row: Any) -> Cell:
-        if (index := indexes.get(row.commit)) is None:
-            return _side_cell(Side(name=row.commit))
+    def side(row: Any) -> Cell:
+        if (index := indexes.get(name := getattr(row, noun))) is None:
+            return _side_cell(Side(name=name))
         why = _why(trusted.get((0, index - 1), []), trusted.get((0, index), []))
         return replace(_side_cell(sides[index]), more=why)
 
     columns: Columns = {
-        "Commit": commit,
+        noun.capitalize(): side,
         "Brought the step (%)": lambda row: fmt.number(
             None if row.probability is None else min(round(100 * row.probability, 1), 99.9),
             "The ends could not be measured.",
         ),
         "Trials": lambda row: fmt.count(row.trials),
     }
-    caption = "Why holds a commit against the one before it, where both ran."
-    return Table("commits", "Commits, the likeliest first", rows, columns, caption, most_shown=20)
+    caption = f"Why holds a {noun} against the one before it, where both ran."
+    return Table(
+        f"{noun}s", f"{noun.capitalize()}s, the likeliest first", rows, columns, caption, most_shown=20
+    )
 
 
 def _pairs_table(rows: Sequence[Any], experiment: Any) -> Table:
