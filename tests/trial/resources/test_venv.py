@@ -55,6 +55,26 @@ def test_packages_that_nothing_fixed_are_refused_and_named(lab, release):
         lab.provide(campaign)
 
 
+@pytest.mark.parametrize(("pip", "upgrades"), [("20.1.1", 1), ("22.0.4", 1), ("22.2", 0), ("24.0", 0)])
+def test_a_pip_that_cannot_report_its_choice_is_upgraded_before_it_is_asked(lab, pip, upgrades):
+    """The stand-in for an old Python makes environments that have its pip, and notes what pip is asked."""
+    python = lab.write(
+        "old/python",
+        f"""#!/bin/sh
+        if [ "$2" = venv ]; then
+            mkdir -p "$3/bin" "$3/lib/python3.7/site-packages/pip-{pip}.dist-info"
+            cp "$0" "$3/bin/python"
+        elif [ "$3" = pip ]; then
+            echo "$5" >> ~/asked
+            [ "$7" != --report ] || echo '{{"install": []}}' > "$8"
+        fi""",
+    )
+    python.chmod(0o755)
+    lab.provide(lab.plan({"env": {"venv": ["kernels"], "python": "old/python"}}))
+    upgrade = ["--upgrade"] * upgrades
+    assert (lab.folder / "asked").read_text().split() == [*upgrade, "--dry-run", *upgrade, "--constraint"]
+
+
 def test_nested_files_wheels_and_folders_are_inputs(lab):
     files = {
         "lists/all.txt": "-r base.txt # ignored\n-e ./package[extra]",

@@ -21,6 +21,8 @@ _OPTION = re.compile(r"(--[a-z-]+=|-[rcef](?=.))(.*)")
 _LISTS = {"-r", "-c", "--requirement", "--constraint"}
 _EXACT = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[.*\])?===?[\w.!+-]+(?:;.*)?")
 _RESOLVE_TIMEOUT_S = 900
+_OLDEST_PIP = (22, 2)
+"""The first that can report what it would install. Python 3.7 comes with an older one."""
 _COME_WITH_PYTHON = {"pip", "setuptools"}
 _WRITTEN_BY_BUILDS = re.compile(r"^build(/|$)|(^|/)(\.git|__pycache__|[^/]*\.egg-info)(/|$)")
 
@@ -33,7 +35,7 @@ def resolve(resource: Venv, context: ResourceContext) -> dict[str, dict[str, str
     # Only a host must have the resource's own Python.
     python = _find_python(resource, context) or sys.executable
     resolver, _ = Cache(context.home, ".pip").folder(
-        _identity(python, context), lambda folder: context.run(python, "-m", "venv", folder, cwd=folder)
+        _identity(python, context), lambda folder: _create(folder, python, context)
     )
     with tempfile.NamedTemporaryFile() as report:
         options = ["--dry-run", "--ignore-installed", "--report", report.name]
@@ -56,7 +58,7 @@ def provide(resource: Venv, pins: dict[str, Any], cache: Cache, context: Resourc
     versions = pins.get("versions", {})
 
     def install(folder: Path) -> None:
-        context.run(python, "-m", "venv", folder, cwd=folder)
+        _create(folder, python, context)
         constraints = folder / "constraints.txt"
         constraints.write_text("".join(f"{n}=={v}\n" for n, v in versions.items() if n not in stated.exact))
         if resource.venv:
@@ -112,6 +114,14 @@ class Requirements:
             self.paths.add(path.resolve())
             text = re.sub(r"(^|\s)#.*", "", path.read_text(errors="replace"), flags=re.M)
             self.read(re.sub(r"[ \t]*(===?)[ \t]*", r"\1", text).split(), path.parent)
+
+
+def _create(folder: Path, python: str, context: ResourceContext) -> None:
+    """Makes an empty environment, whose pip can resolve and install alike, however old the Python is."""
+    context.run(python, "-m", "venv", folder, cwd=folder)
+    for name, version, _ in _installed(folder):
+        if name == "pip" and tuple(map(int, re.findall(r"\d+", version))) < _OLDEST_PIP:
+            context.run(*_pip_install(folder), "--upgrade", "pip", timeout_s=_RESOLVE_TIMEOUT_S)
 
 
 def _normalised(package: str) -> str:
