@@ -15,6 +15,15 @@ def test_tf_cnn_benchmarks_inference(measure):
     assert (trial.throughput, trial.samples, trial.loss, trial.accuracy) == (88.5, 80, None, None)
 
 
+@pytest.mark.parametrize(
+    ("batches", "log", "samples"),
+    [(10, TF_CNN, 80), (15, TF_CNN, 120), (15, TF_CNN.partition("total")[0], 80)],
+    ids=["all printed", "five unprinted", "cut short"],
+)
+def test_tf_cnn_benchmarks_counts_the_steps_after_the_last_that_it_prints(measure, batches, log, samples):
+    assert measure("tf_cnn_benchmarks", f"Num batches: {batches}\n{log}").samples == samples
+
+
 def test_tf_cnn_benchmarks_run_twice(measure):
     assert codes(measure("tf_cnn_benchmarks", TF_CNN * 2)) == {"job_restarted"}
 
@@ -41,6 +50,21 @@ def validated_epoch(steps):
 def test_official_models_windows_are_of_training_alone(measure, log, throughput, found):
     trial = measure("tf_official", log + "Run stats:")
     assert (trial.throughput, codes(trial)) == (throughput, found)
+
+
+def test_official_models_older_windows_include_a_validation_that_ends_at_their_start(measure):
+    def older(step, rate):
+        return f"BenchmarkMetric: {{'global step':{step}, 'time_taken': 1.0,'examples_per_second': {rate}}}\n"
+
+    log = (
+        f"Epoch 1/2\n{older(100, 10)}{older(200, 400)}{validated_epoch(200)}"
+        f"Epoch 2/2\n{older(300, 50)}{older(400, 500)}{validated_epoch(200)}"
+        "9/9 - 1s - loss: 3.0 - sparse_categorical_accuracy: 0.2500\nRun stats:\n"
+        "{'accuracy_top_1': 0.25, 'eval_loss': 3.0, 'loss': 2.0, 'training_accuracy_top_1': 0.5, "
+        "'step_timestamp_log': [], 'avg_exp_per_second': 32.1}\n"
+    )
+    trial = measure("tf_official", log)
+    assert (trial.throughput, trial.loss, trial.accuracy, codes(trial)) == (450, 2, 0.25, set())
 
 
 def test_plain_dllogger_leaves_out_warm_up_and_validation(measure):

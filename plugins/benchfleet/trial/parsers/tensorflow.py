@@ -10,7 +10,7 @@ from benchfleet.trial.parsers.base import ONLY_WINDOW, Parser
 from benchfleet.trial.parsers.keras import Keras
 
 _CNN_UNIT = "images/s"
-_SETTING = re.compile(r"(TensorFlow|Mode|Batch size): +(\S+)")
+_SETTING = re.compile(r"(TensorFlow|Mode|Batch size|Num batches): +(\S+)")
 # Ranks that print at the same moment can share a line, so these two are found anywhere in one.
 _TOTAL = re.compile(r"total images/sec: (\d+\.\d\d|\S+)")
 _STEP = re.compile(r"(\d+)\s+images/sec: (\S+) \+/- \S+ \(jitter = \S+\)\s+(-?\d+\.\d{1,3}|nan|-?inf)")
@@ -31,7 +31,7 @@ class TfCnnBenchmarks(Parser):
         self.global_batch_size: int | None = None
         self._training = True
         self._phase: PhaseName = "setup"
-        self._step = 0
+        self._step = self._last_step = 0
 
     def parse(self, line: str) -> list[Event]:
         line = line.strip()
@@ -39,6 +39,8 @@ class TfCnnBenchmarks(Parser):
             time = _LAMBDA_TIME.search(line)
             events = [event for step in _STEP.finditer(line) for event in self._step_events(step, time)]
             if (total := _TOTAL.search(line)) and self._phase != "teardown":
+                if 0 < self._step < self._last_step:  # Only every tenth step is printed.
+                    events.append(self._advance(self._last_step, time))
                 rate, self._phase = float(total[1]), "teardown"
                 events.append(Event(phase="teardown", throughput=rate, throughput_unit=_CNN_UNIT, final=True))
             return events
@@ -54,23 +56,24 @@ class TfCnnBenchmarks(Parser):
                 return [Event(framework_version=setting[2])]
             if setting[1] == "Mode":
                 self._training = "train" in line.lower()
+            elif setting[1] == "Num batches":
+                self._last_step = int(setting[2])
             else:
                 self.global_batch_size = int(setting[2])
         return []
 
     def _step_events(self, match: re.Match[str], time: re.Match[str] | None) -> list[Event]:
-        if (steps := int(match[1]) - self._step) <= 0:  # Another rank has reported them.
+        if (step := int(match[1])) <= self._step:  # Another rank has reported it.
             return []
-        self._step += steps
-        event = Event(
-            step=self._step,
-            samples=steps * self.global_batch_size if self.global_batch_size else None,
-            throughput=float(match[2]),
-            throughput_unit=_CNN_UNIT,
-            loss=float(match[3]) if self._training else None,  # Inference prints a loss of 0.
-            time=float(time[1]) if time else None,
-        )
-        return [event]
+        loss = float(match[3]) if self._training else None  # Inference prints a loss of 0.
+        event = self._advance(step, time)
+        return [replace(event, throughput=float(match[2]), throughput_unit=_CNN_UNIT, loss=loss)]
+
+    def _advance(self, step: int, time: re.Match[str] | None) -> Event:
+        """Returns the event of reaching a step, with the samples of all steps since the last event."""
+        samples = (step - self._step) * self.global_batch_size if self.global_batch_size else None
+        self._step = step
+        return Event(step=step, samples=samples, time=float(time[1]) if time else None)
 
 
 class TfOfficial(Parser):
