@@ -8,7 +8,7 @@ variables:
   models: {default: [lenet], choices: [lenet, alexnet, resnet], description: "-m. resnet is ResNet-50."}
   global_batch_size: {default: 64, description: "-b. On all GPUs together."}
   epochs: {default: 10, description: "-e"}
-  gpu_count: {default: 1, description: "-g"}
+  gpu_count: {default: 1, description: "-g. 0 is the CPU."}
   wrappers:
     default: [none]
     choices: [none, strace, bpftrace, catbpf, catstrace]
@@ -20,14 +20,15 @@ variables:
   dataset: {default: imagenet2012, choices: [imagenet2012, imagenette2], description: Original only. -s is imagenette2.}
   dataset_dir: {default: /data/imagenet, description: Original only. Holds DATASET/tf_records.}
   checkpoint_dir: {default: /tmp/checkpointing, description: Original only.}
-  revision: {default: HEAD, description: Original only. Of dsrhaslab/cat.}
-  venv_python: {default: python3, description: Original only. The Python of the virtual environment.}
-  tensorflow: {default: tensorflow, description: "Original only. As pip takes it, such as tensorflow==2.1.0."}
+  steps: {default: 0, description: "Original only. Unless 0, one epoch of this many steps. A throughput needs 200."}
+  revision: {default: 960895f8a841210e8e068861ccb6658a7a9a440b, description: Original only. Of dsrhaslab/cat.}
+  venv_python: {default: python3.7, description: Original only. The Python of the virtual environment.}
+  tensorflow: {default: tensorflow==2.4.4, description: Original only. As pip takes it.}
 resources:
   cat: {repository: "https://github.com/dsrhaslab/cat.git", revision: "{revision}"}
   venv:
-    venv: [six, numpy, wheel, setuptools, mock, future>=0.17.1, keras_applications, keras_preprocessing,
-           "{tensorflow}", tensorflow_datasets, tensorflow_model_optimization]
+    # A TensorFlow of that time allows later versions of protobuf, but fails to import with them.
+    venv: ["{tensorflow}", protobuf<3.21]
     python: "{venv_python}"
     fresh: true
 wrappers:
@@ -85,19 +86,19 @@ jobs:
     framework: tensorflow
     mode: train
     derived:
-      study: "{cat}/experiments/cat-tf"
+      code: "{cat}/experiments/cat-tf/official-models-2.1.0"
       data_dir: "{dataset_dir}/{dataset}/tf_records"
-      whitelist:
-        by: dataset
-        values:
-          imagenet2012: [--whitelist, "{study}/whitelist-imagenet2012.txt"]
-          imagenette2: [--whitelist, "{study}/whitelist-imagenette.txt"]
+      whitelist: [--whitelist, "{trial_dir}/whitelist.txt"]
       parsing: *parsing
-    env: {PYTHONPATH: "{study}/official-models-2.1.0", TF_FORCE_GPU_ALLOW_GROWTH: true}
-    command: ["{venv}/bin/python3",
-              "{study}/official-models-2.1.0/official/vision/image_classification/{model}_imagenet_main.py",
-              "--train_epochs={epochs}", "--batch_size={global_batch_size}", "--model_dir={checkpoint_dir}",
-              "--data_dir={data_dir}", "--num_gpus={gpu_count}"]
+      layout: {by: gpu_count, values: {0: [--data_format=channels_last]}, default: []}
+      length: {by: steps, values: {0: ["--train_epochs={epochs}"]}, default: [--train_epochs=1, "--train_steps={steps}"]}
+    # The study's own whitelists name its authors' folders, so with them the tracers would see none of the data.
+    before: [[sh, -c, 'realpath -- "$1" > whitelist.txt', sh, "{data_dir}"]]
+    env: {PYTHONPATH: "{code}", TF_FORCE_GPU_ALLOW_GROWTH: true}
+    command: ["{venv}/bin/python3", "{code}/official/vision/image_classification/{model}_imagenet_main.py",
+              "{length}", "--batch_size={global_batch_size}", "--model_dir={checkpoint_dir}",
+              "--data_dir={data_dir}", "--num_gpus={gpu_count}", "{layout}"]
     parser: tf_official
+    may_diverge: true  # Its AlexNet has 17 outputs, and on a GPU a label beyond them makes the loss NaN.
     data: ["{data_dir}"]
     <<: *traced

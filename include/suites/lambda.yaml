@@ -5,7 +5,7 @@ repetitions: 3
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}
-  gpu_counts: {default: [1], description: How many GPUs each case uses.}
+  gpu_counts: {default: [1], description: How many GPUs each case uses. 0 is the CPU.}
   gpu_indexes: {default: [], description: "GPU_INDEX. Each case takes the first of these, or else of the host's."}
   num_batches: {default: 100, description: NUM_BATCHES}
   thermal_interval_s: {default: 1.0, description: THERMAL_INTERVAL}
@@ -28,10 +28,17 @@ variables:
     default: [replicated]
     choices: [replicated, parameter_server, independent]
     description: Original only. VARIABLE_UPDATE
-  revision: {default: HEAD, description: Original only. Of lambdal/lambda-tensorflow-benchmark.}
-  tensorflow_python: {default: python3, description: Original only. A Python that has TensorFlow.}
+  xla: {default: true, description: Original only. Lambda's published runs compile with XLA.}
+  revision:
+    default: c17619db95dca6819821bed1260b9d544ddcb948
+    description: Original only. Of lambdal/lambda-tensorflow-benchmark.
+  tensorflow_python: {default: venv, description: "Original only. A Python that has TensorFlow, or venv to make one."}
+  venv_python: {default: python3.7, description: Original only. The Python of the virtual environment.}
+  tensorflow: {default: tensorflow==2.4.4, description: "Original only. As pip takes it. ssd300 needs tensorflow==1.15.5."}
 resources:
   lambda: {repository: "https://github.com/lambdal/lambda-tensorflow-benchmark.git", revision: "{revision}"}
+  # A TensorFlow of that time allows later versions of protobuf, but fails to import with them.
+  venv: {venv: ["{tensorflow}", protobuf<3.21], python: "{venv_python}"}
 jobs:
   - name: builtin
     only: {program: builtin, size: full}
@@ -110,6 +117,12 @@ jobs:
     framework: tensorflow
     <<: *conditions
     derived:
+      interpreter: {by: tensorflow_python, values: {venv: "{venv}/bin/python3"}, default: "{tensorflow_python}"}
+      xla_flags: {by: xla, values: {true: --tf_xla_auto_jit=2, false: ""}}
+      devices:
+        by: gpu_count
+        values: {0: [--device=cpu, --local_parameter_device=cpu, --data_format=NHWC]}
+        default: ["--num_gpus={gpu_count}", --all_reduce_spec=nccl]
       data_name: {by: model, values: {ssd300: coco}, default: imagenet}
       source: {by: data_mode, values: {syn: [], real: ["--data_dir={data_dir}"]}}
       distorting: {by: distortions, values: {true: [--nodistort_color_in_yiq], false: []}}
@@ -118,9 +131,10 @@ jobs:
       briefly: [--num_batches=2]
       batch_size: *batch_size
     workdir: "{lambda}/benchmarks/scripts/tf_cnn_benchmarks"
-    command: ["{tensorflow_python}", -u, tf_cnn_benchmarks.py, --optimizer=sgd, "--model={model}",
-              "--num_gpus={gpu_count}", "--batch_size={batch_size}", "--variable_update={variable_update}",
+    env: {TF_XLA_FLAGS: "{xla_flags}"}
+    command: ["{interpreter}", -u, tf_cnn_benchmarks.py, --optimizer=sgd, "--model={model}",
+              "{devices}", "--batch_size={batch_size}", "--variable_update={variable_update}",
               "--distortions={distortions}", "--num_batches={num_batches}", "--data_name={data_name}",
-              --all_reduce_spec=nccl, "{source}", "{distorting}", "{by_precision}", "{by_mode}"]
+              "{source}", "{distorting}", "{by_precision}", "{by_mode}"]
     parser: tf_cnn_benchmarks
     may_diverge: true  # AlexNet's loss is NaN in Lambda's own logs.

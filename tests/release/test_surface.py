@@ -12,6 +12,11 @@ from tests.release.frozen_files import RELEASES, assert_same_rows
 
 PLANS = [(release, words) for release in RELEASES for words in release["plans"]]
 SHIPPED_PLANS = [plan for plan in PLANS if not plan[1].startswith(("nightly", "probed"))]
+CHANGED_PLANS = {
+    "cat program=original",  # Its revision and its TensorFlow are pinned.
+    "lambda program=original",  # So are these, and it compiles with XLA.
+}
+"""The shipped plans that run something else than they did, and so must not continue their histories."""
 
 
 def assert_accepts_the_same_calls(today, then, name):
@@ -70,7 +75,8 @@ def test_a_suite_that_is_shipped_today_keeps_its_case_ids(release, project, word
     """Whoever runs `benchfleet run demo` without a project gets today's file, and keeps their history."""
     suite, *assignments = words.split()
     today = surface.plan(str(SHIPPED / f"include/suites/{suite}.yaml"), assignments)
-    assert set(release["plans"][words]["order"].split()) <= set(today["order"].split())
+    then = set(release["plans"][words]["order"].split())
+    assert then & set(today["order"].split()) == (set() if words in CHANGED_PLANS else then)
 
 
 def test_the_released_dag_files_make_the_same_dags(release, project):

@@ -1,8 +1,13 @@
 """The arguments that the studies' scripts pass. docs/studies.md lists the deliberate differences."""
 
+import re
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from benchfleet.suite.job import Tuning
+from benchfleet.suite.placeholders import fill_command
 from benchfleet.trial.parsers.registry import make_parser
 from tests.studies.studies import cases, docker_options, filled, original
 
@@ -126,8 +131,29 @@ def test_cat(model):
     assert sorted(case.resources) == ["cat", "venv"] and case.suite.resources["venv"].fresh
 
 
+def test_cat_for_a_few_steps_on_the_cpu():
+    case = original("cat", gpu_count=0, steps=200)
+    assert filled(case, case.job.command).split()[2:] == [
+        *("--train_epochs=1", "--train_steps=200"),  # The program ignores its steps if it has more epochs.
+        *("--batch_size=64", "--model_dir=/tmp/checkpointing"),
+        *("--data_dir=/data/imagenet/imagenet2012/tf_records", "--num_gpus=0", "--data_format=channels_last"),
+    ]
+    assert case.settings.gpus == 0
+
+
+def test_cats_tracers_are_told_of_the_folder_that_the_job_really_reads(tmp_path):
+    (records := tmp_path / "a disk/imagenet2012/tf_records").mkdir(parents=True)
+    (link := tmp_path / "it's linked").symlink_to("a disk")
+    case = original("cat", dataset_dir=str(link))
+    values = case.preview_values | {"trial_dir": str(tmp_path)}
+    [before] = case.job.before
+    subprocess.run(fill_command(before, values), cwd=filled(case, case.job.workdir, **values), check=True)
+    _, whitelist = fill_command(["{whitelist}"], values)
+    assert Path(whitelist).read_text() == f"{records.resolve()}\n"
+
+
 def test_cats_tracers():
-    whitelist = "--whitelist {cat}/experiments/cat-tf/whitelist-imagenet2012.txt"
+    whitelist = "--whitelist {trial_dir}/whitelist.txt"
     catbpf, catstrace = cases("cat", program="original", wrappers="catbpf,catstrace", parse_trace=True)
     wrappers = catbpf.suite.wrappers
     assert wrappers["catbpf"].root and wrappers["catstrace"].root
@@ -200,15 +226,15 @@ def test_mlperf_ssd_without_a_disk_reads_its_accuracy_from_the_output():
 @pytest.mark.parametrize(
     ("variables", "ending"),
     [
-        ({}, "--distortions=false --num_batches=100 --data_name=imagenet --all_reduce_spec=nccl"),
+        ({}, "--distortions=false --num_batches=100 --data_name=imagenet"),
         (
             {"data_modes": "real", "distortions": "true", "precisions": "fp16", "modes": "inference"},
-            "--distortions=true --num_batches=100 --data_name=imagenet --all_reduce_spec=nccl "
+            "--distortions=true --num_batches=100 --data_name=imagenet "
             "--data_dir=/data/imagenet_mini --nodistort_color_in_yiq --use_fp16=True --forward_only=True",
         ),
         (
             {"models": "ssd300", "num_batches": 7},
-            "--distortions=false --num_batches=7 --data_name=coco --all_reduce_spec=nccl",
+            "--distortions=false --num_batches=7 --data_name=coco",
         ),
     ],
 )
@@ -216,11 +242,33 @@ def test_lambda(variables, ending):
     variables = {"models": "vgg16", "precisions": "fp32", "modes": "train"} | variables
     case = original("lambda", gpu_indexes="2,3", gpu_counts=2, batch=48, **variables)
     assert filled(case, case.job.command) == (
-        f"python3 -u tf_cnn_benchmarks.py --optimizer=sgd --model={variables['models']} --num_gpus=2 "
-        f"--batch_size=48 --variable_update=replicated {ending}"
+        f"{{venv}}/bin/python3 -u tf_cnn_benchmarks.py --optimizer=sgd --model={variables['models']} "
+        f"--num_gpus=2 --all_reduce_spec=nccl --batch_size=48 --variable_update=replicated {ending}"
     )
     assert case.job.workdir == "{lambda}/benchmarks/scripts/tf_cnn_benchmarks"
     assert (case.settings.gpus, case.settings.batch_size, case.suite.cooldown.min_s) == ([2, 3], 48, 10)
+    assert filled(case, case.job.env["TF_XLA_FLAGS"]) == "--tf_xla_auto_jit=2"
+
+
+def test_lambda_on_the_cpu_with_a_python_of_ones_own():
+    one_case = {"models": "vgg16", "precisions": "fp32", "modes": "train", "batch": 2}
+    case = original("lambda", gpu_counts=0, tensorflow_python="/opt/python", xla=False, **one_case)
+    assert filled(case, case.job.command) == (
+        "/opt/python -u tf_cnn_benchmarks.py --optimizer=sgd --model=vgg16 --device=cpu "
+        "--local_parameter_device=cpu --data_format=NHWC --batch_size=2 --variable_update=replicated "
+        "--distortions=false --num_batches=100 --data_name=imagenet"
+    )
+    assert (case.settings.gpus, case.resources) == (0, ["lambda"])
+    assert filled(case, case.job.env["TF_XLA_FLAGS"]) == ""
+
+
+@pytest.mark.parametrize("name", ["cat", "lambda"])
+def test_an_original_that_has_run_keeps_the_code_and_packages_that_it_ran_with(name):
+    case = cases(name, program="original")[0]
+    repository, venv = (case.suite.resources[resource] for resource in (name, "venv"))
+    assert sorted(case.resources) == [name, "venv"]
+    assert re.fullmatch("[0-9a-f]{40}", filled(case, repository.revision))
+    assert filled(case, [venv.python, *venv.venv]) == "python3.7 tensorflow==2.4.4 protobuf<3.21"
 
 
 @pytest.mark.parametrize(
