@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../suite.schema.json
 name: mlperf-ssd
-description: SSD300's time to an accuracy on COCO. Replaces vm_mlperf_ssd_code_setup.sh of haoyuz/gce-scripts.
+description: SSD300's time to an accuracy, on COCO or a generated set. Replaces vm_mlperf_ssd_code_setup.sh of haoyuz/gce-scripts.
 repetitions: 5
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
@@ -10,13 +10,17 @@ variables:
     default: [compliance]
     choices: [compliance, convergence_tuning]
     description: compliance evaluates at given steps and writes an MLPerf log. convergence_tuning evaluates at given epochs.
-  target_accuracy: {default: 0.212, description: COCO box mAP.}
+  target_accuracy: {default: 0.212, description: "COCO box mAP. On the generated set it is 0.5 by default."}
   epochs: {default: 0, description: "The most to train. 0 is 60 on one GPU and 80 on eight."}
   eval_steps: {default: "", description: "For compliance, such as 30000,40000. By default the script's."}
   eval_epochs: {default: "", description: "For convergence_tuning, such as 45,50. By default the script's."}
-  data: {default: /data/coco2017, description: Built-in only. COCO's images and annotations.}
-  backbone_weights: {default: "", description: Built-in only. torchvision's VGG-16 state dict.}
-  learning_rate: {default: 0.001, description: Built-in only.}
+  data:
+    default: /data/coco2017
+    description: >-
+      Built-in only. COCO's images and annotations, or generated: a small set of shapes, with one setup and schedule of
+      its own. That is no MLPerf result.
+  backbone_weights: {default: "", description: Built-in only. torchvision's ResNet-34 state dict.}
+  learning_rate: {default: 0.0, description: "Built-in only. 0 is the study's: 0.001 for each 32 images of the global batch."}
   data_disk: {default: /dev/sdb, description: "Original only. Mounted read-only as /data; none uses data_dir."}
   data_dir: {default: /data, description: Original only. Holds coco2017 and resnet34 where data_disk is none.}
   image: {default: "gcr.io/google.com/tensorflow-performance/mlperf/ssd:latest", description: Original only.}
@@ -47,7 +51,9 @@ resources:
 jobs:
   - name: builtin
     only: {program: builtin, size: full}
-    matrix: &matrix {setup: "{setups}", variant: "{variants}"}
+    exclude: [{data: generated}]
+    # The backbone is part of a case, so that another model never continues this one's history.
+    matrix: {setup: "{setups}", variant: "{variants}", backbone: [resnet34]}
     framework: pytorch
     <<: &labels {model: ssd, mode: train, precision: fp16}
     derived:
@@ -79,27 +85,52 @@ jobs:
                     1: "45,46,47,48,49,50,51,52,53,54,55,56,57,58,59,60"
                     8: "50,51,52,53,54,55,56,57,58,59,60,61,62,63,64,65,66,67,68,69,70"
       evaluation: {by: variant, values: {compliance: --eval-steps, convergence_tuning: --eval-epochs}}
-      backbone: {by: backbone_weights, values: {"": []}, default: [--backbone-weights, "{backbone_weights}"]}
-    command: ["{python}", "{workloads}/train.py", --framework, pytorch, --model, ssd300, --precision, fp16,
-              --data, "{data}", --distortions, "{backbone}", --gpus, "{gpu_count}", --batch-size, "{batch_size}",
-              --optimizer, momentum, --weight-decay, 5e-4, --learning-rate, "{learning_rate}", --lr-warmup-steps, 300,
-              --lr-decay-epochs, "43,54", --epochs, "{most_epochs}", "{evaluation}", "{evaluate_at}",
+      # The rate rises for five epochs, and falls tenfold after 160,000 and 200,000 batches of 32 images.
+      schedule:
+        by: setup
+        values:
+          32x1: [--lr-warmup-steps, 18482, --lr-decay-steps, "160000,200000"]
+          128x1: [--lr-warmup-steps, 4620, --lr-decay-steps, "40000,50000"]
+          64x8: [--lr-warmup-steps, 1155, --lr-decay-steps, "10000,12500"]
+          128x8: [--lr-warmup-steps, 577, --lr-decay-steps, "5000,6250"]
+      peak_rate:
+        by: learning_rate
+        values: {0: {by: setup, values: {32x1: 0.001, 128x1: 0.004, 64x8: 0.016, 128x8: 0.032}}}
+        default: "{learning_rate}"
+      pretrained: {by: backbone_weights, values: {"": []}, default: [--backbone-weights, "{backbone_weights}"]}
+    command: ["{python}", "{workloads}/train.py", --framework, pytorch, --model, "ssd300-{backbone}", --precision, fp16,
+              --data, "{data}", --distortions, "{pretrained}", --gpus, "{gpu_count}", --batch-size, "{batch_size}",
+              --optimizer, momentum, --weight-decay, 5e-4, --learning-rate, "{peak_rate}", "{schedule}",
+              --epochs, "{most_epochs}", "{evaluation}", "{evaluate_at}",
               --target-accuracy, "{target_accuracy}", --seed, "{repetition}", --mlperf-log, "{trial_dir}/result.txt"]
     keep: [result.txt]
     data: ["{data}"]
 
-  - name: small
-    only: {program: builtin, size: small}
-    model: ssd
+  # From random weights, with the schedule and evaluations of 32x1 in a 400th of the steps.
+  - &generated
+    name: generated-no-mlperf-result
+    only: {program: builtin, size: full, data: generated}
+    matrix: {backbone: [resnet34]}
+    variables: {target_accuracy: 0.5}
     framework: pytorch
-    mode: train
+    <<: *labels
+    batch_size: 32
+    gpus: 1
+    derived: {by_size: [--gpus, 1, --eval-steps, "300,400,450,500,550,600"]}
+    command: ["{python}", "{workloads}/train.py", --framework, pytorch, --model, "ssd300-{backbone}", "{by_size}",
+              --precision, "{precision}", --data, generated, --batch-size, "{batch_size}", --optimizer, momentum,
+              --weight-decay, 5e-4, --learning-rate, 0.001, --lr-warmup-steps, 46, --lr-decay-steps, "400,500",
+              --epochs, 20, --steps, 30, --target-accuracy, "{target_accuracy}",
+              --seed, "{repetition}", --mlperf-log, "{trial_dir}/result.txt"]
+    keep: [result.txt]
+
+  - <<: *generated
+    name: small
+    only: {program: builtin, size: small}
     precision: fp32
     batch_size: 8
     gpus: 0
-    command: ["{python}", "{workloads}/train.py", --framework, pytorch, --model, ssd300, --small, --batch-size, 8,
-              --optimizer, adam, --epochs, 20, --steps, 20, --target-accuracy, "{target_accuracy}",
-              --seed, "{repetition}", --mlperf-log, "{trial_dir}/result.txt"]
-    keep: [result.txt]
+    derived: {by_size: [--small]}
     timeout_s: 600
 
   - name: original-compliance
@@ -107,7 +138,7 @@ jobs:
     parser: mlperf
     <<: &original
       <<: *labels
-      matrix: *matrix
+      matrix: {setup: "{setups}", variant: "{variants}"}
       framework: tensorflow
       derived:
         <<: *by_setup

@@ -25,6 +25,7 @@ def with_all_choices(name, **fixed):
 @each_study
 def test_each_choice_plans_and_some_choice_reaches_each_job(name):
     planned = [*with_each_choice(name), *with_all_choices(name, program="original")]
+    planned += cases(name, data="generated") if name == "mlperf-ssd" else []
     assert {case.job.name for case in planned} == {job.name for job in suite(name).jobs}
 
 

@@ -18,6 +18,8 @@ import pytest
         ("lenet --distortions", "needs image files"),
         ("lenet --data-fraction 0.5", "needs real data"),
         ("lenet --data nowhere", "a path that exists"),
+        ("lenet --data generated", "suits detectors"),
+        ("ssd300-resnet34 --framework jax --backbone-weights resnet34.pt", "for detectors in PyTorch"),
         ("lstm --data digits", "suits image classifiers"),
         ("lenet --data digits --batch-size 5000", "fewer than one batch of 5000"),
         ("lenet --steps 5 --eval-steps 6", "the run ends at step 5"),

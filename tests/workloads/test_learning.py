@@ -14,6 +14,7 @@ LEARNING = {
     "transformer-xl": "--steps 20",
     "llm-tiny": "--steps 20",
     "ssd300": "--steps 8",
+    "ssd300-resnet34": "--steps 8",
     "maskrcnn": "--steps 4 --batch-size 2",
     "alexnet": f"{DEEP} --optimizer adam --learning-rate 1e-4",
     "vgg16": f"{DEEP} --steps 12 --optimizer adam --learning-rate 1e-4",
@@ -74,6 +75,7 @@ def test_ssd_finds_held_out_objects(pytorch):
     ("model", "backbone", "theirs", "ours"),
     [
         ("ssd300", "vgg16", "features.28.weight", "network.backbone.extra.0.5.weight"),
+        ("ssd300-resnet34", "resnet34", "layer3.5.conv2.weight", "stages.0.6.5.conv2.weight"),
         ("maskrcnn", "resnet50", "layer4.2.conv3.weight", "network.backbone.body.layer4.2.conv3.weight"),
     ],
 )

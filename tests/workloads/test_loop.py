@@ -47,6 +47,11 @@ def test_evaluates_at_the_given_steps_and_epochs(pytorch):
     assert sum(run.values("samples")) == 30 * 32
 
 
+def test_a_run_with_a_target_also_evaluates_after_its_last_step(pytorch):
+    run = pytorch(f"{DIGITS} --steps 6 --eval-steps 2,999 --target-accuracy 1")
+    assert [line["step"] for line in run.lines if "accuracy" in line] == [2, 6]
+
+
 def test_stops_at_the_target_and_logs_success(pytorch, tmp_path):
     run = pytorch(
         f"{DIGITS} --epochs 20 --steps 15 --target-accuracy 0.9 --mlperf-log", tmp_path / "result_0.txt"

@@ -14,34 +14,40 @@ MAX_DEFAULT_EVAL_BATCH_SIZE = 256
 
 
 def count(text: str) -> int:
+    """Returns a flag's whole number of 0 or more."""
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
 
 
 def positive_count(text: str) -> int:
+    """Returns a flag's whole number of 1 or more."""
     if not text.strip().isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def positive_counts(text: str) -> tuple[int, ...]:
+    """Returns a flag's whole numbers of 1 or more, which commas separate."""
     return tuple(positive_count(part) for part in text.split(",") if part.strip())
 
 
 def rate(text: str) -> float:
+    """Returns a flag's finite number of 0 or more."""
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
     return float(text)
 
 
 def fraction(text: str) -> float:
+    """Returns a flag's number above 0 and at most 1."""
     if not 0 < float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most 1")
     return float(text)
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of train.py's flags."""
     parser = argparse.ArgumentParser(description="Train or run a built-in model.", allow_abbrev=False)
     add = parser.add_argument
     add("--framework", required=True, choices=["pytorch", "jax", "tensorflow"])
@@ -87,6 +93,7 @@ def under_torchrun() -> bool:
 
 
 def count_replicas(framework: str, node_replicas: int) -> int:
+    """Returns the number of copies of the model on all nodes together."""
     if not under_torchrun():
         return node_replicas
     if framework != "pytorch":
@@ -100,6 +107,7 @@ def count_replicas(framework: str, node_replicas: int) -> int:
 
 
 def parse(arguments: list[str]) -> Options:
+    """Returns the checked options of a command line, with the model's defaults filled in."""
     given = vars(build_parser().parse_args(arguments))
     spec = MODELS[given["model"]]
     replicas = count_replicas(given["framework"], given["gpus"] or given["cpu_replicas"])
@@ -167,6 +175,7 @@ def check_combination(options: Options) -> None:
 
 
 def check_paths(options: Options) -> None:
+    """Raises if a file to read is missing, or one to write has no folder."""
     if options.data_in_files and not (options.data and Path(options.data).exists()):
         raise BadInputError(
             f"--data {options.data!r} is not synthetic, digits, generated or a path that exists"

@@ -19,6 +19,7 @@ REPORT_INTERVAL_S = 1.0
 
 
 def run(options: Options, engine: Engine) -> None:
+    """Trains or runs the model that the options name, and reports as it goes."""
     report = Reporter(engine.rank == 0, options.mlperf_log)
     unit = THROUGHPUT_UNITS[options.spec.family]
     report.line(phase="setup", framework_version=engine.version, throughput_unit=unit)
@@ -48,6 +49,7 @@ def run(options: Options, engine: Engine) -> None:
 
 
 def log_settings(report: Reporter, options: Options, data: Data) -> None:
+    """Writes the run's settings to its MLPerf log."""
     # The prefix keeps these runs from being scored with MLPerf's own benchmark of the same name.
     data_suffix = "-generated" if options.data == "generated" else ""
     report.mlperf("submission_benchmark", f"builtin-{options.model}{data_suffix}")
@@ -61,6 +63,8 @@ def log_settings(report: Reporter, options: Options, data: Data) -> None:
 
 
 class Loop:
+    """One run's warm-up, epochs and evaluations."""
+
     def __init__(
         self, options: Options, engine: Engine, feed: Feed, schedule: Schedule, report: Reporter
     ) -> None:

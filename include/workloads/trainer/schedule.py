@@ -46,6 +46,7 @@ class Schedule:
         return [range(start + 1, end + 1) for start, end in zip([before, *ends], ends, strict=False)]
 
     def learning_rate(self, step: int) -> float:
+        """Returns a step's learning rate, which rises linearly and then falls tenfold at each decay."""
         options = self._options
         decay_steps = (
             *options.lr_decay_steps,

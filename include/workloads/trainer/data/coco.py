@@ -13,6 +13,8 @@ from trainer.errors import BadInputError
 
 @dataclass(frozen=True)
 class SceneObject:
+    """One object, or a crowd of them, with its class and its outline."""
+
     label: int
     box: tuple[float, float, float, float]  # left, top, right, bottom
     polygons: list[Array]
@@ -21,6 +23,8 @@ class SceneObject:
 
 @dataclass(frozen=True)
 class Scene:
+    """One image and the objects in it."""
+
     file: str | None  # None for a synthetic scene
     objects: list[SceneObject]
 
@@ -41,8 +45,9 @@ def read_coco(root: Path, fraction: float, with_polygons: bool) -> tuple[list[Sc
 
 
 def has_area(item: SceneObject) -> bool:
+    """Returns whether any of the object's box is inside its image."""
     left, top, right, bottom = item.box
-    return min(right - left, bottom - top) > 1e-5
+    return min(min(right, 1) - max(left, 0), min(bottom, 1) - max(top, 0)) > 1e-5
 
 
 def read_split(root: Path, split: str, labels: dict[int, int], with_polygons: bool) -> list[Scene]:
@@ -73,6 +78,7 @@ def read_split(root: Path, split: str, labels: dict[int, int], with_polygons: bo
 def read_object(
     entry: Any, labels: dict[int, int], size: tuple[int, int], with_polygons: bool
 ) -> SceneObject:
+    """Returns the object of one annotation, in an image of the given width and height."""
     left, top, width, height = entry["bbox"]
     box = left / size[0], top / size[1], (left + width) / size[0], (top + height) / size[1]
     crowd, polygons = bool(entry.get("iscrowd")), []

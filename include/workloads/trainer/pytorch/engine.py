@@ -22,6 +22,8 @@ MIXED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class TorchEngine(Engine):
+    """One replica of a PyTorch model, with its optimiser."""
+
     def __init__(self, options: Options, rank: int = 0) -> None:
         self.version, self.rank, self.processes = str(torch.__version__), rank, options.replicas
         self._options = options

@@ -47,7 +47,7 @@ class Ssd(Task):
             nn.Conv2d(level.channels, len(level.box_sizes_px) * self._outputs_per_box, 3, padding=1)
             for level in shape.levels
         ).apply(initialise_like_keras)
-        self.to(memory_format=self._format)  # type: ignore[call-overload]
+        self.to(memory_format=self._format)
 
     def _offsets_and_logits(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         images = (batch["inputs"] - self.mean) / self.std
