@@ -13,6 +13,8 @@ from tests.release.frozen_files import RELEASES, assert_same_rows
 PLANS = [(release, words) for release in RELEASES for words in release["plans"]]
 SHIPPED_PLANS = [plan for plan in PLANS if not plan[1].startswith(("nightly", "probed"))]
 CHANGED_PLANS = {
+    "mlperf-ssd",  # Its SSD stands on ResNet-34, no longer on VGG-16.
+    "mlperf-ssd size=small",
     "cat program=original",  # Its revision and its TensorFlow are pinned.
     "lambda program=original",  # So are these, and it compiles with XLA.
 }
