@@ -6,7 +6,7 @@ import pytest
     [
         ("lenet --gpus 99", "--gpus 99, but PyTorch"),
         ("resnet18", "invalid choice"),
-        ("gnmt --framework jax", "gnmt needs --framework pytorch"),
+        ("vgg16 --framework jax", "vgg16 needs --framework pytorch"),
         ("lenet --batch-size 0", "whole number of 1 or more"),
         ("lenet --batch-size 8 --global-batch-size 8", "not allowed with"),
         ("lenet --gpus 3 --global-batch-size 32", "doesn't divide among 3"),

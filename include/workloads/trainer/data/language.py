@@ -41,6 +41,7 @@ def load(options: Options) -> Data:
         segments(held_out, length),
         NextToken(),
         vocabulary=vocabulary,
+        length=length,
         contiguous=True,
     )
 

@@ -24,6 +24,7 @@ from trainer.options import Options
 class SentencePairs(Examples):
     def __init__(self, sources: Array, targets: Array) -> None:
         self._sources, self._targets = sources, targets
+        self.longest = int(max((side != PADDING).sum(axis=1).max() for side in (sources, targets)))
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -52,9 +53,8 @@ def synthetic(options: Options, vocabulary: int, length: int) -> Data:
     random = np.random.default_rng(options.seed)
     train = random_words(random, vocabulary, (synthetic_train_examples(options), length))
     held_out = random_words(random, vocabulary, (SYNTHETIC_HELD_OUT_EXAMPLES, length))
-    return Data(
-        SentencePairs(train, train), SentencePairs(held_out, held_out), NextToken(), vocabulary=vocabulary
-    )
+    pairs = SentencePairs(train, train), SentencePairs(held_out, held_out)
+    return Data(*pairs, NextToken(), vocabulary=vocabulary, length=length)
 
 
 def parallel_text(options: Options, max_vocabulary: int, length: int) -> Data:
@@ -74,4 +74,5 @@ def parallel_text(options: Options, max_vocabulary: int, length: int) -> Data:
         return words.encode_padded([pairs[index][side].split() for index in part], length)
 
     train, held_out = (SentencePairs(encode(part, 0), encode(part, 1)) for part in parts)
-    return Data(train, held_out, NextToken(), vocabulary=len(words))
+    longest = max(train.longest, held_out.longest)
+    return Data(train, held_out, NextToken(), vocabulary=len(words), length=longest)

@@ -15,6 +15,7 @@ from trainer.data.examples import Array, Batch, Data
 from trainer.engine import Engine
 from trainer.errors import BadInputError
 from trainer.keras3.setup import build_model, build_optimizer, regularised
+from trainer.keras3.task import Memory, remembering
 from trainer.options import Options
 
 configure: Callable[[str, object], None] = jax.config.update
@@ -69,18 +70,25 @@ class JaxEngine(Engine):
         for variable in (variable for group in groups for variable in group):
             variable.value.delete()  # the state has a copy, and the device's memory is for batches
         self._rate: tuple[float | None, Any] = None, None
-        self._compiled_update = jax.jit(self._update, donate_argnums=0, out_shardings=self._replicated)
-        self._compiled_infer = jax.jit(lambda *given: self._run(self._model.infer, *given)[0])
-        self._compiled_outputs = jax.jit(lambda *given: self._run(self._model.outputs, *given)[0])
+        self._memory = Memory(self._model, self._options, self._copy_to_devices)
+        shardings = self._replicated, self._sharded
+        self._compiled_update = jax.jit(self._update, donate_argnums=0, out_shardings=shardings)
+        self._compiled_infer = self._compile_forward(self._model.infer)
+        self._compiled_outputs = self._compile_forward(self._model.outputs)
 
-    def _run(self, method: Callable[[Any], Any], trainable: list[Any], fixed: list[Any], batch: Any) -> Any:
-        """What a method of the model returns with these variables, and the fixed ones as it leaves them."""
+    def _scope(self, trainable: list[Any], fixed: list[Any]) -> Any:
+        """A context in which the model's variables have these values, and which records their changes."""
         variables = self._model.trainable_variables + self._model.non_trainable_variables
-        with keras.StatelessScope(list(zip(variables, trainable + fixed, strict=True))) as scope:
-            result = method(batch)
-        return result, [scope.get_current_value(variable) for variable in self._model.non_trainable_variables]
+        return keras.StatelessScope(list(zip(variables, trainable + fixed, strict=True)))
 
-    def _update(self, state: State, batch: Any, learning_rate: Any) -> State:
+    def _compile_forward(self, method: Callable[[Any], Any]) -> Any:
+        def forward(trainable: list[Any], fixed: list[Any], batch: Any, memory: Any) -> tuple[Any, Any]:
+            with self._scope(trainable, fixed):
+                return remembering(method, batch, memory)
+
+        return jax.jit(forward, out_shardings=(None, self._sharded))
+
+    def _update(self, state: State, batch: Any, learning_rate: Any, memory: Any) -> tuple[State, Any]:
         variables = self._optimizer.variables
         optimizer = [
             learning_rate if variable is self._rate_variable else value
@@ -90,30 +98,38 @@ class JaxEngine(Engine):
             scale = self._optimizer.scale_loss(1.0)
 
         def objective(trainable: list[Any]) -> tuple[Any, Any]:
-            loss, fixed = self._run(self._model.batch_loss, trainable, state.fixed, batch)
-            return scale * loss, (loss, fixed)
+            with self._scope(trainable, state.fixed) as scope:
+                loss, next_memory = remembering(self._model.batch_loss, batch, memory)
+            fixed = list(map(scope.get_current_value, self._model.non_trainable_variables))
+            return scale * loss, (loss, fixed, next_memory)
 
-        gradients, (loss, fixed) = jax.grad(objective, has_aux=True)(state.trainable)
+        gradients, (loss, fixed, memory) = jax.grad(objective, has_aux=True)(state.trainable)
         gradients = regularised(self._options, gradients, state.trainable, scale)
         trainable, optimizer = self._optimizer.stateless_apply(optimizer, gradients, state.trainable)
-        return State(list(trainable), list(fixed), list(optimizer), state.loss_sum + loss)
+        return State(list(trainable), fixed, list(optimizer), state.loss_sum + loss), memory
+
+    def _copy_to_devices(self, batch: Batch) -> Any:
+        return jax.device_put(batch, self._sharded)
 
     def place(self, batch: Batch) -> Any:
-        return jax.device_put(self._model.with_fixed_shapes(batch), self._sharded)
+        return self._copy_to_devices(self._model.with_fixed_shapes(batch))
 
     def train_step(self, batch: Any, learning_rate: float) -> None:
         if learning_rate != self._rate[0]:  # spares most steps a copy to the device
             self._rate = learning_rate, jax.device_put(np.float32(learning_rate), self._replicated)
-        self._state = self._compiled_update(self._state, batch, self._rate[1])
+        self._state = self._memory.through(self._compiled_update, self._state, batch, self._rate[1])
 
     def inference_step(self, batch: Any) -> None:
-        earlier = self._outputs
-        self._outputs = self._compiled_infer(self._state.trainable, self._state.fixed, batch)
+        earlier, state = self._outputs, self._state
+        self._outputs = self._memory.through(self._compiled_infer, state.trainable, state.fixed, batch)
         if not self._options.gpus:
             wait_for(earlier)  # a GPU finishes independent steps in order; a CPU needn't
 
     def predict(self, batch: Any) -> Array:
-        outputs = self._compiled_outputs(self._state.trainable, self._state.fixed, batch)
+        state = self._state
+        outputs = self._memory.through(
+            self._compiled_outputs, state.trainable, state.fixed, batch, held_out=True
+        )
         return np.asarray(outputs).astype(np.float32)
 
     def synchronise(self) -> float:
@@ -126,6 +142,7 @@ class JaxEngine(Engine):
     def rolled_back(self) -> Iterator[None]:
         saved = jax.tree.map(np.array, self._state)
         yield
+        self._memory.forget()
         self._state = jax.device_put(saved, self._replicated)
 
     def save_weights(self, path: Path) -> None:

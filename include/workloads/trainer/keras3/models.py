@@ -6,8 +6,11 @@ import keras
 from keras import layers, ops
 
 from trainer.data.examples import Data
+from trainer.keras3.gnmt import Gnmt
+from trainer.keras3.recurrent import suits_cudnn
 from trainer.keras3.ssd import Ssd
 from trainer.keras3.task import Task, Tensors
+from trainer.keras3.transformer_xl import TransformerXl
 from trainer.options import Options
 from trainer.sizes import LSTM_EMBEDDING, LSTM_UNITS, NCF_FACTORS, NCF_LAYERS
 
@@ -65,9 +68,9 @@ def ncf(pairs: Any, users: int, items: int) -> Any:
 
 
 def lstm(tokens: Any, options: Options, data: Data) -> Any:
-    # JAX's cuDNN LSTM has no 16-bit form, and can't be split among GPUs.
-    cudnn = options.framework == "tensorflow" or (options.precision in ("fp32", "tf32") and options.gpus == 1)
-    recurrent = layers.Bidirectional(layers.LSTM(LSTM_UNITS, use_cudnn="auto" if cudnn else False))
+    recurrent = layers.Bidirectional(
+        layers.LSTM(LSTM_UNITS, use_cudnn="auto" if suits_cudnn(options) else False)
+    )
     features = recurrent(layers.Embedding(data.vocabulary, LSTM_EMBEDDING)(tokens))
     return layers.Dense(data.classes)(layers.Dropout(0.5)(features))
 
@@ -93,6 +96,10 @@ class Classifier(Task):
 def build_task(options: Options, data: Data) -> Task:
     """The Keras model that the options name."""
     match options.model:
+        case "gnmt":
+            return Gnmt(options, data)
+        case "transformer-xl":
+            return TransformerXl(options, data)
         case "ncf":
             pairs = keras.Input((None, 2), dtype="int32")
             return Classifier(pairs, ncf(pairs, data.users, data.items), binary=True)

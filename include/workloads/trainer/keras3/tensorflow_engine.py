@@ -13,6 +13,7 @@ from trainer.data.examples import Array, Batch, Data
 from trainer.engine import Engine
 from trainer.errors import BadInputError
 from trainer.keras3.setup import build_model, build_optimizer, regularised
+from trainer.keras3.task import Memory, remembering
 from trainer.options import Options
 
 
@@ -52,6 +53,7 @@ class TensorFlowEngine(Engine):
             self._optimizer, self._rate_variable = build_optimizer(self._options, self._model)
         self._rate = self._options.learning_rate
         self._loss_sum = tf.Variable(0.0)
+        self._memory = Memory(self._model, self._options, self._copy_to_devices)
         self._xla = self._options.gpus > 0 and self._model.suits_xla  # on a CPU, XLA is slower
         self._compiled_gradients = tf.function(self._gradients, jit_compile=self._xla)
         self._train_all = tf.function(self._train_replicas)
@@ -59,32 +61,33 @@ class TensorFlowEngine(Engine):
         self._outputs_all = self._on_replicas(self._model.outputs)
 
     def _on_replicas(self, method: Callable[[Any], Any]) -> Any:
-        compiled = tf.function(method, jit_compile=self._xla)
-        return tf.function(lambda batch: self._strategy.run(compiled, (batch,)))
+        compiled = tf.function(lambda *given: remembering(method, *given), jit_compile=self._xla)
+        return tf.function(lambda *given: self._strategy.run(compiled, given))
 
-    def _gradients(self, batch: Any) -> tuple[Any, list[Any]]:
+    def _gradients(self, batch: Any, memory: Any) -> tuple[Any, list[Any], Any]:
         weights = self._model.trainable_variables
         scale = self._optimizer.scale_loss(1 / self._options.replicas)  # the replicas' gradients are summed
         with tf.GradientTape() as tape:
-            loss = self._model.batch_loss(batch)
+            loss, memory = remembering(self._model.batch_loss, batch, memory)
             scaled = scale * loss
         # Dense, as in the other frameworks: an embedding's gradient comes sparse here.
         gradients = [tf.convert_to_tensor(gradient) for gradient in tape.gradient(scaled, weights)]
-        return loss, regularised(self._options, gradients, weights, scale)
+        return loss, regularised(self._options, gradients, weights, scale), memory
 
-    def _train_replicas(self, batch: Any) -> None:
-        def update(share: Any) -> Any:
-            loss, gradients = self._compiled_gradients(share)
+    def _train_replicas(self, batch: Any, memory: Any) -> tuple[None, Any]:
+        def update(*shares: Any) -> tuple[Any, Any]:
+            loss, gradients, next_memory = self._compiled_gradients(*shares)
             self._optimizer.apply(gradients, self._model.trainable_variables)
-            return loss
+            return loss, next_memory
 
-        self._loss_sum.assign_add(
-            self._strategy.reduce("MEAN", self._strategy.run(update, (batch,)), axis=None)
-        )
+        losses, memory = self._strategy.run(update, (batch, memory))
+        self._loss_sum.assign_add(self._strategy.reduce("MEAN", losses, axis=None))
+        return None, memory
 
     def place(self, batch: Batch) -> Any:
-        batch = self._model.with_fixed_shapes(batch)
+        return self._copy_to_devices(self._model.with_fixed_shapes(batch))
 
+    def _copy_to_devices(self, batch: Batch) -> Any:
         def share(context: Any) -> dict[str, Any]:
             replica = context.replica_id_in_sync_group
             with tf.device(self._devices[replica]):
@@ -99,13 +102,14 @@ class TensorFlowEngine(Engine):
         if learning_rate != self._rate:
             self._rate = learning_rate
             self._rate_variable.assign(learning_rate)
-        self._train_all(batch)
+        self._memory.through(self._train_all, batch)
 
     def inference_step(self, batch: Any) -> None:
-        self._infer_all(batch)
+        self._memory.through(self._infer_all, batch)
 
     def predict(self, batch: Any) -> Array:
-        shares = self._strategy.experimental_local_results(self._outputs_all(batch))
+        outputs = self._memory.through(self._outputs_all, batch, held_out=True)
+        shares = self._strategy.experimental_local_results(outputs)
         return np.concatenate([share.numpy().astype(np.float32) for share in shares])
 
     def synchronise(self) -> float:
@@ -119,6 +123,7 @@ class TensorFlowEngine(Engine):
         variables = self._model.variables + self._optimizer.variables
         saved, rate = [variable.numpy() for variable in variables], self._rate
         yield
+        self._memory.forget()
         self._rate = rate
         for variable, value in zip(variables, saved, strict=True):
             variable.assign(value)

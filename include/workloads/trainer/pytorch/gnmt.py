@@ -7,6 +7,7 @@ from trainer.data.examples import IGNORED_LABEL
 from trainer.data.vocabulary import PADDING
 from trainer.pytorch.recurrent import LstmState, run_lstm
 from trainer.pytorch.task import Task, Tensors
+from trainer.sizes import GNMT_DROPOUT, GNMT_LABEL_SMOOTHING
 
 Source = tuple[Tensor, Tensor, Tensor]  # encoded words, their attention keys, and where the padding is
 
@@ -19,7 +20,7 @@ class Gnmt(Task):
             return [nn.LSTM(inputs, width, batch_first=True) for inputs in input_widths]
 
         self.embedding = nn.Embedding(vocabulary, width)
-        self.dropout = nn.Dropout(0.2)
+        self.dropout = nn.Dropout(GNMT_DROPOUT)
         self.rightward, self.leftward = lstms(width, width)
         self._encoder = lstms(2 * width, width, width)
         self._decoder = lstms(width, 2 * width, 2 * width, 2 * width)
@@ -62,7 +63,9 @@ class Gnmt(Task):
 
     def forward(self, batch: Tensors) -> Tensor:
         logits, labels = self._teacher_forced(batch).flatten(0, 1), batch["labels"].flatten()
-        return nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED_LABEL, label_smoothing=0.1)
+        return nn.functional.cross_entropy(
+            logits, labels, ignore_index=IGNORED_LABEL, label_smoothing=GNMT_LABEL_SMOOTHING
+        )
 
     def predict(self, batch: Tensors) -> Tensor:
         return self._teacher_forced(batch).argmax(dim=2)

@@ -10,6 +10,7 @@ from trainer.pytorch.lstm import BidirectionalLstm
 from trainer.pytorch.ncf import Ncf
 from trainer.pytorch.task import Task
 from trainer.pytorch.transformer_xl import TransformerXl
+from trainer.sizes import gnmt_width, xl_width_and_depth
 
 
 def build_task(options: Options, data: Data) -> Task:
@@ -29,11 +30,10 @@ def build_task(options: Options, data: Data) -> Task:
         case "sentiment":
             return BidirectionalLstm(data.vocabulary, data.classes)
         case "translation":
-            return Gnmt(data.vocabulary, width=32 if options.small else 1024)
+            return Gnmt(data.vocabulary, gnmt_width(options.small))
         case "language":
             if options.decoder:
                 # A CPU takes several seconds to draw each billion weights.
                 with own_device(options.gpus):
                     return Decoder(options.decoder)
-            width, depth = (32, 2) if options.small else (512, 16)
-            return TransformerXl(data.vocabulary, width, depth)
+            return TransformerXl(data.vocabulary, *xl_width_and_depth(options.small))

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.pytorch.task import Task, Tensors
-
-HEADS = 8
-DROPOUT = 0.1
-SOFTMAX_CUTOFF_SHARES = (0.075, 0.15, 0.75)  # about 20, 40 and 200 thousand of WikiText-103's words
+from trainer.sizes import XL_DROPOUT, XL_HEADS, xl_cutoffs
 
 
 class Layer(nn.Module):
@@ -17,17 +14,17 @@ class Layer(nn.Module):
         super().__init__()
         self.query, self.position, self.output = (nn.Linear(width, width, bias=False) for _ in range(3))
         self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.content_bias = nn.Parameter(torch.zeros(HEADS, 1, width // HEADS))
-        self.position_bias = nn.Parameter(torch.zeros(HEADS, 1, width // HEADS))
-        self.dropout = nn.Dropout(DROPOUT)
+        self.content_bias = nn.Parameter(torch.zeros(XL_HEADS, 1, width // XL_HEADS))
+        self.position_bias = nn.Parameter(torch.zeros(XL_HEADS, 1, width // XL_HEADS))
+        self.dropout = nn.Dropout(XL_DROPOUT)
         self.feed_forward = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.ReLU(), nn.Dropout(DROPOUT), nn.Linear(4 * width, width)
+            nn.Linear(width, 4 * width), nn.ReLU(), nn.Dropout(XL_DROPOUT), nn.Linear(4 * width, width)
         )
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, hidden: Tensor, memory: Tensor, encodings: Tensor, distances: Tensor) -> Tensor:
         def by_head(features: Tensor) -> Tensor:
-            return torch.unflatten(features, -1, (HEADS, -1)).transpose(-2, -3)
+            return torch.unflatten(features, -1, (XL_HEADS, -1)).transpose(-2, -3)
 
         keys, values = map(by_head, self.key_value(torch.cat([memory, hidden], dim=1)).chunk(2, dim=2))
         queries = by_head(self.query(hidden))
@@ -44,10 +41,9 @@ class TransformerXl(Task):
     def __init__(self, vocabulary: int, width: int, depth: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
-        self.dropout = nn.Dropout(DROPOUT)
+        self.dropout = nn.Dropout(XL_DROPOUT)
         self.layers = nn.ModuleList(Layer(width) for _ in range(depth))
-        cutoffs = sorted({max(1, int(share * vocabulary)) for share in SOFTMAX_CUTOFF_SHARES})
-        self.softmax = nn.AdaptiveLogSoftmaxWithLoss(width, vocabulary, cutoffs, div_value=1)
+        self.softmax = nn.AdaptiveLogSoftmaxWithLoss(width, vocabulary, xl_cutoffs(vocabulary), div_value=1)
         self._memories: list[Tensor] = []
 
     def train(self, mode: bool = True) -> Self:
@@ -66,7 +62,7 @@ class TransformerXl(Task):
         for depth, layer in enumerate(self.layers):
             memory, self._memories[depth] = self._memories[depth], hidden.detach()
             hidden = layer(hidden, memory, encodings, distances)
-        return nn.functional.dropout(hidden, DROPOUT, self.training)
+        return nn.functional.dropout(hidden, XL_DROPOUT, self.training)
 
     def forward(self, batch: Tensors) -> Tensor:
         # The module's own loss skips clusters that a batch lacks, which stalls DistributedDataParallel.
