@@ -13,7 +13,7 @@ variables:
   frameworks:
     default: [PyTorch, TensorFlow]
     choices: [PyTorch, TensorFlow, JAX]
-    description: Built-in TensorFlow and JAX have only ncf and resnet50. The originals have no JAX.
+    description: Built-in TensorFlow and JAX run through Keras. The originals have no JAX.
   rest_s: {default: 60, description: The least rest between trials.}
   precisions: {default: [fp16], choices: [fp32, tf32, fp16, bf16], description: Built-in only.}
   steps: {default: 1000, description: Built-in only.}
@@ -25,23 +25,29 @@ variables:
 resources:
   image: {build: "{context}"}
 jobs:
-  - name: builtin
-    only: {program: builtin, size: full}
+  - &builtin
+    name: builtin
+    only: {program: builtin, size: full, model: [gnmt, transformer_xl, ncf, resnet50]}
     matrix: {model: "{models}", framework: "{frameworks}", mode: "{modes}", precision: "{precisions}"}
-    exclude: [{framework: [TensorFlow, JAX], model: [ssd, gnmt, transformer_xl, mask_rcnn]}]
     gpus: 1
     cooldown: {min_s: "{rest_s}"}
     derived:
       engine: &engine {by: framework, values: {PyTorch: pytorch, TensorFlow: tensorflow, JAX: jax}}
       workload:
         by: model
-        values: {ssd: ssd300, transformer_xl: transformer-xl, mask_rcnn: maskrcnn}
+        values: {ssd: ssd300-resnet34, transformer_xl: transformer-xl, mask_rcnn: maskrcnn}
         default: "{model}"
       batch_size: {by: model, values: {ssd: 8, gnmt: 128, transformer_xl: 32, ncf: 64, resnet50: 32, mask_rcnn: 4}}
       source: {by: data, values: {synthetic: synthetic}, default: "{data}/{model}"}
     command: ["{python}", "{workloads}/train.py", --framework, "{engine}", --model, "{workload}", --mode, "{mode}",
               --precision, "{precision}", --batch-size, "{batch_size}", --data, "{source}", --steps, "{steps}",
               --seed, 1, --no-eval, --gpus, 1]
+
+  # Under the name `builtin`, these would continue the histories of other detectors.
+  - <<: *builtin
+    name: builtin-detectors
+    only: {program: builtin, size: full, model: [ssd, mask_rcnn]}
+    exclude: [{framework: [TensorFlow, JAX], model: mask_rcnn}]
 
   - name: small
     only: {program: builtin, size: small}

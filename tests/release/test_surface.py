@@ -19,6 +19,8 @@ CHANGED_PLANS = {
     "lambda program=original",  # So are these, and it compiles with XLA.
 }
 """The shipped plans that run something else than they did, and so must not continue their histories."""
+CHANGED_MODELS = {"green-ai": ("ssd", "mask_rcnn")}
+"""The same for single models of a plan."""
 
 
 def assert_accepts_the_same_calls(today, then, name):
@@ -78,7 +80,9 @@ def test_a_suite_that_is_shipped_today_keeps_its_case_ids(release, project, word
     suite, *assignments = words.split()
     today = surface.plan(str(SHIPPED / f"include/suites/{suite}.yaml"), assignments)
     then = set(release["plans"][words]["order"].split())
-    assert then & set(today["order"].split()) == (set() if words in CHANGED_PLANS else then)
+    cases = release["plans"][words]["cases"]
+    changed = {row["case_id"] for row in cases if row.get("model") in CHANGED_MODELS.get(words, ())}
+    assert then & set(today["order"].split()) == (set() if words in CHANGED_PLANS else then - changed)
 
 
 def test_the_released_dag_files_make_the_same_dags(release, project):

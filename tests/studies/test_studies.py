@@ -32,7 +32,7 @@ def test_each_choice_plans_and_some_choice_reaches_each_job(name):
 @each_study
 def test_it_is_unscheduled_and_built_in_by_default(name):
     assert suite(name).schedule is None
-    assert {case.job.name for case in cases(name)} == {"builtin"}
+    assert {case.job.name.partition("-")[0] for case in cases(name)} == {"builtin"}
     assert "$schema=../suite.schema.json" in (SHIPPED / f"include/suites/{name}.yaml").read_text()
 
 

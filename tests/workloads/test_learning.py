@@ -51,7 +51,7 @@ def test_mixed_precision_differs_from_fp32_only_slightly(pytorch, model, precisi
 
 @slow
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
-@pytest.mark.parametrize("model", ["lenet", "ncf", "lstm", "alexnet", "resnet50"])
+@pytest.mark.parametrize("model", ["lenet", "ncf", "lstm", "gnmt", "transformer-xl", "alexnet", "resnet50"])
 def test_loss_falls_in_keras(script, framework, model):
     first, last = script(framework, f"{model} {QUICK} {LEARNING[model]} --no-eval").epoch_losses
     assert last < 0.95 * first
