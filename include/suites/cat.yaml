@@ -2,6 +2,13 @@
 name: cat
 description: What tracing costs a training job, and what the job reads. Replaces train-official-model.sh of dsrhaslab/cat.
 repetitions: 3
+tables:
+  - title: What each tracer costs
+    note: An imported duration under `catstrace` includes the wait at the script's prompt, so go by its throughput.
+    rows: [model, wrapper]
+    metrics: [duration_s, throughput, gpu_energy_j]
+    baseline: [wrapper=none]
+    show: [mean, change_pct]
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}

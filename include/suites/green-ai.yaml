@@ -3,6 +3,14 @@ name: green-ai
 description: Time and energy of six models in PyTorch and TensorFlow. Replaces run.sh of stefanos1316/ICSE_2022_artifact.
 repetitions: 10
 tuning: {cpu_governor: performance}
+tables:
+  - title: Time and energy by framework
+    rows: [mode, model]
+    columns: [framework]
+    metrics: [duration_s, gpu_energy_j, cpu_energy_j, dram_energy_j]
+    baseline: [framework]
+    show: [mean, ratio, p_value, p_adjusted, a12, outcome]
+    ignore: [job, ssd_checkpoint]  # Most of the originals have a job for each framework.
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}

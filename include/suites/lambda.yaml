@@ -2,6 +2,16 @@
 name: lambda
 description: Throughput and temperature of eight CNNs. Replaces benchmark.sh of lambdal/lambda-tensorflow-benchmark.
 repetitions: 3
+tables:
+  - &throughput
+    title: Throughput by GPU, model and precision
+    note: "`batch_size` is per GPU, where Lambda's tables give the global one."
+    rows: [mode, precision, gpu_name, gpu_count]
+    columns: [model]
+    metrics: [throughput]
+    show: [mean]
+    ignore: [batch_size]  # Each card takes a batch that suits its memory.
+  - {<<: *throughput, title: Throughput relative to one card, note: "", baseline: [gpu_name, gpu_count], show: [ratio]}
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}

@@ -2,6 +2,13 @@
 name: mlperf-ssd
 description: SSD300's time to an accuracy, on COCO or a generated set. Replaces vm_mlperf_ssd_code_setup.sh of haoyuz/gce-scripts.
 repetitions: 5
+tables:
+  - title: The score by MLPerf's rule
+    note: >-
+      A score is the mean of the runs without the fastest and the slowest. Only an imported submission's is an MLPerf
+      result, and only within its version: the target changed in v0.6, and from v2.0 the model is RetinaNet.
+    rows: [host]
+    metrics: [score_minutes, score_energy_j, score_gpu_energy_j, time_to_target_s, system_energy_j]
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}

@@ -4,6 +4,12 @@ description: >-
   A bidirectional LSTM on all of a host's GPUs, to compare providers by speed and price. Each platform is a host.
   Replaces benchmark.py of RaRe-Technologies/benchmark_GPU_platforms.
 repetitions: 3
+tables:
+  - title: Platforms by time and price
+    note: A measured duration includes loading the data, and an imported one doesn't.
+    rows: [host, gpu_name, gpu_count]
+    metrics: [duration_s, cost_usd, gpu_util_mean_pct, accuracy]
+    ignore: [gpu_count, batch_size]  # A platform shares one global batch among all its GPUs.
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}
   size: {default: full, choices: [full, small], description: "small: a short built-in check on the CPU."}

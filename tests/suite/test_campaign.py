@@ -159,6 +159,7 @@ def every_kind_of_field():
             "warmup_trials": 1,
             "each_node": True,
             "compare_by": "job",
+            "tables": [{"title": "Time", "metrics": ["duration_s"], "baseline": ["host=b"]}],
             "notify": {"env": "HOOK"},
             "confirm": {"bisect": True},
             "metrics": {"p99_ms": {"better": "lower"}},

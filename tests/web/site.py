@@ -10,10 +10,14 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchfleet.results.analysis import analyse
+from benchfleet.results.filters import Filter
 from benchfleet.results.migrate import open_warehouse
 from benchfleet.store.raw import Store
 from benchfleet.store.warehouse.load import load
 from benchfleet.web.app import create_app
+from benchfleet.web.content import Table, csv_bytes
+from benchfleet.web.pages.tables import tables_page
+from benchfleet.web.source import Source
 
 HOSTILE = '=1+1</script><img src=x onerror="alert(1)"><a href="https://example.org">x</a>'
 
@@ -63,3 +67,24 @@ class Site:
 
 def figures_in(html):
     return [json.loads(text) for text in re.findall(r'<script type="application/json">(.*?)</script>', html)]
+
+
+def opening_tables(settings, suite, *baseline, **filters):
+    """The tables with which a suite's report opens, by title: each one's caption and its CSV's rows."""
+    source = Source.of(settings)
+    page = tables_page(source, source.results.checked(Filter.of(suite=suite, **filters)), suite, baseline)
+    return {
+        block.title: (block.caption, csv_rows(csv_bytes(block, page)))
+        for block in page.blocks
+        if isinstance(block, Table)
+    }
+
+
+def csv_rows(content):
+    """A CSV file's rows, with numbers as floats and None for an empty cell."""
+
+    def value(text):
+        return float(text) if re.fullmatch(r"-?\d+(\.\d+)?(e-?\d+)?", text) else text or None
+
+    rows = csv.DictReader(io.StringIO(content.decode("utf-8-sig")))
+    return [{name: value(text) for name, text in row.items()} for row in rows]

@@ -34,6 +34,7 @@ _FOR_THE_CAMPAIGN_ONLY = {
     "timezone": "UTC",
     "stop_at": None,
     "confirm": None,
+    "tables": None,
 }
 
 

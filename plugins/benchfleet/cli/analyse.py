@@ -157,19 +157,27 @@ def why(
 @options.with_filters
 def report(
     filters: options.Filters,
-    out: Annotated[Path, typer.Option(metavar="FILE.html", dir_okay=False, help="The file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", dir_okay=False, help="The file to write.")] = Path(
+        "report.html"
+    ),
     by: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD", help="Compare by this, instead of by what varies. Repeatable."),
     ] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=VALUE", help="What the suite's tables compare with. Repeatable."),
+    ] = None,
 ) -> None:
-    """Write the results pages as one self-contained file."""
+    """Write the results pages as one self-contained file, which opens with the tables of `--suite`."""
     from benchfleet.results.filters import several
     from benchfleet.web.report import report_html
     from benchfleet.web.source import Query, Source
 
     pairs = [(name, value) for name, values in filters.items() for value in several(values) if value]
-    content, left_out = report_html(Source.of(Settings.from_env()), Query(tuple(pairs)), by or ())
+    content, left_out = report_html(
+        Source.of(Settings.from_env()), Query(tuple(pairs)), by or (), baseline or ()
+    )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(content, encoding="utf-8")

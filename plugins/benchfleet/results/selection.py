@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 
 import pandas as pd
@@ -112,19 +112,20 @@ class Selection:
     ) -> list[Comparison]:
         """Returns the comparisons of the selected trials by one field."""
         trials, names = self.trials_with(metrics, usual)
-
-        def every_night(job: str) -> pd.DataFrame:
-            wanted = Filter({"job": [job]}, until=self.wanted.until, hidden_suites=self.wanted.hidden_suites)
-            if hosts := self.wanted.values.get("host"):  # A history's noise doesn't depend on its peers.
-                wanted = wanted.narrowed(host=hosts)
-            with self.warehouse.reading() as connection:
-                wanted = wanted.with_other_job_names(connection)
-            of_job, _ = replace(self, wanted=wanted, columns=HISTORY_COLUMNS).trials_with(names, ())
-            return prepare_trials(of_job, self.warehouse.unstable_pct)
-
+        every_night = partial(self.every_night, names)
         return compare(
             trials, by, names, baseline, ignore, self.warehouse.unstable_pct, all_needed, every_night
         )
+
+    def every_night(self, metrics: Sequence[str], job: str) -> pd.DataFrame:
+        """Returns all of a job's prepared trials, which tell a comparison how far its nights differ."""
+        wanted = Filter({"job": [job]}, until=self.wanted.until, hidden_suites=self.wanted.hidden_suites)
+        if hosts := self.wanted.values.get("host"):  # A history's noise doesn't depend on its peers.
+            wanted = wanted.narrowed(host=hosts)
+        with self.warehouse.reading() as connection:
+            wanted = wanted.with_other_job_names(connection)
+        of_job, _ = replace(self, wanted=wanted, columns=HISTORY_COLUMNS).trials_with(metrics, ())
+        return prepare_trials(of_job, self.warehouse.unstable_pct)
 
     def changes(self, metrics: Sequence[str] = (), least_pct: float = 1.0) -> list[Change]:
         """Returns the changes on the filter's hosts and dates."""

@@ -1,11 +1,11 @@
-"""A suite: the jobs that a campaign repeats, the resources that they need, and whom to alert."""
+"""A suite: the jobs that a campaign repeats, the resources that they need, and how to report them."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from datetime import datetime
-from typing import Annotated, Any, Union
+from typing import Annotated, Any, Literal, Union
 
 from pydantic import (
     AfterValidator,
@@ -190,6 +190,46 @@ def _cron(schedule: str) -> str:
 Schedule = Annotated[str, AfterValidator(_cron)]
 
 
+Statistic = Literal["mean", "ratio", "change_pct", "p_value", "p_adjusted", "a12", "outcome"]
+
+
+class ReportTable(Config):
+    """A table with which the suite's report opens. Its fields are those that `compare --by` takes."""
+
+    title: Text
+    """Its heading."""
+    note: Text = ""
+    """What a reader should know of its figures."""
+    rows: list[Text] = []
+    """The fields that name a row. Any other in which the trials differ is added."""
+    columns: list[Text] = []
+    """The fields whose values become columns. Without any, the metrics do."""
+    metrics: Annotated[list[Text], Field(min_length=1)]
+    """Metrics to average, or MLPerf's `score_minutes`, `score_energy_j` and `score_gpu_energy_j`."""
+    baseline: list[Text] = []
+    """What the figures are compared with: `FIELD=VALUE`, or `FIELD` for the value that `compare` takes."""
+    show: Annotated[list[Statistic], Field(min_length=1)] = ["mean", "ratio", "outcome"]
+    """What to show: the mean or score, and what of its comparison with the baseline."""
+    ignore: list[Text] = []
+    """Fields that may differ along a row, and from the baseline. With `job`, so may the jobs' labels."""
+
+    @model_validator(mode="after")
+    def _has_each_field_once(self) -> Self:
+        for name in set(self.rows) & set(self.columns):
+            raise ValueError(f"{name!r} is in both rows and columns; remove one")
+        return self
+
+    @property
+    def baseline_values(self) -> dict[str, str | None]:
+        """The baseline's fields, each with its value if one was given."""
+        return {name: value or None for name, _, value in (text.partition("=") for text in self.baseline)}
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields of its rows, its columns and its baseline."""
+        return list(dict.fromkeys([*self.rows, *self.columns, *self.baseline_values]))
+
+
 class Suite(Conditions):
     """The contents of a suite's file: its jobs, and where, when and how often to run them."""
 
@@ -226,6 +266,8 @@ class Suite(Conditions):
     """Whom to tell of changes and failed nights. A URL can be a secret, so no campaign stores this."""
     compare_by: Identifier | None = None
     """A field by which `benchfleet run` compares the campaign's trials at its end."""
+    tables: list[ReportTable] | None = None
+    """What `benchfleet report --suite` opens with. By default those of the shipped suite of this name."""
     variables: dict[Identifier, DeclaredVariable] = {}
     """Values that `--set` and the trigger form can change, by name."""
     sampling: dict[str, float | Placeholder] = {}

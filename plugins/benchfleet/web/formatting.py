@@ -29,6 +29,7 @@ _MOST_EXCLUSIONS = 5
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 _BAR = re.compile(r"\d%\||━━|\[[=>.]{10}")
 VERDICT_TONES: dict[str, Tone] = {"rejected": "bad", "suspect": "warning", "trusted": "good"}
+OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
 
 
 def metric_name(metric: str) -> str:
@@ -76,6 +77,11 @@ def estimate(value: float | None, low: float | None = None, high: float | None =
     if value is None or low is None or high is None:
         return Cell("") if value is None else Cell(digits(value), value)
     return Cell(digits(value), value, detail=f"{digits(low)} to {digits(high)}", interval=(low, high))
+
+
+def plus_minus(margin: float) -> str | None:
+    """Returns half the width of an interval with two significant digits, or None for NaN."""
+    return None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
 
 
 def count(value: int, tone: Tone | None = None) -> Cell:
@@ -215,11 +221,12 @@ def level_columns(metrics: Sequence[str], reasons: Reasons) -> Columns:
         "Trusted": lambda row: count(row.trusted),
         "Suspect": lambda row: count(row.suspect, "warning"),
         "Rejected": lambda row: count(row.rejected, "bad"),
-        **{_heading(metric): partial(_mean, metric, reasons) for metric in metrics},
+        **{_heading(metric): partial(mean_cell, metric, reasons) for metric in metrics},
     }
 
 
-def _mean(metric: str, reasons: Reasons, row: Any) -> Cell:
+def mean_cell(metric: str, reasons: Reasons, row: Any) -> Cell:
+    """Returns a metric's mean with its interval, or why there is none, for a row of `night_levels`."""
     if row.unstable:
         return Cell("unstable", why="The durations drift or split into groups, so a mean would mislead.")
     if not row.trusted:
@@ -230,10 +237,11 @@ def _mean(metric: str, reasons: Reasons, row: Any) -> Cell:
     if (cell := _figure(metric, reasons, row)).why:
         return cell
     mean, margin, trials = (getattr(row, column + suffix) for suffix in ("", " margin", " trials"))
-    plus_minus = None if pd.isna(margin) else f"± {digits(float(f'{margin:.2g}'))}"
     few = f"(n={trials})" if trials < max(2, row.trusted) else None
-    interval = (float(mean - margin), float(mean + margin)) if plus_minus else None
-    return replace(cell, detail=" ".join(filter(None, [plus_minus, cell.detail, few])), interval=interval)
+    interval = (float(mean - margin), float(mean + margin)) if pd.notna(margin) else None
+    return replace(
+        cell, detail=" ".join(filter(None, [plus_minus(margin), cell.detail, few])), interval=interval
+    )
 
 
 def trials_table(trials: pd.DataFrame, metrics: Sequence[str], reasons: Reasons, with_case: bool) -> Table:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
+from benchfleet.errors import BadInput
+from benchfleet.results.filters import Filter
 from benchfleet.results.views.nights import read_answers
 from benchfleet.results.views.trials import (
     LIKELIEST_FIELDS,
@@ -22,6 +24,7 @@ from benchfleet.web.pages.comparison import comparison_page
 from benchfleet.web.pages.fleet import fleet_page
 from benchfleet.web.pages.history import history_page
 from benchfleet.web.pages.last_night import last_night_page
+from benchfleet.web.pages.tables import tables_page
 from benchfleet.web.pages.trial import trial_page
 from benchfleet.web.source import Query, Source
 
@@ -31,12 +34,24 @@ _MOST_COMPARISONS, _MOST_TRIALS = 4, 40
 _LIMITS = Limits(trials=50_000, sides=600, sides_with_every_metric=200, campaigns=30)
 
 
-def report_html(source: Source, query: Query, by: Sequence[str] = ()) -> tuple[str, list[str]]:
-    """Returns the file's HTML, and in words what was left out to keep it small."""
+def report_html(
+    source: Source, query: Query, by: Sequence[str] = (), baseline: Sequence[str] = ()
+) -> tuple[str, list[str]]:
+    """Returns the file's HTML, and in words what was left out to keep it small.
+
+    It opens with the tables of the suites that the query names. `baseline` replaces those of the tables.
+    """
     query = source.with_filter(query)
     if source.is_empty():
         return _html(query, {Link(""): EMPTY_PAGE}, {}, []), []
-    main = {Link(""): last_night_page(source, query)}
+    main = {}
+    source.results.checked(Filter.parse([field for field in baseline if "=" in field]), may_be_empty=True)
+    for suite in dict.fromkeys(query.all("suite")):
+        if page := tables_page(source, query.wanted, suite, baseline):
+            main[Link.to("tables", suite=suite)] = page
+    if baseline and not main:
+        raise BadInput("--baseline is for a suite's `tables`; give --suite with one that has some")
+    main[Link("")] = last_night_page(source, query)
     for field in by or _varied_fields(source, query):
         main[Link.to("compare", by=field)] = comparison_page(source, _with(query, by=field), _LIMITS)
     main |= {Link("fleet"): fleet_page(source, query), Link("history"): history_page(source, query)}

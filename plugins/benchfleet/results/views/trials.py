@@ -162,7 +162,7 @@ class CaseOnHost(NamedTuple):
 
 def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
     """Returns the counts of the matching trials, for each case, history and host."""
-    table, conditions = _shortest_table(view, wanted)
+    table, conditions = shortest_table(view, wanted)
     totals: tuple[sa.ColumnElement[int], ...]
     if table is trials:
         totals = (sa.func.count(), sa.func.count().filter(trials.c.verdict == "trusted"))
@@ -182,7 +182,7 @@ def cases_on_hosts(view: View, wanted: Filter) -> list[CaseOnHost]:
         return list(map(CaseOnHost._make, connection.execute(named)))
 
 
-def _shortest_table(view: View, wanted: Filter, *more_fields: str) -> tuple[sa.Table, list[Condition]]:
+def shortest_table(view: View, wanted: Filter, *more_fields: str) -> tuple[sa.Table, list[Condition]]:
     """Returns the nights' summaries if they have these fields, or else the trials, and the conditions."""
     fields = {SHORT_NAMES.get(name, name) for name in (*wanted.values, *more_fields)}
     if wanted.since or wanted.until or fields & (set(trials.c.keys()) - set(case_statistics.c.keys())):
@@ -288,7 +288,7 @@ def trials_to_compare(
 
 def _sides(view: View, wanted: Filter, by: str) -> dict[Any, str]:
     """Returns the value of `by` for each row of a case, a host and such a value, the newest first."""
-    table, conditions = _shortest_table(view, wanted, by)
+    table, conditions = shortest_table(view, wanted, by)
     keys = table.c[tuple({"suite", "job", "parameters", "host", "case_id", by} & set(table.c.keys()))]
     query = sa.select(*keys).where(*conditions, table.c.started_at.is_not(None)).group_by(*keys)
 

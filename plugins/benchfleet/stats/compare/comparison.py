@@ -14,6 +14,7 @@ from benchfleet.schema.metrics import (
     SPEED_AND_ENERGY,
     Metric,
     judged_metrics,
+    metric_named,
     own_names,
 )
 from benchfleet.stats.compare import effects, matching, outcomes, throughput_units
@@ -63,7 +64,7 @@ def compare(
     `every_night` returns all of a job's trials, to tell how far its nights differ. By default `results` do.
     """
     asked = judged_metrics(metrics, own_names(results.columns))
-    trials = _with_failures_described(prepare_trials(results, unstable_pct))
+    trials = with_failures_described(prepare_trials(results, unstable_pct))
     if trials.empty:
         return []
     fields = matching.fields_of(trials)
@@ -79,16 +80,7 @@ def compare(
     context = fields.drop(columns=list({by, "gpu_uuids", *matching.ONLY_COMPARED_BY}))
     # A split between the sides is what is being compared, not instability.
     side_nights = trials.groupby(["night", fields[by]], sort=False).ngroup()
-    trials = trials.assign(
-        unstable=in_unstable_group(trials, side_nights, unstable_pct),
-        host_number=pd.factorize(trials["host"])[0],
-        node_number=trials.groupby(list(MACHINE), dropna=False).ngroup().where(trials["nodes"].notna(), -1),
-        campaign_night=trials.groupby(["campaign_id", "night_of_campaign"]).ngroup(),
-        # The flag is set even where the probe saw no step.
-        has_probe=trials["stopped_when_measured"].notna(),
-        is_stopped=trials["stopped_when_measured"].isin([True]).astype(bool),
-    )
-    columns = {str(name): column.to_numpy() for name, column in trials.items()}
+    columns = _columns_of(trials.assign(unstable=in_unstable_group(trials, side_nights, unstable_pct)))
 
     ignored = {matching.field_named(name, fields) for name in ignore}
     may_differ = by in HARDWARE or not ignored.isdisjoint(MACHINE)
@@ -118,6 +110,39 @@ def compare(
     return sorted(outcomes.with_failure_outcomes(_with_outcomes(rows_and_effects)), key=_refusals_last)
 
 
+def compare_pairs(
+    trials: pd.DataFrame,
+    by: Sequence[str],
+    pairs: Sequence[Pair],
+    metrics: Sequence[str],
+    every_night: Callable[[str], pd.DataFrame],
+) -> list[Comparison]:
+    """Returns a row for each pair and then each metric, of prepared trials that the caller has matched.
+
+    The sides differ in the fields `by`. The tests and `every_night` are those of `compare`.
+    """
+    columns, asked = _columns_of(trials), list(map(metric_named, metrics))
+    nights, nodes_may_differ = BetweenNights(columns, asked, every_night), not set(by).isdisjoint(HARDWARE)
+    rows_and_effects = []
+    for pair in pairs:
+        shared = _shared_fields(columns, pair) | {"by": ", ".join(by), "also_differs": ()}
+        rows_and_effects += [_row(columns, pair, one, shared, nodes_may_differ, nights) for one in asked]
+    return _with_outcomes(rows_and_effects)
+
+
+def _columns_of(trials: pd.DataFrame) -> dict[str, Any]:
+    """Returns the trials' columns as arrays, with the groups and flags that the tests need."""
+    trials = trials.assign(
+        host_number=pd.factorize(trials["host"])[0],
+        node_number=trials.groupby(list(MACHINE), dropna=False).ngroup().where(trials["nodes"].notna(), -1),
+        campaign_night=trials.groupby(["campaign_id", "night_of_campaign"]).ngroup(),
+        # The flag is set even where the probe saw no step.
+        has_probe=trials["stopped_when_measured"].notna(),
+        is_stopped=trials["stopped_when_measured"].isin([True]).astype(bool),
+    )
+    return {str(name): column.to_numpy() for name, column in trials.items()}
+
+
 def rates_in(columns: Any, rows: Ints) -> list[dict[str, Any]]:
     """Returns what `in_one_unit` needs of these rows. `columns` is a frame, or its columns by name."""
     by_column = (map(plain_value, np.asarray(columns[name])[rows]) for name in throughput_units.RATE_COLUMNS)
@@ -136,7 +161,7 @@ def _checked_baseline(baseline: str | None, values: "pd.Series[str]") -> str | N
     return None if baseline is None else choices[baseline]
 
 
-def _with_failures_described(trials: pd.DataFrame) -> pd.DataFrame:
+def with_failures_described(trials: pd.DataFrame) -> pd.DataFrame:
     """Fills in what a failed trial never recorded, so that it stays beside the others of its night."""
     names = ["gpu_name", "gpu_uuids", "gpu_count", "batch_size", *ENVIRONMENT]
     ended_early = ~succeeded(trials)

@@ -124,7 +124,7 @@ def pairs(prints: pd.DataFrame, values: "pd.Series[str]", baseline: str | None) 
     unmatched: list[tuple[str, Ints]] = []
     for sides in groups.values():
         chosen, is_guess = (
-            _default_baseline(sides, str(values.name)) if baseline is None else (baseline, False)
+            default_baseline(sides, str(values.name)) if baseline is None else (baseline, False)
         )
         if chosen in sides and len(sides) > 1:
             for value in (value for value in sides if value != chosen):
@@ -146,7 +146,7 @@ def differences(one: pd.DataFrame, other: pd.DataFrame) -> tuple[str, ...]:
     return tuple(in_words)
 
 
-def _default_baseline(sides: dict[str, Ints], field: str) -> tuple[str, bool]:
+def default_baseline(sides: dict[str, Ints], field: str) -> tuple[str, bool]:
     """Returns the baseline to use where the user names none, and whether it is only a guess.
 
     It is the side with no value (as for no wrapper), the earliest version, the smallest number, or else the

@@ -28,7 +28,6 @@ from benchfleet.web.content import (
     Notice,
     Page,
     Table,
-    Tone,
     Trace,
     axis,
     chart_numbers,
@@ -40,7 +39,6 @@ from benchfleet.web.content import (
 )
 from benchfleet.web.source import Query, Source
 
-_OUTCOME_TONES: dict[str, Tone] = {"worse": "bad", "better": "good", "unstable": "warning"}
 _MOST_PAIRS = 30
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star", "pentagon")
 _PAGE_LIMITS = Limits()
@@ -169,7 +167,7 @@ def _outcomes_table(rows: Sequence[Comparison], median_trials: Mapping[tuple[Any
     def outcome(row: Comparison) -> Cell:
         a, b = (median_trials.get((row.like, side or "")) for side in (row.baseline, row.value))
         more = {"Why": Link.to("why", a=a, b=b)} if a and b and row.outcome in ("worse", "better") else {}
-        return Cell(row.outcome, tone=_OUTCOME_TONES.get(row.outcome, "plain"), more=more)
+        return Cell(row.outcome, tone=fmt.OUTCOME_TONES.get(row.outcome, "plain"), more=more)
 
     cases = {id(row): case for row, (_, case) in zip(rows, _pair_names(rows), strict=True)}
     columns: Columns = {
@@ -249,7 +247,7 @@ def _ratios_figure(named: Sequence[tuple[tuple[str, str], Comparison]]) -> dict[
 
 def _ratio_trace(row: Comparison, line: int) -> dict[str, Any]:
     assert row.ratio and row.ratio_low and row.ratio_high
-    shade = TONE_COLOURS[_OUTCOME_TONES.get(row.outcome, "plain")]
+    shade = TONE_COLOURS[fmt.OUTCOME_TONES.get(row.outcome, "plain")]
     point = {"x": [row.ratio], "y": [line], "mode": "markers", "marker": {"color": shade, "size": 9}}
     bar = {"array": [row.ratio_high - row.ratio], "arrayminus": [row.ratio - row.ratio_low], "color": shade}
     hover = f"× {row.ratio:.3f} ({row.ratio_low:.3f} to {row.ratio_high:.3f}): {row.outcome}"
