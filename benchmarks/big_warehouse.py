@@ -49,7 +49,8 @@ def fill(
 ) -> int:
     """Fills a migrated, empty PostgreSQL warehouse with one suite's nights. Returns the number of trials.
 
-    After two thirds of them, a new driver slows every fifth case by 5% and the first host slows by 6%.
+    After two thirds of them, a new driver slows every fifth case by 5% and the first host slows by 6%. One
+    case's learning moves by 1%.
     """
     generator, planned = np.random.default_rng(seed), _planned(cases, hosts)
     nulls = {"usual": UNMEASURED, "no_dram": (*UNMEASURED, "dram_energy_j")}
@@ -91,6 +92,7 @@ def _planned(cases: int, hosts: int) -> pd.DataFrame:
     software = {"cuda_version": "12.8", "kernel": "6.8.0-52-generic", "python_version": "3.12.8"}
     job = {"mode": "train", "precision": "bf16", "wrapper": "none", "framework_version": "2.6.0+cu124"}
     methods = {"throughput_unit": "images/s", "throughput_method": "reported", "gpu_energy_method": "counter"}
+    methods["learning_steps"] = "in probed steps 1-10"
     return pd.DataFrame(rows).assign(
         suite=SUITE,
         source="benchfleet",
@@ -124,6 +126,7 @@ def _night(planned: pd.DataFrame, night: int, is_late: bool, generator: np.rando
         "gpu_temp_max_c": 68 * noise(),
         "cpu_energy_j": 150 * noise() * duration_s,
         "dram_energy_j": (20 * noise() * duration_s).mask(planned["reasons_id"] == "no_dram"),
+        "learning": np.where(is_late & (case == 1), 4.04, 4) * (1 + (noise() - 1) / 300),
         "cost_usd": 2.5 * duration_s / 3600,
     }
     return planned.assign(

@@ -18,6 +18,8 @@ _SAME_NIGHT = timedelta(days=3, hours=12)
 _SAME_SICKNESS = timedelta(days=7)
 _SAME_SIZE_RATIO = 2.5
 _LEADING = ("duration_s", "step_time_p50_s", "throughput")
+# A change with no direction, as of learning, must not hide behind the gain in speed that came with it.
+_GRAVEST_FIRST = (True, None, False)
 # Readings, sizes, addresses and process ids differ within one problem. A short number, such as an exit
 # code, does not.
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:[.,]\d+)+(?:e[+-]?\d+)?|\d{4,}")
@@ -74,7 +76,10 @@ def causes(changes: Iterable[Any], signs: Sequence[Any] = ()) -> list[Cause]:
             key = (lead.suite, _place(lead), kind, way_in_words(lead), lead.accepted, lead.state)
             alike.setdefault((*key, _is_share(lead) and lead.job), []).append(of_case)
     steps = [cause for rows in alike.values() for night in _by_night(rows) for cause in _by_size(night)]
-    return [*sick.values(), *sorted(steps, key=lambda cause: (not cause.lead.worse, -size_of(cause.lead)))]
+    return [
+        *sick.values(),
+        *sorted(steps, key=lambda cause: (_GRAVEST_FIRST.index(cause.lead.worse), -size_of(cause.lead))),
+    ]
 
 
 def one_per_event(changes: Iterable[Any]) -> list[Any]:
@@ -151,8 +156,8 @@ def _by_size(remaining: list[Cause]) -> Iterator[Cause]:
         remaining = [cause for cause in remaining if size_of(cause.lead) > limit]
 
 
-def _rank(row: Any) -> tuple[bool, int, float]:
-    return not row.worse, (*_LEADING, row.metric).index(row.metric), -size_of(row)
+def _rank(row: Any) -> tuple[int, int, float]:
+    return _GRAVEST_FIRST.index(row.worse), (*_LEADING, row.metric).index(row.metric), -size_of(row)
 
 
 def _is_share(row: Any) -> bool:

@@ -11,7 +11,7 @@ from benchfleet.results.filters import Filter
 from benchfleet.schema.metrics import METRICS, OWN_PREFIX, Metric, own_metric
 from benchfleet.stats.groups import group_numbers
 from benchfleet.stats.nights import MEASURED_SOURCE
-from benchfleet.stats.trials import COLUMNS, fact_column
+from benchfleet.stats.trials import COLUMNS, UNIT_COLUMNS, fact_column
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
 from benchfleet.store.warehouse.query import StoredNames, read_frame
@@ -49,6 +49,7 @@ def with_metrics(
     `wanted` must match all of the trials.
     """
     if columns := [metric.name for metric in metrics if not metric.is_own and metric.name not in trials]:
+        columns += [unit for name, unit in UNIT_COLUMNS.items() if name in columns and unit not in trials]
         more = read_results(warehouse, wanted, ["trial_id", *columns]).set_index("trial_id")
         trials = pd.concat([trials, more.reindex(trials["trial_id"]).set_axis(trials.index)], axis=1)
     # `trial_metrics` has rows for the jobs' own metrics, and for the columns that a suite declared.

@@ -32,7 +32,7 @@ class Correction:
 
 
 _OF_THE_WORK = frozenset(
-    {*STEP_METRICS, "throughput", "throughput_outlier_ratio", "mfu_pct", "loss"}
+    {*STEP_METRICS, "throughput", "throughput_outlier_ratio", "mfu_pct", "loss", "learning"}
     | {"gpu_energy_per_step_j", "gpu_energy_per_sample_j", "gpu_energy_per_token_j"}
     | {"cost_per_step_usd", "cost_per_million_tokens_usd", "memory_growth_bytes_per_step"}
     # The findings that make a trial suspect follow from these figures.

@@ -41,6 +41,13 @@ class Metric:
     """A difference up to this size counts as none. Near zero, a percentage alone would make much of it."""
     is_cached: bool = False
     """Whether a cold cache multiplies it in a night's first trial, so one or two trials prove nothing."""
+    is_repeatable: bool = False
+    """Whether a job with a seed gives the same value each time, but for rounding, so that any move counts."""
+
+    @property
+    def magnification(self) -> int:
+        """How many times finer than speed it is judged. Rounding moves a loss by up to 0.05%."""
+        return 10 if self.is_repeatable else 1
 
     @property
     def column(self) -> str:
@@ -155,7 +162,7 @@ METRICS = _by_name(
     Metric("cost_per_step_usd", "Cost per step", "USD", "lower"),
     Metric("cost_per_million_tokens_usd", "Cost per million tokens", "USD", "lower"),
     Metric("padding_pct", "Padding", "%", can_be_zero=True),
-    Metric("learning", "Learning", None, can_be_zero=True),
+    Metric("learning", "Learning", None, can_be_zero=True, is_repeatable=True),
 )
 """The built-in metrics, by name. Each is a column of `results`, and a field of `Result`."""
 
@@ -193,6 +200,8 @@ ALWAYS_ANALYSED = _by_name(
 """The metrics that every analysis reads. The others are read when they are asked for or declared."""
 
 SPEED_AND_ENERGY = ("duration_s", "throughput", "gpu_energy_j", "cpu_energy_j", "dram_energy_j")
+WATCHED = (*SPEED_AND_ENERGY, "learning")
+"""The metrics whose changes are sought in every history."""
 
 WHOLE_RUN_METRICS = frozenset(
     {"duration_s", "samples", "steps", "cost_usd", "co2_g", "gpu_power_mean_w", "gpu_util_mean_pct"}

@@ -45,7 +45,7 @@ HISTORY_COLUMNS = (
     *dict.fromkeys((*NIGHT_COLUMNS, *ENVIRONMENT, *HARDWARE, *SPEED_AND_ENERGY)),
     *("suite", "history_id", "parameters", "tuning", "batch_size", "gpu_count", "corrections", "converged"),
     *("gpu_energy_per_step_j", "gpu_temp_max_c", "gpu_power_mean_w", "gpu_throttled_s"),
-    *("job_digests", "cpu_count"),
+    *("job_digests", "cpu_count", "learning", "learning_steps"),
 )
 """The columns that the search for changes and sick hosts reads, besides the metrics that suites declare."""
 _ONLY_TO_COMPARE = (
@@ -54,6 +54,8 @@ _ONLY_TO_COMPARE = (
 )
 COLUMNS = tuple(dict.fromkeys((*HISTORY_COLUMNS, *_ONLY_TO_COMPARE, *ALWAYS_ANALYSED)))
 """The columns that every frame from `prepare_trials` has: those that `compare` and `vet` read too."""
+UNIT_COLUMNS = {"throughput": "throughput_unit", "learning": "learning_steps"}
+"""The columns of `results` that say what a metric's value is of. Values are compared where it is the same."""
 _FAILURES = ("failed", "timed_out", "out_of_memory")
 
 Fact = Literal["unit", "better", "watched"]
@@ -380,8 +382,8 @@ def _statistics(values: Floats, nights: Groups) -> dict[str, Any]:
 
 def fact_column(metric: Metric, fact: Fact) -> str:
     """Returns the name of the column in which trials state this fact about a metric."""
-    if (metric.name, fact) == ("throughput", "unit"):
-        return "throughput_unit"
+    if fact == "unit" and metric.name in UNIT_COLUMNS:
+        return UNIT_COLUMNS[metric.name]
     return f"{metric.column}:{fact}"  # No metric's name has a colon.
 
 

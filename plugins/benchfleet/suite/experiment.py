@@ -28,8 +28,8 @@ class Confirm(Config):
 
     above_pct: PositiveFloat = DEFAULT_THRESHOLD_PCT
     """A night that is worse by less than this is not looked into."""
-    metrics: Annotated[list[Text], Field(min_length=1)] = list(DEFAULT_METRICS)
-    """A case is rerun for the first of these that looks worse."""
+    metrics: Annotated[list[Text], Field(min_length=1)] = [*DEFAULT_METRICS, "learning"]
+    """A case is rerun for the first of these that looks worse, and again if `learning` has moved."""
     max_cases: PositiveCount = 3
     """The most cases to rerun after one night, the worst first."""
     max_trials: _TrialBudget | None = None

@@ -17,7 +17,7 @@ from benchfleet.results.filters import SAMPLE_SOURCE, Filter
 from benchfleet.results.messages import move_in_words
 from benchfleet.results.views.view import Reasons
 from benchfleet.schema.metrics import metric_named
-from benchfleet.stats.trials import as_text, fact_column, summarise_nights, why_not_judged
+from benchfleet.stats.trials import UNIT_COLUMNS, as_text, fact_column, summarise_nights, why_not_judged
 from benchfleet.store.warehouse.rows import ChangeRow
 from benchfleet.suite.base import case_name
 from benchfleet.web.content import Cell, Choice, Columns, Link, Notice, Table, Tone
@@ -40,7 +40,7 @@ def metric_name(metric: str) -> str:
 
 def _states_its_unit(metric: str) -> bool:
     """Returns whether each trial states the metric's unit."""
-    return metric == "throughput" or metric_named(metric).is_own
+    return metric in UNIT_COLUMNS or metric_named(metric).is_own
 
 
 def metric_label(metric: str, stated_unit: Any = None) -> str:

@@ -110,7 +110,8 @@ def after_night(results: Results, campaign: Campaign, start: Start, tell: Callab
     reruns, remarks = 0, {}
     for suspect in find_suspects(trials, campaign.id, metrics, confirm.above_pct):
         good, bad = (trials.iloc[row] for row in (suspect.good_row, suspect.bad_row))
-        key = digest([bad["history_id"], good["campaign_id"]])
+        # A rerun of speed says nothing of learning, so one step may need both.
+        key = digest([bad["history_id"], good["campaign_id"], *["learning"] * (suspect.metric == "learning")])
         if key in seen or bad["case_id"] not in cases:
             continue
         between = [good["trial_id"], bad["trial_id"]]

@@ -48,7 +48,7 @@ class _Noise(NamedTuple):
         if self.metric.scale and self.of_nights.variance <= LEAST_NOISE**2:
             return 0.0  # A count that stays at 0 has no noise.
         is_linear = self.metric.scale or self.metric.is_temperature
-        return from_level(self.metric, error) if is_linear else error * abs(mean)
+        return from_level(self.metric, error) if is_linear else error / self.metric.magnification * abs(mean)
 
 
 class BetweenNights:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.corrections import describe_corrections
-from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric
+from benchfleet.schema.metrics import WATCHED, Metric
 from benchfleet.stats.groups import Ints, ParsedRows
 from benchfleet.stats.history.fit import TO_RERUN
 from benchfleet.stats.history.histories import Figures, Histories, History, change_pct
@@ -110,11 +110,18 @@ class Change:
         return self.identity.mark
 
     def stands_past(self, threshold_pct: float) -> bool:
-        """Returns whether it is open and now worse than a gate's threshold, which allows no share to rise."""
+        """Returns whether it is open and now worse than a gate's threshold.
+
+        The threshold allows no share to rise, and no repeatable metric to move.
+        """
         if self.state != "open" or self.baseline is None or (move := self.standing_difference) is None:
             return False
         metric = self.definition.opposing(move)
-        return metric.is_share or metric.worse_by_pct(move, self.baseline) > threshold_pct
+        return (
+            metric.is_share
+            or metric.is_repeatable
+            or metric.worse_by_pct(move, self.baseline) > threshold_pct
+        )
 
 
 class HistoryChanges(NamedTuple):
@@ -140,7 +147,7 @@ def find_changes(
     so is a judged metric that stops being measured.
     """
     histories = Histories.of(results)
-    figures = histories.figures(metrics, SPEED_AND_ENERGY)
+    figures = histories.figures(metrics, WATCHED)
     return oldest_first(changes_by_history(histories, figures, accepted, least_change_pct), behind_moves_too)
 
 
@@ -385,6 +392,8 @@ def find_suspects(
 
 def _suspect(history: History, least_step: float) -> Suspect | None:
     metric, night, latest = history.metric, len(history.levels) - 1, history.raw_levels[-1]
+    if metric.is_repeatable:
+        return _alerted_suspect(history)
     if night < FEWEST_EARLIER_NIGHTS or metric.scale or metric.better is None:
         return None  # A rerun judges ratios, in one direction.
     segments = Segments(history, least_step / 2)
@@ -403,3 +412,12 @@ def _suspect(history: History, least_step: float) -> Suspect | None:
     return Suspect(
         metric.name, change_pct(metric, level, latest), good_row, bad_row, bool(segments.provisional)
     )
+
+
+def _alerted_suspect(history: History) -> Suspect | None:
+    """Returns the suspect of a repeatable metric's provisional step, which is as small as any that counts."""
+    if (step := Segments(history, 0).provisional) is None:
+        return None
+    before, after = map(step.value_of, step.levels)
+    good_row, bad_row = history.last_rows[[step.night - 1, -1]].tolist()
+    return Suspect(history.metric.name, 100 * (after - before) / (abs(before) or 1), good_row, bad_row, True)

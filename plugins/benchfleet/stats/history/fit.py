@@ -43,6 +43,8 @@ TO_RERUN = Bar(0.02)  # A false rerun only costs time.
 TO_DOUBT = Bar(0.003)  # A move past this keeps a gate from passing, or a regression from being undone.
 TO_REOPEN = Bar(0.003, math.log(1.05))  # An accepted regression has grown since.
 TO_ALERT_AT_ONCE = Bar(5e-6, math.log(1.05))  # Real noise has longer tails than a short history shows.
+# The only bar for a repeatable metric, whose every step alerts and fails a gate. No option changes its size.
+TO_MOVE_IF_REPEATABLE = Bar(5e-6, 0.01)
 
 _PROPOSAL_SIGMAS = 4.0
 _EXCURSION_NIGHTS = np.array([3, 4, 5, 7, 10, 14, 20, 30, 45])[:, None]

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchfleet.schema.metrics import SPEED_AND_ENERGY, Metric, unmeasured_share
+from benchfleet.schema.metrics import WATCHED, Metric, unmeasured_share
 from benchfleet.stats.groups import Bools, Groups, group_numbers
 from benchfleet.stats.history.changes import SHARES_OF_THE_JOB, Change, changes_by_history, oldest_first
 from benchfleet.stats.history.fit import TO_DOUBT, TO_PASS
@@ -61,13 +61,15 @@ def judge_changes(
 
     A case fails exactly when one of its changes `stands_past` the threshold. Otherwise its latest nights must
     show that it is within the threshold. Without one, the verdicts only say where the trials are too few.
+    A job without a seed can't show that of a repeatable metric, so it must only if that metric is named.
     """
     if threshold_pct:  # A step past the threshold must not be too small to count as a change.
         least_pct = min(least_pct, threshold_pct)
     histories = Histories.of(results)
-    figures = histories.figures(metrics, SPEED_AND_ENERGY)
+    figures = histories.figures(metrics, WATCHED)
     by_history = list(changes_by_history(histories, figures, accepted, least_pct))
-    coverage = _Coverage(histories, figures, [one.segments.history for one in by_history], by_node=False)
+    needed = {metric: values for metric, values in figures.items() if metrics or not metric.is_repeatable}
+    coverage = _Coverage(histories, needed, [one.segments.history for one in by_history], by_node=False)
     with_accepted = {
         (one.segments.history.metric, coverage.place_of(one.segments.history))
         for one in by_history
@@ -80,7 +82,12 @@ def judge_changes(
             verdict.regressions += [change for change in changes if change.stands_past(threshold_pct)]
         for segments, _, baselines, behind_moves in by_history:
             verdict = verdicts[coverage.place_of(segments.history)]
-            if not (verdict.regressions or verdict.unjudged) and coverage.is_current(segments.history):
+            is_needed = bool(metrics) or not segments.history.metric.is_repeatable
+            if (
+                is_needed
+                and not (verdict.regressions or verdict.unjudged)
+                and coverage.is_current(segments.history)
+            ):
                 most_pct = max(threshold_pct, least_pct)
                 doubt = _doubt_about_move(histories, segments, behind_moves, most_pct)
                 verdict.unjudged = doubt or _doubt(segments, baselines, most_pct)

@@ -38,14 +38,18 @@ Figures = dict[Metric, Floats]
 
 
 def to_levels(metric: Metric, values: Floats) -> Floats:
-    """Returns values on the scale where steps are sought: 0.01 is about 1%, a degree or a share's point."""
+    """Returns values on the scale where steps are sought: 0.01 is about 1%, a degree or a share's point.
+
+    For a metric with a `magnification`, it is that many times less.
+    """
     if metric.scale:
-        return values / metric.scale
-    return values / 100 if metric.is_temperature or metric.is_share else np.log(values)
+        return values * metric.magnification / metric.scale
+    return values / 100 if metric.is_temperature or metric.is_share else metric.magnification * np.log(values)
 
 
 def from_level(metric: Metric, level: float) -> float:
     """Returns a level in the metric's own unit."""
+    level /= metric.magnification
     if metric.scale:
         return float(level) * metric.scale
     return float(level) * 100 if metric.is_temperature or metric.is_share else math.exp(level)
@@ -188,7 +192,8 @@ class Histories:
         # In another unit it is another quantity, and so another case.
         unit = column if (column := fact_column(metric, "unit")) in self.trials else None
         methods = self.methods.numbered(metric)
-        if methods is not None and unit:
+        # The losses of other steps are no correction of the earlier ones, whatever method came with them.
+        if methods is not None and unit and not metric.is_repeatable:
             layout = _Layout(self, continued_units(self.trials, unit, methods, has_value), keys)
         else:
             layout = self._layout(unit, keys)

@@ -13,7 +13,15 @@ from scipy.stats import hypergeom
 
 from benchfleet.stats.groups import Floats, Groups, Ints, column_medians
 from benchfleet.stats.history.corrections import Join
-from benchfleet.stats.history.fit import TO_ALERT, TO_ALERT_AT_ONCE, TO_LIST, Bar, cuts_past, pruned
+from benchfleet.stats.history.fit import (
+    TO_ALERT,
+    TO_ALERT_AT_ONCE,
+    TO_LIST,
+    TO_MOVE_IF_REPEATABLE,
+    Bar,
+    cuts_past,
+    pruned,
+)
 from benchfleet.stats.history.histories import Histories, History, change_pct, from_level
 from benchfleet.stats.history.levels import LASTING_NIGHTS, LEAST_NOISE, LONGEST_SPIKE_NIGHTS
 from benchfleet.stats.history.marks import Identity, Mark, Scope
@@ -109,6 +117,8 @@ class Segments:
 
     def __init__(self, history: History, least_step: float, bar: Bar = TO_LIST) -> None:
         self.history, self.least_step = history, max(least_step, history.negligible_step)
+        if history.metric.is_repeatable:
+            self.least_step, bar = TO_MOVE_IF_REPEATABLE.least_move, TO_MOVE_IF_REPEATABLE
         nights = len(history.levels)
         if history.fit is None:
             edges = sure = standing_rises(history)
@@ -157,7 +167,8 @@ class Segments:
     def _provisional_night(self) -> int | None:
         """Returns the first of the latest nights if every trial since lies far to one side of the level."""
         history, start = self.history, self.latest_start
-        nights, least_move = len(history.levels), max(self.least_step, TO_ALERT_AT_ONCE.least_move)
+        bar = TO_MOVE_IF_REPEATABLE if history.metric.is_repeatable else TO_ALERT_AT_ONCE
+        nights, least_move = len(history.levels), max(self.least_step, bar.least_move)
         earliest = max(FEWEST_EARLIER_NIGHTS, start + LASTING_NIGHTS - 1, nights - LONGEST_SPIKE_NIGHTS)
         lows, highs = history.lowest_trials, history.highest_trials
         latest_low, latest_high = lows.item(-1), highs.item(-1)
@@ -168,15 +179,20 @@ class Segments:
             if latest_low - least_move < level < latest_high + least_move:  # Most histories go no further.
                 continue
             move = max(lows[night:].min() - level, level - highs[night:].max())
-            is_few = history.counts[night:].sum() < FEWEST_TRIALS
-            if move < least_move or (
-                is_few and (history.metric.is_cached or move < _LEAST_MOVE_OF_FEW_TRIALS)
-            ):
+            if move < least_move or self._may_be_strays(night, move):
                 continue
-            is_past = move >= self.margin(TO_ALERT_AT_ONCE, 1, night - start, until=night)
+            is_past = move >= self.margin(bar, 1, night - start, until=night)
             if is_past and not _has_common_spikes(history, night, move / 2):
                 return night
         return None
+
+    def _may_be_strays(self, night: int, move: float) -> bool:
+        """Returns whether the trials from this night on may have moved so far by an odd chance."""
+        if (metric := self.history.metric).is_repeatable:
+            # Without a seed the job hasn't repeated its value, and an unlucky start can move it far.
+            return self.noise(night)[0] > self.least_step
+        is_few = self.history.counts[night:].sum() < FEWEST_TRIALS
+        return bool(is_few and (metric.is_cached or move < _LEAST_MOVE_OF_FEW_TRIALS))
 
 
 def _has_common_spikes(history: History, nights: int, size: float) -> bool:

@@ -277,7 +277,7 @@ def _history_figure(
         traces,
         340,
         xaxis=axis("Start (UTC)", type="date"),
-        yaxis=axis(label, range=_range(traces, headroom=0.1 + 0.11 * min(len(changes), 4))),
+        yaxis=axis(label, range=_range(traces, metric, headroom=0.1 + 0.11 * min(len(changes), 4))),
         showlegend=True,
         shapes=[
             *(_vertical_line(change.first_at, fmt.tone_of(change), "dot") for change in changes),
@@ -287,13 +287,13 @@ def _history_figure(
     )
 
 
-def _range(traces: Sequence[Trace], headroom: float) -> list[float] | None:
+def _range(traces: Sequence[Trace], metric: str, headroom: float) -> list[float] | None:
     """Returns the vertical range of the means and trials. A wide interval would flatten every change."""
     if not (values := [value for trace in traces for value in trace["y"] if value is not None]):
         return None
     low, high = min(values), max(values)
     # A tenth of a percent must not fill the chart and look like a change.
-    span = max(high - low, 0.1 * abs(high)) or 1
+    span = max(high - low, 0.1 * abs(high) / metric_named(metric).magnification) or 1
     return [(low + high) / 2 - 0.6 * span, (low + high) / 2 + (0.5 + headroom) * span]
 
 
