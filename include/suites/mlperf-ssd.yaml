@@ -5,9 +5,9 @@ repetitions: 5
 tables:
   - title: The score by MLPerf's rule
     note: >-
-      A score is the mean of the runs without the fastest and the slowest. Only an imported submission's is an MLPerf
-      result, and only within its version: the target changed in v0.6, and from v2.0 the model is RetinaNet.
-    rows: [host]
+      A score that benchfleet measured is no MLPerf result. It is the mean of the runs without the fastest and the
+      slowest. Compare imported ones only within a version: the target changed in v0.6, and from v2.0 the model is RetinaNet.
+    rows: [job, host]
     metrics: [score_minutes, score_energy_j, score_gpu_energy_j, time_to_target_s, system_energy_j]
 variables:
   program: {default: builtin, choices: [builtin, original], description: "benchfleet's workloads, or the study's programs."}

@@ -6,7 +6,9 @@ description: >-
 repetitions: 3
 tables:
   - title: Platforms by time and price
-    note: A measured duration includes loading the data, and an imported one doesn't.
+    note: >-
+      A measured duration includes loading the data, and an imported one doesn't. A cost needs the host's
+      `price_usd_per_hour` in `fleet.yaml`.
     rows: [host, gpu_name, gpu_count]
     metrics: [duration_s, cost_usd, gpu_util_mean_pct, accuracy]
     ignore: [gpu_count, batch_size]  # A platform shares one global batch among all its GPUs.

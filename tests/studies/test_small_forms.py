@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.studies.studies import STUDIES, cases
+from tests.studies.studies import STUDIES, cases, suite
 
 
 @pytest.mark.slow
@@ -32,5 +32,9 @@ def test_the_small_form_runs_through_airflow_into_the_warehouse(name, tmp_path):
         assert row["verdict"] == "trusted"
         assert row["throughput"] > 0 and row["batch_size"] > 0
         assert (row["time_to_target_s"] is not None) == (name == "mlperf-ssd")
+    benchfleet("report", "--suite", name)
+    table = (tmp_path / "report.html").read_text().partition("<main>")[2].partition("</table>")[0]
+    assert f"<h2>{suite(name).tables[0].title}: program builtin, size small</h2>" in table
+    assert '<td class="number"><a href="#' in table  # A figure, which leads to its case's history.
     if name == "cat":
         assert len(json.loads(benchfleet("sql", "SELECT * FROM wrapper_overhead", "--format", "json"))) == 1

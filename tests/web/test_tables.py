@@ -9,6 +9,7 @@ from pytest import approx
 
 from benchfleet.campaign.storage import write_campaign
 from benchfleet.errors import BadInput
+from benchfleet.results.decisions import exclude
 from benchfleet.results.results import Results
 from benchfleet.results.views import tables as table_views
 from benchfleet.store.warehouse.load import load
@@ -19,6 +20,7 @@ from benchfleet.web.report import report_html
 from benchfleet.web.source import Query, Source
 from tests.store.warehouse.trials import FIRST_NIGHT, history, trial
 from tests.studies.studies import STUDIES, cases
+from tests.studies.test_manual import blocks
 from tests.web.site import HOSTILE, opening_tables
 
 BY_FRAMEWORK = "columns: [framework], metrics: [duration_s], baseline: [framework=pytorch]"
@@ -81,6 +83,14 @@ def test_a_table_has_the_newest_campaign_and_the_figures_of_compare(each_site):
     assert shown == approx([compared.ratio, compared.ratio_low, compared.p_value, compared.p_adjusted, 0])
     assert (row["jax: ratio"], row["jax: outcome"]) == (approx(0.8, rel=0.01), "better")
     assert only_table(each_site, campaign="nightly-0")[1][0]["jax"] == approx(50, rel=0.01)
+
+
+def test_an_excluded_campaign_gives_way_to_the_one_before(site):
+    declare(site, "metrics: [duration_s]")
+    site.load(history([100, 200]))
+    exclude(site.warehouse, site.store, "campaign_id", ["nightly-1"], "A fan broke.")
+    _, [row] = only_table(site)
+    assert row["Duration (s)"] == approx(100, rel=0.01) and "A fan broke" in row["Notes"]
 
 
 def test_sides_of_different_nights_allow_for_the_noise_between_nights(site):
@@ -280,3 +290,19 @@ def test_names_stay_text_and_mistakes_are_named(site):
             html_of(site)
     declare(site, "rows: [job], columns: [job], metrics: [loss]")
     assert "both rows and columns" in html_of(site)
+
+
+def test_the_manuals_table_is_as_it_says(site):
+    [block] = blocks("pages.md", "yaml")
+    declare(site, "").write_text("name: nightly\njobs: [{name: resnet, command: [x]}]\n" + block)
+    rates = {"model": "bert", "throughput_unit": "samples/s"}
+    sides = {"fp32": 4.0, "bf16": 6.0}
+    site.load(
+        [
+            r
+            for name, n in sides.items()
+            for r in history([9], parameters={"precision": name}, throughput=n, **rates)
+        ]
+    )
+    _, [row] = only_table(site)
+    assert [row[name] for name in ("model", "fp32", "bf16", "bf16: ratio")] == ["bert", 4, 6, 1.5]

@@ -104,7 +104,7 @@ class TableFigures:
         if set(metrics) - SCORES.keys():
             count = self._common_count
             yield "Each figure is of one trusted trial." if count == 1 else fmt.MEANS
-            yield f"Each is of {count:,}." if count and count > 1 else ""
+            yield f"Each mean is of {count:,} trials." if count and count > 1 else ""
         if set(show) - {"mean"}:
             yield self._baseline_in_words()
             yield from (_EXPLANATIONS[one] for one in show if one in _EXPLANATIONS and self._comparisons)
@@ -208,9 +208,11 @@ class TableFigures:
 
     def _statistic(self, statistic: Statistic, heading: str, metric: str, row: _Row) -> Cell | None:
         cell, metric = row.cells.get(heading), metric or row.metric
-        if cell is None or self._figures[cell, metric].why:
+        if cell is None:
             return None
         is_size, other = statistic in ("ratio", "change_pct"), self._pivot.baseline_cells.get(cell)
+        if (figure := self._figures[cell, metric]).why:
+            return figure if is_size else None
         if other == cell:
             return Cell("baseline") if is_size else None
         if other is None or self._figures[other, metric].why:
@@ -234,7 +236,11 @@ class TableFigures:
             return Cell("none", why="A ratio needs figures above 0, in one unit.")
         else:
             ratios = [ours / theirs]
-        return fmt.estimate(*(100 * (ratio - 1) if ratio and in_pct else ratio for ratio in ratios))
+        if not in_pct:
+            return fmt.estimate(*ratios)
+        change, *bounds = (100 * (ratio - 1) for ratio in ratios if ratio)
+        detail = " to ".join(f"{bound:+,.1f}" for bound in bounds)
+        return replace(fmt.estimate(change, *bounds), text=f"{change:+,.1f}", detail=detail or None)
 
 
 def _in_words(values: Mapping[str, str]) -> str:
