@@ -15,6 +15,8 @@ from benchfleet.settings import Settings
 from benchfleet.suite.campaign import Campaign, Trial, TrialConfig
 from benchfleet.suite.files import read_fleet
 
+_ON_ONE_MACHINE = ("LocalExecutor", "EmbeddedExecutor")
+
 
 def settings_beside(dag_file: str | Path) -> Settings:
     """Returns the settings of a DAG file's project, whose `include/` is beside its `dags/` or inside it."""
@@ -85,8 +87,11 @@ def task_states(context: Context, task_ids: list[str]) -> list[str | None]:
 def configured_trial(config: TrialConfig, context: Context) -> Trial:
     """Returns the trial that a hand-written DAG describes, in the campaign of this run."""
     run, dag_file = context["dag_run"], Path(context["dag"].fileloc)
-    fleet = read_fleet(settings_of(context).include)
-    return config.trial(dag_file, fleet, f"{run.dag_id}/{run.run_id}", run.run_after, run_type(context))
+    settings, key = settings_of(context), f"{run.dag_id}/{run.run_id}"
+    # Each task works out the id for itself, so the home can be part of it only where they all have the same.
+    executors = conf.get("core", "executor").split(",")
+    home = settings.home if all(name.strip().endswith(_ON_ONE_MACHINE) for name in executors) else None
+    return config.trial(dag_file, read_fleet(settings.include), key, run.run_after, run_type(context), home)
 
 
 def airflow_url() -> str:

@@ -77,7 +77,7 @@ def plan(
     path = suite_file.relative_to(settings.include) if inside else suite_file
 
     def planned(suite: Suite, request: CampaignRequest) -> Campaign:
-        return Campaign.plan(suite, path, fleet, request, key, now, trigger)
+        return Campaign.plan(suite, path, fleet, request, key, now, trigger, settings.home)
 
     try:
         if experiment:

@@ -135,8 +135,13 @@ class Campaign(BaseModel):
         key: str,
         now: datetime,
         trigger: str,
+        home: Path | None = None,
     ) -> Self:
-        """Returns a new, checked campaign. `key` tells it from others of the same suite and second."""
+        """Returns a new, checked campaign.
+
+        `key` tells it from others of the same suite and second. Two Airflows give their scheduled runs the
+        same key, so the `home` and the fraction of the second count too: a host knows a job only by its id.
+        """
         declared = suite.all_variables()
         refuse_logins(request.variables, "")
         for name in request.variables.keys() - declared.keys():
@@ -149,7 +154,7 @@ class Campaign(BaseModel):
         }
         seeds = (request.seed, suite.seed, int(digest([suite.name, key, now], 7), 16))
         campaign = cls(
-            id=f"{suite.name}-{now:%Y%m%dT%H%M%S}-{digest(key, 4)}",
+            id=f"{suite.name}-{now:%Y%m%dT%H%M%S}-{digest([key, now, str(home)], 4)}",
             started_at=now,
             trigger=trigger,
             suite=suite.model_copy(update=chosen),
@@ -398,12 +403,14 @@ class TrialConfig(Conditions):
     resources: dict[Identifier, Resource] = {}
     wrappers: dict[Text, Wrapper] = {}
 
-    def trial(self, defined_in: Path, fleet: Fleet, key: str, now: datetime, trigger: str) -> Trial:
-        """Returns the planned trial. Those with the same suite, key and time belong to one campaign."""
+    def trial(
+        self, defined_in: Path, fleet: Fleet, key: str, now: datetime, trigger: str, home: Path | None = None
+    ) -> Trial:
+        """Returns the planned trial. Those with the same suite, key, time and home are of one campaign."""
         shared = {name: value for name, value in self if name in Suite.model_fields and name != "variables"}
         suite = Suite(name=self.suite, hosts=[self.host], jobs=[self.job], repetitions=1, **shared)
         campaign = Campaign.plan(
-            suite, defined_in, fleet, CampaignRequest(variables=self.variables), key, now, trigger
+            suite, defined_in, fleet, CampaignRequest(variables=self.variables), key, now, trigger, home
         )
         if len(campaign.cases) > 1 or list(campaign.hosts) != [self.host]:
             raise BadInput("a TrialConfig is one case on one host; make one for each, or write a suite")
