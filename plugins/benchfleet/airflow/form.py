@@ -20,6 +20,7 @@ _AB, _BISECT, _BOTH = "A/B", "Bisect", "Options of A/B and Bisect"
 _EXPERIMENT_FIELDS: dict[str, tuple[str, str, type, str]] = {
     "vary": (_AB, "Vary", str, "NAME=A,B runs two values of a variable in pairs. A is the baseline."),
     "fail_above_pct": (_AB, "Fail above, %", float, f"{DEFAULT_THRESHOLD_PCT:g} by default."),
+    "allow_changed": (_AB, "Allow changed", bool, "B's code is meant to do other work or learn otherwise."),
     "bisect_vary": (
         _BISECT,
         "Ordered values",

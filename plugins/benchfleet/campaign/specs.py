@@ -10,12 +10,16 @@ from typing import Any
 from benchfleet.atomic import write_atomically
 from benchfleet.backends.driver import seal_folder
 from benchfleet.errors import BadInput, BenchfleetError
+from benchfleet.schema.learning import EARLY_STEPS
 from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.metrics import metric_named
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, encode
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.campaign import Campaign, Trial, TrialConfig, env_digest, without_values
+from benchfleet.suite.experiment import NUDGED_ROUND
 from benchfleet.suite.files import read_suite, validate_block
 from benchfleet.suite.fleet import Fleet
+from benchfleet.suite.job import Cooldown
 from benchfleet.suite.placeholders import escape
 from benchfleet.trial import steps
 from benchfleet.trial.host.state import Outbox
@@ -28,6 +32,8 @@ from benchfleet.trial.spec import Confidential, NodeRequest, TrialSpec
 
 Logins = Callable[[str], RegistryLogin]
 """From the id of an Airflow Connection to its registry's login."""
+_FROM_FLOPS = ("flops_per_step", "mfu_pct")
+_NEED_A_FULL_REST = ("J", "W", "°C", "g")
 _FOR_THE_CAMPAIGN_ONLY = {
     "description": "",
     "schedule": None,
@@ -80,6 +86,8 @@ def spec_of(
         **placeholder_folders(campaign, settings),
         refused=campaign.why_closed(trial.host, now),
         limit=min(campaign.limits(trial.host, now), default=None),
+        probe_task=_probe_task(trial),
+        rests_briefly=_rests_briefly(trial),
         defined_in=settings.include / campaign.suite_file,
         confidential=Confidential(
             env=env,
@@ -89,6 +97,29 @@ def spec_of(
         ),
         **in_airflow,
     )
+
+
+def _probe_task(trial: Trial) -> dict[str, int]:
+    """Returns the options that make a trial a learning run, or spare it what its side has already shown."""
+    campaign, experiment = trial.campaign, trial.campaign.experiment
+    if experiment is None or trial.round is None:
+        return {}
+    if trial.round < 0:
+        task = {"learning_seed": campaign.seed, "nudges": int(trial.round == NUDGED_ROUND), "inspects": 0}
+        return task | {"stop_after_steps": EARLY_STEPS}
+    is_first = trial.round == campaign.suite.warmup_trials
+    return {} if is_first or experiment.metric in _FROM_FLOPS else {"inspects": 0}
+
+
+def _rests_briefly(trial: Trial) -> bool:
+    """Returns whether an experiment's trial can start before its GPUs are wholly at rest.
+
+    Trials come in random order, so what warmth is left favours no side. The suite's own cooldown still holds.
+    """
+    experiment = trial.campaign.experiment
+    if experiment is None or trial.case.suite.cooldown != Cooldown():
+        return False
+    return experiment.metric is None or metric_named(experiment.metric).unit not in _NEED_A_FULL_REST
 
 
 def _pins(trial: Trial) -> dict[str, Any]:

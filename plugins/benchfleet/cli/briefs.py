@@ -41,7 +41,7 @@ def comparison(row: Any) -> Brief:
 
 def ab(row: Any) -> Brief:
     """Returns a row of `ab`. It has no notes, since the command's summary gives each case's reason."""
-    return _two_sides(row, "bounds, 95% each", pairs=row.trials)
+    return _two_sides(row, "bounds, 95% each", pairs=row.trials, learning=row.learning)
 
 
 def change(row: Any) -> Brief:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from benchfleet.cli.running import RunResult
 
 
-_ALLOWED_WITH_RESUME = ("resume", "max_trials", "time_budget_s")
+_ALLOWED_WITH_RESUME = ("resume", "allow_changed", "max_trials", "time_budget_s")
 MetricOption = Annotated[
     str | None,
     typer.Option(help="The metric to judge. By default throughput, or else step time or duration."),
@@ -97,6 +97,10 @@ def ab(
     fail_above_pct: Annotated[
         float | None, typer.Option(help="How much worse B may be. 2 by default.")
     ] = None,
+    allow_changed: Annotated[
+        bool,
+        typer.Option("--allow-changed", help="B's code is meant to do other work or learn something else."),
+    ] = False,
     max_trials: Annotated[
         int | None,
         typer.Option(
@@ -113,7 +117,7 @@ def ab(
     resume: ResumeOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Run two values of a variable in pairs until it can tell if B is worse. Exits 0 only if it isn't."""
+    """Tell whether B does the same work as A, learns the same and is no worse. Exits 0 only if so."""
     from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
     from benchfleet.cli import briefs
     from benchfleet.results.messages import ab_comment
@@ -122,7 +126,11 @@ def ab(
     if (vary is None) == (resume is None):
         raise BadInput("give either --vary NAME=A,B or --resume CAMPAIGN")
     asked: dict[str, Any] = {"vary": vary, "metric": metric, "fail_above_pct": fail_above_pct, "where": where}
-    asked |= {"max_trials": max_trials, "time_budget_s": time_budget_s}
+    asked |= {
+        "max_trials": max_trials,
+        "time_budget_s": time_budget_s,
+        "allow_changed": allow_changed or None,
+    }
     result = _run_experiment(
         "ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume
     )
@@ -131,7 +139,9 @@ def ab(
         if format is Format.MARKDOWN:
             print(ab_comment(answer, rows))
         else:
-            print_rows(*comparisons(rows), format, briefs.ab)
+            print_rows(
+                *comparisons(rows, "learning", "learning_reason", "work_difference"), format, briefs.ab
+            )
     _exit_with_answer(result, "ab", suite)
 
 

@@ -9,7 +9,7 @@ from benchfleet.results.causes import causes, size_of, way_in_words
 from benchfleet.results.links import page_url
 from benchfleet.schema.metrics import metric_named
 from benchfleet.schema.outcome import Answer
-from benchfleet.stats.compare.outcomes import Comparison
+from benchfleet.stats.compare.outcomes import AbComparison, Comparison
 from benchfleet.stats.history.changes import Change
 from benchfleet.stats.history.gate import Verdict, move_from
 from benchfleet.stats.history.marks import Mark
@@ -130,8 +130,9 @@ def sick_in_words(sick: SickHost) -> str:
 
 
 # GitHub refuses a comment of over 65,536 characters.
-_MOST_ROWS = 50
+_MOST_ROWS = 30
 _MOST_CHARACTERS = 200
+_OUTCOMES = {"worse": "**worse**", "changed": "**changed**", "not enough data": "**can't tell**"}
 _TITLES = {
     "passed": "Passed",
     "not_in_code": "Passed",
@@ -139,19 +140,33 @@ _TITLES = {
 }
 
 
-def ab_comment(answer: Answer, rows: Sequence[Comparison]) -> str:
-    """Returns an A/B's answer as Markdown. The rows that keep it from passing come first."""
-    ordered = sorted(rows, key=lambda row: (row.outcome != "worse", row.outcome != "not enough data"))
-    failure = (ordered[0].reason or "").partition(" (")[0] if answer.outcome == "crashes" else "it is worse"
+def worst_first(rows: Sequence[AbComparison]) -> list[AbComparison]:
+    """Returns an A/B's rows with those that keep it from passing first."""
+    return sorted(rows, key=lambda row: [row.outcome != name for name in _OUTCOMES])
+
+
+def ab_comment(answer: Answer, rows: Sequence[AbComparison]) -> str:
+    """Returns an A/B's answer as Markdown: a table of speed, and one of work and learning."""
+    shown = worst_first(rows)[:_MOST_ROWS]
+    title = _TITLES.get(answer.outcome, "Failed: it is worse")
+    if answer.outcome == "crashes":
+        title = f"Failed: {(shown[0].reason or '').partition(' (')[0]}"
+    elif answer.outcome == "changed":
+        title = f"{'Passed' if answer.allows_changed else 'Failed'}: it changes the training"
+        title += ", as allowed" * answer.allows_changed
     lines = [
-        f"### benchfleet: {_TITLES.get(answer.outcome, f'Failed: {failure}')}",
+        f"### benchfleet: {title}",
         "",
         f"{_code(answer.varied)}: {_code(answer.value)} against {_code(answer.baseline)}, "
         f"with a threshold of {answer.threshold_pct:g}%.",
         "",
         "| Case | Metric | Change | Bounds (95% each) | Pairs | Outcome |",
         "|---|---|--:|--:|--:|---|",
-        *map(_table_row, ordered[:_MOST_ROWS]),
+        *map(_table_row, shown),
+        "",
+        "| Case | Work | Learning |",
+        "|---|---|---|",
+        *map(_sameness_row, shown),
     ]
     if len(rows) > _MOST_ROWS:
         lines += ["", f"{len(rows) - _MOST_ROWS:,} more cases are in the table `ab_results`."]
@@ -160,10 +175,17 @@ def ab_comment(answer: Answer, rows: Sequence[Comparison]) -> str:
     )
 
 
+def _sameness_row(row: AbComparison) -> str:
+    cells = [_code(case_name(None, row.job, row.parameters))]
+    for words in (row.work_in_words, row.learning_in_words):
+        verdict, _, evidence = words.partition(": ")  # The evidence has the names of the job's tensors.
+        cell = f"**{verdict}**" if verdict == "differs" else verdict
+        cells.append(f"{cell}: {_code(evidence, 2 * _MOST_CHARACTERS)}" if evidence else cell)
+    return markdown_row(cells)
+
+
 def _table_row(row: Comparison) -> str:
-    outcome = {"worse": "**worse**", "not enough data": "**can't tell**", "better": "better"}.get(
-        row.outcome, "passed"
-    )
+    outcome = _OUTCOMES.get(row.outcome, "better" if row.outcome == "better" else "passed")
     middle, low, high = _changes(row)
     if row.outcome == "not enough data" or not low:
         outcome += f": {_code(row.reason or '')}"
@@ -188,8 +210,8 @@ def _changes(row: Comparison) -> list[str]:
     return ["" if one is None else f"{one:+.4g}" for one in differences]
 
 
-def _code(text: str) -> str:
-    return markdown_code(" ".join(text.split())[:_MOST_CHARACTERS] or "(empty)")
+def _code(text: str, most_characters: int = _MOST_CHARACTERS) -> str:
+    return markdown_code(" ".join(text.split())[:most_characters] or "(empty)")
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,11 @@ class Rows(NamedTuple):
         return pd.DataFrame(list(self.values), columns=list(self.columns))
 
 
-def comparisons(compared: Sequence[Comparison]) -> Rows:
-    """Returns the rows of `compare` and `ab`."""
+def comparisons(compared: Sequence[Comparison], *more_columns: str) -> Rows:
+    """Returns the rows of `compare`, or with more columns those of `ab`."""
     rows = (vars(row) | {"also_differs": "; ".join(row.also_differs) or None} for row in compared)
-    return Rows(_COMPARISON_COLUMNS, [[row[name] for name in _COMPARISON_COLUMNS] for row in rows])
+    columns = (*_COMPARISON_COLUMNS, *more_columns)
+    return Rows(columns, [[row[name] for name in columns] for row in rows])
 
 
 def changes(steps: Sequence[Change]) -> Rows:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Optional
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from benchfleet.schema.event import PhaseName
+from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.metrics import METRICS, Better, own_metric
 from benchfleet.schema.speedups import Speedup, StepPart
 
@@ -469,6 +470,8 @@ class Measurement(Result):
     """The suite's `metrics`: the job's own, and the columns that it asks to have watched."""
     was: list[str] = []
     """The job's former names."""
+    learning_record: LearningRecord | None = None
+    """None if the job gave no loss."""
     step_parts: list[StepPart] = []
     """Where a steady step's time goes, the largest share first."""
     speedups: list[Speedup] = []

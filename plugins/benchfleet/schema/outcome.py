@@ -6,9 +6,20 @@ from typing import Any, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel
 
+from benchfleet.schema.learning import LearningRecord
+
 ExperimentKind = Literal["ab", "confirm", "bisect"]
 Conclusion = Literal[
-    "passed", "worse", "crashes", "confirmed", "not_in_code", "found", "two_steps", "no_step", "undecided"
+    "passed",
+    "worse",
+    "crashes",
+    "changed",
+    "confirmed",
+    "not_in_code",
+    "found",
+    "two_steps",
+    "no_step",
+    "undecided",
 ]
 JobFault = Literal["crashes", "hangs", "runs out of memory", "diverges", "doesn't build", "doesn't start"]
 """How a trial fails through its job's own doing, in the words that an answer says of its side."""
@@ -31,6 +42,11 @@ class Reading(BaseModel):
     why_unusable: str | None = None
     nodes: str | None = None
     gpus: str | None = None
+    work: dict[str, float] = {}
+    """Those of the samples, tokens and FLOPs a step that were measured, by their columns' names."""
+    learning: LearningRecord | None = None
+    has_diverged: bool = False
+    """Whether its last loss was not finite, even if its job `may_diverge`."""
 
     @property
     def job_failed(self) -> bool:
@@ -80,10 +96,14 @@ class Answer(ExperimentRecord):
     remedy: Literal["resume", "more_trials"] | None = None
     """What may decide an undecided experiment: resuming it as it is, or with a larger budget of trials."""
 
+    allows_changed: bool = False
+    """Whether B was meant to do other work, or to learn something else."""
+
     @property
     def is_success(self) -> bool:
         """Whether the command that asked exits with 0."""
-        return self.outcome in ("passed", "found", "two_steps")
+        is_allowed = self.outcome == "changed" and self.allows_changed
+        return is_allowed or self.outcome in ("passed", "found", "two_steps")
 
 
 class AbRow(BaseModel, use_attribute_docstrings=True):
@@ -96,7 +116,7 @@ class AbRow(BaseModel, use_attribute_docstrings=True):
     metric: str
     """What was compared."""
     outcome: str
-    """`worse`, `better`, `no clear difference`, or `not enough data`, which doesn't pass."""
+    """`worse`, `changed`, `better`, `no clear difference`, or `not enough data`, which doesn't pass."""
     ratio: float | None
     """The median of B over A among the pairs."""
     ratio_low: float | None

@@ -36,7 +36,7 @@ from benchfleet.suite.suite import Resource, Suite, refuse_logins
 
 _MAX_TRIALS = 100_000
 _WARMUP = 0
-"""The repetition number of warm-up trials. The others count from 1."""
+"""The repetition number of warm-up trials and learning runs. The others count from 1."""
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,8 @@ class Campaign(BaseModel):
     def lanes(self) -> dict[str, Lane]:
         """The lanes of all hosts, by name. A host's first lane has the host's name."""
         if experiment := self.experiment:
-            grid = experiment.width, experiment.max_trials, self.suite.warmup_trials
+            untimed_rounds = experiment.learning_rounds + self.suite.warmup_trials
+            grid = experiment.width, experiment.max_trials, untimed_rounds
             return {lane.name: lane for host in self.hosts for lane in _split_into_lanes(host, 1, *grid)}
         is_sequential = isinstance(self.suite.repetitions, UntilPrecise)  # Each trial decides on the next.
         sizes = len(self.cases), self.max_repetitions, self.suite.warmup_trials
@@ -224,7 +225,8 @@ class Campaign(BaseModel):
     def trial_count(self) -> int:
         """The number of planned trials. A stopping rule or an experiment can run fewer."""
         if self.experiment:
-            return self.experiment.max_trials * len(self.experiment.case_ids)
+            learning_runs = self.experiment.learning_rounds and self.experiment.learning_rounds + 1
+            return (self.experiment.max_trials + learning_runs) * len(self.experiment.case_ids)
         return sum(map(len, self.lanes.values()))
 
     def trials(self, lane_name: str, start: int = 0, stop: int | None = None) -> Iterator[Trial]:
@@ -369,6 +371,12 @@ class Trial:
             return "warmup"
         experiment = self.campaign.experiment
         return None if experiment is None else "bisect" if experiment.kind == "bisect" else "ab"
+
+    @property
+    def round(self) -> int | None:
+        """Its round of an experiment, which is negative for a learning run."""
+        experiment = self.campaign.experiment
+        return experiment.place(self.position).round if experiment else None
 
     @property
     def side(self) -> Side | None:

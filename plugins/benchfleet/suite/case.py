@@ -125,6 +125,11 @@ class Case:
             fields["probe"]["apply"] = [values.get(APPLY_PARAMETER), *speedups]
         return _validate_filled(CaseSettings, fields | {"nodes": fill_field("nodes", self.job.nodes, values)})
 
+    @property
+    def has_learning_runs(self) -> bool:
+        """Whether an experiment can judge its learning in short runs of their own, which the probe stops."""
+        return self.settings.probe is not None and self.settings.mode != "inference"
+
     @cached_property
     def values(self) -> dict[str, Any]:
         """The values of the suite's own placeholders: labels, parameters and derived values."""

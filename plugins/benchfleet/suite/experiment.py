@@ -20,6 +20,8 @@ DEFAULT_METRICS = ("throughput", "step_time_p50_s", "duration_s")
 DEFAULT_THRESHOLD_PCT = 2.0
 DEFAULT_CONFIDENCE_PCT = 97.0
 DEFAULT_MAX_TRIALS = {"ab": 60, "confirm": 60, "bisect": 150}
+LEARNING_ROUND, NUDGED_ROUND = LEARNING_ROUNDS = (-1, -2)
+"""The round of each side's learning run, and that of the baseline's repeat with nudged weights."""
 _TrialBudget = Annotated[int, Field(ge=10, le=1000)]
 
 
@@ -52,6 +54,7 @@ class ExperimentRequest(Config):
 
     vary: Text | None = None
     fail_above_pct: Annotated[float, Field(ge=0, lt=100)] | None = None
+    allow_changed: bool | None = None
     bisect_vary: Text | None = None
     resource: Text | None = None
     good: Text | None = None
@@ -101,7 +104,7 @@ class GridCell(NamedTuple):
     """The indexes of a trial's round, case and side."""
 
     round: int
-    """Warm-up rounds count."""
+    """Warm-up rounds count. The rounds of learning runs are negative."""
     case: int
     side: int
 
@@ -123,6 +126,10 @@ class Experiment(BaseModel):
     confidence_pct: float = DEFAULT_CONFIDENCE_PCT
     max_trials: int
     """The most trials of each case, on all sides together."""
+    learning_rounds: int = 0
+    """How many rounds of the grid, before the timed ones, are for learning runs."""
+    allows_changed: bool = False
+    """Whether B is meant to do other work, or to learn something else."""
     between: tuple[str, str] | None = None
     follows: str | None = None
     """The nightly campaign that asked for it. People are then told its answer."""
@@ -140,8 +147,10 @@ class Experiment(BaseModel):
     def place(self, position: int) -> GridCell:
         """Returns the cell of the trial at this position in the lane."""
         rest, side = divmod(position, len(self.sides))
-        return GridCell(*divmod(rest, len(self.case_ids)), side)
+        number, case = divmod(rest, len(self.case_ids))
+        return GridCell(number - self.learning_rounds, case, side)
 
     def position(self, place: GridCell) -> int:
         """Returns a cell's position in the lane."""
-        return (place.round * len(self.case_ids) + place.case) * len(self.sides) + place.side
+        number = place.round + self.learning_rounds
+        return (number * len(self.case_ids) + place.case) * len(self.sides) + place.side

@@ -23,6 +23,7 @@ POKE_INTERVAL_S = 0.1
 _SETTLED_FOR_S = 30.0
 _FULL_REST_S = 300.0
 _LEAST_POWER_MARGIN_W = 5
+_BRIEF_REST_MARGIN_C = 8  # The shipped expectations distrust a start that is 10 °C warmer than idle.
 _POWER_LINGERS_S = 5.0  # An H200 draws half as much again as its idle power for seconds after a job.
 
 
@@ -36,7 +37,10 @@ class CooldownWait:
         rest: RestLog,
         clock: Clock,
         check_stop: Callable[[], None],
+        is_brief: bool = False,
     ) -> None:
+        """A brief wait ends once no card is in use or known to be hot."""
+        self._is_brief = is_brief
         # A short max_s settles for less proof that a card is at rest, but not for learning its idle state.
         self._settled_for_s = min(_SETTLED_FOR_S, 0.8 * rules.max_s)
         steady_for_s = max(min(_STEADY_FOR_S, self._settled_for_s), _IDLE_READING_S)
@@ -58,7 +62,7 @@ class CooldownWait:
         rested_s = float("inf") if self._rested_before_s is None else self._rested_before_s + waited_s
         if rules.fixed_s is not None:
             return rested_s >= rules.fixed_s
-        if rested_s >= rules.min_s and all(map(self._is_cool, self._cards)):
+        if rested_s >= rules.min_s and all(map(self._is_ready, self._cards)):
             return True
         return (waited_s if self._had_rested(rules.max_s) else rested_s) >= rules.max_s
 
@@ -66,9 +70,9 @@ class CooldownWait:
         """Adds the wait's outcome and the idle readings to the preparation, and updates the baselines."""
         waited_s = self._clock.monotonic_s() - self._began_s
         preparation.rest_s = None if self._rested_before_s is None else self._rested_before_s + waited_s
-        warm = [card for card in self._cards if not self._is_cool(card)]
+        warm = [card for card in self._cards if not self._is_ready(card)]
         idle = {card: reading for card in self._cards if (reading := card.idle())}
-        preparation.idle = {card.uuid: idle[card] for card in idle if card not in warm or card.is_steady()}
+        preparation.idle = {card.uuid: idle[card] for card in idle if self._is_cool(card) or card.is_steady()}
         self._rest.learn({card.uuid: new for card in idle if (new := self._new_baseline(card, idle[card]))})
         ended = "; ".join(map(str, self._cards)) or "no GPU to watch"
         timed_out = bool(warm) and self._rules.fixed_s is None
@@ -84,6 +88,13 @@ class CooldownWait:
 
     def _had_rested(self, seconds: float) -> bool:
         return self._rested_before_s is None or self._rested_before_s >= seconds
+
+    def _is_ready(self, card: _IdleWatch) -> bool:
+        if self._is_brief and (now := card.idle()):
+            baseline = self._baselines.get(card.uuid)
+            if baseline is None or _excess(now.temp_c, baseline.temp_c) <= _BRIEF_REST_MARGIN_C:
+                return True
+        return self._is_cool(card)
 
     def _is_cool(self, card: _IdleWatch) -> bool:
         now, baseline = card.idle(), self._baselines.get(card.uuid)

@@ -92,6 +92,10 @@ class TrialSpec(BaseModel):
     """The steps that were run before this one, and whose work must still hold."""
     can_be_resumed: bool = False
     """If that work was undone, such a trial is cancelled. Any other goes on, and is suspect."""
+    probe_task: dict[str, int] = {}
+    """The options that an experiment adds to the probe's."""
+    rests_briefly: bool = False
+    """Whether the GPUs need only not be hot, since nothing is judged against their idle state."""
     airflow_path: str | None = None
     defined_in: Path | None = Field(None, exclude=True)
     """The file that holds the job's `env`, which is therefore not copied to the host."""

@@ -72,7 +72,8 @@ def cooldown(node: Node, trial: TrialSpec) -> None:
     """Waits until the job's GPUs are at rest."""
     with _running(node, trial, "cooldown") as preparation:
         rules = trial.case.suite.cooldown
-        wait = CooldownWait(node.gpus_for(trial).gpus, rules, node.rest, node.clock, node.check_stop)
+        gpus = node.gpus_for(trial).gpus
+        wait = CooldownWait(gpus, rules, node.rest, node.clock, node.check_stop, trial.rests_briefly)
         while not wait.poke():
             node.clock.sleep(POKE_INTERVAL_S)
         wait.finish(preparation)

@@ -55,8 +55,8 @@ def test_a_terminal_shows_the_few_cells_that_answer(benchfleet):
     vary = f"rev={benchfleet.commits[0]},{benchfleet.commits[2]}"
     printed = benchfleet("ab", "nightly", "--vary", vary)[1]
     header, *_, row = (" ".join(line.split()) for line in printed.splitlines())
-    assert header == "metric baseline mean unit change bounds, 95% each pairs outcome"
-    assert re.fullmatch(r"duration_s \S+ 1[01]\S+ s \+(9|10)\.\d% \S+ to \S+ \d+ worse", row)
+    assert header == "metric baseline mean unit change bounds, 95% each pairs learning outcome"
+    assert re.fullmatch(r"duration_s \S+ 1[01]\S+ s \+(9|10)\.\d% \S+ to \S+ \d+ unjudged worse", row)
     assert max(map(len, printed.splitlines())) <= 100
     printed = benchfleet("bisect", "nightly", "--resource", "code", "--good", "main~3", "--bad", "main~1")[1]
     assert re.fullmatch(rf"{benchfleet.commits[2][:12]} +9\d\.\d% +\d+", printed.splitlines()[2])

@@ -1,4 +1,7 @@
-"""An A/B experiment, which runs two sides in pairs: the pair to run next, and what has been found."""
+"""An A/B experiment: the trials to run next, and what has been found.
+
+It asks whether B does the same work, whether it learns the same, and in pairs of trials whether it is slower.
+"""
 
 import math
 import random
@@ -19,11 +22,17 @@ from benchfleet.campaign.experiments.readings import (
     patience,
     why_hung,
 )
-from benchfleet.results.messages import listed
+from benchfleet.campaign.experiments.sameness import (
+    LearningCheck,
+    runs_other_code,
+    work_compared,
+    work_difference,
+)
+from benchfleet.results.messages import listed, worst_first
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.metrics import Metric
 from benchfleet.schema.outcome import Conclusion, Reading
-from benchfleet.stats.compare.outcomes import Comparison, Outcome
+from benchfleet.stats.compare.outcomes import AbComparison, Outcome
 from benchfleet.stats.sequential.sequential_test import FEWEST_PAIRS, estimate, p_value, side_of
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
@@ -44,6 +53,9 @@ class CaseTest:
     """How much worse side B may be, as a positive logarithm."""
     rounds: int
     """How many pairs have run, warm-up included."""
+    learning: LearningCheck
+    sides: tuple[list[Reading], list[Reading]]
+    """All the trials of each side, with its warm-ups and learning runs."""
     pairs: list[tuple[float, float]] = field(default_factory=list)
     """The values of the usable pairs, with the baseline's value first."""
     left_out: list[str] = field(default_factory=list)
@@ -80,11 +92,13 @@ class CaseTest:
 
 
 def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]:
-    """Returns the next pair in random order, or nothing once there is an answer or no budget.
+    """Returns the next trials, or nothing once there is an answer or no budget.
 
-    The pair is of the open case that has had the fewest.
+    Learning runs come first. Then come pairs in random order, each of the open case that has had the fewest.
     """
     experiment, tests = experiment_of(campaign), case_tests(campaign, readings)
+    if learning_runs := next(filter(None, (test.learning.next_positions() for test in tests)), None):
+        return learning_runs
     waiting = [
         (test.rounds, case)
         for case, test in enumerate(tests)
@@ -104,16 +118,20 @@ def case_tests(campaign: Campaign, readings: Sequence[Reading]) -> list[CaseTest
     for reading in readings:
         place = experiment.place(reading.position)
         by_case[place.case].setdefault(place.round, {})[place.side] = reading
-    return [_case_test(campaign, rounds) for rounds in by_case]
+    return [_case_test(campaign, case, rounds) for case, rounds in enumerate(by_case)]
 
 
-def _case_test(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> CaseTest:
+def _case_test(campaign: Campaign, case: int, all_rounds: dict[int, dict[int, Reading]]) -> CaseTest:
     experiment, warmups = experiment_of(campaign), campaign.suite.warmup_trials
+    rounds = {number: pair for number, pair in all_rounds.items() if number >= 0}
+    baseline, other = ([pair[side] for pair in all_rounds.values() if side in pair] for side in (0, 1))
+    learning = LearningCheck(campaign, [*baseline, *other], case, 1)
     pairs = [(pair[0], pair[1]) for number, pair in rounds.items() if number >= warmups and len(pair) == 2]
     metric = metric_for(campaign, (first for first, _ in pairs))
     sign = metric.worse_sign
-    test = CaseTest(metric, sign * math.log1p(sign * experiment.threshold_pct / 100), len(rounds))
-    for first, second in pairs:
+    threshold = sign * math.log1p(sign * experiment.threshold_pct / 100)
+    test = CaseTest(metric, threshold, len(rounds), learning, (baseline, other))
+    for first, second in pairs if metric.name != "learning" else ():
         if isinstance(pair := paired_values(first, second, metric), str):
             test.left_out.append(pair)
         else:
@@ -121,8 +139,26 @@ def _case_test(campaign: Campaign, rounds: dict[int, dict[int, Reading]]) -> Cas
             test.unit, test.conversion = pair.unit, pair.remark
 
     sides = [[pair[side] for pair in rounds.values() if side in pair] for side in (0, 1)]
-    test.standing, test.why = _standing(campaign, test, pairs, sides)
+    if metric.name == "learning":
+        test.standing, test.why = _standing_of_learning(test, len(pairs))
+    else:
+        test.standing, test.why = _standing(campaign, test, pairs, sides)
+    diverged, other_diverged = (sum(reading.has_diverged for reading in side) for side in test.sides)
+    # Side A gets the chance to diverge too, unless B has already done so twice.
+    is_due = other_diverged >= _FEWEST_FAILURES or test.standing != "open"
+    if other_diverged and not diverged and is_due and any(not reading.fault for reading in baseline):
+        test.standing, test.why = "crashes", "diverges (its last loss was not a finite number)"
     return test
+
+
+def _standing_of_learning(test: CaseTest, pair_count: int) -> tuple[Standing, str | None]:
+    """Returns a test's `standing` and `why` where learning is the metric, and so speed is not asked about."""
+    learning = test.learning
+    if learning.next_positions() or not (learning.has_runs or pair_count >= FEWEST_PAIRS):
+        return "open", None
+    standings: dict[str, Standing] = {"differs": "worse", "unjudged": "hopeless"}
+    verdict, reason = learning.comparison.verdict, learning.comparison.reason
+    return standings.get(verdict, "passed"), f"learning {'is ' * (verdict != 'differs')}{verdict} ({reason})"
 
 
 def _standing(
@@ -159,7 +195,7 @@ def _standing(
     return "open", once
 
 
-COMPARISON_ROWS = TypeAdapter(list[Comparison])
+COMPARISON_ROWS = TypeAdapter(list[AbComparison])
 _RATIOS = ("ratio", "ratio_low", "ratio_high")
 _DIFFERENCES = ("difference", "difference_low", "difference_high")
 _LABELS = ("model", "framework", "mode", "precision", "batch_size", "gpu_count", "wrapper", "gpu_name")
@@ -183,6 +219,9 @@ def conclude(
             _row(campaign, test, cases, case_trials, "another case failed first" if failure else why_ended)
         )
     conclusion: Conclusion = failure or ("passed" if standings == {"passed"} else "undecided")
+    if not failure and any(row.outcome == "changed" for row in rows):
+        # Leave to change is no leave to be slower, so speed must still be known.
+        conclusion = conclusion if conclusion == "undecided" and experiment.allows_changed else "changed"
     if experiment.kind == "confirm":
         baselines = [trial for trial, place in zip(trials, places, strict=True) if place.side == 0]
         conclusion, summary = _confirm_summary(campaign, conclusion, rows[0], baselines)
@@ -192,7 +231,7 @@ def conclude(
 
 
 def _ab_summary(
-    campaign: Campaign, conclusion: Conclusion, rows: Sequence[Comparison], tests: Sequence[CaseTest]
+    campaign: Campaign, conclusion: Conclusion, rows: Sequence[AbComparison], tests: Sequence[CaseTest]
 ) -> str:
     experiment = experiment_of(campaign)
     fault = next((test.why for test in tests if test.standing == "crashes"), None) or ""
@@ -203,14 +242,21 @@ def _ab_summary(
         "worse": f"Failed: {value} is {than}",
         "crashes": f"Failed: {value} {fault.partition(' (')[0]}, and {baseline} runs",
         "undecided": f"Can't tell whether {value} is {than}",
+        "changed": f"Passed: {value} changes the training, as allowed, and is not {than}"
+        if experiment.allows_changed
+        else f"Failed: {value} doesn't train as {baseline} does; if that is meant, give --allow-changed",
     }
-    ordered = sorted(rows, key=lambda row: (row.outcome != "worse", row.outcome != "not enough data"))
-    lines = [f"{case_name(None, row.job, row.parameters)}: {row.reason}." for row in ordered]
+    lines = []
+    for row in worst_first(rows):
+        line = f"{case_name(None, row.job, row.parameters)}: {row.reason}."
+        if row.metric != "learning":
+            line += f"\n  Work: {row.work_in_words}.\n  Learning: {row.learning_in_words}."
+        lines.append(line)
     return listed(titles[conclusion], lines, "see the rows")
 
 
 def _confirm_summary(
-    campaign: Campaign, conclusion: Conclusion, row: Comparison, baselines: Sequence[Measurement]
+    campaign: Campaign, conclusion: Conclusion, row: AbComparison, baselines: Sequence[Measurement]
 ) -> tuple[Conclusion, str]:
     """Returns the conclusion and the summary of a night's rerun: whether the code made it worse."""
     good, bad = experiment_of(campaign).sides
@@ -236,7 +282,7 @@ def _confirm_summary(
 
 def _row(
     campaign: Campaign, test: CaseTest, cases: Sequence[Case], trials: Sequence[Measurement], why_ended: str
-) -> Comparison:
+) -> AbComparison:
     experiment, figures = experiment_of(campaign), _figures(test)
     ran = [trial for trial in trials if trial.status == "succeeded"]
     seen = {name: {getattr(trial, name) for trial in ran} for name in _LABELS}
@@ -249,7 +295,12 @@ def _row(
     if (p := figures.get("p_value")) is not None:
         figures["p_adjusted"] = min(1, p * len(experiment.case_ids))
     outcome, reason = _in_words(test, figures, experiment.threshold_pct, why_ended)
-    return Comparison(
+    learning, work = test.learning.comparison, work_difference(*test.sides)
+    may_be_changed = outcome != "worse" and not (outcome == "not enough data" and experiment.allows_changed)
+    if may_be_changed and (work or learning.verdict == "differs") and runs_other_code(*cases):
+        outcome = "changed"
+    curves = [record for side in (0, 1) for record in test.learning.records(side)[:1]]
+    return AbComparison(
         suite=campaign.suite.name,
         job=cases[0].job.name,
         host=next(iter(campaign.hosts)),
@@ -267,6 +318,11 @@ def _row(
         trials_unstable=0,
         also_differs=(),
         definition=test.metric,
+        learning=learning.verdict,
+        learning_reason=learning.reason,
+        work_difference=work,
+        work_compared=work_compared(*test.sides),
+        curves=tuple(curve.model_copy(update={"model": None}) for curve in curves if len(curves) == 2),
         **labels,
         **figures,
     )
@@ -308,6 +364,8 @@ def _in_words(
         return "worse", f"it {test.why}"
     if test.standing == "hopeless":
         return "not enough data", test.why or why_ended
+    if test.metric.name == "learning" and test.why:
+        return "worse" if test.standing == "worse" else "no clear difference", test.why
     left_out = f" ({commonest_reason(test.left_out)})"
     if not test.pairs:
         return "not enough data", why_ended + f", with no usable pair{left_out}" * bool(test.left_out)

@@ -63,6 +63,7 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
         threshold_pct=None if is_bisect else experiment.threshold_pct,
         follows=experiment.follows,
         rows=rows,
+        allows_changed=experiment.allows_changed,
         remedy=_remedy(campaign, readings, was_stopped) if conclusion == "undecided" else None,
     )
 

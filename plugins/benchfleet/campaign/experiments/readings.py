@@ -22,6 +22,7 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import DEFAULT_METRICS, Experiment
 from benchfleet.suite.suite import Suite
 
+WORK_COLUMNS = {"samples_per_step": "samples", "tokens_per_step": "tokens", "flops_per_step": "FLOPs"}
 _KEPT_AT_EACH_END = 150
 _TIMES_AS_LONG_IS_A_HANG, _SHORTEST_HANG_S = 10, 5
 # The system's own words, which reach the reason from benchfleet, from a build or from the job.
@@ -50,6 +51,8 @@ def experiment_of(campaign: Campaign) -> Experiment:
 def directed_metric(suite: Suite, name: str) -> Metric:
     """Returns the metric with the suite's unit and direction. Raises BadInput if it has no direction."""
     [metric] = judged_metrics([name], suite.metrics)
+    if metric.name == "learning":  # Experiments judge it by whether it differs, and any difference is worse.
+        return replace(metric, better="lower")
     declared = suite.metrics.get(metric.label if metric.is_own else name)
     if declared:
         metric = replace(metric, better=metric.better or declared.better, unit=declared.unit or metric.unit)
@@ -75,8 +78,10 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
     if why and len(why := " ".join(why.split()).rstrip(".")) > 2 * _KEPT_AT_EACH_END:
         why = f"{why[:_KEPT_AT_EACH_END]} … {why[-_KEPT_AT_EACH_END:]}"  # A build's error comes last.
     values = {metric_named(name).name: value_in_summary(summary, name) for name in _metric_names(experiment)}
+    is_timed = position >= experiment.learning_rounds * experiment.width
     return Reading(
         position=position,
+        has_diverged=any(finding.code == "loss_diverged" for finding in findings),
         fault=_fault_of(summary, findings),
         ran_s=summary["duration_s"],
         values={name: value for name, value in values.items() if value is not None},
@@ -85,6 +90,9 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         why_unusable=why,
         nodes=summary["nodes"],
         gpus=summary["gpu_uuids"],
+        # A learning run's few steps need not be like the steady ones.
+        work={name: summary[name] for name in WORK_COLUMNS if summary.get(name) and is_timed},
+        learning=summary.get("learning_record"),
     )
 
 

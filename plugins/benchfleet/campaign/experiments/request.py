@@ -14,6 +14,7 @@ from benchfleet.suite.case import Case, counterparts, names_used
 from benchfleet.suite.experiment import (
     DEFAULT_MAX_TRIALS,
     FIELD_PREFIX,
+    LEARNING_ROUNDS,
     Experiment,
     ExperimentRequest,
     Side,
@@ -36,7 +37,7 @@ def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
     fields = {
         name.removeprefix(FIELD_PREFIX).replace("-", "_"): value
         for name, value in stripped.items()
-        if name.startswith(FIELD_PREFIX) and value not in ("", [])
+        if name.startswith(FIELD_PREFIX) and value not in ("", []) and value is not False
     }
     return validate_block(fields, ExperimentRequest) if fields else None
 
@@ -92,14 +93,15 @@ def with_commits(campaign: Campaign, values: dict[str, Any], context: ResourceCo
 
 
 def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
-    """Returns an experiment that is being resumed, with the budgets that are now asked for.
+    """Returns an experiment that is being resumed, with the budgets and the leave that are now asked for.
 
     Its tests stay valid however long they go on, so the budget may grow.
     """
     experiment = experiment_of(campaign)
     most = max(asked.max_trials or 0, experiment.max_trials)
+    allows_changed = experiment.allows_changed or bool(asked.allow_changed)
     return campaign.changed(
-        experiment=experiment.model_copy(update={"max_trials": most}),
+        experiment=experiment.model_copy(update={"max_trials": most, "allows_changed": allows_changed}),
         suite=campaign.suite.model_copy(
             update={"time_budget_s": asked.time_budget_s or campaign.suite.time_budget_s}
         ),
@@ -227,6 +229,8 @@ def _as_experiment(
 ) -> Campaign:
     if asked.metric:
         directed_metric(campaign.suite, asked.metric)
+    judges_learning = kind not in ("bisect", "confirm") or asked.metric == "learning"
+    has_learning_runs = any(case.has_learning_runs for case in cases)
     given = {"threshold_pct": asked.fail_above_pct, "confidence_pct": asked.confidence_pct}
     experiment = Experiment(
         kind=kind,
@@ -235,6 +239,8 @@ def _as_experiment(
         case_ids=[case.id for case in cases],
         metric=asked.metric,
         max_trials=asked.max_trials or DEFAULT_MAX_TRIALS[kind],
+        learning_rounds=len(LEARNING_ROUNDS) if judges_learning and has_learning_runs else 0,
+        allows_changed=bool(asked.allow_changed),
         **{name: value for name, value in given.items() if value is not None},
         **experiment_fields,
     )

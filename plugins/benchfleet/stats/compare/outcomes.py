@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from benchfleet.schema.learning import LearningRecord, LearningVerdict
 from benchfleet.schema.metrics import SHARES, Metric
 from benchfleet.stats.compare.effects import Effect, holm
 from benchfleet.stats.compare.matching import Pair
@@ -22,6 +23,7 @@ Outcome = Literal[
     "not enough data",
     "unstable",
     "not comparable",
+    "changed",
 ]
 _MOST_EXTRA_LEFT_OUT_PCT = 20
 
@@ -84,6 +86,36 @@ class Comparison:
         """Whether its sides can't be compared because they are different jobs."""
         reasons = (self.reason or "").split("; ") if self.outcome == "not comparable" else []
         return any(reason.startswith("job: ") for reason in reasons)
+
+
+@dataclass(frozen=True)
+class AbComparison(Comparison):
+    """One row of `ab`: the comparison of speed, with those of work and learning.
+
+    The added fields are empty in the answers that earlier versions stored.
+    """
+
+    learning: LearningVerdict | None = None
+    learning_reason: str | None = None
+    work_difference: str | None = None
+    work_compared: tuple[str, ...] = ()
+    """The kinds of work that both sides measured, in words."""
+    curves: tuple[LearningRecord, ...] = ()
+    """The early losses of side A and of side B, if both have some."""
+
+    @property
+    def work_in_words(self) -> str:
+        """Whether the sides do the same work, and in what."""
+        if self.work_difference:
+            return f"differs: {self.work_difference}"
+        if not self.work_compared:
+            return "unjudged: the job has no probe, and reports no samples, tokens or FLOPs a step"
+        return f"the same {', '.join(self.work_compared)}"
+
+    @property
+    def learning_in_words(self) -> str:
+        """Whether the sides learn the same, with the evidence."""
+        return f"{self.learning}: {self.learning_reason}" if self.learning else "unjudged"
 
 
 def outcome_of(metric: Metric, effect: Effect, p_adjusted: float, tests: int) -> tuple[Outcome, str | None]:

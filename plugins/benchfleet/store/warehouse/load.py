@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from benchfleet.schema.measurement import Declaration, Measurement, Result
-from benchfleet.schema.outcome import Outcome
+from benchfleet.schema.outcome import ExperimentRecord, Outcome
 from benchfleet.stats.nights import MEASURED_SOURCE, node_set
 from benchfleet.store.warehouse import schema
 from benchfleet.store.warehouse.connection import Warehouse
@@ -65,7 +65,10 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
         for table, rows in (
             (schema.campaigns, [outcome.model_dump(exclude={"stops", "answer"})]),
             (schema.stops, stops),
-            (schema.experiments, [answer.model_dump(exclude={"rows", "remedy"}) for answer in answers]),
+            (
+                schema.experiments,
+                [answer.model_dump(include=set(ExperimentRecord.model_fields)) for answer in answers],
+            ),
             (rows_table, answer_rows),
         ):
             connection.execute(table.delete().where(table.c.campaign_id == outcome.campaign_id))

@@ -17,6 +17,7 @@ from benchfleet.schema.measurement import Measurement, ThroughputMethod
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, MOST_OWN_METRICS, own_metric
 from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
+from benchfleet.trial.figures.early_losses import ReportedLosses
 from benchfleet.trial.figures.phases import (
     MAX_PHASES,
     WORK_PHASES,
@@ -56,7 +57,7 @@ class JobReport:
         self.marks = self.phases.marks
         self.reporters, self.unphased = Reporters(self.phases), UnphasedSamples()
         self.rates = ReportedRates(self.reporters)
-        self.own_metrics = OwnMetrics()
+        self.own_metrics, self.early_losses = OwnMetrics(), ReportedLosses()
         self.ranks: list[Rank] = []
         """What the probe saw, which comes beside the events."""
         self.events_path: Path | None = None
@@ -107,6 +108,8 @@ class JobReport:
             self.unphased.add(event.samples, event.rank, at_s)
         self.reporters.add(event, phase, epoch, at_s)
         self.own_metrics.add(event)
+        if event.loss is not None and phase not in ("evaluation", "inference"):
+            self.early_losses.add(event.loss, event.step, epoch, event.rank)
         self._add_throughput(event, phase)
         self.rates.add(event, phase, starts_phase, at_s)
         self._watch_repeats(event, phase)

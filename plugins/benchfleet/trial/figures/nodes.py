@@ -165,6 +165,7 @@ def _take_scores(trial: Measurement, scorer: Measurement, shares: _ByNode) -> No
         if name in _OF_THE_TARGET or getattr(scorer, name) is not None:
             setattr(trial, name, getattr(scorer, name))
             trial.unmeasured[name] = scorer.unmeasured.get(name, "")
+    trial.learning_record = trial.learning_record or scorer.learning_record
     _set_total(trial, "gpu_energy_to_target_j", sum_if_all(_column(shares, "gpu_energy_to_target_j")), shares)
 
 

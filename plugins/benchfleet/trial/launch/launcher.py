@@ -46,7 +46,8 @@ class Launcher:
         self.gpu_uuids = [gpu.info.uuid for gpu in self.selection.gpus]
         self.wrapper_files: list[Path] = []
         self._env_templates = self.job.env | trial.confidential.env
-        self.probe = ProbeFolder(self.trial_dir, trial.case.settings.probe, trial.case.settings.mode)
+        settings = trial.case.settings
+        self.probe = ProbeFolder(self.trial_dir, settings.probe, settings.mode, **trial.probe_task)
 
     @property
     def values(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from benchfleet.schema.learning import ModelRecord
 from benchfleet.schema.raw_format import PROBE_FILE, TRACE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
 from benchfleet.suite.job import Probe
@@ -33,8 +34,9 @@ _LARGEST_TRACE_BYTES = 50e6
 class ProbeFolder:
     """The folder `.probe` in a trial's folder, which containers mount too."""
 
-    def __init__(self, trial_dir: Path, probe: Probe | None, mode: str | None = None) -> None:
-        self.options = None if probe is None else probe.model_dump(exclude_none=True)
+    def __init__(self, trial_dir: Path, probe: Probe | None, mode: str | None = None, **task: int) -> None:
+        """`task` has the options that an experiment adds to the job's own."""
+        self.options = None if probe is None else probe.model_dump(exclude_none=True) | task
         self._mode, self._is_in_use = mode, False
         self.path = trial_dir / ".probe"
         self._out = self.path / "out"
@@ -61,7 +63,9 @@ class ProbeFolder:
         """
         if not self._is_in_use:
             return {}
-        return {"PYTHONPATH": os.pathsep.join(filter(None, (str(self.path), python_path())))}
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, (str(self.path), python_path())))}
+        # The order of a set of strings, such as a vocabulary, is random too.
+        return env | {"PYTHONHASHSEED": "0"} if "learning_seed" in (self.options or ()) else env
 
     def collect(self, folder: Path) -> None:
         """Joins the processes' logs as `probe.jsonl` in `folder`, if any process loaded the probe."""
@@ -146,6 +150,7 @@ class Facts(BaseModel):
     compile_s: float | None = None
     gpu_allocated_peak_bytes: float | None = None
     profiled_steps: int | None = None
+    learning: ModelRecord | None = None
     unknown: dict[str, str] = {}
     """Why a part of the probe gave up, by that part."""
 

@@ -1,24 +1,42 @@
 """The finished experiments, and one's results: an A/B, a confirmation or a bisection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from benchfleet.campaign.storage import read_campaign
+from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
+from benchfleet.campaign.storage import read_campaign, read_outcome
 from benchfleet.errors import BenchfleetError, NotFound
+from benchfleet.results.messages import worst_first
 from benchfleet.results.views.trials import campaign_trials, experiment_rows, read_experiments
 from benchfleet.schema.measurement import Result
 from benchfleet.suite.base import case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import Experiment, GridCell, Side
 from benchfleet.web import formatting as fmt
-from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table, Tone
+from benchfleet.web.content import (
+    Block,
+    Cell,
+    Chart,
+    Columns,
+    Link,
+    Notice,
+    Page,
+    Table,
+    Tone,
+    axis,
+    colour,
+    figure,
+    label_text,
+)
 from benchfleet.web.source import Query, Source
 
 _KINDS = {"ab": "A/B", "confirm": "Confirmation", "bisect": "Bisection"}
 _TONES: dict[str, Tone] = {"passed": "good", "better": "good", "undecided": "warning"}
-_TONES |= dict.fromkeys(("worse", "crashes", "confirmed"), "bad")
+_TONES |= dict.fromkeys(("worse", "crashes", "confirmed", "differs"), "bad")
+_TONES["changed"] = "warning"
+_MOST_CURVES = 6
 
 
 def experiments_page(source: Source, query: Query) -> Page:
@@ -63,7 +81,7 @@ def _results_page(source: Source, campaign_id: str) -> Page:
     if experiment.kind == "bisect":
         blocks: list[Block] = [_bisected_table(rows, plan.sides if plan else [], trusted)]
     else:
-        blocks = [_pairs_table(rows, experiment), _why_table(trusted)]
+        blocks = [_pairs_table(rows, experiment), *_curves(source, campaign_id), _why_table(trusted)]
     links = {"Its campaign": Link.to("campaign", id=campaign_id)}
     if experiment.follows:
         links["The night that asked for it"] = Link.to("", campaign=experiment.follows)
@@ -109,14 +127,15 @@ def campaign_trials_table(rows: Sequence[Result], campaign: Campaign | None, tit
 
 
 def _why(before: Sequence[Result], after: Sequence[Result]) -> dict[str, Link]:
-    """Returns the link that explains the difference between each side's median trial, if both have one."""
-    if not (before and after):
-        return {}
-    a, b = (
-        sorted(side, key=lambda row: float(fmt.judged_duration(row).value or 0))[len(side) // 2].trial_id
-        for side in (before, after)
-    )
-    return {"Why": Link.to("why", a=a, b=b)}
+    """Returns the link that explains the difference between each side's typical trial, if both have one."""
+    return {"Why": Link.to("why", a=_typical(before), b=_typical(after))} if before and after else {}
+
+
+def _typical(side: Sequence[Result]) -> str:
+    """Returns the id of a side's median trial or, if the probe stopped them, of the one that it profiled."""
+    if side[0].stopped_when_measured:
+        return min(side, key=lambda row: row.repetition or 0).trial_id
+    return sorted(side, key=lambda row: float(fmt.judged_duration(row).value or 0))[len(side) // 2].trial_id
 
 
 def _bisected_table(
@@ -152,10 +171,39 @@ def _pairs_table(rows: Sequence[Any], experiment: Any) -> Table:
         "Outcome": lambda row: _outcome(row.outcome),
         "Ratio": lambda row: fmt.estimate(row.ratio, row.ratio_low, row.ratio_high),
         "Pairs": lambda row: fmt.count(row.trials),
+        "Learning": lambda row: replace(_outcome(row.learning or "unjudged"), detail=row.learning_reason),
+        "Work": lambda row: Cell(
+            "differs" if row.work_difference else "no difference seen", detail=row.work_difference
+        ),
         "Remarks": lambda row: row.reason,
     }
     title = fmt.with_short_hashes(f"{experiment.varied} {experiment.value} against {experiment.baseline}")
     return Table("pairs", title, rows, columns, "The median ratio among the pairs, with its 95% interval.")
+
+
+def _curves(source: Source, campaign_id: str) -> Iterator[Chart]:
+    """Yields a chart of both sides' early losses for each of the first cases. Only the store has them."""
+    rows = []
+    with suppress(BenchfleetError, FileNotFoundError):
+        answer = read_outcome(source.results.store, campaign_id).answer
+        rows = [row for row in COMPARISON_ROWS.validate_python(answer.rows if answer else []) if row.curves]
+    for row in worst_first(rows)[:_MOST_CURVES]:
+        traces = [
+            {
+                "name": label_text(fmt.with_short_hashes(f"{row.by} {name}")),
+                "x": curve.steps or list(range(1, len(curve.losses) + 1)),
+                "y": curve.losses,
+                "mode": "lines+markers",
+                # Where the sides agree, the first must still show through the second.
+                "line": {"color": colour(side), "dash": "dot" if side else "solid"},
+            }
+            for side, (name, curve) in enumerate(zip((row.baseline, row.value), row.curves, strict=True))
+        ]
+        axes = {"xaxis": axis("Step" if row.curves[0].steps else "Report"), "yaxis": axis("Loss")}
+        title = f"Early losses of {case_name(None, row.job, row.parameters)}"
+        yield Chart(
+            title, figure(traces, 300, showlegend=True, **axes), f"Learning: {row.learning_in_words}."
+        )
 
 
 def _why_table(trusted: Mapping[tuple[int, int], list[Result]]) -> Table:

@@ -17,6 +17,7 @@ from typing import Any
 from .batches import RolloutDetector
 from .framework import Framework
 from .log import MOST_COUNTS, Log, StepKinds, Timeline
+from .seeding import seed_python
 from .steady import error_pct, steady_state
 from .steps import COMPILING, OpenStep
 
@@ -29,6 +30,7 @@ _SHORTEST_S, _LONGEST_S = 2.0, 600.0
 _PROFILED_STEPS, _LONGEST_PROFILE_S = 3, 5.0
 _MOST_EXITS, _MOST_TRIES_TO_LEAVE = 3, 60
 _IDLE_S, _LONGEST_EXIT_S = 30, 600
+_NOT_INSPECTED = "An experiment counts FLOPs only in each side's first timed trial."
 _SOURCES = {"torch": ".pytorch.source", "jax": ".jax.source", "keras": ".keras.source"}
 _recorders: list[Recorder] = []
 
@@ -81,6 +83,11 @@ class Recorder:
         self._uncounted_calls = 0
         self._compile_s = self._logged_compile_s = 0.0
         os.register_at_fork(after_in_child=self._after_fork)
+        self._inspects = bool(self.options.get("inspects", True))
+        if not self._inspects:
+            self.log.give_up("flops", _NOT_INSPECTED)
+        if "learning_seed" in self.options:
+            seed_python(self)
 
     def after_import(self, name: str, action: Callable[[Any], None], part: str = "steps") -> None:
         """Calls the action with this module, now or when it is imported. An error costs only `part`."""
@@ -179,7 +186,7 @@ class Recorder:
                 with self.log.guarding("settings"):
                     self.log.write(framework.facts())
             if self._rule.is_met(self.steps, framework):
-                self.inspection = Inspection(self.log, self._kinds, self.steps)
+                self.inspection = Inspection(self.log, self._kinds, self.steps, self._inspects)
                 framework.catch_up()
                 self._finish(framework, is_measured=True)
         except Exception as error:
@@ -259,11 +266,12 @@ class _StoppingRule:
 class Inspection:
     """The phase after the last measured step: a profile, any missing counts of FLOPs, and the exit."""
 
-    def __init__(self, log: Log, kinds: StepKinds, measured_steps: int) -> None:
+    def __init__(self, log: Log, kinds: StepKinds, measured_steps: int, profiles: bool) -> None:
         self.is_counting = False
         self.steps = 0
         """The steps taken since the last measured one."""
         self._log, self._kinds, self._measured_steps = log, kinds, measured_steps
+        self._profiled_steps = _PROFILED_STEPS if profiles else 0
         self._stop_profile: Any = None
         self._profile_began: tuple[int, float] | None = None
         self._tries_to_leave = 0
@@ -275,10 +283,10 @@ class Inspection:
             return self._exit_again()
         with self._log.guarding("profile"):
             self._profile(framework)
-        if self.steps < _PROFILED_STEPS:
+        if self.steps < self._profiled_steps:
             return None
         self.is_counting = False
-        if self.steps < _PROFILED_STEPS + MOST_COUNTS and not self._tries_to_leave:
+        if self.steps < self._profiled_steps + MOST_COUNTS and not self._tries_to_leave:
             with self._log.guarding("stopping"):
                 self.is_counting = framework.agree(
                     f"count/{self.steps}", lambda: self._kinds.need_counts(self._measured_steps)
@@ -294,11 +302,11 @@ class Inspection:
     def _profile(self, framework: Framework) -> None:
         if self._profile_began is None:
             self._profile_began = self.steps, time.monotonic()
-            if framework.rank_and_count()[0] == 0 and self.steps < _PROFILED_STEPS:
+            if framework.rank_and_count()[0] == 0 and self.steps < self._profiled_steps:
                 self._stop_profile = framework.start_profile(self._log.folder / _TRACE_FILE)
         elif self._stop_profile:
             first_step, began_s = self._profile_began
-            if self.steps >= _PROFILED_STEPS or time.monotonic() - began_s > _LONGEST_PROFILE_S:
+            if self.steps >= self._profiled_steps or time.monotonic() - began_s > _LONGEST_PROFILE_S:
                 stop, self._stop_profile = self._stop_profile, None
                 stop(True)
                 self._log.write({"profiled_steps": self.steps - first_step})

@@ -15,6 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from ..steps import EPOCH_START, EVALUATION
 from .backward import LossReader, UpdatesByHand
 from .hooks import Handling, is_traced
+from .learning import LearningRun
 from .models import Job, Model, ModelWatcher
 
 # These try learning rates and batch sizes before the real training.
@@ -52,6 +53,10 @@ class Training:
         job.hook(self._losses.scaler_is_made, "loss").patch(scaler, "__init__")
         register_optimizer_step_post_hook(job.hook(self._optimizer_stepped).around(self.note_if_traced))
         self._recorder.before_closing.append(self._count_last_update)
+        self._learning: LearningRun | None = None
+        if "learning_seed" in self._recorder.options:
+            with job.log.guarding("learning"):
+                self._learning = LearningRun(job)
 
     def call_begins(self, model: Model, batch: Any, array: Any) -> Callable[[], None] | None:
         """Notes that a model's call begins. Returns what must be done once the call has returned."""
@@ -72,6 +77,9 @@ class Training:
                 step.resumed = job.framework.now()
             if has_gradients and self._recorder.has_peers and "forward" not in step.reached:
                 step.reached["forward"] = job.framework.now()
+        if self._learning:
+            with job.log.guarding("learning"):
+                self._learning.call_begins(model, array)
         if has_gradients:
             self._passed()
         else:

@@ -1,0 +1,292 @@
+"""The one comparison of two runs' learning.
+
+Two runs differ where they are further apart than the baseline's own repeats are, by a wide margin, and by
+more than rounding explains. A repeat whose weights were nudged shows how far rounding carries this script.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import product
+from statistics import median, median_low
+from typing import NamedTuple
+
+from benchfleet.schema.learning import (
+    EARLY_STEPS,
+    LearningRecord,
+    LearningVerdict,
+    ModelRecord,
+    Sketch,
+    TensorRecord,
+)
+
+_TIMES_THE_NOISE = 6
+# Rounding's share of a loss in the first two steps. It grows with the steps, up to what another seed can do.
+_LOSS_ROUNDING, _OTHER_SEED = 0.0025, 0.25
+# A loss shows nothing where even this share of it would count as noise.
+_WIDEST_USEFUL_BOUND = 0.05
+_TENSOR_ROUNDING = 0.01
+# Unrelated tensors are √2 apart, so one whose bound is above this could never differ.
+_WIDEST_TENSOR_BOUND = 1.0
+# Where a true gradient is zero, Adam moves the weight by its rounding errors. So a few tensors prove nothing.
+_QUORUM = 0.25
+_SETTING_ROUNDING = 1e-4
+_OTHER_VALUES, _FROM_ZERO = 0.1, 2.0  # Distances between tensors.
+_MOST_NAMED = 3
+_BF16_VALUES = 256  # Between one power of two and the next but one.
+
+
+@dataclass(frozen=True)
+class LearningComparison:
+    """Whether one run learns as another does, and the evidence in words."""
+
+    verdict: LearningVerdict
+    reason: str
+    needs_repeat: bool = False
+    """Whether it is unjudged only because the baseline has no repeat that would show its noise."""
+
+
+class _Difference(NamedTuple):
+    step: int
+    """The step that first shows it, or 0 where the job doesn't number them."""
+    words: str
+
+
+class _LossGap(NamedTuple):
+    """One early loss on both sides. The gap and its bound are shares of the baseline's largest loss."""
+
+    step: int
+    baseline: float
+    other: float
+    gap: float
+    bound: float
+
+
+def compare_learning(
+    baseline: Sequence[LearningRecord], other: Sequence[LearningRecord]
+) -> LearningComparison:
+    """Returns how the other runs' learning compares with the baseline's. All had the same conditions.
+
+    The baseline's first run is the reference, and its others show the noise.
+    """
+    if not (baseline and other):
+        return LearningComparison("unjudged", f"{'it' if baseline else 'the baseline'} gave no loss")
+    first, second = baseline[0], other[0]
+    if len({record.source for record in (*baseline, *other)}) > 1:
+        return LearningComparison("unjudged", "the probe saw one run's losses, and another reported its own")
+    if all(record == first for record in (*baseline, *other)) and None not in first.losses:
+        return LearningComparison(
+            "identical", f"its first {_losses(len(first.losses))} the same to the last digit"
+        )
+    if not (gaps := _loss_gaps(baseline, other)):
+        return LearningComparison("unjudged", "the runs have no early step with a finite loss in common")
+    settings: list[_Difference] = []
+    tensors: list[_Difference] = []
+    sharp_tensors = 0
+    if first.model and second.model:
+        models = [record.model for record in baseline if record.model]
+        settings = [*_other_start(first.model, second.model), *_other_settings(first.model, second.model)]
+        tensors, sharp_tensors = _tensor_differences(models, second.model, _last_step([*baseline, *other]))
+    differences = [*settings, *tensors, *_loss_difference(gaps)]
+    if differences and (why := _why_unpaired(first.model, second.model)):
+        differences = [*settings, *_loss_difference(gaps, _OTHER_SEED)]
+        if not differences:
+            return LearningComparison("unjudged", f"{why}, and no loss is {_OTHER_SEED:.0%} off")
+    if differences and len(baseline) == 1:
+        return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
+    if differences:
+        return LearningComparison("differs", _in_words(differences, first, second))
+    if not sharp_tensors and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:
+        reason = f"its losses could be {bound:.0%} off by chance; seed it, and report the loss of each step"
+        return LearningComparison("unjudged", reason)
+    largest = max(gap.gap for gap in gaps)
+    return LearningComparison(
+        "within noise", f"its first {_losses(len(gaps))} within {_percent(max(largest, 1e-5))}"
+    )
+
+
+def _loss_gaps(baseline: Sequence[LearningRecord], other: Sequence[LearningRecord]) -> list[_LossGap]:
+    """Returns the gap and its bound at each step that all runs have, while the baseline's loss is finite."""
+    ours, theirs = ([_curve(record) for record in side] for side in (baseline, other))
+    numbers: list[int] = []
+    for number in (number for number in ours[0] if all(number in curve for curve in (*ours, *theirs))):
+        if number > _last_step([*baseline, *other]) or any(math.isinf(curve[number]) for curve in ours):
+            break
+        numbers.append(number)
+    size = max((abs(ours[0][number]) for number in numbers), default=0)
+    if not size:
+        return []
+    noises = [max(abs(curve[number] - ours[0][number]) for curve in ours) for number in numbers]
+    resolution = max(_resolution(curve.values()) for curve in (*ours, *theirs))
+    gaps = []
+    for index, (number, age) in enumerate(zip(numbers, _ages(baseline[0], numbers), strict=True)):
+        # One repeat can come close by chance, so the steps before and just after count too.
+        noise = max(noises[: index + 3])
+        rounding = min(_LOSS_ROUNDING * max(age / 2, 1), _OTHER_SEED)
+        bound = (_TIMES_THE_NOISE * noise + resolution) / size + rounding
+        reference, loss = ours[0][number], median_low(curve[number] for curve in theirs)
+        step = number if baseline[0].steps else 0
+        gaps.append(_LossGap(step, reference, loss, abs(loss - reference) / size, bound))
+    return gaps
+
+
+def _curve(record: LearningRecord) -> dict[int, float]:
+    """Returns a run's losses by their step, or else by their place. One that isn't finite is infinite."""
+    losses = (math.inf if loss is None else loss for loss in record.losses)
+    return dict(zip(record.steps or range(len(record.losses)), losses, strict=True))
+
+
+def _ages(record: LearningRecord, numbers: Sequence[int]) -> list[int]:
+    """Returns how many steps the run had taken at each of these losses, or a cautious guess."""
+    if record.steps is None:
+        return [(10 if len(record.losses) >= EARLY_STEPS else 100) * (place + 1) for place in numbers]
+    # A run that goes on from a checkpoint starts at a high number.
+    first, *later = record.steps
+    return [number - first + min([first, *(step - first for step in later)]) for number in numbers]
+
+
+def _resolution(losses: Iterable[float]) -> float:
+    """Returns the size of the losses' last digit, as they were printed, or their last bit in bf16."""
+    finite = [loss for loss in losses if loss and math.isfinite(loss)]
+    if len(set(finite)) < 2:  # One round number says nothing of the digits that it could have had.
+        return 0
+    digit = min(10.0 ** int(Decimal(repr(loss)).normalize().as_tuple().exponent) for loss in finite)
+    parts = list(map(math.frexp, finite))
+    if all((fraction * _BF16_VALUES).is_integer() for fraction, _ in parts):
+        return 2.0 ** max(exponent for _, exponent in parts) / _BF16_VALUES
+    return min(digit, max(map(abs, finite)) / 100)
+
+
+def _last_step(records: Iterable[LearningRecord]) -> float:
+    """Returns the first step whose update any run skipped. From there, runs are a step apart."""
+    return min((r.model.overflowed_at or math.inf for r in records if r.model), default=math.inf)
+
+
+def _loss_difference(gaps: Sequence[_LossGap], least_bound: float = 0) -> Iterator[_Difference]:
+    if beyond := [gap for gap in gaps if gap.gap > max(gap.bound, least_bound)]:
+        worst = max(beyond, key=lambda gap: gap.gap)
+        loss = "not finite" if math.isinf(worst.other) else f"{worst.other:.5g}"
+        where = f" at step {worst.step}" if worst.step else ""
+        by = f"{_percent(worst.gap)} off, where {_percent(worst.bound)} is noise"
+        words = f"the loss{where} is {loss} for {worst.baseline:.5g}"
+        yield _Difference(beyond[0].step, words if math.isinf(worst.other) else f"{words} ({by})")
+
+
+def _matched(first: ModelRecord, second: ModelRecord) -> list[tuple[TensorRecord, TensorRecord]]:
+    """Returns the tensors that both runs have: by their order if all sizes agree, and else by their names."""
+    names = {tensor.name: tensor for tensor in second.tensors}
+    is_renamed = not all(tensor.name in names for tensor in first.tensors)
+    if is_renamed and [t.size for t in first.tensors] == [t.size for t in second.tensors]:
+        return list(zip(first.tensors, second.tensors, strict=True))
+    return [(t, names[t.name]) for t in first.tensors if t.name in names and names[t.name].size == t.size]
+
+
+def _other_start(first: ModelRecord, second: ModelRecord) -> Iterator[_Difference]:
+    """Yields a difference if some weights start at another scale than other random values would have."""
+    for ours, theirs in _matched(first, second):
+        by_chance = _TIMES_THE_NOISE / math.sqrt(ours.size) + _TENSOR_ROUNDING
+        if abs(theirs.rms - ours.rms) > by_chance * max(theirs.rms, ours.rms):
+            yield _Difference(1, f"{ours.name} starts with an RMS of {theirs.rms:.3g} for {ours.rms:.3g}")
+            return
+
+
+def _other_settings(first: ModelRecord, second: ModelRecord) -> Iterator[_Difference]:
+    """Yields the first setting of an optimiser that differs for the same weights."""
+    for step in sorted(first.groups.keys() & second.groups.keys()):
+        groups, other_groups = dict(enumerate(first.groups[step])), dict(enumerate(second.groups[step]))
+        for ours, theirs in _matched(first, second):
+            was, now = groups.get(ours.group, {}), other_groups.get(theirs.group, {})  # type: ignore[arg-type]
+            for name in (name for name in was if name in now):
+                if not math.isclose(was[name], now[name], rel_tol=_SETTING_ROUNDING):
+                    yield _Difference(step, f"{ours.name} has {name} {now[name]:.4g} for {was[name]:.4g}")
+                    return
+
+
+def _why_unpaired(first: ModelRecord | None, second: ModelRecord | None) -> str | None:
+    """Returns why two runs had other random numbers in spite of their seeds, if they had."""
+    if not (first and second):
+        return None
+    if None not in (workers := (first.stream_workers, second.stream_workers)) and len(set(workers)) > 1:
+        return "its iterable dataset has other workers, and so another order"
+    is_redrawn = any(_distance(a.start, b.start) > _OTHER_VALUES for a, b in _matched(first, second))
+    if first.parameters == second.parameters and (is_redrawn or first.tensor_count != second.tensor_count):
+        return "it starts from other random weights"
+    return None
+
+
+def _tensor_differences(
+    baseline: Sequence[ModelRecord], other: ModelRecord, last_step: float
+) -> tuple[list[_Difference], int]:
+    """Returns the first difference in gradients or moves, if any, and how many could have shown one."""
+    steps = sorted({step for tensor in baseline[0].tensors for step in tensor.moves if step < last_step})
+    sharp_count = 0
+    for step, kind in product(steps, ("gradients", "moves")):
+        distances, *repeats = (_distances(baseline[0], run, kind, step) for run in (other, *baseline[1:]))
+        noises = {name: max((again.get(name, 0) for again in repeats), default=0) for name in distances}
+        bounds = {name: _TIMES_THE_NOISE * noise + _TENSOR_ROUNDING for name, noise in noises.items()}
+        sharp = [name for name in distances if bounds[name] < _WIDEST_TENSOR_BOUND]
+        sharp_count += len(sharp)
+        beyond = [name for name in sharp if distances[name] > bounds[name]]
+        if len(beyond) > _QUORUM * len(sharp) and len(beyond) >= min(2, len(distances)):
+            beyond.sort(key=lambda name: -distances[name] / bounds[name])
+            off, noise = (_percent(median(of[name] for name in beyond)) for of in (distances, noises))
+            words = (
+                f"the {kind} of {len(beyond)} of {len(sharp)} tensors are {off} off, where {noise} is noise"
+            )
+            return [_Difference(step, f"{words}, most of all in {_named(beyond)}")], sharp_count
+        unmoved = [
+            name for name in distances if math.isclose(distances[name], _FROM_ZERO) and noises[name] < 1
+        ]
+        if unmoved and (step, kind) == (steps[-1], "moves"):
+            return [_Difference(step, f"it doesn't update {_named(unmoved)}")], sharp_count
+    return [], sharp_count
+
+
+def _distances(first: ModelRecord, second: ModelRecord, kind: str, step: int) -> dict[str, float]:
+    """Returns, by name, how far apart the `gradients` or `moves` of two runs' tensors are at a step."""
+    pairs = {
+        ours.name: (getattr(ours, kind), getattr(theirs, kind)) for ours, theirs in _matched(first, second)
+    }
+    sketches = {
+        name: (a[step], b[step]) for name, (a, b) in pairs.items() if any(a.get(step, ())) and step in b
+    }
+    scale = 1.0
+    if kind == "gradients":
+        # Loss scaling and clipping scale all gradients alike. If that matters, it shows in the moves.
+        ratios = [(math.hypot(*a) / math.hypot(*b), a, b) for a, b in sketches.values() if any(b)]
+        aligned = [ratio for ratio, a, b in ratios if _distance(a, _scaled(b, ratio)) < _OTHER_VALUES]
+        scale = median(aligned or [ratio for ratio, _, _ in ratios] or [1])
+    return {name: _distance(a, _scaled(b, scale)) for name, (a, b) in sketches.items()}
+
+
+def _scaled(sketch: Sketch, factor: float) -> Sketch:
+    return [factor * value for value in sketch]
+
+
+def _distance(first: Sketch, second: Sketch) -> float:
+    """Returns how far apart two tensors are, as a share of their mean length: from 0 to 2."""
+    lengths = math.hypot(*first) + math.hypot(*second)
+    return 2 * math.dist(first, second) / lengths if lengths else 0
+
+
+def _in_words(differences: Sequence[_Difference], first: LearningRecord, second: LearningRecord) -> str:
+    ordered = sorted(differences, key=lambda difference: difference.step)
+    parts = [difference.words for difference in ordered]
+    samples = [record.model and record.model.first_sample for record in (first, second)]
+    if samples[0] and samples[1] and _distance(samples[0], samples[1]) > _OTHER_VALUES:
+        parts.insert(0, "its first sample is another")
+    return (f"from step {ordered[0].step}, " if ordered[0].step else "") + "; ".join(parts)
+
+
+def _named(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _losses(count: int) -> str:
+    return "loss is" if count == 1 else f"{count} losses are"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
