@@ -27,16 +27,32 @@ COLUMNS = (
 )
 
 
-def plan(flags):
-    suite = read_suite(SHIPPED / f"include/suites/{flags.suite}.yaml")
-    suite = suite.model_copy(update={"tuning": Tuning(), "cooldown": Cooldown(fixed_s=flags.rest_s)})
-    variables = dict(pair.split("=", 1) for pair in flags.variables)
-    request = CampaignRequest(variables=variables, repetitions=flags.repetitions)
-    return Campaign.plan(suite, SHIPPED, Fleet(), request, "", datetime.now(UTC), "manual")
+def plan(name, variables, repetitions, rest_s=0):
+    suite = read_suite(SHIPPED / f"include/suites/{name}.yaml")
+    suite = suite.model_copy(update={"tuning": Tuning(), "cooldown": Cooldown(fixed_s=rest_s)})
+    request = CampaignRequest(variables=variables, repetitions=repetitions)
+    return Campaign.plan(suite, SHIPPED, Fleet(), request, str(variables), datetime.now(UTC), "manual")
 
 
 def print_row(*cells):
     print("|", " | ".join(f"{cell:.5g}" if isinstance(cell, float) else str(cell) for cell in cells), "|")
+
+
+def run(trials, path, columns):
+    print_row(*columns, "findings")
+    with fresh_worker() as worker:
+        for trial in trials:
+            spec = spec_of(trial, worker.settings, datetime.now(UTC))
+            for step in ("provision", "drop_caches", "cooldown", "measure", "restore"):
+                steps.run(step, worker, spec)
+            measurement = worker.outbox.finished(spec.id)
+            findings = [finding.code for finding in measurement.findings]
+            print_row(
+                *(getattr(measurement, name) for name in columns), measurement.status_reason or findings
+            )
+            # After each trial, so that a machine lost in the next one loses no more than that.
+            with tarfile.open(path, "w:gz") as archive:
+                archive.add(worker.outbox.folder, "trials")
 
 
 def main():
@@ -47,20 +63,8 @@ def main():
     parser.add_argument("--repetitions", type=int)
     parser.add_argument("--rest-s", type=float, default=0)
     flags = parser.parse_intermixed_args()
-    print_row(*COLUMNS, "findings")
-    with fresh_worker() as worker:
-        for trial in plan(flags).trials("local"):
-            spec = spec_of(trial, worker.settings, datetime.now(UTC))
-            for step in ("provision", "drop_caches", "cooldown", "measure", "restore"):
-                steps.run(step, worker, spec)
-            measurement = worker.outbox.finished(spec.id)
-            findings = [finding.code for finding in measurement.findings]
-            print_row(
-                *(getattr(measurement, name) for name in COLUMNS), measurement.status_reason or findings
-            )
-            # After each trial, so that a machine lost in the next one loses no more than that.
-            with tarfile.open(flags.archive, "w:gz") as archive:
-                archive.add(worker.outbox.folder, "trials")
+    variables = dict(pair.split("=", 1) for pair in flags.variables)
+    run(plan(flags.suite, variables, flags.repetitions, flags.rest_s).trials("local"), flags.archive, COLUMNS)
 
 
 if __name__ == "__main__":
