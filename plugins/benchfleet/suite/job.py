@@ -145,6 +145,8 @@ class Probe(Config):
     """End the job after this many steps, at least 3."""
     stop_within_pct: PositiveFloat | None = None
     """End the job once its mean step time is known this well, at 95% confidence."""
+    stop_after_s: PositiveFloat | None = None
+    """With `stop_within_pct`, end the job after this long in steady steps at most. By default 600."""
     samples_per_step: PositiveFloat | None = None
     """The samples in a step of the whole job."""
     tokens_per_step: PositiveFloat | None = None

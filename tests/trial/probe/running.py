@@ -28,12 +28,12 @@ def _probe_env(folder, mode, **options):
 class Runs:
     """The runs of a file of PyTorch scripts, which `forking.py` starts."""
 
-    def __init__(self, file_name, folder, device, modes=("train",)):
+    def __init__(self, file_name, folder, device, modes=("train",), has_plain_side=True):
         self._folder, self._started_s = folder, time.monotonic()
         processes = []
         for mode in modes:
             with_probe = _probe_env(folder / mode, mode)
-            for side, env in (("probed", with_probe), ("plain", {})):
+            for side, env in (("probed", with_probe), ("plain", {}))[: 1 + has_plain_side]:
                 command = [sys.executable, Path(__file__).with_name(file_name), folder / mode / side, device]
                 command += [mode, *os.environ.get("PROBE_SCRIPTS", "").split()]
                 processes.append(subprocess.Popen(command, env=os.environ | _ENV | env))

@@ -19,6 +19,7 @@ from benchfleet.trial.figures.energy import GpuEnergy
 from benchfleet.trial.figures.job_report import NOT_REPORTED, RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.probed_steps import ProbedSteps
 from benchfleet.trial.figures.reported_rates import Throughput
+from benchfleet.trial.figures.speedups import correct_precision, speedups_of
 from benchfleet.trial.figures.steady_rates import NEEDS_PROBE, SteadyRates, best_rates, set_step_figures
 from benchfleet.trial.figures.timeline import Rows, Span, Timeline, net_j, sum_if_all
 from benchfleet.trial.sensors.rapl import DOMAINS
@@ -54,7 +55,9 @@ def derive_or_raise(record: Record, rows: Rows, report: JobReport) -> Measuremen
     rates, probed = report.rates.steady_rates(trial.gpu_count, report.phases), None
     if record.probe is not None:
         probed = ProbedSteps(report.ranks, record)
-        rates = best_rates(record.probe, probed.steady_rates(), rates)
+        rates = best_rates(record.probe, probed_rates := probed.steady_rates(), rates)
+        trial.speedups = speedups_of(report.ranks, record.probe.get("apply", ()))
+        correct_precision(trial, rates, probed_rates.precision)
         trial.stopped_when_measured = probed.measured_at_s is not None
         record = _cut_short(record, rows, probed.measured_at_s) if probed.measured_at_s else record
     steady_spans_s = [(record.job_time_s(start), record.job_time_s(end)) for start, end in rates.spans_s]

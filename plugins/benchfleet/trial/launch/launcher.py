@@ -16,6 +16,7 @@ from benchfleet.errors import BadInput, TrialNotRun
 from benchfleet.schema.measurement import Status
 from benchfleet.suite.job import VISIBILITY_VARIABLES, Container, Wrapper
 from benchfleet.suite.placeholders import fill, fill_command
+from benchfleet.trial.host.limits import job_limits
 from benchfleet.trial.launch.apptainer import in_apptainer, variable_in
 from benchfleet.trial.launch.base import EarlyStop, Launch, Runner, follow_job, inheritable_env
 from benchfleet.trial.launch.docker import ContainerRunner, docker_client, image_env, required_login
@@ -117,7 +118,7 @@ class Launcher:
         """Returns the job's runner. Only a run that is measured gets the wrapper and the probe."""
         command = self.command(extra)
         if is_measured:
-            self.probe.fill()
+            self.probe.fill(job_limits(self.trial).cpus)
         if self.job.container and self.trial.pod_image_id:
             return self._pod_runner(command, self.job.container)
         if self.job.container:

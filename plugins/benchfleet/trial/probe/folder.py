@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from benchfleet.schema.learning import ModelRecord
 from benchfleet.schema.raw_format import PROBE_FILE, TRACE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
+from benchfleet.schema.speedups import Speedup
 from benchfleet.suite.job import Probe
 from benchfleet.trial.probe.inside.steady import main_stage, steady_state, with_shared_pauses
 from benchfleet.trial.probe.inside.steps import (
@@ -41,7 +43,7 @@ class ProbeFolder:
         self.path = trial_dir / ".probe"
         self._out = self.path / "out"
 
-    def fill(self) -> None:
+    def fill(self, cpu_limit: float = math.inf) -> None:
         """Copies the probe and its options into the folder, if the job is to be probed."""
         if self.options is None:
             return
@@ -51,7 +53,9 @@ class ProbeFolder:
         for source in (here / "sitecustomize.py", *here.glob("inside/**/*.py")):
             (copy := self.path / source.relative_to(here)).parent.mkdir(exist_ok=True, parents=True)
             shutil.copyfile(source, copy)
-        (self.path / "options.json").write_text(json.dumps(self.options | {"mode": self._mode}))
+        (self.path / "options.json").write_text(
+            json.dumps(self.options | {"mode": self._mode, "cpu_limit": cpu_limit})
+        )
         # A container's user can be anyone.
         for path in (self.path, *self.path.rglob("*")):
             path.chmod(0o1777 if path == self._out else 0o755)
@@ -151,6 +155,7 @@ class Facts(BaseModel):
     gpu_allocated_peak_bytes: float | None = None
     profiled_steps: int | None = None
     learning: ModelRecord | None = None
+    speedups: list[Speedup] = []
     unknown: dict[str, str] = {}
     """Why a part of the probe gave up, by that part."""
 

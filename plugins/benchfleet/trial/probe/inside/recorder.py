@@ -75,6 +75,8 @@ class Recorder:
         self.importers = importers
         """The importers of `sitecustomize`, by which a source learns that a module is being imported."""
         self.before_closing: list[Callable[[], None]] = []
+        self.has_head_start: Callable[[], bool] = bool
+        """Returns whether the steps so far may be faster than the job can keep up."""
         self._kinds = StepKinds(self.log, is_counting="flops_per_step" not in self.options)
         self._timeline: Timeline | None = None
         self._thread: threading.Thread | None = None
@@ -205,7 +207,7 @@ class Recorder:
         self.rollouts.begin_training(first.model[0][0] if first.model else 0)
         self.log.open({"rank": rank, "ranks": ranks, "compile_s": 0})
         self._timeline = Timeline(self.log, keeps_steps="stop_within_pct" in self.options)
-        self._rule = _StoppingRule(self.options, self._timeline)
+        self._rule = _StoppingRule(self.options, self._timeline, self.has_head_start)
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` forked.
         Finalize(None, self._close, [framework], exitpriority=100)
         return self._timeline
@@ -242,7 +244,10 @@ class Recorder:
 class _StoppingRule:
     """The rule for when a job has been measured. Ranks check at the same steps, and the first decides."""
 
-    def __init__(self, options: Mapping[str, Any], timeline: Timeline) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], timeline: Timeline, has_head_start: Callable[[], bool]
+    ) -> None:
+        self._longest_s, self._has_head_start = options.get("stop_after_s") or _LONGEST_S, has_head_start
         self._most_steps = options.get("stop_after_steps") or float("inf")
         self._within_pct, self._timeline = options.get("stop_within_pct", 0), timeline
         self._next_check = _FIRST_CHECKED_STEP if self._within_pct else float("inf")
@@ -260,7 +265,8 @@ class _StoppingRule:
         self._timeline.flush(patience_s=0.002)
         steady = steady_state(self._timeline.written).steps
         timed_s = sum(step.time_s * step.steps for step in steady)
-        return timed_s >= _LONGEST_S or (timed_s >= _SHORTEST_S and error_pct(steady) <= self._within_pct)
+        is_precise = timed_s >= _SHORTEST_S and error_pct(steady) <= self._within_pct
+        return timed_s >= self._longest_s or (is_precise and not self._has_head_start())
 
 
 class Inspection:

@@ -30,7 +30,7 @@ _LEAST_UNPAUSED_SHARE = _LEAST_STAGE_SHARE = 0.25
 # Generating that comes every few steps is rollouts. Samples that are only shown come far more seldom.
 _LEAST_UNPAUSED_SHARES = {COUNTING: 0, GENERATING: 0.975}
 _NEVER_RESUMED = (COMPILING, COUNTING, GENERATING)  # These can fall anywhere in a step.
-_SLOW_RATIO = 1.5
+_SLOW_RATIO, _NOTABLE_WAIT_SHARE = 1.5, 0.1
 _BLOCKS, _T_95 = 10, 2.262  # Student's t for a two-sided 95% interval, with nine degrees of freedom.
 
 
@@ -82,7 +82,7 @@ def steady_state(timed: Sequence[Step]) -> SteadyState:
     left_out = _left_out(steps)
     if not (unpaused := [step for step in steps if step.pause not in left_out]):
         return SteadyState()
-    warm = _after_warm_up(_at_full_batch(unpaused))
+    warm = _after_warm_up(_after_head_start(_at_full_batch(unpaused)))
     last = steps[-1] if warm[-1] is unpaused[-1] else warm[-1]
     window = _whole_cycles([step for step in steps if warm[0].number <= step.number <= last.number], left_out)
     return SteadyState(window, _reweighted(window, left_out), left_out)
@@ -179,6 +179,17 @@ def _fits(steps: Sequence[Step], least: float, most: float) -> list[bool]:
     """Returns whether each step's samples are within these limits, give or take the tolerance."""
     least, most = least * (1 - _BATCH_TOLERANCE), most * (1 + _BATCH_TOLERANCE)
     return [least <= _samples(step) <= most for step in steps]
+
+
+def _after_head_start(steps: Sequence[Step]) -> Sequence[Step]:
+    """Returns the steps from the first that waited for data, if waiting began late and then went on.
+
+    Workers fill their queue during the slow first steps, so a loader that can't keep up doesn't show at once.
+    """
+    waited = [n for n, step in enumerate(steps) if step.wait_s > _NOTABLE_WAIT_SHARE * step.time_s]
+    gaps = [later - earlier for earlier, later in zip(waited, [*waited[1:], len(steps)])]
+    is_head_start = len(waited) > 2 and waited[0] > max(*gaps, _WINDOW)
+    return steps[min(waited[0], len(steps) - len(_late(steps))) :] if is_head_start else steps
 
 
 def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:

@@ -115,6 +115,10 @@ class Model:
         """It has run without gradients in two steps in a row, as a teacher model does."""
         self.called_after_step = 0
         """How many steps had ended at its last call without gradients."""
+        self.has_passed = False
+        """It has been called for a step: with gradients, or in `mode: inference`."""
+        self.around_call: Callable[[], Handling] | None = None
+        """A speed-up's handler of each such call."""
         weights, modules = (list(callee.parameters()), list(callee.modules())) if self.is_module else ([], [])
         # ZeRO-3 empties a weight between its uses, and keeps its size beside it.
         self.weights = sum(getattr(weight, "ds_numel", None) or _size(weight) for weight in weights)
@@ -132,6 +136,12 @@ class Model:
         # A weak reference to a weight itself would keep PyTorch from swapping it.
         self._weight_owner = next((weakref.ref(m) for m in modules if _trained_weight(m) is not None), None)
         self._time_first_layers = [weakref.ref(module) for module in modules if _takes_time_first(module)]
+
+    def call(self, is_pass: bool) -> Handling:
+        """Handles the call itself, and returns what a speed-up gives in place of its outputs, if anything."""
+        if is_pass and self.around_call:
+            return (yield from self.around_call())
+        yield
 
     @contextmanager
     def learning_layout(self, array: Any) -> Iterator[None]:
@@ -177,6 +187,7 @@ class ModelWatcher:
 
     def __init__(self, job: Job, listener: Any) -> None:
         self.by_id: dict[int, Model] = {}
+        self.before_first_pass: Callable[[Model], None] = ignore
         self._job, self._listener = job, listener
         self._hook = job.hook(self._called, "sizes")
         self._watched_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -266,11 +277,11 @@ class ModelWatcher:
             if (model := self.by_id.get(id(callee))) and not torch._C._get_tracing_state():
                 self._listener.called_elsewhere(model)
             return
-        if not isinstance(callee, nn.Module):
+        if not (is_module := isinstance(callee, nn.Module)):
             job.counter.make_way_for_compiler()
         if job.is_in_model:
             return
-        if not isinstance(callee, nn.Module):
+        if not is_module:
             callee = next((value for value in args if isinstance(value, nn.Module)), callee)
         model = self.model_of(callee)
         if self._steps_to_search:
@@ -288,19 +299,24 @@ class ModelWatcher:
                 job.depth -= 1
             self._listener.call_returned()
             return
+        is_pass = is_module and (job.recorder.is_inference or torch.is_grad_enabled())
+        if is_pass and not model.has_passed:
+            model.has_passed = True
+            self.before_first_pass(model)
         after_call = self._listener.call_begins(model, batch, array)
         self.begin_call()
         try:
             if model.may_have_time_first and array is not None:
                 with model.learning_layout(array):
-                    yield
+                    outputs = yield from model.call(is_pass)
             else:
-                yield
+                outputs = yield from model.call(is_pass)
         finally:
             self.end_call()
         if after_call:
             after_call()
         self._listener.call_returned()
+        return outputs
 
     def _count_searched_call(self, callee: Any, model: Model) -> None:
         self._calls_to_search -= 1

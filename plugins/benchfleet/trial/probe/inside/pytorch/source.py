@@ -18,6 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ..batches import BatchReader
 from ..framework import Moment
 from ..recorder import Recorder
+from ..speedups.watcher import SpeedupWatcher
 from ..steps import CHECKPOINT, EPOCH_START, EVALUATION, OpenStep
 from .flops import FlopCounter
 from .framework import is_in_group
@@ -38,6 +39,7 @@ def attach(recorder: Recorder) -> None:
     sys.setrecursionlimit(2 * sys.getrecursionlimit())  # A watched call of a module takes two more frames.
     steps = Inference(job) if recorder.is_inference else Training(job)
     parallelism = _Parallelism(job, steps.models)
+    SpeedupWatcher(job, steps.models)
     _LoaderWatcher(job)
     _CudaGraphWatcher(job)
     _watch_compiler(job, steps.models)
@@ -144,7 +146,21 @@ class _LoaderWatcher:
         self._last_set = 0
         self._is_loading = self._is_described = self._batches_come_first = False
         self._waits_to_stamp = 2
+        self._latest: Callable[[], Any] = lambda: None
+        self._fetched = self._long_waits = 0
         job.hook(self._fetches, "waits").patch(_BaseDataLoaderIter, "__next__")
+        self._recorder.has_head_start = self._has_head_start
+
+    def _has_head_start(self) -> bool:
+        """Returns whether the steps may be living off batches that workers made during the slow first steps.
+
+        Workers that keep up have at most one batch each to make. Those that don't will make the job wait.
+        """
+        batches = self._latest()
+        if not hasattr(batches, "_tasks_outstanding") or batches._shutdown or self._long_waits > 1:
+            return False
+        unmade = batches._tasks_outstanding - batches._data_queue.qsize()
+        return bool(self._fetched < 3 * batches._num_workers or unmade > batches._num_workers + 1)
 
     def _fetches(self, batches: Any) -> Handling:
         job = self._job
@@ -169,6 +185,8 @@ class _LoaderWatcher:
             given = job.framework.now() if is_stamped else Moment()
             step.waits.append((asked, given))
             is_long = given.asked_s - asked.asked_s > _LONG_WAIT_S
+            self._latest, self._fetched = weakref.ref(batches), self._fetched + 1
+            self._long_waits += is_long and self._recorder.steps > 2
             self._waits_to_stamp = _STAMPED_WAITS if is_long else self._waits_to_stamp - 1
             step.loader.append(self._size(batches, batch))
 

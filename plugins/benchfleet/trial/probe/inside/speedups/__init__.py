@@ -1,0 +1,1 @@
+"""Speed-ups that the probe applies to an unchanged PyTorch script, one module each."""

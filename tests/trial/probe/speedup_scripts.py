@@ -1,0 +1,143 @@
+"""Scripts that the probe applies speed-ups to. `forking.py` says how they are run."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+from pathlib import Path
+
+import torch
+from forking import DEVICE, main, script, told
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from torch_scripts import BATCH, WIDTH, Net, ids, inputs, mlp, rows, train
+
+SPEEDUPS = ["tf32", "bf16", "fused_optimizer", "channels_last", "cudnn_benchmark", "compile", "loader"]
+
+# Inductor would take half a minute for each script.
+torch.compiler.set_stance(force_backend="aot_eager")
+torch.use_deterministic_algorithms(False)
+os.sched_getaffinity = lambda _: {0, 1, 2}
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 1), nn.Sigmoid())
+
+    def forward(self, images):
+        return self.layers(images)
+
+
+def gan():
+    critic, maker = Critic().to(DEVICE), nn.Sequential(nn.ConvTranspose2d(2, 3, 8), nn.Tanh())
+    optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, maker)]
+    maker.to(DEVICE)
+    loss_of, ones = nn.BCELoss(), torch.ones(BATCH, 1, device=DEVICE)
+    for (real,) in DataLoader([(torch.randn(3, 8, 8),)] * 12 * BATCH, BATCH):
+        of_real = critic(real.to(DEVICE))
+        fake = maker(inputs(BATCH, 2, 1, 1))
+        of_fake = critic(fake.detach())
+        (loss_of(of_real, ones) + loss_of(of_fake, 0 * ones)).backward()
+        optimizers[0].step()
+        of_fake = critic(fake)
+        (loss := loss_of(of_fake, ones)).backward()
+        optimizers[1].step()
+        critic.zero_grad(), maker.zero_grad()
+        told["losses"].append(loss.detach())
+    told["fused"] = [optimizer.param_groups[0]["fused"] for optimizer in optimizers]
+    told["channels_last"] = [next(model.parameters()).stride(1) == 1 for model in (critic, maker)]
+    told["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    pickle.dumps(copy.deepcopy([critic, maker]))
+
+
+@script(apply=[])
+def gan_as_it_is():
+    gan()
+
+
+@script(apply=SPEEDUPS)
+def gan_with_all():
+    gan()
+
+
+class Reader(nn.Module):
+    """It takes time first, and returns its own loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.attention = nn.Embedding(50, WIDTH), nn.MultiheadAttention(WIDTH, 2)
+        self.head = nn.Linear(WIDTH, 50)
+
+    def forward(self, text):
+        words = self.words(text)
+        logits = self.head(self.attention(words, words, words)[0])
+        return logits, nn.functional.cross_entropy(logits.flatten(0, 1), text.flatten())
+
+
+def reads():
+    model = Reader().to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    while True:
+        logits, loss = model(ids(5, BATCH))
+        loss.backward()
+        optimizer.step()
+        told["dtype"] = str(logits.dtype)
+
+
+@script(stop_after_steps=12)
+def reads_as_it_is():
+    reads()
+
+
+@script(stop_after_steps=12, apply=["bf16", "compile"])
+def reads_compiled():
+    reads()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ([torch.randn(WIDTH)] for _ in range(6 * BATCH))
+
+
+@script(apply=SPEEDUPS)
+def has_its_own():
+    model = torch.compile(Net())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        optimizer = torch.optim.RMSprop(model.parameters())
+        train(model, batches=iter(DataLoader(Stream(), BATCH)), update=lambda _: optimizer.step)
+
+
+@script(apply=[])
+def has_autocast_within():
+    model = Net()
+    model.forward = torch.autocast(DEVICE, torch.bfloat16)(model.forward)
+    train(model, 6)
+
+
+@script(apply=["loader"], cpu_limit=2.5)
+def spawns():
+    multiprocessing.set_start_method("spawn", force=True)
+    train(mlp(), 6, loader := DataLoader(rows(), BATCH, collate_fn=lambda rows: [torch.stack(rows[0])]))
+    told["workers"] = loader.num_workers
+
+
+@script(ranks=2, apply=SPEEDUPS, stop_after_steps=6)
+def two_ranks():
+    torch.distributed.init_process_group(
+        "gloo", f"file://{Path.cwd()}/store", rank=int(os.environ["RANK"]), world_size=2
+    )
+    model = nn.parallel.DistributedDataParallel(Critic())
+    train(model, batches=DataLoader([(torch.randn(3, 8, 8),)] * 999, BATCH))
+
+
+@script(devices=["cuda"], apply=["tf32", "cudnn_benchmark"])
+def turns_a_flag_off():
+    def turn_off(step):
+        torch.backends.cudnn.benchmark &= step < 4
+
+    train(Critic().to(DEVICE), 8, ([inputs(BATCH, 3, 8, 8)] for _ in range(8)), each_step=turn_off)
+
+
+if __name__ == "__main__":
+    main()

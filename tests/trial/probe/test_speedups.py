@@ -1,0 +1,105 @@
+"""Speed-ups in real PyTorch. `make test-gpu` runs these on a GPU too."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from tests.trial.probe.running import Runs
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def sped_up(tmp_path_factory, device):
+    return Runs("speedup_scripts.py", tmp_path_factory.mktemp("speedups"), device, has_plain_side=False)
+
+
+def states(trial):
+    return {speedup.name: speedup.state for speedup in trial.speedups}
+
+
+def by_name(trial):
+    return {speedup.name: speedup for speedup in trial.speedups}
+
+
+def work(trial):
+    return trial.steps, trial.samples_per_step, trial.tokens_per_step
+
+
+def test_both_models_of_a_gan_get_every_speedup_that_was_available(sped_up, device):
+    (plain, before), (fast, after) = sped_up("gan_as_it_is"), sped_up("gan_with_all")
+    needs_gpu = {"tf32", "cudnn_benchmark"} if device == "cpu" else set()
+    for trial, state in ((plain, "available"), (fast, "applied")):
+        assert {name for name, its_state in states(trial).items() if its_state != state} == needs_gpu
+    assert (before["fused"], before["channels_last"], before["graphs"]) == ([None] * 2, [False] * 2, 0)
+    assert (after["fused"], after["channels_last"], after["graphs"]) == ([True] * 2, [True] * 2, 4)
+    assert after["losses"] == approx(before["losses"], rel=0.03) and after["losses"] != before["losses"]
+    assert (work(fast), fast.recompilations, fast.compile_s > 0) == (work(plain), 0, True)
+
+
+def pasted(source, speedups):
+    """Returns the GAN's script with each speed-up's lines where its comments say."""
+    lines, once = source.splitlines(), []
+    for speedup in speedups:
+        text = "\n".join(speedup.lines)
+        if speedup.name == "bf16":
+            for number, block in re.findall(r"# In place of speedup_scripts.py:(\d+):\n([^#]+)", text):
+                lines[int(number) - 1] = textwrap.indent(block, " " * 8)
+        elif arguments := re.search(r"(\w+)\(\.\.\.(.*)\)", text):
+            call = re.compile(rf"({arguments[1]}\((model.parameters\(\)|\[.*BATCH))\)")
+            lines = [call.sub(rf"\1{arguments[2]})", line) for line in lines]
+        else:
+            once += speedup.lines
+    return "\n".join(lines).replace(
+        "    loss_of, ones", textwrap.indent("\n".join([*once, "loss_of, ones"]), " " * 4)
+    )
+
+
+def test_the_lines_do_without_the_probe_what_it_did(sped_up, device, tmp_path):
+    trial, told = sped_up("gan_with_all")
+    source = Path(__file__).with_name("speedup_scripts.py").read_text()
+    source = pasted(source, trial.speedups).replace("@script(apply=SPEEDUPS)\ndef gan", "@script()\ndef gan")
+    (tmp_path / "edited.py").write_text(source.replace("    pickle.dumps", "    # "))
+    command = [sys.executable, tmp_path / "edited.py", tmp_path, device, "train", "gan_with_all"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)}, check=True)
+    edited = json.loads((tmp_path / "gan_with_all/told-0.json").read_text())
+    assert edited["losses"] == approx(told["losses"], rel=1e-6 if device == "cpu" else 0.01)
+    assert (edited["fused"], edited["graphs"]) == (told["fused"], told["graphs"])
+
+
+def test_a_compiled_model_that_takes_time_first_keeps_its_figures(sped_up):
+    (plain, _), (fast, told) = sped_up("reads_as_it_is"), sped_up("reads_compiled")
+    assert work(fast) == work(plain) == (12, 8, 40)
+    assert (fast.flops_per_step, told["dtype"]) == (plain.flops_per_step, "torch.float32")
+    assert by_name(fast)["bf16"].lines[2:] == [
+        "    logits, loss = model(ids(5, BATCH))",
+        "logits = logits.float()",
+    ]
+    assert by_name(fast)["compile"].lines[1:] == ["model.compile()"]
+    assert (states(fast)["fused_optimizer"], states(fast)["channels_last"]) == ("available", "not_applicable")
+
+
+def test_what_a_script_has_or_cannot_take_is_left_with_its_reason(sped_up):
+    speedups = by_name(sped_up("has_its_own")[0])
+    assert (speedups["bf16"].state, speedups["compile"].state) == ("already_on", "already_on")
+    assert "RMSprop" in speedups["fused_optimizer"].reason and "iterable" in speedups["loader"].reason
+    assert states(sped_up("has_autocast_within")[0])["bf16"] == "already_on"
+
+
+def test_workers_keep_to_the_cpu_quota_and_need_no_guard_of_main(sped_up):
+    trial, told = sped_up("spawns")
+    assert (told["workers"], trial.steps) == (2, 6)
+    assert "multiprocessing_context='fork'" in by_name(trial)["loader"].lines[1]
+
+
+def test_ranks_share_the_cpus_and_compile_within_ddp(sped_up):
+    trial, _ = sped_up("two_ranks")
+    assert (trial.samples_per_step, by_name(trial)["compile"].lines[1:]) == (16, ["model.module.compile()"])
+    assert "num_workers=1" in by_name(trial)["loader"].lines[1]
