@@ -105,7 +105,7 @@ def has_its_own():
     model = torch.compile(Net())
     with torch.autocast(DEVICE, torch.bfloat16):
         optimizer = torch.optim.RMSprop(model.parameters())
-        train(model, batches=iter(DataLoader(Stream(), BATCH)), update=lambda _: optimizer.step)
+        train(model, batches=map(list, DataLoader(Stream(), BATCH)), update=lambda _: optimizer.step)
 
 
 @script(apply=[])
