@@ -41,6 +41,8 @@ class Gnmt(Task):
         self.classifier = torch_like.dense(width, data.vocabulary)
 
     def with_fixed_shapes(self, batch: Batch) -> Batch:
+        """The batch, padded to the data's longest sentence."""
+
         def padded(name: str, length: int, filler: int) -> Any:
             return np.pad(batch[name], ((0, 0), (0, length - batch[name].shape[1])), constant_values=filler)
 
@@ -92,6 +94,7 @@ class Gnmt(Task):
         return self.classifier(self._decode(batch["earlier_words"], source, recur, training))
 
     def batch_loss(self, batch: Tensors) -> Any:
+        """The cross-entropy per word, with smoothed labels."""
         logits = ops.cast(self._teacher_forced(batch, training=True), "float32")
         counted = ops.cast(ops.not_equal(batch["labels"], IGNORED_LABEL), "float32")
         exact = ops.sparse_categorical_crossentropy(ops.maximum(batch["labels"], 0), logits, from_logits=True)
@@ -100,6 +103,7 @@ class Gnmt(Task):
         return ops.sum(losses * counted) / ops.sum(counted)
 
     def outputs(self, batch: Tensors) -> Any:
+        """The likeliest word at each position, given the reference's earlier words."""
         return ops.argmax(self._teacher_forced(batch, training=False), axis=2)
 
     def infer(self, batch: Tensors) -> Any:

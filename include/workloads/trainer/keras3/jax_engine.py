@@ -24,6 +24,8 @@ wait_for: Callable[[Any], Any] = jax.block_until_ready
 
 
 class State(NamedTuple):
+    """The values that a training step changes, on the devices."""
+
     trainable: list[Any]
     fixed: list[Any]
     optimizer: list[Any]
@@ -31,6 +33,7 @@ class State(NamedTuple):
 
 
 def find_devices(options: Options) -> list[Any]:
+    """The devices that the options ask for. It must run before any tensor is made."""
     if not options.gpus:
         configure("jax_platforms", "cpu")
         configure("jax_num_cpu_devices", options.cpu_replicas)
@@ -47,6 +50,8 @@ def find_devices(options: Options) -> list[Any]:
 
 
 class JaxEngine(Engine):
+    """The engine for JAX. The model's variables only name the values, which live in a `State`."""
+
     def __init__(self, options: Options) -> None:
         self.version = f"{jax.__version__} (Keras {keras.__version__})"
         self._options = options

@@ -16,6 +16,7 @@ from trainer.sizes import LSTM_EMBEDDING, LSTM_UNITS, NCF_FACTORS, NCF_LAYERS
 
 
 def lenet(images: Any, classes: int) -> Any:
+    """The logits of LeNet-5."""
     features = layers.MaxPooling2D(2)(layers.Conv2D(6, 5, padding="same", activation="relu")(images))
     features = layers.MaxPooling2D(2)(layers.Conv2D(16, 5, activation="relu")(features))
     features = layers.Dense(120, activation="relu")(layers.Flatten()(features))
@@ -23,6 +24,7 @@ def lenet(images: Any, classes: int) -> Any:
 
 
 def alexnet(images: Any, classes: int) -> Any:
+    """The logits of torchvision's form of AlexNet."""
     features = layers.Conv2D(64, 11, strides=4, activation="relu")(layers.ZeroPadding2D(2)(images))
     features = layers.MaxPooling2D(3, 2)(features)
     features = layers.MaxPooling2D(3, 2)(layers.Conv2D(192, 5, padding="same", activation="relu")(features))
@@ -51,6 +53,7 @@ def as_in_torchvision(layer: Any) -> Any:
 
 
 def resnet50(images: Any, classes: int) -> Any:
+    """The logits of ResNet-50 v1.5."""
     original = keras.applications.ResNet50(
         weights=None, input_shape=images.shape[1:], classes=classes, classifier_activation=None
     )
@@ -58,6 +61,8 @@ def resnet50(images: Any, classes: int) -> Any:
 
 
 def ncf(pairs: Any, users: int, items: int) -> Any:
+    """The logit of each pair of a user and an item, by neural collaborative filtering."""
+
     def embed(width: int) -> list[Any]:
         return [layers.Embedding(users, width)(pairs[..., 0]), layers.Embedding(items, width)(pairs[..., 1])]
 
@@ -68,6 +73,7 @@ def ncf(pairs: Any, users: int, items: int) -> Any:
 
 
 def lstm(tokens: Any, options: Options, data: Data) -> Any:
+    """The logits of a bidirectional LSTM that classifies text."""
     recurrent = layers.Bidirectional(
         layers.LSTM(LSTM_UNITS, use_cudnn="auto" if suits_cudnn(options) else False)
     )
@@ -86,10 +92,12 @@ class Classifier(Task):
         self.save_weights, self.load_weights = self.network.save_weights, self.network.load_weights
 
     def batch_loss(self, batch: Tensors) -> Any:
+        """The mean cross-entropy."""
         logits = ops.cast(self.network(batch["inputs"], training=True), "float32")
         return ops.mean(self._crossentropy(batch["labels"], logits, from_logits=True))
 
     def outputs(self, batch: Tensors) -> Any:
+        """The logits."""
         return self.network(batch["inputs"], training=False)
 
 

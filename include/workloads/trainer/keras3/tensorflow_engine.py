@@ -18,6 +18,7 @@ from trainer.options import Options
 
 
 def find_devices(options: Options) -> list[str]:
+    """The devices that the options ask for. It must run before any tensor is made."""
     gpus = tf.config.list_physical_devices("GPU")
     if options.gpus > len(gpus):
         raise BadInputError(f"--gpus {options.gpus}, but TensorFlow {tf.__version__} sees {len(gpus)} GPUs")
@@ -37,6 +38,8 @@ def find_devices(options: Options) -> list[str]:
 
 
 class TensorFlowEngine(Engine):
+    """The engine for TensorFlow, with a graph for each kind of step."""
+
     def __init__(self, options: Options) -> None:
         self.version = f"{tf.__version__} (Keras {keras.__version__})"
         self._options = options

@@ -77,6 +77,7 @@ class TransformerXl(Task):
         self.softmax = AdaptiveSoftmax(width, data.vocabulary, xl_cutoffs(data.vocabulary))
 
     def first_memory(self, rows: int) -> Batch:
+        """Zeros in place of each layer's input for the segment before the first."""
         zeros = np.zeros((rows, self._length, self._width), self.compute_dtype)
         return {f"memory_{depth}": zeros for depth in range(len(self.stack))}
 
@@ -91,10 +92,12 @@ class TransformerXl(Task):
         return self.dropout(hidden, training=training)
 
     def batch_loss(self, batch: Tensors, training: bool = True) -> Any:
+        """The cross-entropy per word."""
         features = ops.reshape(self._features(batch, training), (-1, self._width))
         return self.softmax.mean_loss(features, ops.reshape(batch["labels"], (-1,)), training)
 
     def outputs(self, batch: Tensors) -> Any:
+        """The likeliest next word at each position."""
         # Row by row: a whole batch's probabilities of every word take gigabytes.
         return ops.map(self.softmax.likeliest_words, self._features(batch, training=False))
 
