@@ -51,13 +51,14 @@ def report_html(
             main[Link.to("tables", suite=suite)] = page
     if baseline and not main:
         raise BadInput("--baseline is for a suite's `tables`; give --suite with one that has some")
+    histories_bytes = _HISTORIES_BYTES - sum(map(_size_bytes, main.values()))
     main[Link("")] = last_night_page(source, query)
     for field in by or _varied_fields(source, query):
         main[Link.to("compare", by=field)] = comparison_page(source, _with(query, by=field), _LIMITS)
     main |= {Link("fleet"): fleet_page(source, query), Link("history"): history_page(source, query)}
     case_links = [Link.to("history", case=case_id) for case_id in _case_ids(source, query)]
     trial_links = [Link.to("trial", id=trial_id) for trial_id in _trial_ids(source, query)]
-    histories = dict(_fitting(source, query, history_page, case_links, _HISTORIES_BYTES))
+    histories = dict(_fitting(source, query, history_page, case_links, histories_bytes))
     trials = dict(_fitting(source, query, trial_page, trial_links, _TRIALS_BYTES))
     left_out = []
     if missing := len(case_links) - len(histories):
@@ -101,12 +102,14 @@ def _fitting(
     """Yields the links with their pages, for as long as these fit."""
     for link in links:
         page = build(source, _with(query, **dict(link.query)))
-        left_bytes -= len(
-            render_html("blocks.html", lambda link: link.url, csv_url_of=_csv_url, page=page).encode()
-        )
+        left_bytes -= _size_bytes(page)
         if left_bytes < 0:
             return
         yield link, page
+
+
+def _size_bytes(page: Page) -> int:
+    return len(render_html("blocks.html", lambda link: link.url, csv_url_of=_csv_url, page=page).encode())
 
 
 def _html(query: Query, main: dict[Link, Page], more: dict[Link, Page], left_out: Sequence[str]) -> str:

@@ -45,11 +45,11 @@ def newest_campaigns(view: View, wanted: Filter, fields: Sequence[str]) -> tuple
     place = sa.func.rank().over(partition_by=[table.c[name] for name in names], order_by=newest_first)
     runs = sa.select(*keys, started_at.label("at"), place.label("place")).where(*conditions).group_by(*keys)
     run = runs.subquery().c
-    # Where some must be left out, those are the oldest campaigns and then whole hosts, not half of each row.
-    campaign_at = sa.func.max(run.at).over(partition_by=run.campaign_id)
-    query = sa.select(*run[RUN]).where(run.place == 1).order_by(campaign_at.desc().nulls_last())
+    # Where some must be left out, those are the hosts that ran longest ago, and not half of each row.
+    host_at = sa.func.max(run.at).over(partition_by=run.host)
+    query = sa.select(*run[RUN]).where(run.place == 1).order_by(host_at.desc().nulls_last(), run.host)
     with view.results.warehouse.reading() as connection:
-        query = query.order_by(run.campaign_id, run.host, run.case_id).limit(MOST_CELLS + 1)
+        query = query.order_by(run.at.desc().nulls_last(), run.case_id).limit(MOST_CELLS + 1)
         newest = list(map(tuple, connection.execute(query)))
     campaign_ids = list(dict.fromkeys(campaign_id for campaign_id, *_ in newest))
     is_cut = len(newest) > MOST_CELLS or len(campaign_ids) > _MOST_CAMPAIGNS

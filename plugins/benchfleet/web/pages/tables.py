@@ -89,7 +89,7 @@ def _blocks(source: Source, wanted: Filter, suite: Suite, table: ReportTable) ->
         for origin, job in zip(results["source"], results["job"], strict=True)
     ]
     if is_cut:
-        words = f"A table has at most the newest {MOST_CELLS:,} cases, by host. Filter to see the rest."
+        words = f"A table has up to {MOST_CELLS:,} cells, of the hosts that ran last. Filter to see the rest."
         yield Notice(words, "warning", is_cut=True)
     for title, trials in results.groupby(pd.Series(titles, results.index), sort=False):
         trials, priced = _with_prices(source, trials) if "cost_usd" in metrics else (trials, [])
