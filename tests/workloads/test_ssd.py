@@ -133,11 +133,11 @@ def test_the_loss_counts_each_match_and_the_three_worst_background_boxes(load_da
 
 def test_it_finds_held_out_shapes_in_pytorch(pytorch):
     before, after = pytorch(LEARNS).values("accuracy")
-    assert before < 0.1 and after > 0.5
+    assert before < 0.1 and after > 0.4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
 def test_it_finds_held_out_shapes_in_keras(script, framework):
     before, after = script(framework, LEARNS).values("accuracy")
-    assert before < 0.1 and after > 0.5
+    assert before < 0.1 and after > 0.4

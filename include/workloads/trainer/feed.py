@@ -19,8 +19,9 @@ class Feed:
         self._pass_number, self._pass_order = 0, self._order(0)
         workers = options.workers * options.replicas // engine.processes
         self._decoders = DecoderPool(data, workers) if data.train.in_files else None
-        # Synthetic batches stay on the device, so that they measure the model and no input pipeline.
-        self._resident = list(self._load(range(1, self._pass_steps + 1))) if options.synthetic else []
+        # Made-up batches stay on the device, so that they measure the model and no input pipeline.
+        is_made_up = options.data in ("synthetic", "generated")
+        self._resident = list(self._load(range(1, self._pass_steps + 1))) if is_made_up else []
 
     def training(self, steps: range) -> Iterator[tuple[Any, int]]:
         """This process's batch of each step, on the device, with its number of samples."""

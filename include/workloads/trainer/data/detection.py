@@ -197,8 +197,6 @@ def load(options: Options) -> Data:
         metric = SsdAveragePrecision(default_boxes)
         train = SsdTargets(train, default_boxes) if options.training else train
     if options.data == "generated":
-        # Painting is no part of a real input pipeline, so it is done before the clock starts.
-        train, held_out = (
-            InMemory(**part.batch(np.arange(len(part)), seed)) for seed, part in enumerate((train, held_out))
-        )
+        # Evaluating counts towards the time to a target, and painting must not.
+        held_out = InMemory(**held_out.batch(np.arange(len(held_out)), 0))
     return Data(train, held_out, metric, classes=classes + 1)  # 0 is the background
