@@ -40,7 +40,9 @@ MODELS = {
     "inception4": ModelSpec("images", 32, "momentum", 1e-3, (299, 299, 3), 80),
     "ssd300": ModelSpec("detection", 32, "momentum", 1e-3, (300, 300, 3), max_gradient_norm=10),
     "ssd300-resnet34": ModelSpec("detection", 32, "momentum", 1e-3, (300, 300, 3), in_keras=True),
-    "maskrcnn": ModelSpec("detection", 4, "momentum", 1e-3, (800, 1088, 3), max_gradient_norm=10),
+    "maskrcnn": ModelSpec(
+        "detection", 4, "momentum", 1e-3, (800, 1088, 3), max_gradient_norm=10, in_keras=True
+    ),
     "ncf": ModelSpec("ratings", 2048, "adam", 1e-3, in_keras=True),
     "gnmt": ModelSpec("translation", 128, "adam", 1e-3, max_gradient_norm=5, in_keras=True),
     "transformer-xl": ModelSpec("language", 32, "adam", 2.5e-4, max_gradient_norm=0.25, in_keras=True),

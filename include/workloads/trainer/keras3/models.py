@@ -7,6 +7,7 @@ from keras import layers, ops
 
 from trainer.data.examples import Data
 from trainer.keras3.gnmt import Gnmt
+from trainer.keras3.mask_rcnn import MaskRcnn
 from trainer.keras3.recurrent import suits_cudnn
 from trainer.keras3.ssd import Ssd
 from trainer.keras3.task import Task, Tensors
@@ -116,6 +117,8 @@ def build_task(options: Options, data: Data) -> Task:
             return Classifier(tokens, lstm(tokens, options, data), suits_xla=False)  # XLA lacks cuDNN's LSTM
         case "ssd300-resnet34" if options.ssd:
             return Ssd(options, options.ssd, data.classes)
+        case "maskrcnn":
+            return MaskRcnn(options, data)
         case _:
             images = keras.Input(options.image_shape, dtype="uint8")
             network = {"lenet": lenet, "alexnet": alexnet, "resnet50": resnet50}[options.model]

@@ -1,4 +1,4 @@
-"""torchvision's SSD300 and Mask R-CNN."""
+"""torchvision's SSD300 on VGG-16."""
 
 from typing import Any
 
@@ -12,13 +12,6 @@ from trainer.data.examples import Data
 from trainer.options import Options
 from trainer.pytorch.task import Task, Tensors
 from trainer.pytorch.weights import load_weights
-
-
-def backbone(name: str, options: Options) -> Any:
-    network = models.get_model(name)
-    if options.backbone_weights:
-        load_weights(network, options.backbone_weights)
-    return network
 
 
 def ssd(options: Options, classes: int) -> Any:
@@ -42,7 +35,9 @@ def ssd(options: Options, classes: int) -> Any:
         )
     network = detection.ssd300_vgg16(weights_backbone=None, num_classes=classes, **shared)
     if options.backbone_weights:
-        pretrained, own = convolutions(backbone("vgg16", options)), convolutions(network.backbone)
+        vgg = models.vgg16()
+        load_weights(vgg, options.backbone_weights)
+        pretrained, own = convolutions(vgg), convolutions(network.backbone)
         for source, destination in zip(pretrained, own, strict=False):  # SSD's extra layers come last
             destination.load_state_dict(source.state_dict())
     return network
@@ -52,39 +47,21 @@ def convolutions(network: nn.Module) -> list[nn.Conv2d]:
     return [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
 
 
-def mask_rcnn(options: Options, classes: int) -> Any:
-    height, width, _ = options.image_shape
-    # With no threshold, untrained weights give the mask head as many detections as it can ever get.
-    shared = {"num_classes": classes, "min_size": height, "max_size": width, "box_score_thresh": 0.0}
-    if options.small:
-        pyramid = detection.backbone_utils.resnet_fpn_backbone(
-            backbone_name="resnet18", weights=None, trainable_layers=5
-        )
-        few = {"rpn_post_nms_top_n_train": 16, "rpn_post_nms_top_n_test": 8, "box_detections_per_img": 2}
-        return detection.MaskRCNN(pyramid, box_batch_size_per_image=8, **few, **shared)
-    network = detection.maskrcnn_resnet50_fpn(weights_backbone=None, **shared)
-    if options.backbone_weights:
-        network.backbone.body.load_state_dict(backbone("resnet50", options).state_dict(), strict=False)
-    return network
-
-
 class Detector(Task):
+    """torchvision's SSD with its own loss and suppression."""
+
     def __init__(self, options: Options, data: Data) -> None:
         super().__init__()
-        self.network = (ssd if options.model == "ssd300" else mask_rcnn)(options, data.classes)
-        self._forward_only = options.model == "ssd300"
+        self.network = ssd(options, data.classes)
 
     def _images(self, batch: Tensors) -> Tensor:
         return batch["inputs"].permute(0, 3, 1, 2) / 255
 
     def forward(self, batch: Tensors) -> Tensor:
         targets = [
-            {name: batch[name][image, :count] for name in ("boxes", "labels", "masks") if name in batch}
+            {name: batch[name][image, :count] for name in ("boxes", "labels")}
             for image, count in enumerate((batch["labels"] > 0).sum(dim=1).tolist())
         ]
-        for target in targets if "masks" in batch else ():
-            masks, size = target["masks"][:, None].float(), batch["inputs"].shape[1:3]
-            target["masks"] = detection.roi_heads.paste_masks_in_image(masks, target["boxes"], size)[:, 0]
         losses = self.network(list(self._images(batch)), targets)
         return torch.stack([loss.float() for loss in losses.values()]).sum()
 
@@ -98,8 +75,6 @@ class Detector(Task):
 
     def infer(self, batch: Tensors) -> Tensor:
         """SSD stops before non-maximum suppression, a host loop whose length depends on the weights."""
-        if not self._forward_only:
-            return self.predict(batch)
         images, _ = self.network.transform(list(self._images(batch)))
         features = self.network.backbone(images.tensors)
         maps = [features] if isinstance(features, Tensor) else list(features.values())

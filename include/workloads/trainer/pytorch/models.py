@@ -21,6 +21,10 @@ def build_task(options: Options, data: Data) -> Task:
             from trainer.pytorch.ssd import Ssd
 
             return Ssd(options, options.ssd, data.classes)
+        case "detection" if options.model == "maskrcnn":
+            from trainer.pytorch.mask_rcnn import MaskRcnn
+
+            return MaskRcnn(options, data)
         case "detection":
             from trainer.pytorch.detectors import Detector  # imports torchvision, which takes seconds
 
