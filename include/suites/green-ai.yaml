@@ -55,7 +55,6 @@ jobs:
   - <<: *builtin
     name: builtin-detectors
     only: {program: builtin, size: full, model: [ssd, mask_rcnn]}
-    exclude: [{framework: [TensorFlow, JAX], model: mask_rcnn}]
 
   - name: small
     only: {program: builtin, size: small}

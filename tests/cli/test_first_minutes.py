@@ -89,6 +89,13 @@ def test_the_demos_longer_trials_are_benchfleets_own_change_and_so_raise_no_aler
     assert corrected == {"next-letter": {"demo_steps_2"}, "lenet": set()}
 
 
+@pytest.mark.parametrize(("model", "expected"), [("mask_rcnn", {"mask_rcnn_2"}), ("ncf", set())])
+def test_mask_rcnn_s_other_work_is_benchfleets_own_change_too(tmp_path, model, expected):
+    trial = planned("green-ai", f"models={model}").trial("local", 0)
+    spec = spec_of(trial, Settings(tmp_path, SHIPPED / "include"), datetime.now(UTC))
+    assert corrections_moving(METRICS["duration_s"], spec.unmeasured("cancelled", "").corrections) == expected
+
+
 def test_a_choice_is_taken_in_any_letter_case_and_stored_as_the_suite_spells_it():
     typed, spelt = (planned("green-ai", f"frameworks={name}") for name in ("pytorch", "PyTorch"))
     assert [case.id for case in typed.cases] == [case.id for case in spelt.cases]

@@ -39,6 +39,9 @@ else:
         return loss, tape.gradient(loss, stem)
 
     compiled = tf.function(jit_compile=True)  # as on a GPU
+    program = compiled(loss_and_gradient).experimental_get_compiler_ir(given["batch"])(stage="hlo")
+    signature = program.partition("\n")[0]
+    assert "u8[2,480,512,3]" in signature, "XLA takes the images for a constant, and would compile each step."
 
 results = {"suppressed": compiled(lambda crowd: suppress(*crowd, 0.5, 300))(given["crowd"])}
 results["detections"], results["masks"] = compiled(model.infer)(given["batch"])

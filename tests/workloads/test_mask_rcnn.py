@@ -85,7 +85,7 @@ def keras_weights(network):
     dense[0][0] = by_channel.transpose(1, 0, 2).reshape(dense[0][0].shape)
     return {
         "Conv2D": convolutions,
-        "Conv2DTranspose": transposed,
+        "EinsumDense": transposed,
         "BatchNormalization": of_kind("BatchNorm2d"),
         "Dense": [proposal_outputs, *dense],
     }

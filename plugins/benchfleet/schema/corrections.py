@@ -69,6 +69,7 @@ CORRECTIONS = (
         moves_own_metrics=True,
     ),
     Correction("demo_steps_2", "the demo chooses its steps for the machine", METRICS, ["sized_demo"]),
+    Correction("mask_rcnn_2", "Mask R-CNN's heads get a fixed number of boxes", METRICS, ["mask_rcnn"]),
     Correction(
         "fair_share_2",
         "a job on a shared node asks for its share of CPUs and memory",
@@ -96,10 +97,14 @@ def traits_of(
     command: Collection[str] = (),
     has_a_share: bool = False,
 ) -> set[str]:
-    """Returns what decides which corrections apply to a job. `probe_options` is None without the probe."""
+    """Returns what decides which corrections apply to a job. `probe_options` is None without the probe.
+
+    `command` has the job's words as written, and the values that its placeholders can stand for.
+    """
     of_probe = [] if probe_options is None else ["probe", *(f"probe.{name}" for name in probe_options)]
     is_sized_demo = "{workloads}/next_letter.py" in command and "--steps-from" in command
-    others = ["sized_demo"] * is_sized_demo + ["shared_node"] * has_a_share
+    is_mask_rcnn = "{workloads}/train.py" in command and any("maskrcnn" in word for word in command)
+    others = ["sized_demo"] * is_sized_demo + ["mask_rcnn"] * is_mask_rcnn + ["shared_node"] * has_a_share
     return {f"parser.{parser}", *of_probe, *others}
 
 

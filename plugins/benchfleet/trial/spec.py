@@ -144,8 +144,9 @@ class TrialSpec(BaseModel):
         columns["nodes"] = ",".join(nodes) or self.request.node
         job = self.case.job
         probe_options = None if job.probe is False else () if job.probe is True else job.probe
+        command = [*job.command, *map(str, self.case.values.values())]
         columns["corrections"] = corrections_of_new_trial(
-            traits_of(job.parser.name, probe_options, job.command, self.entry.gives_a_share)
+            traits_of(job.parser.name, probe_options, command, self.entry.gives_a_share)
         )
         columns["job_digests"] = None if self.confidential.unreadable else canonical_json(self._job_digests())
         return self.case.unmeasured(status, reason, trial_id=self.id, **columns)

@@ -6,6 +6,7 @@ A box is its left, top, right and bottom, in float32. The first axis of every te
 import math
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -15,7 +16,12 @@ WORD_BITS = 32
 
 def gather(tables: Any, indices: Any) -> Any:
     """Returns the rows at `indices`, each image's from its own table."""
-    # `take_along_axis` would make TensorFlow build an index for each element of a row.
+    if keras.backend.backend() == "tensorflow":
+        # There, `take_along_axis` builds an index for each element of a row, and the gradient of
+        # `vectorized_map` makes XLA take the batch for a constant, and so compile again for each batch.
+        import tensorflow as tf
+
+        return tf.gather(tables, indices, batch_dims=1)
     return ops.vectorized_map(lambda pair: ops.take(*pair, axis=0), (tables, indices))
 
 

@@ -86,7 +86,10 @@ def build_mask_head(channels: int, classes: int) -> Any:
     pooled = hidden = keras.Input((MASK_POOL_PX, MASK_POOL_PX, channels))
     for _ in range(MASK_CONVOLUTIONS):
         hidden = ops.relu(layers.Conv2D(channels, 3, padding="same", kernel_initializer=he_normal())(hidden))
-    hidden = ops.relu(layers.Conv2DTranspose(channels, 2, 2, kernel_initializer=he_normal())(hidden))
+    # This is a 2×2 transposed convolution. JAX would find that layer's gradient with four times the products.
+    by_corner = (MASK_POOL_PX, 2, MASK_POOL_PX, 2, channels)
+    enlarge = layers.EinsumDense("bhwc,yxdc->bhywxd", by_corner, "relu", "d", he_normal())
+    hidden = layers.Reshape((MASK_PX, MASK_PX, channels))(enlarge(hidden))
     return keras.Model(pooled, layers.Conv2D(classes, 1, kernel_initializer=he_normal())(hidden))
 
 
