@@ -44,7 +44,9 @@ variables:
     description: Original only. Of lambdal/lambda-tensorflow-benchmark.
   tensorflow_python: {default: venv, description: "Original only. A Python that has TensorFlow, or venv to make one."}
   venv_python: {default: python3.7, description: Original only. The Python of the virtual environment.}
-  tensorflow: {default: tensorflow==2.4.4, description: "Original only. As pip takes it. ssd300 needs tensorflow==1.15.5."}
+  tensorflow:
+    default: tensorflow==2.4.4
+    description: Original only. As pip takes it. ssd300 needs 1.15, and object_detection of tensorflow/models on PYTHONPATH.
 resources:
   lambda: {repository: "https://github.com/lambdal/lambda-tensorflow-benchmark.git", revision: "{revision}"}
   # A TensorFlow of that time allows later versions of protobuf, but fails to import with them.
