@@ -37,6 +37,8 @@ def add_night(release, days, step_time_s):
             "throughput": 8 / step_time_s,
             "throughput_unit": "samples/s",
             "loss": 0.1,
+            "learning": 0.5,
+            "learning_steps": "in probed steps 1-10",
             "framework_version": TORCH_VERSION,
         }
         trials.append(measured.model_copy(update=figures))

@@ -9,12 +9,16 @@ from benchfleet.results.analysis import analyse
 from benchfleet.results.decisions import accept
 from benchfleet.results.filters import Filter
 from benchfleet.results.results import Results
+from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.corrections import corrections_of_new_trial, traits_of
 from benchfleet.settings import Settings
 from benchfleet.store.warehouse.load import load
 from benchmarks.learning_history import JOBS, alerting_jobs
+from tests.campaign.experiments.lab import learnt
 from tests.results.judging import gate
-from tests.store.warehouse.trials import history
+from tests.store.warehouse.trials import history, trial
+from tests.trial.probe.logs import log_of
+from tests.trial.replay import replay
 from tests.web.site import Site
 
 PROBED, REPORTED = "in probed steps 1-10", "in reported steps 1-10"
@@ -101,3 +105,58 @@ def test_a_job_without_a_seed_holds_up_only_a_gate_that_names_learning(nights):
 def test_noise_raises_no_alert(job):
     values = JOBS[job](np.random.default_rng(0), (40, 20, 1))
     assert not any(alerting_jobs(values[:, :nights]) for nights in (6, 9, 20))
+
+
+@pytest.mark.parametrize(
+    ("reports", "learning", "steps"),
+    [
+        ([{"step": n, "loss": n} for n in range(30)], 4.5, "in reported steps 0-9"),
+        ([{"step": n, "loss": n} for n in range(1, 6)], 3, "in reported steps 1-5"),
+        ([{"step": n, "loss": n} for n in range(50, 900, 50)], 100, "in reported steps 50, 100, 150"),
+        ([{"loss": n} for n in range(30)], 4.5, "in the first 10 of 30 reports"),
+        ([{"loss": 2}], None, None),
+        ([{"step": 1, "loss": float("nan")}, {"step": 2, "loss": 3}], None, None),
+        ([], None, None),
+    ],
+)
+def test_it_is_the_mean_of_the_early_losses_and_says_of_which(reports, learning, steps):
+    measured = replay(seconds=2, lines=[(n / 100, report) for n, report in enumerate(reports)])
+    assert (measured.learning, measured.learning_steps) == (learning, steps)
+    assert ("learning" in measured.unmeasured) == (learning is None)
+
+
+def test_the_probes_losses_come_before_the_reported_ones():
+    log = log_of([0.1] * 20, each=lambda number: {"loss": number})
+    measured = replay(seconds=5, lines=[(1, {"step": 1, "loss": 9})], probe={}, probe_lines=log)
+    assert (measured.learning, measured.learning_steps) == (5.5, PROBED)
+
+
+def stored(nights, factors_by_night):
+    trials = [
+        trial(night, repetition, **learnt(factor))
+        for night, factors in enumerate(factors_by_night)
+        for repetition, factor in enumerate(factors, 1)
+    ]
+    for each in trials:
+        nights.store.write_measurement(each)
+    nights.load(trials)
+    return trials
+
+
+@pytest.mark.parametrize(
+    ("baseline", "other", "kinds"),
+    [((1, 1), 1.01, ["learning"]), ((1, 1), 1.0004, []), ((1, 1.004), 1.01, []), ((1,), 1.01, [])],
+    ids=["differs", "rounding", "no seed", "no repeat"],
+)
+def test_why_has_a_row_of_learning_only_where_it_differs(nights, baseline, other, kinds):
+    first, *_, last = stored(nights, [baseline, [other]])
+    answer = explain(*(TrialEvidence.in_warehouse(nights.results, one.trial_id) for one in (first, last)))
+    assert [row[0] for row in answer.rows] == kinds
+    assert ("Their learning differs. Nothing else" in answer.summary) == bool(kinds)
+
+
+def test_why_of_a_change_takes_the_noise_of_a_lone_trial_from_the_nights_before(nights):
+    stored(nights, [[1]] * 7 + [[1.01]])
+    [change_id] = nights.results.changes()["change_id"]
+    [(kind, reason, before, after, _)] = explain(*sides_of_change(nights.results, change_id, Filter())).rows
+    assert (kind, after / before) == ("learning", pytest.approx(1.01)) and reason.startswith("from step 1,")

@@ -16,8 +16,10 @@ import pandas as pd
 from benchfleet.errors import BadInput
 from benchfleet.results.decisions import trials_around
 from benchfleet.results.filters import Filter
+from benchfleet.results.learning import learning_of, repeats_of, why_learning_differs
 from benchfleet.results.raw_files import COMMUNICATION, Profile, RawFiles, profile_of
 from benchfleet.results.results import Results
+from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.measurement import Finding, Measurement, verdict_of
 from benchfleet.schema.metrics import judged_metrics, metric_named, own_metric, value_in_summary
 from benchfleet.schema.raw_format import GPU_SAMPLES, MEASUREMENT_FILE, PROBE_FILE, TRACE_FILE, decode
@@ -74,6 +76,8 @@ class TrialEvidence:
     why_no_files: str | None = None
     changed_metric: str | None = None
     """The metric of the change that this trial was chosen to show."""
+    repeats: Sequence[LearningRecord] = ()
+    """The learning of other trials of its case, which shows the noise."""
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
@@ -101,7 +105,9 @@ class TrialEvidence:
             trial.metrics = {each.name: each.value for each in own_metrics if each.is_own}
         # The raw file has only the host's findings, and not those of the expectations.
         trial.findings = [Finding(**each._asdict()) for each in findings]
-        return replace(cls._read(trial, raw.open), why_no_files=raw.why_missing(row.raw_uri))
+        side = replace(cls._read(trial, raw.open), why_no_files=raw.why_missing(row.raw_uri))
+        trial.learning_record = learning_of(raw)
+        return replace(side, repeats=repeats_of(results, row) if trial.learning_record else ())
 
     @classmethod
     def _read(cls, trial: Measurement, opened: Callable[[str], AbstractContextManager[IO[bytes]]]) -> Self:
@@ -263,6 +269,9 @@ def explain(a: TrialEvidence, b: TrialEvidence, metric: str | None = None) -> Ex
     else:
         verdict = ""
     leads = list(_leads(a, b, besides={cause.name for cause, _ in ranked}))
+    if reason := why_learning_differs(a.trial, a.repeats, b.trial):
+        leads.insert(0, _Cause("learning", reason, a.trial.learning, b.trial.learning))
+        verdict = f"Their learning differs. {verdict.replace('Nothing stands', 'Nothing else stands')}"
     if ranked and a.profile and b.profile and a.step_s and b.step_s:
         leads += _kernel_leads(a.profile, b.profile, min(a.step_s, b.step_s))
     rows: list[Row] = [(*cause[:4], round(share_pct, 1)) for cause, share_pct in ranked]

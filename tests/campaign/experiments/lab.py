@@ -8,6 +8,7 @@ from uuid import uuid4
 from benchfleet.campaign import finish, planning
 from benchfleet.campaign.dispatch import advance, needed_trials
 from benchfleet.campaign.specs import spec_of
+from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.measurement import verdict_of
 from benchfleet.schema.outcome import HostProgress
 from benchfleet.settings import Settings
@@ -93,6 +94,13 @@ class Lab:
         columns = {"duration_s": 100.0, "started_at": NOW} | self.job(trial)
         self.measured[trial.id] = trial.unmeasured("succeeded", None).model_copy(update=columns)
         self.store.write_measurement(self.measured[trial.id])
+
+
+def learnt(factor):
+    """The columns of a trial whose early losses are the usual ones times this factor."""
+    losses = [factor * (4 - step / 7) for step in range(10)]
+    record = LearningRecord(source="probe", steps=list(range(1, 11)), losses=losses)
+    return {"learning_record": record, "learning": sum(losses) / 10, "learning_steps": "in probed steps 1-10"}
 
 
 CRASH = {"status": "failed", "status_reason": "It exited with 1."}

@@ -7,7 +7,7 @@ from benchfleet.errors import BadInput
 from benchfleet.suite.experiment import as_form
 from benchfleet.trial.resources import venv
 from benchfleet.trial.resources.provide import pin_key
-from tests.campaign.experiments.lab import CRASH
+from tests.campaign.experiments.lab import CRASH, learnt
 from tests.campaign.plans import NOW
 
 JOB = {"name": "train", "command": ["python", "{code}/train.py"]}
@@ -166,6 +166,28 @@ def test_what_is_built_from_the_repository_is_resolved_for_each_commit(lab, repo
 def test_bad_ends_are_refused(lab, commits, asked, message):
     with pytest.raises(BadInput, match=message):
         lab.plan(asked)
+
+
+@pytest.mark.parametrize("probe", [True, False])
+@pytest.mark.parametrize(
+    ("columns", "outcome", "words"),
+    [
+        (lambda n: learnt(1.0004 ** (n >= 2) * 0.99 ** (n >= 6)), "found", "learning changes at"),
+        (lambda n: CRASH if n == 4 else learnt(1.01 ** (n >= 6)), "found", "learning can't be judged"),
+        (lambda n: learnt(1.0004 ** (n >= 6)), "no_step", "learns as the good one does"),
+        (lambda n: CRASH if n == 8 else learnt(1), "undecided", "Can't tell whether the ends differ"),
+        (lambda n: {}, "undecided", "gave no loss"),
+    ],
+)
+def test_learning_is_bisected_by_its_verdicts_and_rounding_is_not_blamed(
+    lab, repository, commits, probe, columns, outcome, words
+):
+    lab.write(resources={"code": {"repository": str(repository.folder)}}, jobs=[JOB | {"probe": probe}])
+    by_commit(lab, commits, columns)
+    answer = lab.run(between(metric="learning"))
+    assert answer.outcome == outcome and words in answer.summary
+    assert (answer.rows[0]["commit"] == commits[6]) == (outcome == "found")
+    assert answer.trials <= 9 and {trial.round < 0 for trial in lab.added} == {probe}
 
 
 IMAGES = [f"registry.example/train:24.{month:02}" for month in range(1, 13)]

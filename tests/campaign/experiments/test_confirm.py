@@ -10,7 +10,7 @@ from benchfleet.results.results import Results
 from benchfleet.store.warehouse.load import load
 from benchfleet.suite.experiment import as_form
 from benchfleet.trial.resources import image
-from tests.campaign.experiments.lab import FULL_DISK
+from tests.campaign.experiments.lab import FULL_DISK, learnt
 from tests.campaign.plans import NOW
 from tests.store.warehouse.trials import migrated
 
@@ -82,6 +82,24 @@ def test_a_step_too_small_to_alert_is_confirmed_and_bisected_on_its_first_night(
     assert nightly.follow_up().rows[0]["commit"] == nightly.commits[4]
     nightly.run(103.5)
     assert nightly.started == nightly.told == []
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(0.99, "confirmed"), (1, "not_in_code")])
+def test_a_night_of_other_learning_is_rerun_apart_from_its_speed(nightly, factor, outcome):
+    """With a factor of 1, the night only drew other random numbers, which a learning run doesn't."""
+    nightly.write(JOB | {"probe": True})
+    nightly.run(*[100] * 6, **learnt(1))
+    nightly.push(5)
+    nightly.run(103.5, **learnt(0.997))
+    assert [config["experiment-metric"] for config in nightly.started] == ["duration_s", "learning"]
+    del nightly.started[0]
+    lab = nightly.lab
+    lab.job = lambda trial: learnt(factor ** (nightly.commits.index(lab.commit_of(trial)) >= 3))
+    assert nightly.follow_up().outcome == outcome
+    if outcome == "confirmed":
+        assert nightly.follow_up().rows[0]["commit"] == nightly.commits[3]
+    nightly.run(103.5, **learnt(0.997))
+    assert nightly.started == []
 
 
 def test_a_slow_host_with_new_commits_is_not_in_the_code(nightly):

@@ -16,8 +16,9 @@ from benchfleet.campaign.experiments.readings import (
     why_hung,
     why_no_logarithm,
 )
+from benchfleet.campaign.experiments.sameness import LearningCheck
 from benchfleet.schema.outcome import Conclusion, Reading
-from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, checked_search
+from benchfleet.stats.sequential.bisection import LEAST_STEP, Search, Step, checked_search, search
 from benchfleet.suite.base import canonical_json, case_name
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell, Side
@@ -26,10 +27,20 @@ from benchfleet.suite.experiment import GridCell, Side
 _TRIES = 3
 # After so many trials in a row that tell nothing, the fault is not with their sides.
 _FRUITLESS_TRIALS = 6
+# The search takes a verdict on learning as these logarithms. Unlike a time, a verdict is no stray.
+_AS_TRIALS = {"identical": [0.0] * 3, "within noise": [0.0] * 3, "differs": [0.1] * 3}
+
+
+def bisection_of(campaign: Campaign, readings: Sequence[Reading]) -> "Bisection":
+    """Returns the state of a `bisect` campaign, of the class that its metric needs."""
+    kind = LearningBisection if experiment_of(campaign).metric == "learning" else Bisection
+    return kind(campaign, readings)
 
 
 class Bisection:
     """The state of a `bisect` campaign, given the trials that have ended."""
+
+    _WHY_SKIPPED = "they don't run"
 
     def __init__(self, campaign: Campaign, readings: Sequence[Reading]) -> None:
         self._campaign, self._experiment = campaign, experiment_of(campaign)
@@ -88,7 +99,9 @@ class Bisection:
         ends = f"{self._experiment.varied} from {sides[0].short_name} to {sides[-1].short_name}"
         summary = f"Bisected {ends} for {name} on {next(iter(self._campaign.hosts))}. {words}"
         if skipped := [side.short_name for index, side in enumerate(sides) if self._is_skipped(index)]:
-            summary += f" Skipped, as they don't run: {', '.join(skipped[:10])}{', …' * (len(skipped) > 10)}."
+            summary += (
+                f" Skipped, as {self._WHY_SKIPPED}: {', '.join(skipped[:10])}{', …' * (len(skipped) > 10)}."
+            )
         return conclusion, summary, rows
 
     def _search(self) -> Search:
@@ -151,20 +164,81 @@ class Bisection:
         return "undecided", f"Can't tell whether the ends differ, as {why_ended}.{apart}"
 
     def _step_in_words(self, step: Step) -> str:
-        sides, way = self._experiment.sides, "worse" if self._metric.is_worse(step.size) else "better"
+        sides = self._experiment.sides
         where = _named(sides[step.last])
         if step.first < step.last:
             several = f"{step.last - step.first + 1} {self._experiment.side_noun}s"
             where = f"one of the {several} from {_named(sides[step.first])} to {where}"
         # Rounding must not make it look certain.
         chance = min(step.probability, 0.999)
-        move = f"{self._metric.name} moves {math.expm1(step.size):+.1%} ({way})"
-        words = f"{move} at {where}, with probability {chance:.1%}"
+        words = f"{self._move_in_words(step)} at {where}, with probability {chance:.1%}"
         if step.first == step.last and (merged := sides[step.last].merged):
             start, tips = sides[step.last - 1].short_name, [commit[:12] for commit in merged]
             inside = ", or ".join(f"from `git merge-base {start} {tip}` to {tip}" for tip in tips)
             words += f". That is a merge: to look among the commits that it brings, bisect {inside}"
         return words
+
+    def _move_in_words(self, step: Step) -> str:
+        way = "worse" if self._metric.is_worse(step.size) else "better"
+        return f"{self._metric.name} moves {math.expm1(step.size):+.1%} ({way})"
+
+
+class LearningBisection(Bisection):
+    """A bisection of whether each side learns as the good end does, by the comparison that `ab` makes.
+
+    A side that only rounds in another way, or draws other random numbers, is then not blamed.
+    """
+
+    _WHY_SKIPPED = "their learning can't be judged"
+
+    def __init__(self, campaign: Campaign, readings: Sequence[Reading]) -> None:
+        super().__init__(campaign, readings)
+        self._readings, self._last = readings, len(self._experiment.sides) - 1
+        self._values, self._failures = {}, Counter()
+        for side in filter(None, self._trials):
+            if (verdict := self._check(side).comparison.verdict) in _AS_TRIALS:
+                self._values |= {0: _AS_TRIALS["identical"], side: _AS_TRIALS[verdict]}
+            elif not self._positions_to_judge(side):
+                self._failures[side] = _TRIES
+
+    def next_positions(self) -> list[int]:
+        """Returns the positions of the trials that judge the next side, or nothing at the end."""
+        side = self._search().next_commit
+        if side is None or self._trials.total() >= self._experiment.max_trials:
+            return []
+        return self._positions_to_judge(side or self._last)
+
+    def _check(self, side: int) -> LearningCheck:
+        return LearningCheck(self._campaign, self._readings, 0, side)
+
+    def _positions_to_judge(self, side: int) -> list[int]:
+        """Returns the learning runs that a side's verdict needs, or for a job that has none a timed trial."""
+        if (check := self._check(side)).has_runs:
+            return check.next_positions()
+        # The good end's second trial shows its noise.
+        for each, needed in ((0, 2), (side, 1)):
+            if len(check.records(each)) < needed and self._trials[each] < patience(self._campaign, _TRIES):
+                return [self._experiment.position(GridCell(self._trials[each], 0, each))]
+        return []
+
+    def _search(self) -> Search:
+        return search(self._last + 1, self._values, self._failures, self._experiment.confidence_pct / 100)
+
+    def _why_given_up(self) -> None:
+        """Returns None: ends that can't be compared end the search, and any other side is skipped."""
+
+    def _in_words(self, state: Search, why_ended: str) -> tuple[Conclusion, str]:
+        if state.steps:
+            conclusion, words = super()._in_words(state, why_ended)
+            reason = self._check(max(state.steps, key=lambda step: step.size).last).comparison.reason
+            return conclusion, f"{words} Against the good end: {reason}."
+        reason = self._check(self._last).comparison.reason
+        if state.ending == "no_step":
+            return "no_step", f"There is no step: the bad end learns as the good one does, and {reason}."
+        return "undecided", f"Can't tell whether the ends differ, as {reason if state.ending else why_ended}."
+
+    def _move_in_words(self, step: Step) -> str:
+        return "learning changes" if step.size > 0 else "learning is as it was again"
 
 
 def _named(side: Side) -> str:

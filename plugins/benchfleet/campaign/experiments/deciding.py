@@ -18,9 +18,9 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
     The same readings always give the same positions, so a resumed campaign repeats its choices.
     """
     if experiment_of(campaign).kind == "bisect":
-        from benchfleet.campaign.experiments.bisect import Bisection
+        from benchfleet.campaign.experiments.bisect import bisection_of
 
-        return Bisection(campaign, readings).next_positions()
+        return bisection_of(campaign, readings).next_positions()
     from benchfleet.campaign.experiments import ab
 
     return ab.next_positions(campaign, readings)
@@ -29,7 +29,7 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
 def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measurement]) -> Answer:
     """Returns what the experiment found. `validated` are the trials that it chose, in that order."""
     from benchfleet.campaign.experiments.ab import conclude
-    from benchfleet.campaign.experiments.bisect import Bisection
+    from benchfleet.campaign.experiments.bisect import bisection_of
 
     experiment = experiment_of(campaign)
     readings = [
@@ -45,7 +45,7 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
             )
     is_bisect = experiment.kind == "bisect"
     conclusion, summary, rows = (
-        Bisection(campaign, readings).conclude(why_ended)
+        bisection_of(campaign, readings).conclude(why_ended)
         if is_bisect
         else conclude(campaign, readings, validated, why_ended)
     )

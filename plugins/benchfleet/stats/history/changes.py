@@ -17,7 +17,7 @@ from benchfleet.schema.metrics import WATCHED, Metric
 from benchfleet.stats.groups import Ints, ParsedRows
 from benchfleet.stats.history.fit import TO_RERUN
 from benchfleet.stats.history.histories import Figures, Histories, History, change_pct
-from benchfleet.stats.history.levels import LASTING_NIGHTS
+from benchfleet.stats.history.levels import LASTING_NIGHTS, LONGEST_SPIKE_NIGHTS
 from benchfleet.stats.history.marks import Identity, Mark, Marks, Scope
 from benchfleet.stats.history.pools import host_fleets, may_hide_in_offsets
 from benchfleet.stats.history.regressions import Baseline, State, accepted_level, decide_regressions
@@ -415,8 +415,9 @@ def _suspect(history: History, least_step: float) -> Suspect | None:
 
 
 def _alerted_suspect(history: History) -> Suspect | None:
-    """Returns the suspect of a repeatable metric's provisional step, which is as small as any that counts."""
-    if (step := Segments(history, 0).provisional) is None:
+    """Returns the suspect of a repeatable metric's recent step. Any move that is worth a rerun is a step."""
+    steps = Segments(history, 0).steps
+    if not steps or (step := steps[-1]).end - step.night > LONGEST_SPIKE_NIGHTS:
         return None
     before, after = map(step.value_of, step.levels)
     good_row, bad_row = history.last_rows[[step.night - 1, -1]].tolist()

@@ -7,7 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from benchfleet.schema.learning import EARLY_STEPS, LearningRecord
+from benchfleet.schema.measurement import Measurement
 from benchfleet.trial.probe.folder import Rank
+
+# Rounding grows with the steps, so of a job that reports seldom, only so many losses make the metric.
+_FEWEST_LOSSES = 3
 
 
 class ReportedLosses:
@@ -17,9 +21,12 @@ class ReportedLosses:
         self._by_step: dict[int, list[float]] = defaultdict(list)
         self._unnumbered: dict[str | None, list[float]] = defaultdict(list)
         self._first_epoch: int | None = None
+        self.count = 0
+        """How many losses it reported in all."""
 
     def add(self, loss: float, step: int | None, epoch: int | None, rank: str | None) -> None:
         """Takes in a loss, unless it is a late one."""
+        self.count += 1
         if not self._by_step:
             self._first_epoch = epoch
         if step is None:
@@ -50,6 +57,27 @@ def probed_record(ranks: Sequence[Rank]) -> LearningRecord | None:
         return None
     model = None if "learning" in ranks[0].unknown else ranks[0].learning
     return LearningRecord(source="probe", steps=steps, losses=_means(map(by_step.get, steps)), model=model)
+
+
+def set_learning(trial: Measurement, reported_count: int) -> None:
+    """Sets the metric `learning` from the trial's record, and `learning_steps`, which says what it is of."""
+    record = trial.learning_record
+    if record is None or (record.steps is None and len(record.losses) == 1):
+        trial.set_metric("learning", None, "It needs the probe, or a job that reports its early losses.")
+        return
+    if steps := record.steps:
+        steps = steps[: max(sum(step < steps[0] + EARLY_STEPS for step in steps), _FEWEST_LOSSES)]
+        is_range = steps[-1] - steps[0] == len(steps) - 1 > 0
+        numbers = f"{steps[0]}-{steps[-1]}" if is_range else ", ".join(map(str, steps))
+        which = f"in {'probed' if record.source == 'probe' else 'reported'} steps {numbers}"
+    else:
+        # Without numbers, only the count shows that a job now reports at other steps.
+        which = f"in the first {len(record.losses)} of {reported_count} reports"
+    [mean] = _means(
+        [[math.nan if loss is None else loss for loss in record.losses[: len(steps or record.losses)]]]
+    )
+    trial.set_metric("learning", mean, "An early loss was not a finite number.")
+    trial.learning_steps = None if mean is None else which
 
 
 def _means(groups: Iterable[Sequence[float] | None]) -> list[float | None]:

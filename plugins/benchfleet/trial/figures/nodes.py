@@ -165,7 +165,9 @@ def _take_scores(trial: Measurement, scorer: Measurement, shares: _ByNode) -> No
         if name in _OF_THE_TARGET or getattr(scorer, name) is not None:
             setattr(trial, name, getattr(scorer, name))
             trial.unmeasured[name] = scorer.unmeasured.get(name, "")
-    trial.learning_record = trial.learning_record or scorer.learning_record
+    if trial.learning_record is None:
+        trial.learning_record, trial.learning_steps = scorer.learning_record, scorer.learning_steps
+        trial.set_metric("learning", scorer.learning, scorer.unmeasured.get("learning", ""))
     _set_total(trial, "gpu_energy_to_target_j", sum_if_all(_column(shares, "gpu_energy_to_target_j")), shares)
 
 
