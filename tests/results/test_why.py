@@ -13,12 +13,12 @@ from benchfleet.cli.main import app
 from benchfleet.errors import BadInput
 from benchfleet.results.analysis import analyse
 from benchfleet.results.filters import Filter
-from benchfleet.results.raw_files import profile_of
 from benchfleet.results.results import Results
 from benchfleet.results.why import TrialEvidence, explain, sides_of_change
 from benchfleet.schema.measurement import Finding, Phase
 from benchfleet.schema.raw_format import encode
 from benchfleet.store.warehouse.load import load
+from benchfleet.trial.probe.profile import profile_of
 from tests.store.warehouse.trials import trial
 from tests.trial.probe.logs import log_of
 from tests.trial.replay import replay

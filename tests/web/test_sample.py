@@ -76,6 +76,14 @@ def test_why_names_attention_for_the_manuals_two_trials(sample_site):
     assert float(first["Share of the difference (%)"]) > 90
 
 
+def test_a_trials_page_says_where_its_step_goes(sample_site):
+    rows = sample_site.table("trial", "step-parts", id="sample-20261230T054642-d5d9-sample-h100-1")
+    assert ("attention" in rows[1]["What"], rows[1]["To try next"]) == (
+        True,
+        "F.scaled_dot_product_attention",
+    )
+
+
 def test_a_real_trial_has_four_panels_on_one_time_axis(sample_site):
     query = "SELECT trial_id, throughput, gpu_temp_max_c FROM trusted_results WHERE job = 'resnet50' LIMIT 1"
     trial_id, throughput, hottest_c = run_sql(sample_site.warehouse, query)[1][0]

@@ -129,27 +129,35 @@ def vet(
 
 def why(
     before: Annotated[str, typer.Argument(metavar="A", help="A trial's id or folder, or a change's id.")],
-    after: Annotated[str | None, typer.Argument(metavar="[B]", help="The trial to explain.")] = None,
+    after: Annotated[str | None, typer.Argument(metavar="[B]", help="The trial to hold against A.")] = None,
     metric: Annotated[
         str | None, typer.Option(help="The metric to explain. By default the one that changed.")
     ] = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Rank what explains the difference between two trials, or a change."""
+    """Say where one trial's step goes, or what explains the difference between two, or a change."""
     from benchfleet.cli import briefs
     from benchfleet.results.filters import Filter
     from benchfleet.results.results import Results
     from benchfleet.results.why import COLUMNS, TrialEvidence, explain, sides_of_change
+    from benchfleet.results.why_one import explain_step, is_trial
 
     def evidence(name: str) -> TrialEvidence:
         if Path(name).is_dir():
             return TrialEvidence.in_folder(Path(name))
         return TrialEvidence.in_warehouse(Results(), name)
 
-    a, b = sides_of_change(Results(), before, Filter()) if after is None else map(evidence, (before, after))
-    explanation = explain(a, b, metric)
+    brief = briefs.cause
+    if after is not None:
+        explanation = explain(evidence(before), evidence(after), metric)
+    elif not (Path(before).is_dir() or is_trial(Results(), before)):
+        explanation = explain(*sides_of_change(Results(), before, Filter()), metric)
+    elif metric:
+        raise BadInput("--metric: one trial has no change to explain; give a second trial, or no metric")
+    else:
+        explanation, brief = explain_step(evidence(before)), briefs.step_part
     say(explanation.summary)
-    print_rows(COLUMNS, explanation.rows, format, briefs.cause)
+    print_rows(COLUMNS, explanation.rows, format, brief)
     for missing in explanation.missing:
         say(missing)
 

@@ -114,6 +114,12 @@ def cause(row: Any) -> Brief:
     return Brief({"kind": row.kind, "name": row.name, "before": before, "after": after, "share": share})
 
 
+def step_part(row: Any) -> Brief:
+    """Returns a row of `why` for one trial: a part of its step, and the next thing to try."""
+    cells = {"kind": row.kind, "name": row.name, "time": quantity(row.before, "s")}
+    return Brief(cells | {"share": f"{row.share_pct:.1f}%", "try": row.after})
+
+
 def bisected_side(row: Any) -> Brief:
     """Returns a row of `bisect`: the probability that a commit or a value brought the step."""
     # Rounding must not make it look certain.

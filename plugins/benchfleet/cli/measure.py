@@ -1,7 +1,9 @@
 """`benchfleet measure`."""
 
+import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from uuid import uuid4
@@ -10,6 +12,7 @@ import typer
 
 from benchfleet.cli.terminal import Format, on_interrupt, print_rows, say
 from benchfleet.errors import BadInput
+from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.metrics import STEP_METRICS
 from benchfleet.schema.speedups import SPEEDUPS
 from benchfleet.settings import Settings
@@ -69,6 +72,7 @@ def measure(
     from benchfleet.quality.rules import read_rules
     from benchfleet.schema.metrics import own_metric
     from benchfleet.schema.raw_format import MEASUREMENT_FILE
+    from benchfleet.suite.job import speedups_in
 
     settings = Settings.from_env()
     if (out / MEASUREMENT_FILE).exists() or out.is_file():
@@ -109,8 +113,22 @@ def measure(
         say(f"throughput is NULL: {measurement.unmeasured['throughput']}")
     for finding in measurement.findings:
         say(f"{finding.code} ({finding.verdict}): {finding.evidence} {finding.remedy}")
+    _advise(measurement, speedups_in(apply), out)
     if measurement.verdict == "rejected":
         raise typer.Exit(130 if single_run.node.stop_reason else 1)
+
+
+def _advise(measurement: Measurement, asked: Sequence[str], out: Path) -> None:
+    """Says what became of each speed-up that was asked for, and last the largest part of a step."""
+    for speedup in measurement.speedups:
+        if speedup.state == "applied":
+            say("\n    ".join([f"{speedup.name} was applied. To keep it:", *speedup.lines]))
+        elif speedup.name in asked:
+            say(f"{speedup.name} was not applied: {speedup.reason}")
+    for part in measurement.step_parts[:1]:
+        advice = f" Try: {part.advice}." if part.advice else ""
+        why = shlex.join(["benchfleet", "why", str(out)])
+        say(f"The largest part of a step ({part.share_pct:.0f}%): {part.name}.{advice} For all: {why}")
 
 
 def _stated(text: str) -> tuple[str, float]:

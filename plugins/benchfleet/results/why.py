@@ -1,9 +1,7 @@
 """`benchfleet why`: the causes of the difference between two trials, ranked."""
 
-import gzip
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +15,7 @@ from benchfleet.errors import BadInput
 from benchfleet.results.decisions import trials_around
 from benchfleet.results.filters import Filter
 from benchfleet.results.learning import learning_of, repeats_of, why_learning_differs
-from benchfleet.results.raw_files import COMMUNICATION, Profile, RawFiles, profile_of
+from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.results import Results
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.measurement import Finding, Measurement, verdict_of
@@ -25,11 +23,12 @@ from benchfleet.schema.metrics import judged_metrics, metric_named, own_metric, 
 from benchfleet.schema.raw_format import GPU_SAMPLES, MEASUREMENT_FILE, PROBE_FILE, TRACE_FILE, decode
 from benchfleet.stats.compare.throughput_units import NoCommonUnit, in_one_unit
 from benchfleet.store.warehouse.schema import DETAILS, trial_metrics, trials
+from benchfleet.trial.figures.step_parts import stalls_s
 from benchfleet.trial.probe.folder import Rank, parse_ranks
 from benchfleet.trial.probe.inside.steady import steady_state
-from benchfleet.trial.probe.inside.steps import Step, mean_per_step, weighted_quantile
+from benchfleet.trial.probe.inside.steps import Step, mean_per_step
+from benchfleet.trial.probe.profile import COMMUNICATION, UNREADABLE, Profile, read_profile
 
-_UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error)
 _ENVIRONMENT_COLUMNS = (
     *("host", "nodes", "gpu_name", "gpu_count", "cpu_name", "driver_version", "cuda_version", "kernel"),
     *("python_version", "framework_version", "image_digest", "gpu_power_limit_w", "gpu_clocks_mhz"),
@@ -64,7 +63,7 @@ Row = tuple[str, str, object, object, float | None]
 
 @dataclass
 class TrialEvidence:
-    """One of the two trials that `why` compares, with what its raw files still say of its steps."""
+    """A trial that `why` explains, with what its raw files still say of its steps."""
 
     trial: Measurement
     rank: Rank | None = None
@@ -112,14 +111,14 @@ class TrialEvidence:
     @classmethod
     def _read(cls, trial: Measurement, opened: Callable[[str], AbstractContextManager[IO[bytes]]]) -> Self:
         side = cls(trial)
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             with opened(PROBE_FILE) as file:
                 side.rank = rank = parse_ranks(line.decode() for line in file)[0]
             side.steady = steady_state(rank.timed).steps if trial.step_time_p50_s else []
             if rank.profiled_steps:
-                with opened(TRACE_FILE) as file, gzip.open(file) as trace:
-                    side.profile = profile_of(json.load(trace), rank.profiled_steps)
-        with suppress(*_UNREADABLE), opened(GPU_SAMPLES) as file:
+                with opened(TRACE_FILE) as trace:
+                    side.profile = rank.profile = read_profile(trace, rank.profiled_steps)
+        with suppress(*UNREADABLE), opened(GPU_SAMPLES) as file:
             side.clock_mhz = side._steady_clock_mhz(pd.read_parquet(file))
         return side
 
@@ -154,10 +153,7 @@ class TrialEvidence:
     @property
     def stalls_s(self) -> float:
         """The time that a minority of slow steps adds to the mean step, apart from waiting for data."""
-        if not self.steady:
-            return 0
-        usual_s = weighted_quantile(((step.time_s - step.wait_s, step.steps) for step in self.steady), 0.5)
-        return max(mean_per_step(self.steady, lambda step: step.time_s - step.wait_s) - usual_s, 0)
+        return stalls_s(self.steady) if self.steady else 0
 
     @property
     def command(self) -> list[str]:
@@ -246,7 +242,7 @@ def explain(a: TrialEvidence, b: TrialEvidence, metric: str | None = None) -> Ex
     time if the probe stopped either trial, unless the throughput moved more or only something else moved.
     """
     judged_metrics(filter(None, [metric]), {*a.trial.metrics, *b.trial.metrics})  # Refuses an unknown name.
-    missing = [*_doubts(a, b), *_missing_evidence(a, b)]
+    missing = [*doubts(a, b), *missing_evidence(a, b)]
     is_stopped = a.trial.stopped_when_measured or b.trial.stopped_when_measured
     usual = _STEP if a.step_s and b.step_s and (is_stopped or not b.trial.steps) else _JOB
     asked = _change_in(a, b, name) if (name := metric or b.changed_metric) else None
@@ -520,9 +516,9 @@ def _words_beyond(side: TrialEvidence, other: TrialEvidence) -> str | None:
     return " ".join(word for how, i, j, _, _ in runs if how != "equal" for word in side.command[i:j]) or None
 
 
-def _doubts(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
-    """Yields why either trial's figures can't be trusted, which may itself be the cause of the difference."""
-    for trial in (a.trial, b.trial):
+def doubts(*sides: TrialEvidence) -> Iterator[str]:
+    """Yields why each trial's figures can't be trusted, which may itself be the cause of a difference."""
+    for trial in (side.trial for side in sides):
         if trial.status not in ("succeeded", None):
             yield f"{trial.trial_id} ended as {trial.status}, so its times are of only a part of its job."
         elif (verdict := verdict_of(trial.findings)) != "trusted":
@@ -530,8 +526,9 @@ def _doubts(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
             yield f"{trial.trial_id} is {verdict} ({'; '.join(found)}), so its figures may mislead."
 
 
-def _missing_evidence(a: TrialEvidence, b: TrialEvidence) -> Iterator[str]:
-    for side in (a, b):
+def missing_evidence(*sides: TrialEvidence) -> Iterator[str]:
+    """Yields what each trial lacks of timed steps and a profile, and how to get it."""
+    for side in sides:
         trial = side.trial
         if side.why_no_files:
             yield side.why_no_files

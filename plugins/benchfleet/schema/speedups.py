@@ -37,6 +37,6 @@ class StepPart(BaseModel, use_attribute_docstrings=True):
     """The time in the mean step."""
     share_pct: float
     advice: str | None = None
-    """The next thing to try, in a sentence."""
+    """The next thing to try, such as `--apply loader`."""
     speedups: list[SpeedupName] = []
     """Those that address it and are available, the likeliest first."""

@@ -345,7 +345,7 @@ def save_and_derive(record: Record, folder: Path, live_report: JobReport) -> Mea
     if not record.heard.events_are_cut:
         with (folder / EVENTS_FILE).open(encoding="ascii") as lines:
             report = replay_events(lines, record.described.target_accuracy)
-    report.add_processes(record, folder / PROBE_FILE)
+    report.add_processes(record, folder.joinpath)
     return derive(record, SpooledRows(folder, record.started_s), report)
 
 

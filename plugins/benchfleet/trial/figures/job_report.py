@@ -15,7 +15,7 @@ from statistics import mean
 from benchfleet.schema.event import Event, PhaseName
 from benchfleet.schema.measurement import Measurement, ThroughputMethod
 from benchfleet.schema.metrics import LARGEST_OWN_VALUE, MOST_OWN_METRICS, own_metric
-from benchfleet.schema.raw_format import EVENTS_FILE, PROBE_FILE, DamagedFile, sha256_of
+from benchfleet.schema.raw_format import EVENTS_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
 from benchfleet.trial.figures.early_losses import ReportedLosses
 from benchfleet.trial.figures.phases import (
@@ -88,9 +88,9 @@ class JobReport:
         except Exception as error:
             self.error = self.error or error
 
-    def add_processes(self, record: Record, probe_path: Path) -> None:
+    def add_processes(self, record: Record, path_of: Callable[[str], Path]) -> None:
         """Takes in what the probe and the host saw of the job's processes."""
-        self.ranks = read_ranks(probe_path, record)
+        self.ranks = read_ranks(path_of, record)
         on_gpus = {(*card.pids.get("job", ()), *card.pids.get("unknown", ())) for card in record.gpus} - {()}
         if record.heard.is_free_form:
             probed = {rank.rank for rank in self.ranks}
@@ -427,7 +427,7 @@ def read_job_report(path_of: Callable[[str], Path], record: Record) -> JobReport
     with path.open(encoding="ascii") as lines:
         report = replay_events(lines, record.described.target_accuracy)
     report.events_path = path
-    report.add_processes(record, path_of(PROBE_FILE))
+    report.add_processes(record, path_of)
     return report
 
 

@@ -13,6 +13,7 @@ from benchfleet.schema.record import Record
 from benchfleet.trial.figures.findings import make_finding
 from benchfleet.trial.figures.peaks import known_precision
 from benchfleet.trial.figures.steady_rates import SteadyRates
+from benchfleet.trial.figures.step_parts import step_parts
 from benchfleet.trial.figures.step_work import SteadyRank, add_flops, add_sizes, batch_size_fit, why_gave_up
 from benchfleet.trial.probe.folder import Rank
 from benchfleet.trial.probe.inside import steady as rule
@@ -116,11 +117,12 @@ class ProbedSteps:
         return rates
 
     def describe(self, trial: Measurement) -> None:
-        """Adds to the trial what is not a rate: the slowest rank, memory growth and findings."""
+        """Adds to the trial what is not a rate: the slowest rank, memory growth, parts and findings."""
         lags_s = self._lags_s()
         trial.slowest_rank = self._ranks[lags_s.index(max(lags_s))].rank.rank if lags_s else None
         versions = (rank.framework_version for rank in self._all_ranks)
         trial.framework_version = trial.framework_version or next(filter(None, versions), None)
+        trial.step_parts = step_parts(self._all_ranks[0], self._steady, trial.speedups) if self._timed else []
         growth = self._host_growth()
         why = self.why_untimed or _TOO_FEW_READINGS
         trial.set_metric("memory_growth_bytes_per_step", growth and growth.bytes_per_step, why)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from benchfleet.errors import BenchfleetError
 from benchfleet.schema.learning import ModelRecord
 from benchfleet.schema.raw_format import PROBE_FILE, TRACE_FILE, DamagedFile, sha256_of
 from benchfleet.schema.record import Record
@@ -29,8 +30,10 @@ from benchfleet.trial.probe.inside.steps import (
     Size,
     Step,
 )
+from benchfleet.trial.probe.profile import UNREADABLE, Profile, read_profile
 
 _LARGEST_TRACE_BYTES = 50e6
+_LARGEST_READ_TRACE_BYTES = 10e6  # Reading one takes a hundred times its size in memory.
 
 
 class ProbeFolder:
@@ -154,6 +157,9 @@ class Facts(BaseModel):
     compile_s: float | None = None
     gpu_allocated_peak_bytes: float | None = None
     profiled_steps: int | None = None
+    profiled_pauses: list[str] = []
+    profiled_elements: float | None = None
+    """The elements in the inputs of the mean profiled step."""
     learning: ModelRecord | None = None
     speedups: list[Speedup] = []
     unknown: dict[str, str] = {}
@@ -174,6 +180,7 @@ class Rank(Facts):
 
     timed: list[Step] = []
     counts: list[FlopCount] = []
+    profile: Profile | None = None
 
 
 def parse_ranks(lines: Iterable[str]) -> list[Rank]:
@@ -187,13 +194,21 @@ def parse_ranks(lines: Iterable[str]) -> list[Rank]:
     return sorted(map(_rank_of, processes), key=lambda rank: rank.rank)
 
 
-def read_ranks(path: Path, record: Record) -> list[Rank]:
-    """Returns the processes in a trial's `probe.jsonl`. Raises DamagedFile if its checksum is wrong."""
+def read_ranks(path_of: Callable[[str], Path], record: Record) -> list[Rank]:
+    """Returns the processes in a trial's `probe.jsonl`. Raises DamagedFile if its checksum is wrong.
+
+    The first has its profile, if that can be read. No figure depends on the trace, so users may delete it.
+    """
     if record.probe_sha256 is None:
         return []
-    if record.probe_sha256 != sha256_of(path):
+    if record.probe_sha256 != sha256_of(path := path_of(PROBE_FILE)):
         raise DamagedFile(f"the checksum of {path.name} differs")
-    return _read(path)
+    ranks = _read(path)
+    if ranks and ranks[0].profiled_steps:
+        with suppress(BenchfleetError, *UNREADABLE), (path := path_of(TRACE_FILE)).open("rb") as trace:
+            if path.stat().st_size <= _LARGEST_READ_TRACE_BYTES:
+                ranks[0].profile = read_profile(trace, ranks[0].profiled_steps)
+    return ranks
 
 
 def ended_in_inspection(path: Path) -> bool:

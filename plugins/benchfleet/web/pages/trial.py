@@ -16,6 +16,7 @@ from benchfleet.web import formatting as fmt
 from benchfleet.web.content import Block, Cell, Columns, Link, Log, Notice, Page, Table, Tiles
 from benchfleet.web.pages.decisions import excluding
 from benchfleet.web.pages.trial_charts import step_charts, timeline_chart
+from benchfleet.web.pages.why import step_part_tables
 from benchfleet.web.source import Query, Source
 
 _SHOWN_ELSEWHERE = (*METRICS, "trial_id", "started_at", "verdict", "raw_uri", "airflow_path")
@@ -74,6 +75,7 @@ def trial_page(source: Source, query: Query) -> Page:
         _own_metrics_table(own_metrics_of(source.results.warehouse, trial.trial_id), reasons),
         _nodes_table(nodes, reasons),
         *_as_far_as_readable(timeline_chart(source, of_node, trial, details["phases"], reasons, whose)),
+        *_as_far_as_readable(step_part_tables(source, raw, trial)),
         *_as_far_as_readable(step_charts(of_node, whose)),
         *_step_tables(trial, reasons),
         _phases_table(details["phases"], reasons),

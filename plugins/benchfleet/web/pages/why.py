@@ -1,15 +1,19 @@
-"""What explains the difference between two trials, or a change."""
+"""What explains the difference between two trials, or a change, and where one trial's step goes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from benchfleet.errors import BadInput
 from benchfleet.results.decisions import find_by_id
 from benchfleet.results.messages import machine_name, step_in_words
+from benchfleet.results.raw_files import RawFiles
 from benchfleet.results.views.trials import find_trial, trials_beside
 from benchfleet.results.why import TrialEvidence, explain, sides_of_change
-from benchfleet.schema.raw_format import TRACE_FILE
+from benchfleet.results.why_one import explain_step
+from benchfleet.schema.measurement import Result
+from benchfleet.schema.raw_format import MEASUREMENT_FILE, TRACE_FILE
 from benchfleet.web import formatting as fmt
-from benchfleet.web.content import Block, Cell, Columns, Link, Notice, Page, Table
+from benchfleet.web.content import Block, Cell, Columns, Link, Log, Notice, Page, Table
 from benchfleet.web.pages.decisions import accepting
 from benchfleet.web.source import Query, Source
 
@@ -26,6 +30,33 @@ def why_page(source: Source, query: Query) -> Page:
         return _choosing_page(source, b)
     sides = (TrialEvidence.in_warehouse(source.results, find_trial(source, one).trial_id) for one in (a, b))
     return _explaining_page(*sides)
+
+
+def step_part_tables(source: Source, raw: RawFiles, trial: Result) -> Iterator[Block]:
+    """Yields the tables of a trial's page that say where its step goes, and what was applied to it."""
+    if not trial.first_step_s or MEASUREMENT_FILE not in raw.names():
+        return
+    side = TrialEvidence(raw.measurement())
+    if not side.trial.step_parts:  # They were not always stored, and reading a trace takes time.
+        side = TrialEvidence.in_warehouse(source.results, trial.trial_id)
+    parts: Columns = {
+        "What": lambda row: Cell(row[1], is_prose=True),
+        "Time (s)": lambda row: _cell(row[2]),
+        "Share (%)": lambda row: _cell(row[4]),
+        "To try next": lambda row: Cell(row[3] or "", is_prose=True),
+    }
+    rows = explain_step(side).rows
+    yield Table("step-parts", "Where a step goes", rows, parts, most_shown=len(rows))
+    speedups: Columns = {
+        "Speed-up": lambda speedup: speedup.name,
+        "State": lambda speedup: Cell(speedup.state.replace("_", " "), detail=speedup.reason),
+    }
+    is_any_applied = any(speedup.state == "applied" for speedup in side.trial.speedups)
+    yield Table("speedups", "Speed-ups", side.trial.speedups, speedups, folded=not is_any_applied)
+    # The lines quote the script, so they are for those who may see its output.
+    if is_any_applied and source.visitor.may("output", trial.suite or ""):
+        lines = (line for speedup in side.trial.speedups for line in speedup.lines)
+        yield Log("The lines that keep the speed-ups", "\n".join(lines), folded=True)
 
 
 def _change_page(source: Source, change_id: str) -> Page:

@@ -173,7 +173,7 @@ class Recorder:
             timeline = self._timeline or self._begin(framework, step)
             self._kinds.add(step)
             if self.inspection:
-                self.inspection.steps += 1
+                self.inspection.add(step)
                 return
             if "steps" not in self.log.unknown:
                 timeline.add(framework, step)
@@ -280,8 +280,16 @@ class Inspection:
         self._profiled_steps = _PROFILED_STEPS if profiles else 0
         self._stop_profile: Any = None
         self._profile_began: tuple[int, float] | None = None
-        self._tries_to_leave = 0
+        self._pauses: set[str] = set()
+        self._tries_to_leave = self._elements = 0
         self._exits: list[SystemExit] = []
+
+    def add(self, step: OpenStep) -> None:
+        """Counts a step, and notes what tells whether a profile of it is like the steady steps."""
+        self.steps += 1
+        if self._stop_profile:
+            self._pauses |= step.pauses
+            self._elements += step.elements
 
     def advance(self, framework: Framework) -> None:
         """Does what is due between two steps. Raises SystemExit once nothing is left to inspect."""
@@ -315,7 +323,12 @@ class Inspection:
             if self.steps >= self._profiled_steps or time.monotonic() - began_s > _LONGEST_PROFILE_S:
                 stop, self._stop_profile = self._stop_profile, None
                 stop(True)
-                self._log.write({"profiled_steps": self.steps - first_step})
+                steps = self.steps - first_step
+                profiled = {
+                    "profiled_pauses": sorted(self._pauses),
+                    "profiled_elements": self._elements / steps,
+                }
+                self._log.write({"profiled_steps": steps, **profiled})
 
     def _exit(self, framework: Framework) -> None:
         """Exits as `sys.exit` would, so that the job's `finally` blocks run and its loaders' workers end."""
