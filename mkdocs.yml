@@ -22,6 +22,7 @@ nav:
       - gates.md
       - ab.md
       - why.md
+      - tune.md
       - bisect.md
       - vet.md
       - operations.md

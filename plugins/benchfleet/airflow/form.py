@@ -15,7 +15,7 @@ from benchfleet.suite.placeholders import as_text
 from benchfleet.suite.suite import Repository, Suite
 from benchfleet.suite.variables import Variable
 
-_AB, _BISECT, _BOTH = "A/B", "Bisect", "Options of A/B and Bisect"
+_AB, _BISECT, _TUNE, _BOTH = "A/B", "Bisect", "Tune", "Options of A/B, Bisect and Tune"
 # Each has its section, title, type and description.
 _EXPERIMENT_FIELDS: dict[str, tuple[str, str, type, str]] = {
     "vary": (_AB, "Vary", str, "NAME=A,B runs two values of a variable in pairs. A is the baseline."),
@@ -32,13 +32,20 @@ _EXPERIMENT_FIELDS: dict[str, tuple[str, str, type, str]] = {
     "bad": (_BISECT, "Bad revision", str, "A later one."),
     "change": (_BISECT, "Change", str, "The id from an alert, in place of the fields above."),
     "confidence_pct": (_BISECT, "Confidence, %", float, f"{DEFAULT_CONFIDENCE_PCT:g} by default."),
+    "tune": (_TUNE, "Tune", bool, "Searches for speed-ups of one case that leave its learning as it is."),
+    "tune_vary": (_TUNE, "Values to try", list, "NAME=V1,V2,… for a variable, one a line. V1 is today's."),
+    "total_steps": (_TUNE, "Total steps", float, "Of the whole run, for its hours, energy and cost."),
+    "total_tokens": (_TUNE, "Total tokens", float, "In place of the steps."),
+    "price_usd_per_hour": (_TUNE, "Price, USD an hour", float, "In place of the host's."),
     "metric": (_BOTH, "Metric", str, "By default throughput, or duration_s if the job reports none."),
     "where": (_BOTH, "Only cases where", list, "NAME=VALUE, one a line."),
     "max_trials": (
         _BOTH,
         "Most trials",
         int,
-        "By default {ab} for each case, or {bisect} for a bisection.".format_map(DEFAULT_MAX_TRIALS),
+        "By default {ab} for each case, or {bisect} for a bisection or a tuning.".format_map(
+            DEFAULT_MAX_TRIALS
+        ),
     ),
     "time_budget_s": (_BOTH, "Time budget, s", float, "In place of the suite's."),
 }
@@ -115,10 +122,10 @@ def form_of_broken_suite(error: str) -> dict[str, Param]:
 
 
 def _experiment_fields(suite: Suite) -> dict[str, Param]:
-    """Returns those fields of `ab` and `bisect` that the suite can use. Left empty, they do nothing."""
+    """Returns the fields of those experiments that the suite can use. Left empty, they do nothing."""
     has_variables = bool(suite.all_variables())
     has_commits = any(isinstance(resource, Repository) for resource in suite.resources.values())
-    is_usable = dict.fromkeys((_AB, "bisect_vary"), has_variables)
+    is_usable = dict.fromkeys((_AB, "bisect_vary", "tune_vary"), has_variables) | {_TUNE: True, _BOTH: True}
     is_usable |= dict.fromkeys(("resource", "good", "bad", "change"), has_commits)
     return {
         form_field(name): Param(None, description, title=title, section=section, **_optional(kind))

@@ -128,6 +128,13 @@ def bisected_side(row: Any) -> Brief:
     return Brief({**side, "probability": probability, "trials": row.trials})
 
 
+def tuned_setting(row: Any) -> Brief:
+    """Returns a row of `tune`: a setting's gain, and what became of it. Only a failure needs a note."""
+    gain = None if row.ratio is None else f"{row.ratio:.2f}"
+    cells = {"changes": row.changes, "gain": gain, "learning": row.learning, "outcome": row.outcome}
+    return Brief(cells, notes=[row.reason if row.outcome == "failed" else None])
+
+
 def _two_sides(row: Any, interval_title: str, **more_cells: Any) -> Brief:
     change: str | None
     if row.metric in SHARES:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchfleet.cli import analyse, decisions, host, measure, plan, run, warehouse
+from benchfleet.cli import analyse, decisions, host, measure, plan, run, tune, warehouse
 from benchfleet.cli.terminal import say
 from benchfleet.errors import BadInput, BenchfleetError
 
@@ -46,6 +46,7 @@ app.command()(warehouse.sql)
 app.command()(analyse.compare)
 app.command()(run.ab)
 app.command()(run.bisect)
+app.command()(tune.tune)
 app.command()(analyse.why)
 app.command()(analyse.changes)
 app.command()(decisions.accept)

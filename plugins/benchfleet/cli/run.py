@@ -131,7 +131,7 @@ def ab(
         "time_budget_s": time_budget_s,
         "allow_changed": allow_changed or None,
     }
-    result = _run_experiment(
+    result = run_experiment(
         "ab", suite, assignments, asked, host, jobs=jobs, seed=seed, note=note, resume=resume
     )
     if answer := result.answer:
@@ -142,7 +142,7 @@ def ab(
             print_rows(
                 *comparisons(rows, "learning", "learning_reason", "work_difference"), format, briefs.ab
             )
-    _exit_with_answer(result, "ab", suite)
+    exit_with_answer(result, "ab", suite)
 
 
 def bisect(
@@ -189,12 +189,12 @@ def bisect(
         suite, asked["change"] = _suite_of(suite), suite
     elif not (resume or (resource and good and bad)):
         raise BadInput("give --resource, --good and --bad together")
-    result = _run_experiment("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
+    result = run_experiment("bisect", suite, assignments, asked, host, jobs=jobs, note=note, resume=resume)
     if result.answer:
         columns = ["value" if "value" in result.answer.rows[0] else "commit", "probability", "trials"]
         rows = ([row[name] for name in columns] for row in result.answer.rows)
         print_rows(columns, rows, format, briefs.bisected_side)
-    _exit_with_answer(result, "bisect", suite)
+    exit_with_answer(result, "bisect", suite)
 
 
 def _suite_of(change_id: str) -> str:
@@ -215,7 +215,7 @@ def _suite_of(change_id: str) -> str:
     raise BadInput(f"change {change_id} is in the suite {change.suite}, which this project doesn't have")
 
 
-def _run_experiment(
+def run_experiment(
     command: str,
     suite: str,
     assignments: list[str] | None,
@@ -223,6 +223,7 @@ def _run_experiment(
     host: str | None,
     **fields: Any,
 ) -> "RunResult":
+    """Runs through Airflow the experiment that a command asks for, or resumes it."""
     from benchfleet.airflow.client import AirflowApi
     from benchfleet.campaign.planning import check_revisions
     from benchfleet.cli.running import through_airflow
@@ -235,7 +236,7 @@ def _run_experiment(
     settings, path, config, campaign = checked(
         suite, assignments, hosts=host and [host], **fields, **as_form(**asked)
     )
-    if campaign.experiment is None or (campaign.experiment.kind == "bisect") != (command == "bisect"):
+    if campaign.experiment is None or campaign.experiment.kind.replace("confirm", "ab") != command:
         raise BadInput(f"{campaign.id} was not started by `{command}`; resume it with `benchfleet run`")
     # Another Airflow may reach a repository that this machine can't.
     if not (fields["resume"] or AirflowApi.configured()):
@@ -243,7 +244,8 @@ def _run_experiment(
     return through_airflow(settings, path, campaign, config)
 
 
-def _exit_with_answer(result: "RunResult", command: str, suite: str) -> None:
+def exit_with_answer(result: "RunResult", command: str, suite: str) -> None:
+    """Exits as an experiment's answer demands, and says how to go on with one that has none yet."""
     answer, again = result.answer, f"{command} {shlex.quote(suite)}"
     if answer and answer.remedy and result.problem:
         resume = f"benchfleet {again} --resume {answer.campaign_id}"

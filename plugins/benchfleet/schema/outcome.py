@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from benchfleet.schema.learning import LearningRecord
 
-ExperimentKind = Literal["ab", "confirm", "bisect"]
+ExperimentKind = Literal["ab", "confirm", "bisect", "tune"]
 Conclusion = Literal[
     "passed",
     "worse",
@@ -19,7 +19,12 @@ Conclusion = Literal[
     "found",
     "two_steps",
     "no_step",
+    "recommended",
+    "no_gain",
     "undecided",
+]
+TuneOutcome = Literal[
+    "recommended", "passed over", "unconfirmed", "no gain", "other work", "rejected", "failed"
 ]
 JobFault = Literal["crashes", "hangs", "runs out of memory", "diverges", "doesn't build", "doesn't start"]
 """How a trial fails through its job's own doing, in the words that an answer says of its side."""
@@ -32,6 +37,7 @@ class Reading(BaseModel):
 
     position: int
     fault: JobFault | OtherFault | None = None
+    started_at: AwareDatetime | None = None
     ran_s: float | None = None
     """For how long its job ran, however that ended."""
     values: dict[str, float] = {}
@@ -47,6 +53,9 @@ class Reading(BaseModel):
     learning: LearningRecord | None = None
     has_diverged: bool = False
     """Whether its last loss was not finite, even if its job `may_diverge`."""
+    available_speedups: list[str] = []
+    suggested_speedups: list[str] = []
+    """Those of the available ones that address a large part of its step."""
 
     @property
     def job_failed(self) -> bool:
@@ -60,24 +69,24 @@ class Reading(BaseModel):
 
 
 class ExperimentRecord(BaseModel, use_attribute_docstrings=True):
-    """A row of `experiments`: what an A/B, a confirmation or a bisection found."""
+    """A row of `experiments`: what an A/B, a confirmation, a bisection or a tuning found."""
 
     campaign_id: str
     """As in `results` and `campaigns`."""
     kind: ExperimentKind
-    """`ab`, `confirm` or `bisect`."""
+    """`ab`, `confirm`, `bisect` or `tune`."""
     suite: str
     """The suite's name."""
     host: str
     """The one that ran it."""
     varied: str
-    """The variable or the repository, or `environment`."""
+    """The variable or the repository, or `environment`. For `tune`, the job."""
     baseline: str
     """Side A, the good commit or value, or the last good night's campaign."""
     value: str
-    """Side B, the bad commit or value, or the worse night's campaign."""
+    """Side B, the bad commit or value, the worse night's campaign, or the recommended changes."""
     outcome: Conclusion
-    """`undecided`, or one of those that [ab](ab.md#answers) and [bisect](bisect.md#answers) list."""
+    """An answer of [ab](ab.md#answers), [bisect](bisect.md#answers) or [tune](tune.md#answers)."""
     summary: str
     """The answer in words."""
     trials: int
@@ -103,7 +112,7 @@ class Answer(ExperimentRecord):
     def is_success(self) -> bool:
         """Whether the command that asked exits with 0."""
         is_allowed = self.outcome == "changed" and self.allows_changed
-        return is_allowed or self.outcome in ("passed", "found", "two_steps")
+        return is_allowed or self.outcome in ("passed", "found", "two_steps", "recommended", "no_gain")
 
 
 class AbRow(BaseModel, use_attribute_docstrings=True):
@@ -148,6 +157,25 @@ class BisectRow(BaseModel, use_attribute_docstrings=True):
     """How many ran at this commit or value, failed ones too."""
     value: str | None = None
     """Each value of the variable. NULL where commits were bisected."""
+
+
+class TuneRow(BaseModel, use_attribute_docstrings=True):
+    """A row of `tune_results`: one setting that `tune` tried."""
+
+    changes: str
+    """Its speed-ups and each `NAME=VALUE`, joined by commas."""
+    ratio: float | None
+    """Its gain over the job as it is. Above 1 is better, for every metric. NULL if it was not measured."""
+    ratio_low: float | None
+    """The gain is above this with 95% confidence. NULL unless fresh pairs confirmed it."""
+    ratio_high: float | None
+    """And below this."""
+    learning: str | None
+    """`identical`, `within noise`, `differs` or `unjudged`. NULL if it was not checked."""
+    outcome: TuneOutcome
+    """`recommended`, for at most one row, or [why not](tune.md#answers)."""
+    reason: str
+    """The outcome in words."""
 
 
 class Stop(BaseModel, use_attribute_docstrings=True):
@@ -217,7 +245,7 @@ class CampaignRecord(BaseModel, use_attribute_docstrings=True):
     unfinished: str | None = None
     """How many of its trials were cancelled and why, or NULL."""
     experiment: ExperimentKind | None = None
-    """`ab`, `confirm` or `bisect` for a campaign that is no night, or NULL. `experiments` has its answer."""
+    """The experiment's `kind` for a campaign that is no night, or NULL. `experiments` has its answer."""
     cancelled: bool | None = None
     """Whether someone cancelled its last run. NULL while it runs, and for campaigns of earlier versions."""
 

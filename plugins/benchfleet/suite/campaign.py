@@ -16,6 +16,7 @@ from typing_extensions import Self
 
 from benchfleet.errors import BadInput, located, suggest
 from benchfleet.schema.measurement import FORMAT_VERSION, Measurement, SetAside, Status
+from benchfleet.schema.speedups import SPEEDUPS
 from benchfleet.suite.base import (
     Config,
     Count,
@@ -28,7 +29,7 @@ from benchfleet.suite.base import (
     next_occurrence,
 )
 from benchfleet.suite.case import Case, count_combinations, counterparts, expand
-from benchfleet.suite.experiment import Experiment, Side
+from benchfleet.suite.experiment import Experiment, GridCell, Side
 from benchfleet.suite.fleet import LOCAL, Fleet, Host, lane_names
 from benchfleet.suite.job import Conditions, Job, UntilPrecise, Wrapper
 from benchfleet.suite.placeholders import names_in
@@ -171,7 +172,10 @@ class Campaign(BaseModel):
 
     @cached_property
     def cases(self) -> list[Case]:
-        """The distinct cases that the campaign runs."""
+        """The distinct cases that the campaign runs. Those of `tune` are here without their speed-ups."""
+        if self.experiment and self.experiment.tune:
+            sides = range(0, self.experiment.side_count, 1 << len(SPEEDUPS))
+            return [self.case_at(GridCell(0, 0, side)) for side in sides]
         if self.experiment:
             return list({case.id: case for sides in self.sides_of_cases for case in sides}.values())
         return self._expanded({})
@@ -190,6 +194,14 @@ class Campaign(BaseModel):
             for side in experiment.sides[1:]
         ]
         return [[case, *(of_side[case.id] for of_side in others)] for case in chosen]
+
+    def case_at(self, cell: GridCell) -> Case:
+        """Returns the case of a cell of an experiment's grid."""
+        cases = self.sides_of_cases[cell.case]
+        if not (self.experiment and self.experiment.tune):
+            return cases[cell.side]
+        side = self.experiment.side(cell.side)
+        return replace(cases[0], parameters=cases[0].parameters | side.variables).applying(side.speedups)
 
     def _expanded(self, variables: Mapping[str, Any]) -> list[Case]:
         cases: list[Case] = []
@@ -239,12 +251,14 @@ class Campaign(BaseModel):
             number, place = divmod(position, len(lane.cases))
             repetition, node = lane.round(number)
             if self.experiment:  # It chooses its own order.
-                order = order or [case for sides in self.sides_of_cases for case in sides]
-            elif not order or place == 0:
-                shuffler = random.Random(f"{self.seed}/{node or lane.host}/{repetition - 1}")
-                order = shuffler.sample([self.cases[index] for index in lane.cases], len(lane.cases))
+                case = self.case_at(self.experiment.place(position))
+            else:
+                if not order or place == 0:
+                    shuffler = random.Random(f"{self.seed}/{node or lane.host}/{repetition - 1}")
+                    order = shuffler.sample([self.cases[index] for index in lane.cases], len(lane.cases))
+                case = order[place]
             trial_id = f"{self.id}-{lane.name}-{position + 1}"
-            yield Trial(trial_id, self, lane.name, position, order[place], repetition, node)
+            yield Trial(trial_id, self, lane.name, position, case, repetition, node)
 
     def trial(self, lane_name: str, position: int) -> Trial:
         """Returns the trial at one position of a lane."""
@@ -382,12 +396,15 @@ class Trial:
     def side(self) -> Side | None:
         """The side of an experiment that it runs."""
         experiment = self.campaign.experiment
-        return experiment.sides[experiment.place(self.position).side] if experiment else None
+        return experiment.side(experiment.place(self.position).side) if experiment else None
 
     @property
     def entry(self) -> Host:
         """Its entry in the fleet. Of a set, that has only the hosts that the job takes."""
-        return self.campaign.hosts[self.host].for_job(self.case.settings.nodes)
+        entry, experiment = self.campaign.hosts[self.host], self.campaign.experiment
+        if price := experiment and experiment.tune and experiment.tune.price_usd_per_hour:
+            entry = entry.model_copy(update={"price_usd_per_hour": price})
+        return entry.for_job(self.case.settings.nodes)
 
     def unmeasured(self, status: Status, reason: str | None) -> Measurement:
         """Returns this trial's measurement with no figures."""

@@ -21,6 +21,10 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
         from benchfleet.campaign.experiments.bisect import bisection_of
 
         return bisection_of(campaign, readings).next_positions()
+    if experiment_of(campaign).kind == "tune":
+        from benchfleet.campaign.experiments.tune import Tuning
+
+        return Tuning(campaign, readings).next_positions()
     from benchfleet.campaign.experiments import ab
 
     return ab.next_positions(campaign, readings)
@@ -30,6 +34,7 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
     """Returns what the experiment found. `validated` are the trials that it chose, in that order."""
     from benchfleet.campaign.experiments.ab import conclude
     from benchfleet.campaign.experiments.bisect import bisection_of
+    from benchfleet.campaign.experiments.tune_answer import TuningAnswer
 
     experiment = experiment_of(campaign)
     readings = [
@@ -44,11 +49,14 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
                 f" before any trial had finished; if {ran_s:.0f} s is a hang, give the job a timeout_s"
             )
     is_bisect = experiment.kind == "bisect"
-    conclusion, summary, rows = (
-        bisection_of(campaign, readings).conclude(why_ended)
-        if is_bisect
-        else conclude(campaign, readings, validated, why_ended)
-    )
+    value = experiment.sides[-1].name
+    if experiment.kind == "tune":
+        conclusion, summary, rows = TuningAnswer(campaign, readings, validated).conclude(why_ended)
+        value = rows[0]["changes"] if conclusion == "recommended" else value
+    elif is_bisect:
+        conclusion, summary, rows = bisection_of(campaign, readings).conclude(why_ended)
+    else:
+        conclusion, summary, rows = conclude(campaign, readings, validated, why_ended)
     return Answer(
         campaign_id=campaign.id,
         kind=experiment.kind,
@@ -56,7 +64,7 @@ def answer(campaign: Campaign, progress: HostProgress, validated: Sequence[Measu
         host=next(iter(campaign.hosts)),
         varied=experiment.varied,
         baseline=experiment.sides[0].name,
-        value=experiment.sides[-1].name,
+        value=value,
         outcome=conclusion,
         summary=summary,
         trials=sum(trial.status != "cancelled" for trial in validated),

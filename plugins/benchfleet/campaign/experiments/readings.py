@@ -24,6 +24,7 @@ from benchfleet.suite.suite import Suite
 
 WORK_COLUMNS = {"samples_per_step": "samples", "tokens_per_step": "tokens", "flops_per_step": "FLOPs"}
 _KEPT_AT_EACH_END = 150
+_GUIDE_TUNING, _LARGE_PART_PCT = ("compile_s", "data_wait_pct"), 2
 _TIMES_AS_LONG_IS_A_HANG, _SHORTEST_HANG_S = 10, 5
 # The system's own words, which reach the reason from benchfleet, from a build or from the job.
 _HOST_SIGNS = re.compile(
@@ -77,12 +78,15 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         why = f"{worst.code}: {worst.evidence}"
     if why and len(why := " ".join(why.split()).rstrip(".")) > 2 * _KEPT_AT_EACH_END:
         why = f"{why[:_KEPT_AT_EACH_END]} … {why[-_KEPT_AT_EACH_END:]}"  # A build's error comes last.
-    values = {metric_named(name).name: value_in_summary(summary, name) for name in _metric_names(experiment)}
+    names = [*_metric_names(experiment), *(_GUIDE_TUNING if experiment.tune else ())]
+    values = {metric_named(name).name: value_in_summary(summary, name) for name in names}
+    large_parts = (part for part in summary.get("step_parts", ()) if part["share_pct"] >= _LARGE_PART_PCT)
     is_timed = position >= experiment.learning_rounds * experiment.width
     return Reading(
         position=position,
         has_diverged=any(finding.code == "loss_diverged" for finding in findings),
         fault=_fault_of(summary, findings),
+        started_at=summary["started_at"],
         ran_s=summary["duration_s"],
         values={name: value for name, value in values.items() if value is not None},
         unit=summary["throughput_unit"],
@@ -93,6 +97,10 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         # A learning run's few steps need not be like the steady ones.
         work={name: summary[name] for name in WORK_COLUMNS if summary.get(name) and is_timed},
         learning=summary.get("learning_record"),
+        available_speedups=[
+            one["name"] for one in summary.get("speedups", ()) if one["state"] == "available"
+        ],
+        suggested_speedups=sorted({name for part in large_parts for name in part["speedups"]}),
     )
 
 

@@ -1,23 +1,29 @@
 """Planning an experiment's campaign from what the command line or the trigger form asks for."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import directed_metric, experiment_of
-from benchfleet.errors import BadInput, suggest
+from benchfleet.errors import BadInput, located, suggest
+from benchfleet.schema.metrics import PER_STEP_METRICS
 from benchfleet.schema.outcome import ExperimentKind
+from benchfleet.schema.speedups import SPEEDUPS
 from benchfleet.settings import Settings
 from benchfleet.suite.base import next_occurrence
 from benchfleet.suite.campaign import Campaign, CampaignRequest
 from benchfleet.suite.case import Case, counterparts, names_used
 from benchfleet.suite.experiment import (
     DEFAULT_MAX_TRIALS,
+    DEFAULT_TUNE_BUDGET_S,
     FIELD_PREFIX,
     LEARNING_ROUNDS,
     Experiment,
     ExperimentRequest,
     Side,
+    TunePlan,
 )
 from benchfleet.suite.files import validate_block
 from benchfleet.suite.placeholders import denotes
@@ -29,6 +35,14 @@ from benchfleet.trial.resources.repository import check_revision, commits_betwee
 Planner = Callable[[Suite, CampaignRequest], Campaign]
 # Each value's images and packages are resolved before the first trial.
 _MOST_VALUES = 500
+_TUNING_STOP = {"stop_within_pct": 2.0, "stop_after_s": 8.0}
+_TUNING_METRICS = PER_STEP_METRICS | {
+    "speed": None,
+    "energy": "gpu_energy_per_step_j",
+    "cost": "cost_per_step_usd",
+    "duration_s": None,
+}
+"""What `tune` judges in place of each name. The totals of a stopped trial are mostly its start-up."""
 
 
 def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
@@ -45,7 +59,7 @@ def request_in(form: Mapping[str, Any]) -> ExperimentRequest | None:
 def plan_experiment(
     settings: Settings, suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner
 ) -> Campaign:
-    """Returns the campaign of an A/B, a night's rerun or a bisection, on one host.
+    """Returns the campaign of an A/B, a night's rerun, a bisection or a tuning, on one host.
 
     `plan` plans an ordinary campaign. A bisection of commits has only its two ends until `with_commits`.
     """
@@ -53,6 +67,10 @@ def plan_experiment(
     suite = suite.model_copy(update={"each_node": False, "repetitions": 1, "time_budget_s": budget_s})
     request = request.model_copy(update={"repetitions": None})
     has_commits = asked.resource or asked.good or asked.bad or asked.change or asked.between
+    if asked.tune or asked.tune_vary or asked.total_steps or asked.total_tokens or asked.price_usd_per_hour:
+        if has_commits or asked.vary or asked.bisect_vary:
+            raise BadInput("ask for a tuning alone, without an A/B or a bisection")
+        return _plan_tuning(suite, request, asked, plan)
     if asked.vary and (has_commits or asked.bisect_vary):
         raise BadInput("ask for an A/B or for a bisection, not for both")
     if asked.bisect_vary and has_commits:
@@ -121,10 +139,15 @@ def _check_revisions(cases: Sequence[Case], values: dict[str, Any], context: Res
             check_revision(resource, context)
 
 
+def varied_values(text: str) -> tuple[str, list[str]]:
+    """Returns the name and the values in `NAME=V1,V2,…`."""
+    name, _, listed = map(str.strip, text.partition("="))
+    return name, [value.strip() for value in listed.split(",")]
+
+
 def _plan_values(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
     """Plans an A/B or a bisection whose sides are values of one variable."""
-    name, _, listed = map(str.strip, (asked.vary or asked.bisect_vary or "").partition("="))
-    values = [value.strip() for value in listed.split(",")]
+    name, values = varied_values(asked.vary or asked.bisect_vary or "")
     if asked.vary and len(values) != 2:
         raise BadInput(f"vary: write {asked.vary!r} as NAME=A,B, with exactly two values")
     if asked.bisect_vary and not 2 <= len(set(values)) == len(values) <= _MOST_VALUES:
@@ -144,6 +167,64 @@ def _plan_values(suite: Suite, request: CampaignRequest, asked: ExperimentReques
     if asked.vary:
         return _as_experiment(first, asked, "ab", name, sides, cases)
     return _as_experiment(first, asked, "bisect", name, sides, [_only_case(cases, name)])
+
+
+def _plan_tuning(suite: Suite, request: CampaignRequest, asked: ExperimentRequest, plan: Planner) -> Campaign:
+    """Plans the tuning of one case, whose job is probed, and is stopped once it has been measured."""
+    if asked.total_steps and asked.total_tokens:
+        raise BadInput("give the whole run's steps or its tokens, not both")
+    varied = [varied_values(text) for text in asked.tune_vary]
+    request = request.model_copy(
+        update={"variables": request.variables | {n: texts[0] for n, texts in varied}}
+    )
+    budget_s = suite.time_budget_s or DEFAULT_TUNE_BUDGET_S["suite"]
+    cases = _matching_cases(plan(suite, request).cases, asked.where)
+    if len(cases) > 1:
+        raise BadInput(f"there are {len(cases)} cases, and tune takes one; choose it with --job and --where")
+    [case] = cases
+    options = {} if isinstance(case.job.probe, bool) else case.job.probe
+    changed: dict[str, Any] = {}
+    if case.settings.timeout_s is None:  # A setting that hangs must not take the whole budget.
+        changed["timeout_s"] = max(budget_s / 3, 60)
+    if not any(name.startswith("stop_") for name in options):
+        changed["probe"] = options | _TUNING_STOP
+    job = case.job.model_copy(update=changed)
+    suite = suite.model_copy(update={"jobs": [job], "warmup_trials": 0, "time_budget_s": budget_s})
+    campaign = plan(suite, request.model_copy(update={"jobs": None}))
+    metric = _TUNING_METRICS.get(asked.metric or "", asked.metric)
+    asked = asked.model_copy(update={"metric": metric, "fail_above_pct": 5})
+    tune = TunePlan(
+        values=_tuning_values(case, varied),
+        **asked.model_dump(include={"total_steps", "total_tokens", "price_usd_per_hour"}),
+    )
+    campaign = _as_experiment(
+        campaign, asked, "tune", job.name, [tune.side(0)], [replace(case, job=job)], tune=tune
+    )
+    [host] = campaign.hosts.values()
+    for combination in campaign.cases:
+        combination.check_values()
+    if (metric or "").startswith("cost_") and not (tune.price_usd_per_hour or host.price_usd_per_hour):
+        raise BadInput("metric: a cost needs a price; give --price-usd-per-hour")
+    return campaign
+
+
+def _tuning_values(case: Case, varied: Sequence[tuple[str, list[str]]]) -> list[tuple[str, list[Any]]]:
+    """Returns each varied variable with its typed values, or raises BadInput if it can't be tuned."""
+    variables, typed = case.suite.variables | case.job.variables, {}
+    for name, texts in varied:
+        if name not in case.parameters or name not in variables:
+            raise BadInput(f"vary: the job doesn't read {name}, so its values would all be the same")
+        if isinstance(variables[name].default, list):
+            raise BadInput(f"vary: {name} is a list; tune takes variables that have one value")
+        if name in typed or name in SPEEDUPS:
+            raise BadInput(f"vary: {name} is {'given twice' if name in typed else 'a speed-up; rename it'}")
+        with located(f"vary: {name}"):
+            typed[name] = [variables[name].parse(text) for text in texts]
+        if not 2 <= len(set(map(str, typed[name]))) == len(texts):
+            raise BadInput(f"vary: write {name}=V1,V2,… with two or more different values, today's first")
+    if (count := math.prod(map(len, typed.values()))) > _MOST_VALUES:
+        raise BadInput(f"vary: the values make {count:,} combinations, and the limit is {_MOST_VALUES}")
+    return list(typed.items())
 
 
 def _plan_between_nights(

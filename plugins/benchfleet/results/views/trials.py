@@ -29,8 +29,7 @@ from benchfleet.store.warehouse.histories import with_other_names
 from benchfleet.store.warehouse.load import batched
 from benchfleet.store.warehouse.schema import (
     DETAILS,
-    ab_results,
-    bisect_results,
+    EXPERIMENT_ROWS,
     campaigns,
     case_statistics,
     experiments,
@@ -105,8 +104,8 @@ def read_experiments(view: View, campaign_id: str | None = None) -> list[Any]:
 
 
 def experiment_rows(view: View, experiment: ExperimentRecord) -> list[Any]:
-    """Returns an experiment's rows of `bisect_results` or `ab_results`."""
-    table = bisect_results if experiment.kind == "bisect" else ab_results
+    """Returns an experiment's rows of `ab_results`, `bisect_results` or `tune_results`."""
+    table = EXPERIMENT_ROWS[experiment.kind]
     return view.rows(table.select().filter_by(campaign_id=experiment.campaign_id).order_by(table.c.position))
 
 

@@ -80,6 +80,11 @@ def why_samples_differ(metric: str, throughput_units: Iterable[str | None]) -> s
     return None
 
 
+def steps_per_s(trial: Rate) -> float | None:
+    """Returns a trial's mean steps a second, or None if that doesn't follow from its figures."""
+    return _in_unit(dict.fromkeys(RATE_COLUMNS) | dict(trial), _STEPS) if trial.get("throughput") else None
+
+
 def _usual_name(unit: str | None) -> str | None:
     """Returns the usual spelling of a unit, such as `samples/s` for `img/sec`."""
     return next((name for name, spelling in _SPELLINGS.items() if spelling.fullmatch(unit or "")), unit)

@@ -54,7 +54,7 @@ def load_outcome(warehouse: Warehouse, outcome: Outcome) -> None:
     """Stores a campaign's row, its stopped cases and its experiment's answer, in place of earlier ones."""
     stops = [{"campaign_id": outcome.campaign_id, **stop.model_dump()} for stop in outcome.stops]
     answers = [outcome.answer] if outcome.answer else []
-    rows_table = schema.bisect_results if outcome.experiment == "bisect" else schema.ab_results
+    rows_table = schema.EXPERIMENT_ROWS[outcome.experiment or "ab"]
     answer_rows = [
         {column.name: row.get(column.name) for column in rows_table.c}
         | {"campaign_id": outcome.campaign_id, "position": n}

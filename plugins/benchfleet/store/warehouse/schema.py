@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from pydantic import AwareDatetime, BaseModel
 
 from benchfleet.schema.measurement import Action, Epoch, Finding, GpuResult, NodeResult, Phase, Result
-from benchfleet.schema.outcome import AbRow, BisectRow, CampaignRecord, ExperimentRecord, Stop
+from benchfleet.schema.outcome import AbRow, BisectRow, CampaignRecord, ExperimentRecord, Stop, TuneRow
 from benchfleet.store.warehouse.rows import Annotation, CaseStatistics, ChangeRow, Exclusion, SickHostRow
 
 metadata = sa.MetaData()
@@ -105,7 +105,7 @@ stops = sa.Table(
     *_columns(Stop, "case_id", "host"),
 )
 experiments = sa.Table("experiments", metadata, *_columns(ExperimentRecord, "campaign_id"))
-ab_results, bisect_results = (
+ab_results, bisect_results, tune_results = (
     sa.Table(
         name,
         metadata,
@@ -115,8 +115,10 @@ ab_results, bisect_results = (
         ),
         *_columns(row_type),
     )
-    for name, row_type in (("ab_results", AbRow), ("bisect_results", BisectRow))
+    for name, row_type in (("ab_results", AbRow), ("bisect_results", BisectRow), ("tune_results", TuneRow))
 )
+EXPERIMENT_ROWS = {"ab": ab_results, "confirm": ab_results, "bisect": bisect_results, "tune": tune_results}
+"""The table that has the rows of each kind of experiment."""
 case_statistics = sa.Table(
     "case_statistics",
     metadata,

@@ -1,4 +1,4 @@
-"""The finished experiments, and one's results: an A/B, a confirmation or a bisection."""
+"""The finished experiments, and one's results: an A/B, a confirmation, a bisection or a tuning."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +21,7 @@ from benchfleet.web.content import (
     Chart,
     Columns,
     Link,
+    Log,
     Notice,
     Page,
     Table,
@@ -32,9 +33,9 @@ from benchfleet.web.content import (
 )
 from benchfleet.web.source import Query, Source
 
-_KINDS = {"ab": "A/B", "confirm": "Confirmation", "bisect": "Bisection"}
-_TONES: dict[str, Tone] = {"passed": "good", "better": "good", "undecided": "warning"}
-_TONES |= dict.fromkeys(("worse", "crashes", "confirmed", "differs"), "bad")
+_KINDS = {"ab": "A/B", "confirm": "Confirmation", "bisect": "Bisection", "tune": "Tuning"}
+_TONES: dict[str, Tone] = {"passed": "good", "better": "good", "recommended": "good", "undecided": "warning"}
+_TONES |= dict.fromkeys(("worse", "crashes", "confirmed", "differs", "rejected", "failed"), "bad")
 _TONES["changed"] = "warning"
 _MOST_CURVES = 6
 
@@ -50,16 +51,22 @@ def experiments_page(source: Source, query: Query) -> Page:
             link=Link.to("experiments", id=row.campaign_id),
             detail=f"{fmt.when(row.started_at).text} UTC, on {row.host}",
         ),
-        "Answer": lambda row: Cell(row.summary, is_prose=True),
+        "Answer": lambda row: Cell(_words_and_lines(row)[0], is_prose=True),
     }
     table = Table("experiments", "Newest first", read_experiments(source), columns, most_shown=100)
-    none = Notice("No experiment has finished. `benchfleet ab` and `benchfleet bisect` start one.")
+    none = Notice("No experiment has finished. `benchfleet ab`, `bisect` and `tune` start one.")
     return Page("Experiments", [table if table.items else none], has_filters=False)
 
 
 def answer_notice(experiment: Any) -> Notice:
     """Returns an experiment's answer in words, in the colour of its outcome."""
-    return Notice(experiment.summary, _TONES.get(experiment.outcome, "plain"))
+    return Notice(_words_and_lines(experiment)[0], _TONES.get(experiment.outcome, "plain"))
+
+
+def _words_and_lines(experiment: Any) -> tuple[str, str]:
+    """Returns an experiment's summary in two parts: its words, and any lines of code to paste."""
+    words, _, lines = experiment.summary.partition("\n\n")
+    return (words, lines) if experiment.outcome == "recommended" else (experiment.summary, "")
 
 
 def _outcome(outcome: str) -> Cell:
@@ -72,7 +79,7 @@ def _results_page(source: Source, campaign_id: str) -> Page:
     [experiment], campaign = found, None
     with suppress(BenchfleetError):  # Only the store has the plan, and the answer needs none.
         campaign = read_campaign(source.results.store, campaign_id)
-    plan, trials = campaign and campaign.experiment, campaign_trials(source, campaign_id)
+    plan, trials = campaign.experiment if campaign else None, campaign_trials(source, campaign_id)
     trusted: dict[tuple[int, int], list[Result]] = {}
     for trial in trials:
         if plan and trial.verdict == "trusted" and trial.set_aside != "warmup":
@@ -80,6 +87,10 @@ def _results_page(source: Source, campaign_id: str) -> Page:
     rows = experiment_rows(source, experiment)
     if experiment.kind == "bisect":
         blocks: list[Block] = [_bisected_table(rows, plan.sides if plan else [], trusted)]
+    elif experiment.kind == "tune":
+        _, lines = _words_and_lines(experiment)
+        blocks = [Log("Lines to paste", lines, folded=False)] if lines else []
+        blocks.append(_settings_table(rows, plan, trusted))
     else:
         blocks = [_pairs_table(rows, experiment), *_curves(source, campaign_id), _why_table(trusted)]
     links = {"Its campaign": Link.to("campaign", id=campaign_id)}
@@ -114,7 +125,7 @@ def campaign_trials_table(rows: Sequence[Result], campaign: Campaign | None, tit
     columns: Columns = {"Trial": fmt.trial_cell}
     if plan := campaign and campaign.experiment:
         heading = plan.side_noun.capitalize() if plan.kind == "bisect" else "Side"
-        columns[heading] = lambda row: _side_cell(plan.sides[_place(plan, row).side])
+        columns[heading] = lambda row: _side_cell(plan.side(_place(plan, row).side))
     columns |= {
         "Verdict": verdict,
         "Status": lambda row: Cell(row.status or "not recorded", detail=row.status_reason),
@@ -162,6 +173,25 @@ def _bisected_table(
     return Table(
         f"{noun}s", f"{noun.capitalize()}s, the likeliest first", rows, columns, caption, most_shown=20
     )
+
+
+def _settings_table(
+    rows: Sequence[Any], plan: Experiment | None, trusted: Mapping[tuple[int, int], list[Result]]
+) -> Table:
+    trials = {plan.side(side).name: of_side for (_, side), of_side in trusted.items() if plan}
+    columns: Columns = {
+        "Changes": lambda row: Cell(
+            row.changes, more=_why(trusted.get((0, 0), []), trials.get(row.changes, []))
+        ),
+        "Outcome": lambda row: _outcome(row.outcome),
+        "Gain": lambda row: fmt.estimate(row.ratio, row.ratio_low, row.ratio_high),
+        "Learning": lambda row: row.learning or "not checked",
+        "Remarks": lambda row: row.reason,
+    }
+    caption = (
+        "Above 1 is better than the job as it is. Only a gain that fresh pairs confirmed has an interval."
+    )
+    return Table("settings", "Settings that were tried", rows, columns, caption)
 
 
 def _pairs_table(rows: Sequence[Any], experiment: Any) -> Table:

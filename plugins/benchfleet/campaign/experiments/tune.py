@@ -1,0 +1,153 @@
+"""A tuning experiment: its search, replayed on the trials that have ended, up to the next that it needs."""
+
+import math
+import random
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median_low
+
+from benchfleet.campaign.experiments.readings import (
+    experiment_of,
+    metric_for,
+    paired_values,
+    why_no_logarithm,
+)
+from benchfleet.campaign.experiments.sameness import LearningCheck, work_difference
+from benchfleet.schema.outcome import Reading
+from benchfleet.stats.compare.throughput_units import steps_per_s
+from benchfleet.stats.learning import LearningComparison
+from benchfleet.stats.sequential.tuning import BASELINE, MOST_RUNS, Change, Run, Setting, TuningSearch
+from benchfleet.suite.campaign import Campaign
+from benchfleet.suite.experiment import GridCell
+from benchfleet.suite.placeholders import as_text
+
+_PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
+_MOSTLY_PCT = 50
+# More workers only help a job that waits for them. On a CPU, the other two can make one many times slower.
+_LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader",), ("loader", "bf16", "channels_last")
+
+
+class _NotRunYet(Exception):
+    """Stops the replay where the search needs more trials. Its arguments are their positions."""
+
+
+class Tuning:
+    """The state of a `tune` campaign, given the trials that have ended. It is its search's `Bench`.
+
+    A setting's first `MOST_RUNS` rounds are for the search, and later rounds are the confirmation's pairs.
+    """
+
+    def __init__(self, campaign: Campaign, readings: Sequence[Reading]) -> None:
+        self.campaign, self.experiment = campaign, experiment_of(campaign)
+        assert self.experiment.tune
+        self.plan = self.experiment.tune
+        self.comparisons: dict[Setting, LearningComparison] = {}
+        self.other_work: dict[Setting, str] = {}
+        """How each setting's work differs from the baseline's, where it does."""
+        self.why_unusable: dict[Setting, str] = {}
+        self._ended = {reading.position: reading for reading in readings}
+        # The search sees a trial only once it has asked for it, so that it always makes the same choices.
+        self._seen: dict[int, Reading] = {}
+        self.metric = metric_for(campaign, [])
+        values = [Change(name, as_text(value)) for name, (_, *others) in self.plan.values for value in others]
+        has_gpus = any(reading.gpus for reading in readings)
+        self.search = TuningSearch(self, values, _LONG_SHOTS if has_gpus else _LONG_SHOTS_ON_A_CPU)
+        self.needed: list[int] = []
+        """The positions of the trials that the search waits for. It has ended if there are none."""
+        try:
+            self.search.run()
+        except _NotRunYet as waiting:
+            self.needed = list(waiting.args)
+
+    def next_positions(self) -> list[int]:
+        """Returns the positions of the next trials, or nothing once there is an answer or no budget."""
+        return self.needed if len(self._ended) < self.experiment.max_trials else []
+
+    def timed(self, setting: Setting, first_round: int = 0) -> list[Reading]:
+        """Returns a setting's timed trials, from one round on."""
+        side, cells = self._side(setting), map(self.experiment.place, self._seen)
+        own = (cell for cell in cells if cell.side == side and cell.round >= first_round)
+        return [self._seen[self.experiment.position(cell)] for cell in own]
+
+    def whole_run_steps(self, reading: Reading) -> float | None:
+        """Returns how many of this trial's steps the user's whole run has, if that is known."""
+        if self.plan.total_tokens and (tokens := reading.rate.get("tokens_per_step")):
+            return float(self.plan.total_tokens / tokens)
+        return self.plan.total_steps
+
+    @property
+    def left_s(self) -> float:
+        """The time budget, less what the trials so far took with the usual gap after each."""
+        spent_s = sum(reading.ran_s or 0 for reading in self._seen.values()) + self._gap_s() * len(self._seen)
+        return (self.campaign.suite.time_budget_s or math.inf) - spent_s
+
+    def run(self, setting: Setting, number: int) -> Run:
+        """Returns what a setting's nth trial tells the search."""
+        [reading] = self._take(GridCell(number, 0, self._side(setting)))
+        baselines = [one for one in self.timed(BASELINE) if not one.why_unusable] or [reading]
+        self.metric = metric_for(self.campaign, baselines[:1])
+        baseline = next((one for one in baselines if not why_no_logarithm(one, self.metric)), reading)
+        gain, other_work = self._gain(setting, baseline, reading), None
+        # Speed-ups leave the work as it is, and the learning check would show one that didn't.
+        has_values = any(change.value is not None for change in setting)
+        if gain is not None and has_values and (difference := work_difference(baselines, [reading])):
+            self.other_work[setting], other_work = difference, _log_batch_ratio(baseline, reading)
+            gain += other_work * (self.metric.name in _PER_STEP)
+        compile_s, steps = reading.values.get("compile_s", 0), self.whole_run_steps(reading)
+        return Run(
+            gain,
+            cost_s=(reading.ran_s or 0) + self._gap_s(),
+            compile_s=compile_s,
+            whole_run_s=compile_s + steps / rate if steps and (rate := steps_per_s(reading.rate)) else None,
+            job_failed=reading.job_failed,
+            other_work=other_work,
+            available=reading.available_speedups,
+            suggested=reading.suggested_speedups,
+            mostly_waits=reading.values.get("data_wait_pct", 0) >= _MOSTLY_PCT,
+        )
+
+    def pair(self, setting: Setting, number: int) -> Run:
+        """Returns the gain in the nth pair of the confirmation, whose two trials run in random order."""
+        cells = [GridCell(MOST_RUNS + number, 0, side) for side in (0, self._side(setting))]
+        self._take(*random.Random(f"{self.campaign.seed}/{number}").sample(cells, 2))
+        baseline, reading = self._take(*cells)
+        return Run(self._gain(setting, baseline, reading), job_failed=reading.job_failed)
+
+    def learning(self, setting: Setting) -> str:
+        """Returns the verdict on a setting's learning, after the learning runs that it takes."""
+        while True:
+            check = LearningCheck(self.campaign, list(self._seen.values()), 0, self._side(setting))
+            if not (positions := check.next_positions()):
+                self.comparisons[setting] = check.comparison
+                return check.comparison.verdict
+            self._take(*map(self.experiment.place, positions))
+
+    def _take(self, *cells: GridCell) -> list[Reading]:
+        positions = [self.experiment.position(cell) for cell in cells]
+        if missing := [position for position in positions if position not in self._ended]:
+            raise _NotRunYet(*missing)
+        self._seen |= {position: self._ended[position] for position in positions}
+        return [self._seen[position] for position in positions]
+
+    def _side(self, setting: Setting) -> int:
+        return self.plan.index_of(dict(setting))
+
+    def _gain(self, setting: Setting, baseline: Reading, reading: Reading) -> float | None:
+        """Returns the logarithm of how much better a trial is than one of the baseline, or notes why not."""
+        why = why_no_logarithm(reading, self.metric) or why_no_logarithm(baseline, self.metric)
+        if isinstance(pair := why or paired_values(baseline, reading, self.metric), str):
+            self.why_unusable[setting] = pair
+            return None
+        return -self.metric.worse_sign * math.log(pair.values[1] / pair.values[0])
+
+    def _gap_s(self) -> float:
+        """Returns the usual time between two jobs. The wait until a campaign was resumed is no part of it."""
+        starts = [(r.started_at.timestamp(), r.ran_s or 0) for r in self._seen.values() if r.started_at]
+        gaps_s = [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
+        return max(0, median_low(gaps_s)) if len(gaps_s) > 1 else 0
+
+
+def _log_batch_ratio(baseline: Reading, reading: Reading) -> float:
+    """Returns the logarithm of how many times the baseline's tokens or samples a step has, or else 0."""
+    sizes = ((baseline.rate.get(n), reading.rate.get(n)) for n in ("tokens_per_step", "samples_per_step"))
+    return next((math.log(after / before) for before, after in sizes if before and after), 0)

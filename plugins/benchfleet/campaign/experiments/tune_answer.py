@@ -1,0 +1,263 @@
+"""What a tuning experiment found: a row for each setting that it tried, and the answer in a few lines."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from benchfleet.campaign.experiments.readings import fault_in_words
+from benchfleet.campaign.experiments.tune import Tuning
+from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.outcome import Conclusion, Reading, TuneOutcome, TuneRow
+from benchfleet.schema.speedups import SPEEDUPS
+from benchfleet.stats.compare.throughput_units import steps_per_s
+from benchfleet.stats.sequential.sequential_test import estimate
+from benchfleet.stats.sequential.tuning import (
+    BASELINE,
+    COMPILE,
+    LEAST_GAIN,
+    LEAST_PART,
+    MOST_RUNS,
+    SAME_LEARNING,
+    Change,
+    Setting,
+)
+from benchfleet.suite.campaign import Campaign
+
+_SPEEDS = ("throughput", "tokens_per_s", "step_time_p50_s", "duration_s")
+_LEAST = f"{math.expm1(LEAST_GAIN):.0%}"
+_JOULES_PER_KWH = 3.6e6
+
+
+class TuningAnswer:
+    """The answer of a `tune` campaign. `trials` go with `readings`."""
+
+    def __init__(
+        self, campaign: Campaign, readings: Sequence[Reading], trials: Sequence[Measurement]
+    ) -> None:
+        ended = list(readings)
+        while ended and ended[-1].fault == "was stopped":  # They would seem to have failed their check.
+            ended.pop()
+        self._tuning = Tuning(campaign, ended)
+        self._search = self._tuning.search
+        self._trials = {reading.position: trial for reading, trial in zip(readings, trials, strict=True)}
+
+    def conclude(self, why_ended: str) -> tuple[Conclusion, str, list[dict[str, Any]]]:
+        """Returns the conclusion, the summary, and the rows: the recommended one, then the best first.
+
+        An empty line in the summary starts the lines to paste.
+        """
+        search = self._search
+        rows = {one: self._row(one) for one in (*search.runs, *search.verdicts) if one != BASELINE}
+        ordered = sorted(rows.values(), key=lambda row: (row.outcome != "recommended", -(row.ratio or 0)))
+        conclusion, title = self._headline(rows, why_ended)
+        lines, winner = [title], search.recommended
+        if winner:
+            lines += [*self._parts(winner), *self._before_and_after(winner)]
+        lines += self._set_apart(rows)
+        if search.ran_out_of_time and not self._tuning.needed:
+            lines.append("The time budget cut the search short, so a larger one may find more.")
+        if winner:
+            lines += ["", *self._lines_to_paste(winner)]
+        return conclusion, "\n".join(lines), [row.model_dump() for row in ordered]
+
+    def _headline(self, rows: dict[Setting, TuneRow], why_ended: str) -> tuple[Conclusion, str]:
+        tuning, search = self._tuning, self._search
+        if winner := search.recommended:
+            row = rows[winner]
+            return (
+                "recommended",
+                f"Recommended: {row.changes}. {row.reason}, and its learning is {row.learning}.",
+            )
+        if tuning.needed:
+            best = search.ranked()[0] if search.gain(BASELINE) is not None else BASELINE
+            so_far = f" The best so far is {rows[best].changes}, at {rows[best].ratio:.2f}×." if best else ""
+            return "undecided", f"Nothing is confirmed yet, as {why_ended}.{so_far}"
+        if search.gain(BASELINE) is None:
+            return "undecided", f"Can't tune it: as it is, the job {self._why_no_gain(BASELINE)}."
+        if unsure := [
+            row for one, row in rows.items() if one in search.pairs and row.outcome == "unconfirmed"
+        ]:
+            return "undecided", f"Can't tell whether {unsure[0].changes} gains. {unsure[0].reason}."
+        if not rows and search.ran_out_of_time:
+            return "undecided", "Nothing was tried, as one run of the job takes most of the time budget."
+        if not rows:
+            return "no_gain", "Nothing to try: no speed-up would change this job. Give values to `--vary`."
+        proviso = " and is shown to learn the same" * bool(search.left_out - {COMPILE})
+        return "no_gain", f"Nothing is recommended: of {len(rows)} settings, none gains {_LEAST}{proviso}."
+
+    def _row(self, setting: Setting) -> TuneRow:
+        search, comparison = self._search, self._tuning.comparisons.get(setting)
+        gain, low, high = search.gain(setting), None, None
+        if gains := [pair.gain for pair in search.pairs.get(setting, ()) if pair.gain is not None]:
+            gain, low, high = vars(estimate(gains)).values()
+        ratio, ratio_low, ratio_high = (None if one is None else math.exp(one) for one in (gain, low, high))
+        evidence = f"{ratio_low:.2f} to {ratio_high:.2f} " if ratio_low and ratio_high else ""
+        evidence += f"in {len(gains)} fresh pairs" if gains else "before any confirmation"
+        outcome, reason = self._outcome(setting, gain, f"{self._times(ratio or 1)} ({evidence})")
+        return TuneRow(
+            changes=",".join(map(str, self._in_order(setting))),
+            ratio=ratio,
+            ratio_low=ratio_low,
+            ratio_high=ratio_high,
+            learning=comparison.verdict if comparison else None,
+            outcome=outcome,
+            reason=reason,
+        )
+
+    def _outcome(self, setting: Setting, gain: float | None, gains: str) -> tuple[TuneOutcome, str]:
+        tuning, search = self._tuning, self._search
+        if setting == search.recommended:
+            return "recommended", gains
+        if setting in tuning.other_work:
+            return "other work", f"It changes the work a step: {tuning.other_work[setting]}"
+        if (comparison := tuning.comparisons.get(setting)) and comparison.verdict not in SAME_LEARNING:
+            verb = "differs" if comparison.verdict == "differs" else "can't be judged"
+            return "rejected", f"Its learning {verb}: {comparison.reason}".rstrip(".")
+        if setting not in search.runs:
+            return "passed over", "Only its learning was checked"
+        if gain is None or search.has_failed(setting):
+            return "failed", f"It {self._why_no_gain(setting)}"
+        if gain < LEAST_GAIN:
+            return "no gain", gains
+        if left_out := self._in_order(setting & search.left_out):
+            if any(left_out[0] in one and self._is_rejected(one) for one in search.verdicts):
+                return "rejected", f"It has {left_out[0]}, which is not shown to learn the same"
+            return "passed over", "Compiling takes longer than it saves in the whole run"
+        if (winner := search.recommended) is None or setting in search.pairs:
+            return "unconfirmed", gains
+        if search.ranked().index(setting) < search.ranked().index(winner):
+            return "unconfirmed", f"{gains}, for which the time budget was too short"
+        if gain >= (search.gain(winner) or 0) - LEAST_PART:
+            return "passed over", "The recommended setting gains about as much"
+        return "passed over", "The recommended setting gains more"
+
+    def _is_rejected(self, setting: Setting) -> bool:
+        return self._search.verdicts[setting] not in SAME_LEARNING
+
+    def _why_no_gain(self, setting: Setting) -> str:
+        if failed := [reading for reading in self._tuning.timed(setting) if reading.job_failed]:
+            return fault_in_words(failed)
+        why = self._tuning.why_unusable.get(setting)
+        last = self._trials[self._tuning.timed(setting)[-1].position]
+        why_null = last.unmeasured.get(self._tuning.metric.name) if last.verdict == "trusted" else None
+        return f"gives no usable trial ({': '.join(filter(None, (why, why_null))).rstrip('.')})"
+
+    def _times(self, ratio: float) -> str:
+        metric = self._tuning.metric.name
+        return f"It is {ratio:.2f}× as " + ("fast" if metric in _SPEEDS else f"good in {metric}")
+
+    def _in_order(self, setting: Setting) -> list[Change]:
+        names = [*SPEEDUPS, *(name for name, _ in self._tuning.plan.values)]
+        return sorted(setting, key=lambda change: names.index(change.name))
+
+    def _parts(self, winner: Setting) -> Iterator[str]:
+        """Yields what each change adds, where there are several: the ratio of runs with and without it."""
+        parts = []
+        for change in self._in_order(winner):
+            if (found := self._search.part(change, winner)) is None or found[1] in self._tuning.other_work:
+                parts.append(f"{change} not measured alone")
+                continue
+            beside = ",".join(map(str, self._in_order(found[1] - winner)))
+            parts.append(f"{change} {math.exp(found[0]):.2f}×" + f" (beside {beside})" * bool(beside))
+        if len(parts) > 1:
+            yield f"What each adds to the others: {', '.join(parts)}."
+
+    def _before_and_after(self, winner: Setting) -> Iterator[str]:
+        """Yields a step's time and energy in the confirmation, and those of the user's whole run."""
+        plan = self._tuning.plan
+        before, after = (self._step_figures(setting) for setting in (BASELINE, winner))
+        if not (before and after):
+            return
+
+        def moves(*figures: tuple[str, str]) -> str:
+            known = [(key, style) for key, style in figures if key in before and key in after]
+            return ", ".join(
+                " → ".join(style.format(_digits(side[key])) for side in (before, after))
+                for key, style in known
+            )
+
+        step = moves(("ms", "{} ms"), ("j", "{} J"))
+        yield f"A step: {step}{' on the GPUs' if 'j' in before and 'j' in after else ''}."
+        if cost := moves(("usd_per_million_tokens", "${}")):
+            yield f"A million tokens: {cost}."
+        length = (
+            f"{plan.total_tokens:,.0f} tokens" if plan.total_tokens else f"{plan.total_steps or 0:,.0f} steps"
+        )
+        if whole := moves(("hours", "{} h"), ("kwh", "{} kWh"), ("usd", "${}")):
+            compile_s = self._cold_compile_s(winner)
+            yield f"{length}: {whole}" + f", with {compile_s:.0f} s of compiling" * (compile_s >= 1) + "."
+        elif plan.total_tokens:
+            yield "The job's tokens are not known, so give --total-steps for the whole run."
+
+    def _step_figures(self, setting: Setting) -> dict[str, float]:
+        """Returns the known figures of a setting's median step in the confirmation, and of the whole run."""
+        readings = [one for one in self._tuning.timed(setting, MOST_RUNS) if not one.why_unusable]
+        trials = [self._trials[reading.position] for reading in readings]
+        if not (rates := [rate for reading in readings if (rate := steps_per_s(reading.rate))]):
+            return {}
+
+        def usual(name: str) -> float | None:
+            values = [value for trial in trials if (value := getattr(trial, name)) is not None]
+            return median(values) if values else None
+
+        step_s, step_j, step_usd = (
+            1 / median(rates),
+            usual("gpu_energy_per_step_j"),
+            usual("cost_per_step_usd"),
+        )
+        if price := self._tuning.plan.price_usd_per_hour:  # It may have been given since the trials ran.
+            step_usd = price * (trials[0].node_count or 1) * step_s / 3600
+        tokens = usual("tokens_per_step")
+        figures = {"ms": 1000 * step_s, "j": step_j}
+        figures["usd_per_million_tokens"] = step_usd and tokens and 1e6 * step_usd / tokens
+        if steps := self._tuning.whole_run_steps(readings[0]):
+            compile_s = self._cold_compile_s(setting)
+            whole_s, idle_w = compile_s + steps * step_s, usual("gpu_idle_power_w") or 0
+            figures["hours"] = whole_s / 3600
+            figures["kwh"] = step_j and (steps * step_j + compile_s * idle_w) / _JOULES_PER_KWH
+            figures["usd"] = step_usd and step_usd * whole_s / step_s
+        return {name: value for name, value in figures.items() if value}
+
+    def _cold_compile_s(self, setting: Setting) -> float:
+        """Returns the longest compiling of any setting that compiles as this one does.
+
+        Later trials find their graph, or most of it, in the compiler's cache.
+        """
+        alike = (runs for other, runs in self._search.runs.items() if COMPILE not in other ^ setting)
+        return max(run.compile_s for runs in alike for run in runs)
+
+    def _set_apart(self, rows: dict[Setting, TuneRow]) -> Iterator[str]:
+        """Yields a line for each change that gains and is left out: for its learning, or for its work."""
+        search = self._search
+        for change in self._in_order(frozenset(search.left_out)):
+            checked = (one for one in search.verdicts if change in one and self._is_rejected(one))
+            blamed = min(checked, key=len, default=None)
+            why = rows[blamed].reason if blamed else "Compiling takes longer than it saves in the whole run"
+            yield f"Not recommended: {rows[blamed].changes if blamed else change}. {why}."
+        offers = {}
+        for setting, difference in self._tuning.other_work.items():
+            for change in setting - (search.recommended or BASELINE):
+                part = search.part(change, setting)
+                if change.value is not None and part and part[1] - {change} not in self._tuning.other_work:
+                    offers[change] = part[0], difference
+        for name in dict.fromkeys(change.name for change in sorted(offers)):
+            best = max((change for change in offers if change.name == name), key=offers.__getitem__)
+            if (gain := offers[best][0]) >= LEAST_GAIN:
+                yield (
+                    f"Offered apart: {best} adds {math.exp(gain):.2f}×, unconfirmed. "
+                    f"It changes the work a step ({offers[best][1]}), and so what is learned."
+                )
+
+    def _lines_to_paste(self, winner: Setting) -> Iterator[str]:
+        usable = next(reading for reading in self._tuning.timed(winner) if not reading.why_unusable)
+        for speedup in self._trials[usable.position].speedups:
+            if speedup.state == "applied" and Change(speedup.name) in winner:
+                yield from speedup.lines
+        if values := [str(change) for change in self._in_order(winner) if change.value is not None]:
+            yield f"# Run it with {', '.join(values)}."
+
+
+def _digits(value: float) -> str:
+    """Returns a number to three digits, or all that it has before the point, with no exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"

@@ -1,0 +1,157 @@
+"""`tune` for one command: the same experiment as for a suite, run in this process and kept in a folder."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from pydantic import BaseModel, ValidationError
+
+from benchfleet.atomic import write_atomically
+from benchfleet.campaign.experiments.deciding import answer, next_positions
+from benchfleet.campaign.experiments.readings import experiment_of, reading_of
+from benchfleet.campaign.experiments.request import plan_experiment, varied_values
+from benchfleet.campaign.specs import LocalRunner
+from benchfleet.errors import BadInput
+from benchfleet.ingest.batch import Batch
+from benchfleet.ingest.pipeline import Ingest
+from benchfleet.schema.measurement import Measurement
+from benchfleet.schema.outcome import Answer, HostProgress
+from benchfleet.schema.raw_format import MEASUREMENT_FILE, decode
+from benchfleet.settings import Settings
+from benchfleet.suite.base import digest
+from benchfleet.suite.campaign import Campaign, CampaignRequest, Trial, deadline_of
+from benchfleet.suite.experiment import ExperimentRequest
+from benchfleet.suite.files import validate_block
+from benchfleet.suite.fleet import LOCAL, Fleet
+from benchfleet.suite.placeholders import escape, sole_name
+from benchfleet.suite.suite import Suite
+
+_BEGUN_FILE, _ANSWER_FILE, _CACHE_FOLDER = "begun.json", "answer.json", "compiler-cache"
+
+
+class _Begun(BaseModel):
+    """What a later run needs to go on with the tuning in a folder."""
+
+    question: str
+    """A digest of all that decides what its trials run."""
+    key: str
+    started_at: datetime
+
+
+class CommandTuning(LocalRunner):
+    """The tuning of one command. It goes on from the trials that `out` has."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        out: Path,
+        command: Sequence[str],
+        gpus: str | None,
+        asked: ExperimentRequest,
+    ) -> None:
+        super().__init__(settings, out)
+        now, suite = self.node.clock.now(), _suite_of(command, self.gpu_indexes(gpus), asked.tune_vary, out)
+        question = digest([command, gpus, asked.tune_vary, Path.cwd()])
+        self._begun = _begun_in(out, question) or _Begun(question=question, key=uuid4().hex, started_at=now)
+
+        def plan(suite: Suite, request: CampaignRequest) -> Campaign:
+            key, started_at = self._begun.key, self._begun.started_at
+            return Campaign.plan(
+                suite, Path.cwd() / "command-line", Fleet(), request, key, started_at, "manual"
+            )
+
+        campaign = plan_experiment(settings, suite, CampaignRequest(), asked, plan)
+        self.campaign = campaign.changed(deadline=deadline_of(campaign.suite, now))
+        self._ingest, self._progress = Ingest(settings), HostProgress()
+        self._trials: list[Measurement] = []
+
+    def run(self) -> Iterator[tuple[Trial, Measurement]]:
+        """Runs the trials that the search chooses, and yields each as it ends."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.out / _BEGUN_FILE, self._begun.model_dump_json(indent=1).encode())
+        campaign, progress = self.campaign, self._progress
+        while positions := next_positions(campaign, progress.readings):
+            for trial in (campaign.trial(LOCAL, position) for position in positions):
+                if (measurement := self._earlier(trial)) is None:
+                    progress.ended_early = self.node.stop_reason or campaign.why_closed(
+                        LOCAL, self.node.clock.now()
+                    )
+                    if progress.ended_early:
+                        return
+                    self._ingest.validate(Batch([measurement := self.measure(trial)], just_measured=True))
+                    self.save(measurement, _folder_of(trial))
+                    yield trial, measurement
+                if measurement.status == "cancelled":
+                    progress.ended_early = measurement.status_reason
+                    return
+                self._trials.append(measurement)
+                summary = measurement.model_dump(mode="json")
+                progress.readings.append(reading_of(experiment_of(campaign), trial.position, summary))
+
+    def answer(self) -> Answer:
+        """Returns what the trials so far say, and keeps that in the folder."""
+        found = answer(self.campaign, self._progress, self._trials)
+        write_atomically(self.out / _ANSWER_FILE, found.model_dump_json(indent=1).encode())
+        return found
+
+    def _earlier(self, trial: Trial) -> Measurement | None:
+        """Returns the trial's measurement from an earlier run, unless that was stopped or should be redone.
+
+        Where the command as it is gave nothing usable, the user has probably mended the cause.
+        """
+        if not (path := self.out / _folder_of(trial) / MEASUREMENT_FILE).exists():
+            return None
+        earlier = decode(path.read_bytes(), str(path))
+        has_begun = earlier.verdict == "trusted" or any(one.verdict == "trusted" for one in self._trials)
+        return earlier if has_begun and earlier.status != "cancelled" else None
+
+
+def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str], out: Path) -> Suite:
+    """Returns a suite of one job that runs the command, with a variable for each `NAME=V1,V2,…`."""
+    variables = {name: values[0] for name, values in map(varied_values, vary)}
+    arguments: list[str] = []
+    derived: dict[str, Any] = {}
+    for argument in command:
+        template = escape(argument)
+        for name in variables:
+            template = template.replace(f"{{{{{name}}}}}", f"{{{name}}}")
+        if name := sole_name(template) or "":  # An empty value, as in `flag=,--fast`, is no argument.
+            derived[f"{name}_argument"] = {"by": name, "values": {"": []}, "default": [template]}
+            template = f"{{{name}_argument}}"
+        arguments.append(template)
+    for name in variables:
+        if not any(f"{{{name}}}" in argument for argument in command):
+            raise BadInput(f"--vary {name}: the command has no {{{name}}}; put that where its value goes")
+    job: dict[str, Any] = {
+        "name": Path(command[0]).name,
+        "command": arguments,
+        "derived": derived,
+        "gpus": gpus,
+    }
+    # With these given, a variable of the same name is only the command's.
+    job |= {"mode": "train", "wrapper": "none"}
+    # A cache that starts empty makes the first compiling take as long as the user's will.
+    job["env"] = {"TORCHINDUCTOR_CACHE_DIR": escape(str(out / _CACHE_FOLDER))}
+    return validate_block({"name": "tune", "hosts": [LOCAL], "variables": variables, "jobs": [job]}, Suite)
+
+
+def _begun_in(out: Path, question: str) -> _Begun | None:
+    """Returns the tuning that was begun in a folder. Raises BadInput if the folder has anything else."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return None
+    try:
+        begun = _Begun.model_validate_json((out / _BEGUN_FILE).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        raise BadInput(f"--out: {out} has other files; choose a new or empty folder") from None
+    if begun.question != question:
+        raise BadInput(
+            f"--out: {out} has the tuning of another command, --vary, --gpus or working directory; "
+            "choose another folder, or remove it"
+        )
+    return begun
+
+
+def _folder_of(trial: Trial) -> str:
+    return f"trials/{trial.id}"

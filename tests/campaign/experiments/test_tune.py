@@ -1,0 +1,161 @@
+import re
+from datetime import timedelta
+
+import pytest
+
+from benchfleet.errors import BadInput
+from benchfleet.schema.learning import LearningRecord
+from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup
+from benchfleet.suite.experiment import TunePlan, as_form
+from tests.campaign.experiments.lab import CRASH
+from tests.campaign.plans import NOW
+
+AVAILABLE = ("tf32", "bf16", "fused_optimizer", "compile", "loader")
+JOB = {"name": "train", "command": ["train", "{batch}", "{mask}"]}
+
+
+class Transformer:
+    """A made-up job on a GPU, with a clock. Each new graph takes a minute to compile, and then 15 s."""
+
+    def __init__(self, lab, **suite):
+        self.graphs, self.clock_s = set(), 0
+        lab.write(**{"variables": {"batch": 32, "mask": "causal"}, "jobs": [JOB]} | suite)
+        lab.job = self.columns
+
+    def step_s(self, has):
+        products_s = 0.03 if "bf16" in has else 0.047 if "tf32" in has else 0.194
+        return products_s + (0.01 if "compile" in has else 0.098) + 0.002 * ("fused_optimizer" not in has)
+
+    def columns(self, trial):
+        values, is_learning_run = trial.case.parameters, trial.set_aside == "warmup"
+        has = set(values.get(APPLY_PARAMETER, "").split(","))
+        if values["batch"] > 64:
+            return {"status": "out_of_memory", "status_reason": "CUDA out of memory.", "duration_s": 7}
+        step_s = self.step_s(has) * (values["batch"] / 32) ** 0.5 * (0.7 if values["mask"] == "none" else 1)
+        graph = (*sorted(has & {"tf32", "bf16"}), values["batch"], values["mask"], is_learning_run)
+        compile_s = 0 if "compile" not in has else 15 if graph in self.graphs else 60
+        self.graphs |= {graph} if compile_s else set()
+        duration_s = 8 + compile_s + (10 * step_s if is_learning_run else max(25 * step_s, 2))
+        started_at, self.clock_s = NOW + timedelta(seconds=self.clock_s), self.clock_s + duration_s + 1
+        losses = [(4.123 if values["mask"] == "causal" else 3.123) - step / 97 for step in range(10)]
+        price = trial.entry.price_usd_per_hour
+        return {
+            "started_at": started_at,
+            "duration_s": duration_s,
+            "stopped_when_measured": True,
+            "compile_s": compile_s,
+            "throughput": values["batch"] / step_s,
+            "throughput_unit": "samples/s",
+            "samples_per_step": values["batch"],
+            "tokens_per_step": 512 * values["batch"],
+            "gpu_energy_per_step_j": step_s * (700 if "tf32" in has else 500),
+            "cost_usd": price and price * duration_s / 3600,
+            "cost_per_step_usd": price and price * step_s / 3600,
+            "gpu_uuids": "GPU-0",
+            "learning_record": LearningRecord(source="probe", losses=losses, steps=[*range(1, 11)]),
+            "speedups": [
+                Speedup(name=name, state="applied" if name in has else "available", lines=[f"  {name}()"])
+                for name in AVAILABLE
+            ],
+        }
+
+
+def outcomes(answer):
+    return {row["changes"]: row["outcome"] for row in answer.rows}
+
+
+def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(lab):
+    job = Transformer(lab)
+    answer = lab.run(as_form(tune=True, time_budget_s=480, total_steps=100_000, price_usd_per_hour=3.6))
+    winner = answer.rows[0]
+    assert job.clock_s <= 480 and answer.is_success and [*outcomes(answer).values()].count("recommended") == 1
+    assert {"bf16", "compile"} <= set(winner["changes"].split(",")) <= {"bf16", "fused_optimizer", "compile"}
+    assert answer.value == winner["changes"] and 6.8 < winner["ratio_low"] < winner["ratio"] < 7.4
+    # The compiler's cache made every trial of the confirmation 45 s shorter than the user's run will be.
+    assert re.search(
+        r"100,000 steps: 8.17 h → 1.1\d h, .* kWh, \$29.4 → \$4.\d\d, with 60 s of", answer.summary
+    )
+    assert answer.summary.partition("\n\n")[2].splitlines()[0] == "  bf16()"
+    assert {trial.set_aside for trial in lab.trials} == {"ab", "warmup"}
+
+
+def test_a_short_run_does_not_repay_compiling(lab):
+    Transformer(lab)
+    answer = lab.run(as_form(total_tokens=500 * 32 * 512))
+    assert answer.value == "bf16" and "Compiling takes longer than it saves" in answer.summary
+
+
+def test_other_work_is_offered_apart_and_other_learning_is_rejected(lab):
+    Transformer(lab)
+    answer = lab.run(as_form(tune_vary=["batch=32,64,128", "mask=causal,none"]))
+    assert answer.value == "bf16,fused_optimizer,compile"
+    assert {outcome for changes, outcome in outcomes(answer).items() if "batch=128" in changes} == {"failed"}
+    assert outcomes(answer)["mask=none"] == "rejected"
+    assert "Offered apart: batch=64 adds 1.41×, unconfirmed. It changes the work a step" in answer.summary
+    assert "Not recommended: mask=none. Its learning differs: from step 1" in answer.summary
+
+
+@pytest.mark.parametrize("metric", ["cost", "cost_usd"])
+def test_cost_is_that_of_a_step_and_not_of_a_stopped_trial(lab, metric):
+    Transformer(lab)
+    answer = lab.run(as_form(tune=True, metric=metric, price_usd_per_hour=3.6))
+    baseline, *_, winner = sorted((t for t in lab.trials if t.set_aside == "ab"), key=lambda t: t.throughput)
+    assert winner.cost_usd > baseline.cost_usd
+    assert answer.rows[0]["ratio"] == pytest.approx(0.294 / 0.04)
+    assert "A million tokens: $0.0179 → $0.00244" in answer.summary
+
+
+def test_energy_can_have_another_winner(lab):
+    job = Transformer(lab)
+    job.step_s = lambda has: 0.25 if "tf32" in has else 0.3
+    assert lab.run(as_form(tune=True)).value == "tf32"
+    answer = lab.run(as_form(tune=True, metric="energy"))
+    assert (answer.outcome, answer.is_success) == ("no_gain", True) and "none gains 5%" in answer.summary
+
+
+def test_resuming_replays_the_search(lab):
+    Transformer(lab)
+    stopped = lab.run(as_form(tune=True), stop_after=6)
+    assert (stopped.outcome, stopped.remedy) == ("undecided", "resume") and "best so far" in stopped.summary
+    assert "rejected" not in outcomes(stopped).values()
+    measured = set(lab.measured)
+    assert lab.run({"resume": stopped.campaign_id}).outcome == "recommended"
+    assert measured.isdisjoint(trial.id for trial in lab.added)
+
+
+def test_a_job_that_does_not_run_is_told_so(lab):
+    Transformer(lab)
+    lab.job = lambda trial: CRASH
+    answer = lab.run(as_form(tune=True))
+    assert answer.summary == "Can't tune it: as it is, the job crashes (failed: It exited with 1)."
+    assert (answer.is_success, answer.remedy, answer.trials) == (False, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "suite", "message"),
+    [
+        ({"tune_vary": ["batch=32"]}, {}, "two or more different values"),
+        ({"tune_vary": ["batch=32,many"]}, {}, "vary: batch: 'many' is not a whole number"),
+        ({"tune_vary": ["batch=1,2", "batch=1,3"]}, {}, "given twice"),
+        (
+            {"tune_vary": ["idle=1,2"]},
+            {"variables": {"batch": 1, "mask": "", "idle": 1}},
+            "doesn't read idle",
+        ),
+        ({"tune": True}, {"jobs": [JOB | {"matrix": {"n": [1, 2]}}]}, "there are 2 cases"),
+        ({"tune": True, "vary": "batch=1,2"}, {}, "a tuning alone"),
+        ({"total_steps": 1, "total_tokens": 1}, {}, "not both"),
+    ],
+)
+def test_bad_input_is_refused(lab, asked, suite, message):
+    Transformer(lab, **suite)
+    with pytest.raises(BadInput, match=message):
+        lab.plan(as_form(**asked))
+
+
+def test_every_side_is_found_by_its_changes():
+    plan = TunePlan(values=[("flag", ["--slow", ""]), ("size", [1, 2, 4])])
+    for index in range(plan.side_count):
+        side = plan.side(index)
+        changes = dict.fromkeys(side.speedups) | {name: str(value) for name, value in side.variables.items()}
+        assert plan.index_of(changes) == index
