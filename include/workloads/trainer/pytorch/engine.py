@@ -32,8 +32,7 @@ class TorchEngine(Engine):
             raise BadInputError(f"{torch.cuda.get_device_name()} has no TF32")
         # Left alone, convolutions use TF32 and matrix products don't.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = options.precision == "tf32"
-        # Mask R-CNN's shapes change with every step, and each would be tuned anew.
-        torch.backends.cudnn.benchmark = options.model != "maskrcnn"
+        torch.backends.cudnn.benchmark = True
 
     def build(self, data: Data) -> None:
         options = self._options
