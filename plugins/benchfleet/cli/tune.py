@@ -113,7 +113,13 @@ def _progress_in_words(trial: "Trial", measurement: "Measurement") -> str:
     assert trial.side
     number = trial.round or 0
     stage = "learning" if number < 0 else "search" if number < MOST_RUNS else f"pair {number - MOST_RUNS + 1}"
-    result = quantity(measurement.throughput, measurement.throughput_unit) if number >= 0 else None
+    figures = (
+        quantity(measurement.throughput, measurement.throughput_unit)
+        or quantity(measurement.duration_s, "s"),
+        quantity(measurement.gpu_energy_per_step_j, "J a step"),
+        f"{measurement.compile_s:.0f} s compiling" if (measurement.compile_s or 0) >= 1 else None,
+    )
+    result = ", ".join(filter(None, figures)) if number >= 0 else None
     if measurement.status != "succeeded":
         result = (measurement.status or "").replace("_", " ")
     elif number >= 0 and measurement.verdict != "trusted":

@@ -35,7 +35,7 @@ class Transformer:
         graph = (*sorted(has & {"tf32", "bf16"}), values["batch"], values["mask"], is_learning_run)
         compile_s = 0 if "compile" not in has else 15 if graph in self.graphs else 60
         self.graphs |= {graph} if compile_s else set()
-        duration_s = 8 + compile_s + (10 * step_s if is_learning_run else max(25 * step_s, 2))
+        duration_s = 10 + compile_s + (10 * step_s if is_learning_run else max(25 * step_s, 2))
         started_at, self.clock_s = NOW + timedelta(seconds=self.clock_s), self.clock_s + duration_s + 1
         losses = [(4.123 if values["mask"] == "causal" else 3.123) - step / 97 for step in range(10)]
         price = trial.entry.price_usd_per_hour

@@ -113,7 +113,8 @@ class TuningSearch:
             if not promising:
                 return
             winner = promising[0]
-            if COMPILE in winner and self._proof_s(winner) > self._bench.left_s:
+            # The search's runs were also profiled, so the proof's are a little shorter.
+            if COMPILE in winner and 0.9 * self._proof_s(winner) > self._bench.left_s:
                 winner = next((setting for setting in promising if COMPILE not in setting), winner)
                 self.ran_out_of_time |= winner != promising[0]
             if self._learns_the_same(winner) and self._confirm(winner):
@@ -166,7 +167,8 @@ class TuningSearch:
         # Each new graph would be compiled anew, so what shapes the graph is settled before compiling.
         shaping = [change for change in likely if change.name not in _OUTSIDE_THE_GRAPH]
         self._climb(shaping)
-        self._climb(change for change in shaping if change in self._current)  # Two may have done one job.
+        if COMPILE not in speedups or self._has_time_to_spare():  # Two changes may have done one job.
+            self._climb(change for change in shaping if change in self._current)
         self._follow_suggestions(cheap)
         if COMPILE in speedups and not self._try_compiling():
             return False
@@ -218,7 +220,8 @@ class TuningSearch:
         if not self._has_time_for(compiled):
             self.ran_out_of_time = True
             return True
-        if self._is_promising(best) and not self._learns_the_same(best):  # Finding out later costs minutes.
+        # To find that out only after compiling would waste two new graphs.
+        if self._is_promising(best) and self._has_time_to_spare() and not self._learns_the_same(best):
             return False
         if self._is_measured(compiled):
             before_s, after_s = (self.runs[setting][-1].whole_run_s for setting in (best, compiled))
@@ -356,6 +359,14 @@ class TuningSearch:
         best = self.ranked()[0]
         run_s = self._warm_run_s(setting) + self._new_graph_s(setting, self.runs)
         return run_s + _TIME_MARGIN * self._proof_s(best) * self._is_promising(best) <= self._bench.left_s
+
+    def _has_time_to_spare(self) -> bool:
+        """Returns whether there is time for more than compiling the best setting and proving that."""
+        compiled = self.ranked()[0] | {COMPILE}
+        needed_s = (
+            self._warm_run_s(compiled) + self._new_graph_s(compiled, self.runs) + self._proof_s(compiled)
+        )
+        return _TIME_MARGIN * needed_s <= self._bench.left_s
 
     def _proof_s(self, setting: Setting) -> float:
         """Returns how long a setting's learning check and confirmation should take."""
