@@ -89,9 +89,17 @@ def test_the_demos_longer_trials_are_benchfleets_own_change_and_so_raise_no_aler
     assert corrected == {"next-letter": {"demo_steps_2"}, "lenet": set()}
 
 
-@pytest.mark.parametrize(("model", "expected"), [("mask_rcnn", {"mask_rcnn_2"}), ("ncf", set())])
-def test_mask_rcnn_s_other_work_is_benchfleets_own_change_too(tmp_path, model, expected):
-    trial = planned("green-ai", f"models={model}").trial("local", 0)
+@pytest.mark.parametrize(
+    ("assignments", "expected"),
+    [
+        ("models=mask_rcnn", {"mask_rcnn_2"}),
+        ("models=gnmt data=/data", {"gnmt_padding_2"}),
+        ("models=gnmt", set()),
+        ("models=ncf data=/data", set()),
+    ],
+)
+def test_a_model_s_other_work_is_benchfleets_own_change_too(tmp_path, assignments, expected):
+    trial = planned("green-ai", *assignments.split()).trial("local", 0)
     spec = spec_of(trial, Settings(tmp_path, SHIPPED / "include"), datetime.now(UTC))
     assert corrections_moving(METRICS["duration_s"], spec.unmeasured("cancelled", "").corrections) == expected
 

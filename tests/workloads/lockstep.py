@@ -71,10 +71,7 @@ def main(path, *arguments):
         for batch in batches:
             engine.train_step(batch, options.learning_rate)
             losses.append(engine.synchronise())
-        predicted = [
-            engine.predict(engine.place(batch))[:, : batch["labels"].shape[1]].tolist()
-            for batch, _ in feed.held_out()
-        ]
+        predicted = [engine.predict(engine.place(batch)).tolist() for batch, _ in feed.held_out()]
     print(json.dumps({"inferred": inferred, "losses": losses, "predicted": predicted}))
 
 

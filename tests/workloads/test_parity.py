@@ -72,5 +72,4 @@ def test_a_text_model_computes_the_same_from_the_same_weights(answer, text, back
     keras = answer("lockstep.py", backend, *shared, f"--framework={backend}", f"--cpu-replicas={replicas}")
     assert keras["losses"] == pytest.approx(pytorch["losses"], rel=1e-4)
     assert keras["predicted"] == pytorch["predicted"]
-    expected, inferred = (np.atleast_2d(side["inferred"]) for side in (pytorch, keras))
-    assert inferred[:, : expected.shape[1]] == pytest.approx(expected, rel=1e-4)
+    np.testing.assert_allclose(keras["inferred"], pytorch["inferred"], rtol=1e-4)

@@ -132,6 +132,13 @@ def test_translation_counts_words_but_not_padding(pytorch, tmp_path):
     assert run.values("accuracy") == [1.0]
 
 
+def test_every_batch_of_sentences_has_the_shape_of_the_longest(load_data, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("one\teins a b c\none two three\tdrei d\n" * 20)
+    train = load_data("gnmt --data", tmp_path / "pairs.tsv").train
+    batches = [train.batch(np.array([index]), 0) for index in range(len(train))]
+    assert {(batch["inputs"].shape, batch["labels"].shape) for batch in batches} == {((1, 3), (1, 5))}
+
+
 def test_running_text_is_learned(pytorch, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over a lazy dog\n" * 100)
     run = pytorch("transformer-xl --small --learning-rate 0.01 --steps 30 --data", tmp_path / "text.txt")

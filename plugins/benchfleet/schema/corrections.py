@@ -70,6 +70,7 @@ CORRECTIONS = (
     ),
     Correction("demo_steps_2", "the demo chooses its steps for the machine", METRICS, ["sized_demo"]),
     Correction("mask_rcnn_2", "Mask R-CNN's heads get a fixed number of boxes", METRICS, ["mask_rcnn"]),
+    Correction("gnmt_padding_2", "GNMT pads real sentences to one length", METRICS, ["gnmt_on_text"]),
     Correction(
         "fair_share_2",
         "a job on a shared node asks for its share of CPUs and memory",
@@ -103,9 +104,14 @@ def traits_of(
     """
     of_probe = [] if probe_options is None else ["probe", *(f"probe.{name}" for name in probe_options)]
     is_sized_demo = "{workloads}/next_letter.py" in command and "--steps-from" in command
-    is_mask_rcnn = "{workloads}/train.py" in command and any("maskrcnn" in word for word in command)
-    others = ["sized_demo"] * is_sized_demo + ["mask_rcnn"] * is_mask_rcnn + ["shared_node"] * has_a_share
-    return {f"parser.{parser}", *of_probe, *others}
+    trainer = " ".join(command) if "{workloads}/train.py" in command else ""
+    others = {
+        "sized_demo": is_sized_demo,
+        "mask_rcnn": "maskrcnn" in trainer,
+        "gnmt_on_text": "gnmt" in trainer and "--data" in trainer and "synthetic" not in trainer,
+        "shared_node": has_a_share,
+    }
+    return {f"parser.{parser}", *of_probe, *(trait for trait, has_it in others.items() if has_it)}
 
 
 def corrections_of_new_trial(traits: set[str]) -> str | None:

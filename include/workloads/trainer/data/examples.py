@@ -57,7 +57,7 @@ class Data:
     metric: Metric
     classes: int = 0
     vocabulary: int = 0
-    length: int = 0  # the most words in a sentence or a segment
+    length: int = 0  # of a segment of running text
     users: int = 0
     items: int = 0
     contiguous: bool = False  # each row of a batch continues the same row of the batch before

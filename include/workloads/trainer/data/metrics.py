@@ -31,7 +31,6 @@ class HitRateAtTen:
 class NextToken:
     def judge(self, batch: Batch, outputs: Array) -> list[tuple[int, int]]:
         labels = batch["labels"]
-        outputs = outputs[:, : labels.shape[1]]  # a compiled model pads every batch to one length
         return list(zip((outputs == labels).sum(axis=1), (labels != IGNORED_LABEL).sum(axis=1), strict=True))
 
     def summarise(self, records: list[tuple[int, int]]) -> dict[str, float]:

@@ -22,9 +22,12 @@ from trainer.options import Options
 
 
 class SentencePairs(Examples):
+    """Sentences padded to the longest of all, since XLA needs one shape and every framework gets the same."""
+
     def __init__(self, sources: Array, targets: Array) -> None:
-        self._sources, self._targets = sources, targets
-        self.longest = int(max((side != PADDING).sum(axis=1).max() for side in (sources, targets)))
+        self._sources, self._targets = (
+            side[:, : (side != PADDING).sum(axis=1).max()] for side in (sources, targets)
+        )
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -32,7 +35,6 @@ class SentencePairs(Examples):
     def batch(self, indices: Array, seed: int) -> Batch:
         sources, targets = self._sources[indices], self._targets[indices]
         source_lengths, target_lengths = (sources != PADDING).sum(axis=1), (targets != PADDING).sum(axis=1)
-        sources, targets = sources[:, : source_lengths.max()], targets[:, : target_lengths.max()]
         labels = np.pad(targets, ((0, 0), (0, 1)), constant_values=PADDING).astype(np.int64)
         labels[np.arange(len(labels)), target_lengths] = END
         return {
@@ -53,8 +55,9 @@ def synthetic(options: Options, vocabulary: int, length: int) -> Data:
     random = np.random.default_rng(options.seed)
     train = random_words(random, vocabulary, (synthetic_train_examples(options), length))
     held_out = random_words(random, vocabulary, (SYNTHETIC_HELD_OUT_EXAMPLES, length))
-    pairs = SentencePairs(train, train), SentencePairs(held_out, held_out)
-    return Data(*pairs, NextToken(), vocabulary=vocabulary, length=length)
+    return Data(
+        SentencePairs(train, train), SentencePairs(held_out, held_out), NextToken(), vocabulary=vocabulary
+    )
 
 
 def parallel_text(options: Options, max_vocabulary: int, length: int) -> Data:
@@ -74,5 +77,4 @@ def parallel_text(options: Options, max_vocabulary: int, length: int) -> Data:
         return words.encode_padded([pairs[index][side].split() for index in part], length)
 
     train, held_out = (SentencePairs(encode(part, 0), encode(part, 1)) for part in parts)
-    longest = max(train.longest, held_out.longest)
-    return Data(train, held_out, NextToken(), vocabulary=len(words), length=longest)
+    return Data(train, held_out, NextToken(), vocabulary=len(words))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import layers, ops
 
-from trainer.data.examples import IGNORED_LABEL, Batch, Data
+from trainer.data.examples import IGNORED_LABEL, Data
 from trainer.data.vocabulary import PADDING
 from trainer.keras3 import torch_like
 from trainer.keras3.recurrent import LstmState, advance, cast_weights, run_lstm, suits_cudnn
@@ -26,7 +26,7 @@ class Gnmt(Task):
     def __init__(self, options: Options, data: Data) -> None:
         super().__init__()
         width = gnmt_width(options.small)
-        self._width, self._length, self._cudnn = width, data.length, suits_cudnn(options)
+        self._width, self._cudnn = width, suits_cudnn(options)
 
         def lstms(*input_widths: int) -> list[Any]:
             return [torch_like.lstm(inputs, width) for inputs in input_widths]
@@ -39,18 +39,6 @@ class Gnmt(Task):
         self.query, self.key = torch_like.dense(width, width, bias=False), torch_like.dense(width, width)
         self.alignment = torch_like.dense(width, 1, bias=False)
         self.classifier = torch_like.dense(width, data.vocabulary)
-
-    def with_fixed_shapes(self, batch: Batch) -> Batch:
-        """The batch, padded to the data's longest sentence."""
-
-        def padded(name: str, length: int, filler: int) -> Any:
-            return np.pad(batch[name], ((0, 0), (0, length - batch[name].shape[1])), constant_values=filler)
-
-        return {
-            "inputs": padded("inputs", self._length, PADDING),
-            "earlier_words": padded("earlier_words", self._length + 1, PADDING),
-            "labels": padded("labels", self._length + 1, IGNORED_LABEL),
-        }
 
     def _encode(self, words: Any, training: bool) -> Source:
         padding = ops.equal(words, PADDING)
