@@ -70,9 +70,8 @@ class JaxEngine(Engine):
             self._model.non_trainable_variables,
             self._optimizer.variables,
         )
-        trainable, fixed, optimizer = ([variable.value for variable in group] for group in groups)
-        state = State(trainable, fixed, optimizer, np.float32(0))
-        self._state = jax.device_put(state, self._replicated, may_alias=False)
+        trainable, fixed, optimizer = ([variable.numpy() for variable in group] for group in groups)
+        self._state = jax.device_put(State(trainable, fixed, optimizer, np.float32(0)), self._replicated)
         for variable in (variable for group in groups for variable in group):
             variable.value.delete()  # the state has a copy, and the device's memory is for batches
         self._rate: tuple[float | None, Any] = None, None
