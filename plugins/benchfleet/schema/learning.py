@@ -26,6 +26,8 @@ class TensorRecord(BaseModel, use_attribute_docstrings=True):
     """The index of its optimiser's group."""
     gradients: dict[int, Sketch] = {}
     """By step."""
+    gradient_sizes: dict[int, Sketch] = {}
+    """By step, the norm of its gradient's median row. It shows a small part, such as attention's queries."""
     moves: dict[int, Sketch] = {}
     """By step, how far it had moved from its start."""
 
@@ -41,7 +43,8 @@ class ModelRecord(BaseModel, use_attribute_docstrings=True):
     """Those that are trained, or a sample of them."""
     groups: dict[int, list[dict[str, float]]] = {}
     """By step, the settings of each of the optimisers' groups, such as `lr`."""
-    first_sample: Sketch | None = None
+    first_batch: Sketch | None = None
+    first_shape: list[int] = []
     stream_workers: int | None = None
     """The workers of an iterable dataset, whose number decides the order of its samples."""
     overflowed_at: int | None = None

@@ -21,20 +21,26 @@ from benchfleet.schema.learning import (
     TensorRecord,
 )
 
-_TIMES_THE_NOISE = 6
+# Changing from fp32 to bf16 moves a tensor about as far as the nudge does. A loss is a single number, so one
+# repeat tells less about its noise.
+_TIMES_A_TENSORS_NOISE, _TIMES_A_LOSSES_NOISE = 4, 6
 # Rounding's share of a loss in the first two steps. It grows with the steps, up to what another seed can do.
 _LOSS_ROUNDING, _OTHER_SEED = 0.0025, 0.25
 # A loss shows nothing where even this share of it would count as noise.
 _WIDEST_USEFUL_BOUND = 0.05
-_TENSOR_ROUNDING = 0.01
-# Unrelated tensors are √2 apart, so one whose bound is above this could never differ.
-_WIDEST_TENSOR_BOUND = 1.0
-# Where a true gradient is zero, Adam moves the weight by its rounding errors. So a few tensors prove nothing.
-_QUORUM = 0.25
+# These are distances between tensors. Unrelated ones are √2 apart, so a wider bound would never be passed.
+_OTHER_VALUES, _WIDEST_TENSOR_BOUND, _FROM_ZERO = 0.05, 1.0, 2.0
+_TENSOR_ROUNDING = {"gradients": 0.01, "gradient_sizes": 0.4, "moves": 0.01}
+# Among many tensors one or two pass their bounds by chance, so more than this share of them must.
+_QUORUM = 1 / 8
+# In a deep network with batch norm, rounding hides all but the last layer's first gradient. So a first
+# gradient with less noise than this counts by itself.
+_QUIET_GRADIENT = 0.025
+_LEAST_LOSS_SCALE = 64
+_STANDARD_ERRORS = 6
 _SETTING_ROUNDING = 1e-4
-_OTHER_VALUES, _FROM_ZERO = 0.1, 2.0  # Distances between tensors.
 _MOST_NAMED = 3
-_BF16_VALUES = 256  # Between one power of two and the next but one.
+_BF16_VALUES = 256  # Between zero and any power of two, at the spacing just below it.
 
 
 @dataclass(frozen=True)
@@ -83,11 +89,14 @@ def compare_learning(
         return LearningComparison("unjudged", "the runs have no early step with a finite loss in common")
     settings: list[_Difference] = []
     tensors: list[_Difference] = []
-    sharp_tensors = 0
+    sharp_share = 0.0
     if first.model and second.model:
         models = [record.model for record in baseline if record.model]
         settings = [*_other_start(first.model, second.model), *_other_settings(first.model, second.model)]
-        tensors, sharp_tensors = _tensor_differences(models, second.model, _last_step([*baseline, *other]))
+        tensors, sharp_share = _tensor_differences(models, second.model, _last_step([*baseline, *other]))
+        # The model may undo a change of its input, as when it now normalises. Sharp gradients show if it did.
+        if _has_other_batch(models, second.model) and (tensors or sharp_share < 0.5):
+            tensors.insert(0, _Difference(1, "it is given another first batch"))
     differences = [*settings, *tensors, *_loss_difference(gaps)]
     if differences and (why := _why_unpaired(first.model, second.model)):
         differences = [*settings, *_loss_difference(gaps, _OTHER_SEED)]
@@ -96,8 +105,8 @@ def compare_learning(
     if differences and len(baseline) == 1:
         return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
     if differences:
-        return LearningComparison("differs", _in_words(differences, first, second))
-    if not sharp_tensors and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:
+        return LearningComparison("differs", _in_words(differences))
+    if not sharp_share and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:
         reason = f"its losses could be {bound:.0%} off by chance; seed it, and report the loss of each step"
         return LearningComparison("unjudged", reason)
     largest = max(gap.gap for gap in gaps)
@@ -124,7 +133,7 @@ def _loss_gaps(baseline: Sequence[LearningRecord], other: Sequence[LearningRecor
         # One repeat can come close by chance, so the steps before and just after count too.
         noise = max(noises[: index + 3])
         rounding = min(_LOSS_ROUNDING * max(age / 2, 1), _OTHER_SEED)
-        bound = (_TIMES_THE_NOISE * noise + resolution) / size + rounding
+        bound = (_TIMES_A_LOSSES_NOISE * noise + resolution) / size + rounding
         reference, loss = ours[0][number], median_low(curve[number] for curve in theirs)
         step = number if baseline[0].steps else 0
         gaps.append(_LossGap(step, reference, loss, abs(loss - reference) / size, bound))
@@ -168,7 +177,7 @@ def _loss_difference(gaps: Sequence[_LossGap], least_bound: float = 0) -> Iterat
         worst = max(beyond, key=lambda gap: gap.gap)
         loss = "not finite" if math.isinf(worst.other) else f"{worst.other:.5g}"
         where = f" at step {worst.step}" if worst.step else ""
-        by = f"{_percent(worst.gap)} off, where {_percent(worst.bound)} is noise"
+        by = f"{_percent(worst.gap)} off, and {_percent(worst.bound)} is noise"
         words = f"the loss{where} is {loss} for {worst.baseline:.5g}"
         yield _Difference(beyond[0].step, words if math.isinf(worst.other) else f"{words} ({by})")
 
@@ -185,7 +194,7 @@ def _matched(first: ModelRecord, second: ModelRecord) -> list[tuple[TensorRecord
 def _other_start(first: ModelRecord, second: ModelRecord) -> Iterator[_Difference]:
     """Yields a difference if some weights start at another scale than other random values would have."""
     for ours, theirs in _matched(first, second):
-        by_chance = _TIMES_THE_NOISE / math.sqrt(ours.size) + _TENSOR_ROUNDING
+        by_chance = _STANDARD_ERRORS / math.sqrt(ours.size) + _TENSOR_ROUNDING["moves"]
         if abs(theirs.rms - ours.rms) > by_chance * max(theirs.rms, ours.rms):
             yield _Difference(1, f"{ours.name} starts with an RMS of {theirs.rms:.3g} for {ours.rms:.3g}")
             return
@@ -217,51 +226,60 @@ def _why_unpaired(first: ModelRecord | None, second: ModelRecord | None) -> str 
 
 def _tensor_differences(
     baseline: Sequence[ModelRecord], other: ModelRecord, last_step: float
-) -> tuple[list[_Difference], int]:
-    """Returns the first difference in gradients or moves, if any, and how many could have shown one."""
+) -> tuple[list[_Difference], float]:
+    """Returns the first difference in gradients or moves, if any, and the share that could have shown one."""
     steps = sorted({step for tensor in baseline[0].tensors for step in tensor.moves if step < last_step})
-    sharp_count = 0
-    for step, kind in product(steps, ("gradients", "moves")):
+    sharp_share = 0.0
+    for step, kind in product(steps, _TENSOR_ROUNDING):
         distances, *repeats = (_distances(baseline[0], run, kind, step) for run in (other, *baseline[1:]))
         noises = {name: max((again.get(name, 0) for again in repeats), default=0) for name in distances}
-        bounds = {name: _TIMES_THE_NOISE * noise + _TENSOR_ROUNDING for name, noise in noises.items()}
+        bounds = {
+            name: _TIMES_A_TENSORS_NOISE * noise + _TENSOR_ROUNDING[kind] for name, noise in noises.items()
+        }
         sharp = [name for name in distances if bounds[name] < _WIDEST_TENSOR_BOUND]
-        sharp_count += len(sharp)
+        if kind != "gradient_sizes":  # They show only gross faults.
+            sharp_share = max(sharp_share, len(sharp) / max(len(distances), 1))
         beyond = [name for name in sharp if distances[name] > bounds[name]]
-        if len(beyond) > _QUORUM * len(sharp) and len(beyond) >= min(2, len(distances)):
+        is_plain = (step, kind) == (1, "gradients") and any(
+            noises[name] < _QUIET_GRADIENT and distances[name] > bounds[name] + _OTHER_VALUES
+            for name in beyond
+        )
+        if is_plain or len(beyond) > max(_QUORUM * len(sharp), 1):
             beyond.sort(key=lambda name: -distances[name] / bounds[name])
             off, noise = (_percent(median(of[name] for name in beyond)) for of in (distances, noises))
-            words = (
-                f"the {kind} of {len(beyond)} of {len(sharp)} tensors are {off} off, where {noise} is noise"
-            )
-            return [_Difference(step, f"{words}, most of all in {_named(beyond)}")], sharp_count
+            words = f"the {kind.replace('_', ' ')} of {len(beyond)} of {len(distances)} tensors are {off} off"
+            return [_Difference(step, f"{words} ({noise} is noise), most in {_named(beyond)}")], sharp_share
         unmoved = [
             name for name in distances if math.isclose(distances[name], _FROM_ZERO) and noises[name] < 1
         ]
         if unmoved and (step, kind) == (steps[-1], "moves"):
-            return [_Difference(step, f"it doesn't update {_named(unmoved)}")], sharp_count
-    return [], sharp_count
+            return [_Difference(step, f"it doesn't update {_named(unmoved)}")], sharp_share
+    return [], sharp_share
 
 
 def _distances(first: ModelRecord, second: ModelRecord, kind: str, step: int) -> dict[str, float]:
-    """Returns, by name, how far apart the `gradients` or `moves` of two runs' tensors are at a step."""
-    pairs = {
-        ours.name: (getattr(ours, kind), getattr(theirs, kind)) for ours, theirs in _matched(first, second)
-    }
-    sketches = {
-        name: (a[step], b[step]) for name, (a, b) in pairs.items() if any(a.get(step, ())) and step in b
-    }
-    scale = 1.0
-    if kind == "gradients":
-        # Loss scaling and clipping scale all gradients alike. If that matters, it shows in the moves.
-        ratios = [(math.hypot(*a) / math.hypot(*b), a, b) for a, b in sketches.values() if any(b)]
-        aligned = [ratio for ratio, a, b in ratios if _distance(a, _scaled(b, ratio)) < _OTHER_VALUES]
-        scale = median(aligned or [ratio for ratio, _, _ in ratios] or [1])
-    return {name: _distance(a, _scaled(b, scale)) for name, (a, b) in sketches.items()}
+    """Returns, by name, how far apart two runs' tensors are at a step. `kind` is a field of their records."""
+    # Some true gradients of biases are zero, as a key's is. Adam then moves them by their rounding errors.
+    skips_biases = kind == "moves" and any("eps" in group for group in first.groups.get(step, ()))
+    sketches = {}
+    for ours, theirs in _matched(first, second):
+        sketch, other_sketch = getattr(ours, kind).get(step, ()), getattr(theirs, kind).get(step)
+        if any(sketch) and other_sketch and not (skips_biases and "bias" in ours.name and any(other_sketch)):
+            sketches[ours.name] = sketch, other_sketch
+    ratios = [math.hypot(*a) / math.hypot(*b) for a, b in sketches.values() if any(b)]
+    # A fused optimiser gets gradients that still have fp16's scale, which is a large power of two.
+    scale = 2.0 ** round(math.log2(median(ratios))) if ratios and kind != "moves" else 1
+    scale = 1 if 1 / _LEAST_LOSS_SCALE < scale < _LEAST_LOSS_SCALE else scale
+    return {name: _distance(a, [scale * value for value in b]) for name, (a, b) in sketches.items()}
 
 
-def _scaled(sketch: Sketch, factor: float) -> Sketch:
-    return [factor * value for value in sketch]
+def _has_other_batch(baseline: Sequence[ModelRecord], other: ModelRecord) -> bool:
+    """Returns whether the model's first input has the same shape and other values."""
+    first, *repeats = (run.first_batch for run in baseline)
+    if not (first and other.first_batch) or baseline[0].first_shape != other.first_shape:
+        return False
+    noise = max((_distance(first, again) for again in repeats if again), default=0)
+    return _distance(first, other.first_batch) > _TIMES_A_TENSORS_NOISE * noise + _OTHER_VALUES
 
 
 def _distance(first: Sketch, second: Sketch) -> float:
@@ -270,13 +288,10 @@ def _distance(first: Sketch, second: Sketch) -> float:
     return 2 * math.dist(first, second) / lengths if lengths else 0
 
 
-def _in_words(differences: Sequence[_Difference], first: LearningRecord, second: LearningRecord) -> str:
+def _in_words(differences: Sequence[_Difference]) -> str:
     ordered = sorted(differences, key=lambda difference: difference.step)
-    parts = [difference.words for difference in ordered]
-    samples = [record.model and record.model.first_sample for record in (first, second)]
-    if samples[0] and samples[1] and _distance(samples[0], samples[1]) > _OTHER_VALUES:
-        parts.insert(0, "its first sample is another")
-    return (f"from step {ordered[0].step}, " if ordered[0].step else "") + "; ".join(parts)
+    start = f"from step {ordered[0].step}, " if ordered[0].step else ""
+    return start + "; ".join(difference.words for difference in ordered)
 
 
 def _named(names: Sequence[str]) -> str:

@@ -76,7 +76,7 @@ def test_a_harmless_change_is_within_noise(trials, name):
         ("text_nan", "not finite"),
         ("vision_by_hand_slower", "from step 1, the moves of"),
         ("vision_no_flip", "from step 1"),
-        ("vision_unshuffled", "its first sample is another"),
+        ("vision_unshuffled", "it is given another first batch"),
         ("vision_left_in_eval", "from step 1"),
     ],
 )

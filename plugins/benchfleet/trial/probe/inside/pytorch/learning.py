@@ -20,7 +20,8 @@ from .hooks import Handling, ignore
 from .models import Job, Model, unwrapped
 from .randomness import Randomness
 
-_RECORDED_STEPS = (1, 2, 10)
+# A later gradient depends too much on chance, while a move sums all the steps before it.
+_GRADIENT_STEPS, _MOVE_STEPS = (1, 2), (1, 2, 10)
 _MOST_TENSORS_OF_A_MODEL, _MOST_TENSORS = 96, 192
 _PROJECTIONS = 8
 _FOLDED_LENGTH = 1021  # A prime, so that folding a tensor never lines up with its rows.
@@ -62,8 +63,8 @@ class LearningRun:
         self._randomness.call_begins()
         if self._job.framework.is_capturing or not torch.is_grad_enabled():
             return
-        if "first_sample" not in self._record and isinstance(array, torch.Tensor) and array.dim():
-            self._record["first_sample"] = _rounded(self._project(array[0]))
+        if "first_batch" not in self._record and isinstance(array, torch.Tensor):
+            self._record.update(first_batch=_rounded(self._project(array)), first_shape=list(array.shape))
         if model.is_module and not any(model.callee() is seen for seen in self._models):
             self._models.append(module := model.callee())
             self._is_sharded |= model.is_sharded
@@ -88,7 +89,7 @@ class LearningRun:
                 start, norm = self._project(values), float(values.float().norm())
                 if math.isfinite(norm):
                     record = {"name": name, "size": values.numel(), "rms": norm / math.sqrt(values.numel())}
-                    record.update(start=_rounded(start), gradients={}, moves={})
+                    record.update(start=_rounded(start), gradients={}, gradient_sizes={}, moves={})
                     self._record["tensors"].append(record)
                     self._followed.append((weight, start, record))
 
@@ -121,10 +122,12 @@ class LearningRun:
         yield
 
     def _record_gradients(self) -> None:
-        if self._step in _RECORDED_STEPS and not self._job.framework.is_capturing:
+        if self._step in _GRADIENT_STEPS and not self._job.framework.is_capturing:
             for weight, _, record in self._followed:
                 if weight.grad is not None and (sketch := _rounded(self._project(weight.grad))):
                     record["gradients"][self._step] = sketch
+                    if self._step == 1 and (size := _median_row_norm(_local(weight.grad))):
+                        record["gradient_sizes"][self._step] = [size]
 
     def _step_ends(self) -> None:
         with self._job.log.guarding("learning"):
@@ -132,7 +135,7 @@ class LearningRun:
                 gradients = (_local(w.grad) for w in self._weights.values() if w.grad is not None)
                 if not all(gradient.is_sparse or gradient.isfinite().all() for gradient in gradients):
                     self._record["overflowed_at"] = self._step
-            if self._step in _RECORDED_STEPS and self._followed:
+            if self._step in _MOVE_STEPS and self._followed:
                 self._record_weights()
                 self._job.log.write({"learning": self._record})
 
@@ -161,6 +164,12 @@ def _signs(count: int, seed: int) -> torch.Tensor:
     """Returns random values of 1 and -1, which are the same in every version of PyTorch."""
     bits = f"{Random(seed).getrandbits(count):0{count}b}".encode()
     return (torch.frombuffer(bytearray(bits), dtype=torch.uint8) == ord("1")).float() * 2 - 1
+
+
+def _median_row_norm(gradient: torch.Tensor) -> float | None:
+    if gradient.dim() < 2 or gradient.is_sparse:
+        return None
+    return float(f"{gradient.detach().flatten(1).float().norm(dim=1).median():.5g}")
 
 
 def _nudge(values: torch.Tensor, seed: int) -> None:
