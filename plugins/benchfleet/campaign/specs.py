@@ -86,6 +86,7 @@ def spec_of(
         **placeholder_folders(campaign, settings),
         refused=campaign.why_closed(trial.host, now),
         limit=min(campaign.limits(trial.host, now), default=None),
+        has_own_compiler_cache=bool(campaign.experiment and campaign.experiment.tune),
         probe_task=_probe_task(trial),
         rests_briefly=_rests_briefly(trial),
         defined_in=settings.include / campaign.suite_file,

@@ -96,6 +96,8 @@ class TrialSpec(BaseModel):
     """The options that an experiment adds to the probe's."""
     rests_briefly: bool = False
     """Whether the GPUs need only not be hot, since nothing is judged against their idle state."""
+    has_own_compiler_cache: bool = False
+    """Whether its campaign's trials share a compiler's cache that started empty, as a new model finds it."""
     airflow_path: str | None = None
     defined_in: Path | None = Field(None, exclude=True)
     """The file that holds the job's `env`, which is therefore not copied to the host."""

@@ -28,7 +28,7 @@ from benchfleet.suite.fleet import LOCAL, Fleet
 from benchfleet.suite.placeholders import escape, sole_name
 from benchfleet.suite.suite import Suite
 
-_BEGUN_FILE, _ANSWER_FILE, _CACHE_FOLDER = "begun.json", "answer.json", "compiler-cache"
+_BEGUN_FILE, _ANSWER_FILE = "begun.json", "answer.json"
 
 
 class _Begun(BaseModel):
@@ -52,7 +52,7 @@ class CommandTuning(LocalRunner):
         asked: ExperimentRequest,
     ) -> None:
         super().__init__(settings, out)
-        now, suite = self.node.clock.now(), _suite_of(command, self.gpu_indexes(gpus), asked.tune_vary, out)
+        now, suite = self.node.clock.now(), _suite_of(command, self.gpu_indexes(gpus), asked.tune_vary)
         question = digest([command, gpus, asked.tune_vary, Path.cwd()])
         self._begun = _begun_in(out, question) or _Begun(question=question, key=uuid4().hex, started_at=now)
 
@@ -108,7 +108,7 @@ class CommandTuning(LocalRunner):
         return earlier if has_begun and earlier.status != "cancelled" else None
 
 
-def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str], out: Path) -> Suite:
+def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str]) -> Suite:
     """Returns a suite of one job that runs the command, with a variable for each `NAME=V1,V2,…`."""
     variables = {name: values[0] for name, values in map(varied_values, vary)}
     arguments: list[str] = []
@@ -132,8 +132,6 @@ def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str
     }
     # With these given, a variable of the same name is only the command's.
     job |= {"mode": "train", "wrapper": "none"}
-    # A cache that starts empty makes the first compiling take as long as the user's will.
-    job["env"] = {"TORCHINDUCTOR_CACHE_DIR": escape(str(out / _CACHE_FOLDER))}
     return validate_block({"name": "tune", "hosts": [LOCAL], "variables": variables, "jobs": [job]}, Suite)
 
 

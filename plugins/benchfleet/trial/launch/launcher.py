@@ -29,6 +29,7 @@ from benchfleet.trial.resources.base import ResourceContext
 from benchfleet.trial.secrets import Secrets
 from benchfleet.trial.spec import TrialSpec
 
+_COMPILER_CACHE_KEPT_S = 24 * 3600
 _STRACE_FILE = "strace.json"
 _BPFTRACE_FILE = "bpftrace.json"
 # Isolated, so that the job's PYTHONPATH or virtual environment can't change what these scripts import.
@@ -163,9 +164,23 @@ class Launcher:
     def _process_runner(
         self, command: list[str], as_root: bool = False, workdir: Path | None = None
     ) -> Runner:
-        env = self._with_gpus(inheritable_env(self.node.env) | self._job_env())
+        env = self._with_gpus(inheritable_env(self.node.env) | self._compiler_cache_env() | self._job_env())
         env |= self.probe.env(lambda: env.get("PYTHONPATH"))
         return ProcessRunner(Launch(self.trial.id, command, env, workdir or self.workdir, as_root))
+
+    def _compiler_cache_env(self) -> dict[str, str]:
+        """Returns the variable for a campaign's own cache of `torch.compile`, and removes stale caches."""
+        if not self.trial.has_own_compiler_cache:
+            return {}
+        (cache := self.node.folder / "compiler-caches" / self.trial.campaign_id).mkdir(
+            parents=True, exist_ok=True
+        )
+        cache.touch()
+        for other in cache.parent.iterdir():
+            with suppress(OSError):  # Another node may share this home.
+                if other.stat().st_mtime < cache.stat().st_mtime - _COMPILER_CACHE_KEPT_S:
+                    shutil.rmtree(other)
+        return {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
 
     def _with_gpus(self, env: dict[str, str]) -> dict[str, str]:
         # Where no card could be listed, a job that named none is left to find what it can.
