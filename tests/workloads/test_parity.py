@@ -12,7 +12,6 @@ import pytest
 from trainer import main
 from trainer.catalogue import MODELS
 
-pytestmark = pytest.mark.xdist_group("parity")  # The tests share the answers of a few processes.
 IN_KERAS = [name for name, spec in MODELS.items() if spec.in_keras]
 BACKENDS = ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
 
