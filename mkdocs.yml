@@ -22,6 +22,7 @@ nav:
       - gates.md
       - ab.md
       - why.md
+      - speedups.md
       - tune.md
       - bisect.md
       - vet.md

@@ -102,3 +102,29 @@ def test_a_full_out_folder_does_not_lose_the_measurement(measure, out, tmp_path,
     assert f"No space left on device. The whole trial is in {kept}" in capsys.readouterr().err
     assert (result(kept).throughput, result(kept).verdict) == (5, "trusted")
     assert (kept / "output.log").read_text() == '{"throughput": 5}\n'
+
+
+SLOW_LOADER = """
+import time, torch
+class Rows(list):
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        return torch.ones(4)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for rows in torch.utils.data.DataLoader(Rows([0] * 99), batch_size=2):
+    model(rows).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.heavy
+def test_it_says_what_became_of_each_speedup_and_ends_with_the_largest_part_of_a_step(measure, out, capsys):
+    options = ["--apply", "tf32,fused_optimizer", "--stop-after-steps", "10"]
+    assert measure(*options, "--", sys.executable, "-c", SLOW_LOADER) == 0
+    said = capsys.readouterr().err
+    assert "tf32 is not applicable: The model isn't on a GPU." in said and "SGD(..., fused=True)" in said
+    assert "waiting for data. Try: --apply loader" in said.splitlines()[-1]
+    trial = result(out)
+    assert json.loads(trial.parameters) == {"probe.apply": "tf32,fused_optimizer"}
+    assert trial.step_parts[0].share_pct == pytest.approx(trial.data_wait_pct, abs=0.1)

@@ -124,7 +124,7 @@ def _advise(measurement: Measurement, asked: Sequence[str], out: Path) -> None:
         if speedup.state == "applied":
             say("\n    ".join([f"{speedup.name} was applied. To keep it:", *speedup.lines]))
         elif speedup.name in asked:
-            say(f"{speedup.name} was not applied: {speedup.reason}")
+            say(f"{speedup.name} is {speedup.state.replace('_', ' ')}: {speedup.reason}")
     for part in measurement.step_parts[:1]:
         advice = f" Try: {part.advice}." if part.advice else ""
         why = shlex.join(["benchfleet", "why", str(out)])

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import pickle
+import time
 from pathlib import Path
 
 import torch
@@ -59,6 +60,16 @@ def gan_as_it_is():
 @script(apply=SPEEDUPS)
 def gan_with_all():
     gan()
+
+
+class Viewer(Critic):
+    def forward(self, images):
+        return self.layers[2](self.layers[0](images).view(BATCH, -1))
+
+
+@script(apply=["channels_last", "compile"])
+def flattens_with_view():
+    train(Viewer().to(DEVICE), 6, ([inputs(BATCH, 3, 8, 8)] for _ in range(6)))
 
 
 class Reader(nn.Module):
@@ -120,6 +131,12 @@ def spawns():
     multiprocessing.set_start_method("spawn", force=True)
     train(mlp(), 6, loader := DataLoader(rows(), BATCH, collate_fn=lambda rows: [torch.stack(rows[0])]))
     told["workers"] = loader.num_workers
+
+
+@script(apply=["loader"], stop_within_pct=1000)
+def has_many_workers():
+    os.sched_getaffinity = lambda _: range(11)
+    train(mlp(), batches=DataLoader(rows(), BATCH), each_step=lambda _: time.sleep(0.1))
 
 
 @script(ranks=2, apply=SPEEDUPS, stop_after_steps=6)

@@ -220,3 +220,26 @@ def test_ranks_on_two_nodes_with_different_clocks_give_the_whole_jobs_figures():
     assert (trial.gpu_energy_per_token_j, trial.gpu_energy_per_step_j) == approx((0.1, 80))
     assert (trial.duration_s, trial.gpu_energy_j) == approx((6, 4800))
     assert (trial.slowest_rank, trial.gpu_count, codes(trial)) == (1, 2, {"slow_rank"})
+
+
+@pytest.mark.parametrize(("speedup", "teraflops"), [("bf16", 989.4), ("tf32", 494.7)])
+def test_a_speedup_corrects_the_precision_that_the_job_prints_and_is_labelled_with(speedup, teraflops):
+    lines = log_of([0.1] * 20).replace("bf16", speedup)
+    lines += json.dumps({"speedups": [{"name": speedup, "state": "applied"}]}) + "\n"
+    trial = replay(
+        frames(),
+        lines=[(1, {"compute_precision": "fp32"})],
+        probe={"apply": [speedup]},
+        probe_lines=lines,
+        described={"gpu_name": "NVIDIA H200", "precision": "fp32"},
+    )
+    assert (trial.precision, trial.mfu_pct) == (speedup, approx(1e4 / teraflops, rel=0.01))
+    assert "mislabelled" not in codes(trial)
+
+
+def test_steps_that_live_off_the_batches_made_during_the_warm_up_are_not_steady():
+    def wait_s(number):
+        return 0.4 if number > 30 and number % 4 == 0 else 0.02 * (number == 9)
+
+    lines = log_of([0.1 + wait_s(number) for number in range(2, 61)], each=lambda n: {"wait_s": wait_s(n)})
+    assert (probed(lines).throughput, probed(lines).data_wait_pct) == approx((20, 50))

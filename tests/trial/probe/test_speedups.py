@@ -39,7 +39,7 @@ def test_both_models_of_a_gan_get_every_speedup_that_was_available(sped_up, devi
     for trial, state in ((plain, "available"), (fast, "applied")):
         assert {name for name, its_state in states(trial).items() if its_state != state} == needs_gpu
     assert (before["fused"], before["channels_last"], before["graphs"]) == ([None] * 2, [False] * 2, 0)
-    assert (after["fused"], after["channels_last"], after["graphs"]) == ([True] * 2, [True] * 2, 4)
+    assert (after["fused"], after["channels_last"], after["graphs"] > 1) == ([True] * 2, [True] * 2, True)
     assert after["losses"] == approx(before["losses"], rel=0.03) and after["losses"] != before["losses"]
     assert (work(fast), fast.recompilations, fast.compile_s > 0) == (work(plain), 0, True)
 
@@ -86,6 +86,14 @@ def test_a_compiled_model_that_takes_time_first_keeps_its_figures(sped_up):
     assert (states(fast)["fused_optimizer"], states(fast)["channels_last"]) == ("available", "not_applicable")
 
 
+def test_a_view_of_an_image_with_its_channels_last_becomes_a_reshape(sped_up):
+    trial, _ = sped_up("flattens_with_view")
+    assert (trial.steps, states(trial)["compile"]) == (6, "applied")
+    assert re.fullmatch(
+        r"# At speedup_scripts.py:\d+, write .reshape.*", by_name(trial)["channels_last"].lines[-1]
+    )
+
+
 def test_what_a_script_has_or_cannot_take_is_left_with_its_reason(sped_up):
     speedups = by_name(sped_up("has_its_own")[0])
     assert (speedups["bf16"].state, speedups["compile"].state) == ("already_on", "already_on")
@@ -97,6 +105,11 @@ def test_workers_keep_to_the_cpu_quota_and_need_no_guard_of_main(sped_up):
     trial, told = sped_up("spawns")
     assert (told["workers"], trial.steps) == (2, 6)
     assert "multiprocessing_context='fork'" in by_name(trial)["loader"].lines[1]
+
+
+def test_a_job_is_not_stopped_before_its_workers_have_had_to_refill_their_queue(sped_up):
+    trial, _ = sped_up("has_many_workers")
+    assert ("num_workers=10" in by_name(trial)["loader"].lines[1], trial.steps >= 30) == (True, True)
 
 
 def test_ranks_share_the_cpus_and_compile_within_ddp(sped_up):

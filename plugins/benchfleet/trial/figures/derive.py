@@ -56,7 +56,7 @@ def derive_or_raise(record: Record, rows: Rows, report: JobReport) -> Measuremen
     if record.probe is not None:
         probed = ProbedSteps(report.ranks, record)
         rates = best_rates(record.probe, probed_rates := probed.steady_rates(), rates)
-        trial.speedups = speedups_of(report.ranks, record.probe.get("apply", ()))
+        trial.speedups = speedups_of(report.ranks, record.probe.get("apply", ()), trial.status != "succeeded")
         correct_precision(trial, rates, probed_rates.precision)
         trial.stopped_when_measured = probed.measured_at_s is not None
         record = _cut_short(record, rows, probed.measured_at_s) if probed.measured_at_s else record

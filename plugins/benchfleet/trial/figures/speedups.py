@@ -13,15 +13,17 @@ from benchfleet.trial.probe.folder import Rank
 
 _NEGLIGIBLE_SHARE = 0.02
 _UNSEEN = "No step of a PyTorch script was seen."
+_FAILED = "The job ended before its first step, perhaps because of it."
 
 
-def speedups_of(ranks: Sequence[Rank], asked: Sequence[str]) -> list[Speedup]:
+def speedups_of(ranks: Sequence[Rank], asked: Sequence[str], has_failed: bool = False) -> list[Speedup]:
     """Returns the first rank's speed-ups. Without steps of PyTorch, it has only those that were asked for.
 
     A script can use autocast or compile within its model, which the probe can't see from outside it.
     """
     if not ranks or not ranks[0].speedups:
-        return [Speedup(name=n, state="not_applicable", reason=_UNSEEN) for n in SPEEDUPS if n in asked]
+        reason = _FAILED if has_failed and not ranks else _UNSEEN
+        return [Speedup(name=n, state="not_applicable", reason=reason) for n in SPEEDUPS if n in asked]
     flops: Counter[str] = Counter()
     for count in ranks[0].counts:
         flops.update(count.flops_by_precision)
@@ -47,7 +49,7 @@ def correct_precision(trial: Measurement, rates: SteadyRates, counted: str | Non
     `counted` is the precision of the probe's counts of FLOPs, if it has any.
     """
     applied = {speedup.name for speedup in trial.speedups if speedup.state == "applied"}
-    was_fp32 = known_precision(rates.precision or trial.precision) == "fp32"
+    was_fp32 = "fp32" in map(known_precision, (rates.precision, trial.precision))
     if "bf16" in applied or ("tf32" in applied and was_fp32):
         rates.precision = counted or ("bf16" if "bf16" in applied else "tf32")
         trial.precision = trial.precision and rates.precision

@@ -186,10 +186,13 @@ def _after_head_start(steps: Sequence[Step]) -> Sequence[Step]:
 
     Workers fill their queue during the slow first steps, so a loader that can't keep up doesn't show at once.
     """
-    waited = [n for n, step in enumerate(steps) if step.wait_s > _NOTABLE_WAIT_SHARE * step.time_s]
+    late = _late(steps)
+    usual_s = weighted_quantile(((step.wait_s, step.wait_s) for step in late), 0.5)
+    least_s = max(usual_s / 2, _NOTABLE_WAIT_SHARE * mean_per_step(late, lambda step: step.time_s))
+    waited = [n for n, step in enumerate(steps) if step.wait_s > least_s]
     gaps = [later - earlier for earlier, later in zip(waited, [*waited[1:], len(steps)])]
     is_head_start = len(waited) > 2 and waited[0] > max(*gaps, _WINDOW)
-    return steps[min(waited[0], len(steps) - len(_late(steps))) :] if is_head_start else steps
+    return steps[min(waited[0], len(steps) - len(late)) :] if is_head_start else steps
 
 
 def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:

@@ -30,6 +30,9 @@ from .training import MOST_BATCHES, Training
 # A wait that the GPU spends on earlier work costs nothing, and only stamps on the GPU can tell. They take
 # time too, so they are made only for a while after a wait that was long enough to matter.
 _LONG_WAIT_S, _STAMPED_WAITS = 0.002, 200
+# A job isn't stopped before each worker has given so many batches, or more while the workers fall behind.
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 20
+_STALL_RATIO = 0.5  # Of a wait, to the time since the batch before.
 _DATA_DIMENSION = re.compile("dp|data|^ep$|expert")
 
 
@@ -147,7 +150,7 @@ class _LoaderWatcher:
         self._is_loading = self._is_described = self._batches_come_first = False
         self._waits_to_stamp = 2
         self._latest: Callable[[], Any] = lambda: None
-        self._fetched = self._long_waits = 0
+        self._fetched, self._stalls, self._given_s = 0, 0, 0.0
         job.hook(self._fetches, "waits").patch(_BaseDataLoaderIter, "__next__")
         self._recorder.has_head_start = self._has_head_start
 
@@ -157,10 +160,11 @@ class _LoaderWatcher:
         Workers that keep up have at most one batch each to make. Those that don't will make the job wait.
         """
         batches = self._latest()
-        if not hasattr(batches, "_tasks_outstanding") or batches._shutdown or self._long_waits > 1:
+        if not hasattr(batches, "_tasks_outstanding") or batches._shutdown:
             return False
-        unmade = batches._tasks_outstanding - batches._data_queue.qsize()
-        return bool(self._fetched < 3 * batches._num_workers or unmade > batches._num_workers + 1)
+        unmade, workers = batches._tasks_outstanding - batches._data_queue.qsize(), batches._num_workers
+        is_falling_behind = unmade > workers + 1 and self._stalls < 2
+        return bool(self._fetched < workers * (_MOST_ROUNDS if is_falling_behind else _LEAST_ROUNDS))
 
     def _fetches(self, batches: Any) -> Handling:
         job = self._job
@@ -185,8 +189,14 @@ class _LoaderWatcher:
             given = job.framework.now() if is_stamped else Moment()
             step.waits.append((asked, given))
             is_long = given.asked_s - asked.asked_s > _LONG_WAIT_S
-            self._latest, self._fetched = weakref.ref(batches), self._fetched + 1
-            self._long_waits += is_long and self._recorder.steps > 2
+            is_stall = given.asked_s - asked.asked_s > _STALL_RATIO * (asked.asked_s - self._given_s)
+            if is_long and is_stall and self._stalls < 2 < self._recorder.steps:
+                self._stalls, self._fetched = self._stalls + 1, 0  # The rounds count from when waiting began.
+            self._latest, self._fetched, self._given_s = (
+                weakref.ref(batches),
+                self._fetched + 1,
+                given.asked_s,
+            )
             self._waits_to_stamp = _STAMPED_WAITS if is_long else self._waits_to_stamp - 1
             step.loader.append(self._size(batches, batch))
 
