@@ -68,6 +68,8 @@ class SpeedupWatcher:
         yield
         if self._asked or self._recorder.steps < _CHECKED_STEPS:
             self._offer("loader", loader)
+        if "loader" in self._applied:  # It may feed the steps of JAX or Keras, which this class doesn't see.
+            self._log_states()
 
     def _offer(self, kind: str, subject: Any) -> None:
         """Offers a subject to each speed-up of its kind. One that fails leaves the job as it is."""
@@ -109,9 +111,12 @@ class SpeedupWatcher:
             self._before_update.muted_thread = None  # type: ignore[assignment]
         if self._has_news or blocks != self._blocks:
             self._has_news, self._blocks = False, blocks
-            if (report := list(map(self._report, self._speedups))) != self._logged:
-                self._logged = report
-                self._job.log.write({"speedups": report})
+            self._log_states()
+
+    def _log_states(self) -> None:
+        if (report := list(map(self._report, self._speedups))) != self._logged:
+            self._logged = report
+            self._job.log.write({"speedups": report})
 
     def _report(self, name: str) -> dict[str, Any]:
         state, reason = self._states[name]
