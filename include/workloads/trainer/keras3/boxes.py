@@ -124,7 +124,7 @@ def roi_align(pixels: Any, maps: Any, boxes: Any, size: int) -> Any:
 
 def _taps(start: Any, end: Any, length: Any, size: int) -> tuple[Any, Any]:
     """Returns the four pixels that each cell reads along one axis, and their weights."""
-    shares = (np.arange(size, dtype=np.float32)[:, None] + np.float32([0.25, 0.75])) / size
+    shares = (np.arange(2 * size, dtype=np.float32).reshape(size, 2) + 0.5) / (2 * size)
     points = start[..., None, None] + ops.maximum(end - start, 1)[..., None, None] * shares
     last = ops.cast(length - 1, "float32")[..., None, None]
     sample_weights = ops.cast((points >= -1) & (points <= last + 1), "float32") / 2

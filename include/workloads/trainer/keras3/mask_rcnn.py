@@ -37,7 +37,7 @@ FINEST_STRIDE_PX, FINEST_ANCHOR_PX = 4, 32  # both double with each level of the
 POOLED_LEVELS = 4  # the fifth only proposes boxes
 SECOND_LEVEL_BOX_PX = 112  # smaller boxes are pooled from the first, and each level takes twice the size
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
-BOX_HEAD_SCALES = np.float32([10, 10, 5, 5])  # of its offsets
+BOX_HEAD_SCALES = np.array([10, 10, 5, 5], np.float32)  # of its offsets
 SMOOTH_L1_BETA = 1 / 9
 
 
@@ -93,8 +93,9 @@ def build_mask_head(channels: int, classes: int) -> Any:
     return keras.Model(pooled, layers.Conv2D(classes, 1, kernel_initializer=he_normal())(hidden))
 
 
-def level_anchors(level: int, rows: int, columns: int, height: int, width: int) -> Array:
+def level_anchors(level: int, grid_size: tuple[int, int], image_px: tuple[int, int]) -> Array:
     """Returns the anchors of a level with this grid on an image of this size, by row, column and shape."""
+    (rows, columns), (height, width) = grid_size, image_px
     stretch = np.sqrt(ASPECT_RATIOS)
     halves = np.round((FINEST_ANCHOR_PX << level) * np.column_stack([1 / stretch, stretch]) / 2)
     grid = np.meshgrid(np.arange(columns) * (width // columns), np.arange(rows) * (height // rows))
@@ -127,13 +128,14 @@ class MaskRcnn(Task):
         self.box_head = build_box_head(sizes, data.classes)
         self.mask_head = build_mask_head(sizes.channels, data.classes)
         self.seeds = keras.random.SeedGenerator(options.seed)
-        anchors = [level_anchors(level, *shape[:2], *self._image_px) for level, shape in enumerate(shapes)]
+        anchors = [level_anchors(level, shape[:2], self._image_px) for level, shape in enumerate(shapes)]
         self._anchors, self._level_ends = np.concatenate(anchors), np.cumsum(list(map(len, anchors)))
         heights, widths, _ = np.transpose(shapes)
         first_pixels = np.cumsum(heights * widths) - heights * widths
         self._maps = np.column_stack([first_pixels, widths, heights]).astype(np.int32)
 
     def batch_loss(self, batch: Tensors) -> Any:
+        """Returns the sum of the proposal, box and mask heads' losses."""
         pixels, by_anchor = self._features(batch["inputs"], training=True)
         objects, labels = batch["boxes"], ops.cast(batch["labels"], "int32")
         # The objects' own boxes give the heads something to learn from while the proposals are poor.
@@ -166,6 +168,7 @@ class MaskRcnn(Task):
         )
 
     def outputs(self, batch: Tensors) -> Any:
+        """Returns each image's detections, without their masks."""
         return self._detect(*self._features(batch["inputs"], training=False))
 
     def infer(self, batch: Tensors) -> Any:
@@ -176,8 +179,8 @@ class MaskRcnn(Task):
 
     def _features(self, images: Any, training: bool) -> tuple[Any, Any]:
         """Returns the pixels that boxes are pooled from, and each anchor's logit and offsets."""
-        normalised = (ops.cast(images, "float32") - np.float32(IMAGENET_MEAN)) / np.float32(IMAGENET_STD)
-        levels = self.pyramid(normalised, training=training)
+        mean, deviation = np.array([IMAGENET_MEAN, IMAGENET_STD], np.float32)
+        levels = self.pyramid((ops.cast(images, "float32") - mean) / deviation, training=training)
         pixels = [ops.reshape(level, (images.shape[0], -1, self._sizes.channels)) for level in levels]
         return ops.concatenate(pixels[:POOLED_LEVELS], axis=1), ops.cast(
             self.proposal_head(levels), "float32"
@@ -264,7 +267,8 @@ def mask_targets(masks: Any, matches: Any, objects: Any, boxes: Any) -> Any:
     corners = ops.reshape(boxes, (images, -1, 2, 2)) - objects[..., None, :2]
     # A pixel's value is at its centre. The floor under the sides is for padding, which has none.
     corners = corners * side_px / ops.maximum(sides(objects), 1e-6)[..., None, :] - 0.5
-    maps = matches[..., None] * np.int32([side_px**2, 0, 0]) + np.int32([0, side_px, side_px])
+    sides_px = ops.full(matches.shape, side_px, "int32")
+    maps = ops.stack([matches * side_px**2, sides_px, sides_px], axis=-1)
     return roi_align(ops.reshape(masks, (images, -1, 1)), maps, ops.reshape(corners, boxes.shape), MASK_PX)[
         ..., 0
     ]

@@ -15,6 +15,7 @@ from trainer.pytorch.weights import load_weights
 
 
 def ssd(options: Options, classes: int) -> Any:
+    """Returns the network, which is on part of ResNet-18 if it is small."""
     shared = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
     if options.small:
         features = nn.Sequential(
@@ -44,6 +45,7 @@ def ssd(options: Options, classes: int) -> Any:
 
 
 def convolutions(network: nn.Module) -> list[nn.Conv2d]:
+    """Returns a network's convolutions, in order."""
     return [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
 
 
@@ -58,6 +60,7 @@ class Detector(Task):
         return batch["inputs"].permute(0, 3, 1, 2) / 255
 
     def forward(self, batch: Tensors) -> Tensor:
+        """Returns the sum of the box and class losses."""
         targets = [
             {name: batch[name][image, :count] for name in ("boxes", "labels")}
             for image, count in enumerate((batch["labels"] > 0).sum(dim=1).tolist())
@@ -66,6 +69,7 @@ class Detector(Task):
         return torch.stack([loss.float() for loss in losses.values()]).sum()
 
     def predict(self, batch: Tensors) -> Tensor:
+        """Returns each image's rows of box, score and label."""
         results = self.network(list(self._images(batch)))
         rows = torch.zeros(len(results), MAX_DETECTIONS, 6, device=batch["inputs"].device)
         for image_rows, result in zip(rows, results, strict=True):

@@ -1,7 +1,7 @@
 """torchvision's Mask R-CNN, with the same work in every step.
 
-Left alone, its heads see only the boxes that qualify. A training step then does up to 35% more work as the
-proposals improve, and no step could be compared with XLA's, whose shapes are fixed.
+Left alone, its heads see only the boxes that qualify. A training step then does up to a third more work as
+the proposals improve, and no step could be compared with XLA's, whose shapes are fixed.
 """
 
 from typing import Any
@@ -76,6 +76,7 @@ class MaskRcnn(Task):
         self.network = build_network(options, self._sizes, data.classes)
 
     def forward(self, batch: Tensors) -> Tensor:
+        """Returns the sum of the proposal, box and mask heads' losses."""
         counts = (batch["labels"] > 0).sum(dim=1).tolist()
         objects = [
             {name: batch[name][image, :count] for name in ("boxes", "labels", "masks")}
@@ -101,6 +102,7 @@ class MaskRcnn(Task):
         ).sum()
 
     def predict(self, batch: Tensors) -> Tensor:
+        """Returns each image's detections, without their masks."""
         features, proposals, _ = self._propose(batch)
         return self._detect(features, proposals)
 
