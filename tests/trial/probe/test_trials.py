@@ -65,9 +65,9 @@ def test_two_ranks_under_torchrun_stop_at_one_step_count_once_and_survive_a_rebu
     for name in trial.files:
         store.upload(folder / name, f"{key}/{name}")
     assert "trace.json.gz" in trial.files
-    assert (
-        derive_again(trial.model_copy(update={"tokens_per_s": 1}), store).tokens_per_s == trial.tokens_per_s
-    )
+    derived = derive_again(trial.model_copy(update={"tokens_per_s": 1, "learning": None}), store)
+    assert (derived.tokens_per_s, derived.learning) == (trial.tokens_per_s, trial.learning)
+    assert trial.learning is not None
 
 
 @pytest.mark.heavy

@@ -73,9 +73,8 @@ def set_learning(trial: Measurement, reported_count: int) -> None:
     else:
         # Without numbers, only the count shows that a job now reports at other steps.
         which = f"in the first {len(record.losses)} of {reported_count} reports"
-    [mean] = _means(
-        [[math.nan if loss is None else loss for loss in record.losses[: len(steps or record.losses)]]]
-    )
+    losses = record.losses[: len(steps)] if steps else record.losses
+    [mean] = _means([[math.nan if loss is None else loss for loss in losses]])
     trial.set_metric("learning", mean, "An early loss was not a finite number.")
     trial.learning_steps = None if mean is None else which
 
