@@ -124,10 +124,11 @@ class Sampling(Config):
 
 def speedups_in(names: Any) -> list[SpeedupName]:
     """Returns the speed-ups in a text that joins them by commas, or in lists of such, in one fixed order."""
+    given: set[str]
     if isinstance(names, (list, tuple)):
         given = {name for item in names for name in speedups_in(item)}
     else:
-        given = {name.strip() for name in str(names or "").split(",")} - {"", "none"}  # type: ignore[misc]
+        given = {name.strip() for name in str(names or "").split(",")} - {"", "none"}
     for name in sorted(given.difference(SPEEDUPS)):
         raise ValueError(f"unknown speed-up {name!r}; {suggest(name, SPEEDUPS)}")
     return [name for name in SPEEDUPS if name in given]

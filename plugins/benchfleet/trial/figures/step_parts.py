@@ -57,7 +57,9 @@ def step_parts(rank: Rank, steady: SteadyState, speedups: Sequence[Speedup]) -> 
     for kind, name, time_s, remedy in sorted(parts, key=lambda part: -part.time_s):
         if time_s >= _LEAST_SHARE * total_s > 0:
             names = [speedup for speedup in remedy.speedups if speedup in available]
-            advice = ", or ".join(filter(None, [names and f"--apply {','.join(names)}", remedy.by_hand]))
+            advice = ", or ".join(
+                filter(None, [f"--apply {','.join(names)}" if names else "", remedy.by_hand])
+            )
             figures = {"time_s": float(f"{time_s:.6g}"), "share_pct": round(100 * time_s / total_s, 1)}
             rows.append(StepPart(kind=kind, name=name, advice=advice or None, speedups=names, **figures))
     return rows
