@@ -7,7 +7,7 @@ import typer
 
 from benchfleet.cli import options
 from benchfleet.cli.terminal import Format, FormatOption, print_rows, say
-from benchfleet.errors import BadInput
+from benchfleet.errors import BadInput, located
 from benchfleet.settings import Settings
 
 
@@ -151,7 +151,9 @@ def why(
     if after is not None:
         explanation = explain(evidence(before), evidence(after), metric)
     elif not (Path(before).is_dir() or is_trial(Results(), before)):
-        explanation = explain(*sides_of_change(Results(), before, Filter()), metric)
+        with located(f"{before} is no trial or folder, so it is read as a change"):
+            sides = sides_of_change(Results(), before, Filter())
+        explanation = explain(*sides, metric)
     elif metric:
         raise BadInput("--metric: one trial has no change to explain; give a second trial, or no metric")
     else:
