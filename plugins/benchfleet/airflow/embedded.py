@@ -27,7 +27,7 @@ from benchfleet.errors import BadInput, BenchfleetError
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.trial.launch.process import is_alive
 
-_STOP_TIMEOUT_S = 12
+_STOP_TIMEOUT_S, _IDLE_STOP_TIMEOUT_S = 12, 0.5
 _prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _MARK = "_BENCHFLEET_EMBEDDED"
 _AIRFLOW_COMMAND = "benchfleet.airflow.embedded_service"
@@ -129,10 +129,10 @@ class Services:
                 preexec_fn=_end_with_parent,
             )
 
-    def end(self) -> None:
-        """Ends all their processes with SIGTERM, and then SIGKILL."""
+    def end(self, timeout_s: float = _STOP_TIMEOUT_S) -> None:
+        """Ends all their processes with SIGTERM, and after this long with SIGKILL."""
         processes = self.processes()
-        for number, patience_s in ((signal.SIGTERM, _STOP_TIMEOUT_S), (signal.SIGKILL, 5)):
+        for number, patience_s in ((signal.SIGTERM, timeout_s), (signal.SIGKILL, 5)):
             for process in processes:
                 with suppress(psutil.Error):
                     process.send_signal(number)
@@ -241,10 +241,13 @@ class EmbeddedAirflow:
         address = {"url": self.url, "include": str(self._settings.include)}
         write_atomically(self.folder / _ADDRESS_FILE, json.dumps(address).encode())
 
-    def stop(self) -> None:
-        """Ends every process that it started. Safe after a start that failed."""
+    def stop(self, is_idle: bool = False) -> None:
+        """Ends every process that it started. Safe after a start that failed.
+
+        An idle one has nothing to save, and its triggerer can take ten seconds to stop by itself.
+        """
         if self._lock.is_locked:
-            self.services.end()
+            self.services.end(_IDLE_STOP_TIMEOUT_S if is_idle else _STOP_TIMEOUT_S)
             self._lock.release()
 
     def wait_for(self, is_ready: Callable[[], object], what: str) -> None:

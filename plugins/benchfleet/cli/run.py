@@ -253,6 +253,10 @@ def exit_with_answer(result: "RunResult", command: str, suite: str) -> None:
         result.problem += (
             f"\nTo run more trials: {resume} --max-trials N" if more else f"\nTo go on: {resume}"
         )
+    if answer and answer.outcome == "changed" and result.problem:
+        result.problem += (
+            f"\nIf it is meant: benchfleet {again} --resume {answer.campaign_id} --allow-changed"
+        )
     result.exit_on_failure(again)
     # Someone can mark a run as a success in Airflow.
     if answer is None or answer.outcome == "undecided":

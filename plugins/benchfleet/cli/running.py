@@ -276,7 +276,7 @@ def _run_embedded(
         with on_interrupt(lambda: say("Stopping. The finished trials are being saved.")):
             last_states = [_last_known(settings, campaign_run) for campaign_run in unfinished]
             (folder / _UNFINISHED_FILE).unlink(missing_ok=True)
-            airflow.stop()
+            airflow.stop(is_idle=not unfinished)
             for left in filter(None, last_states):
                 left.end(settings, result.is_interrupted)
                 result.campaign = left.campaign

@@ -29,7 +29,7 @@ _LOSS_ROUNDING, _OTHER_SEED = 0.0025, 0.25
 # A loss shows nothing where even this share of it would count as noise.
 _WIDEST_USEFUL_BOUND = 0.05
 # These are distances between tensors. Unrelated ones are √2 apart, so a wider bound would never be passed.
-_OTHER_VALUES, _WIDEST_TENSOR_BOUND, _FROM_ZERO = 0.05, 1.0, 2.0
+_OTHER_VALUES, _WIDEST_TENSOR_BOUND = 0.05, 1.0
 _TENSOR_ROUNDING = {"gradients": 0.01, "gradient_sizes": 0.4, "moves": 0.01}
 # Among many tensors one or two pass their bounds by chance, so more than this share of them must.
 _QUORUM = 1 / 8
@@ -87,29 +87,35 @@ def compare_learning(
         )
     if not (gaps := _loss_gaps(baseline, other)):
         return LearningComparison("unjudged", "the runs have no early step with a finite loss in common")
-    settings: list[_Difference] = []
+    plain: list[_Difference] = []  # No noise could explain these.
     tensors: list[_Difference] = []
     sharp_share = 0.0
-    if first.model and second.model:
+    if (model := first.model) and (other_model := second.model):
         models = [record.model for record in baseline if record.model]
-        settings = [*_other_start(first.model, second.model), *_other_settings(first.model, second.model)]
-        tensors, sharp_share = _tensor_differences(models, second.model, _last_step([*baseline, *other]))
+        finders = (_other_start, _other_settings, _left_untrained)
+        plain = [difference for find in finders for difference in find(model, other_model)]
+        tensors, sharp_share = _tensor_differences(models, other_model, _last_step([*baseline, *other]))
         # The model may undo a change of its input, as when it now normalises. Sharp gradients show if it did.
-        if _has_other_batch(models, second.model) and (tensors or sharp_share < 0.5):
+        if _has_other_batch(models, other_model) and (tensors or sharp_share < 0.5):
             tensors.insert(0, _Difference(1, "it is given another first batch"))
-    differences = [*settings, *tensors, *_loss_difference(gaps)]
+    largest = max(gap.gap for gap in gaps)
+    differences = [*tensors, *_loss_difference(gaps)]
     if differences and (why := _why_unpaired(first.model, second.model)):
-        differences = [*settings, *_loss_difference(gaps, _OTHER_SEED)]
-        if not differences:
+        differences = [*_loss_difference(gaps, _OTHER_SEED)]
+        if not (differences or plain):
             return LearningComparison("unjudged", f"{why}, and no loss is {_OTHER_SEED:.0%} off")
-    if differences and len(baseline) == 1:
-        return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
+    if len(baseline) > 1 and (plain or differences):
+        return LearningComparison("differs", _in_words([*plain, *differences]))
+    if plain:
+        by = (
+            "a loss is not finite" if math.isinf(largest) else f"its losses are up to {_percent(largest)} off"
+        )
+        return LearningComparison("differs", f"{_in_words(plain)}; {by}")
     if differences:
-        return LearningComparison("differs", _in_words(differences))
+        return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
     if not sharp_share and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:
         reason = f"its losses could be {bound:.0%} off by chance; seed it, and report the loss of each step"
         return LearningComparison("unjudged", reason)
-    largest = max(gap.gap for gap in gaps)
     return LearningComparison(
         "within noise", f"its first {_losses(len(gaps))} within {_percent(max(largest, 1e-5))}"
     )
@@ -212,6 +218,22 @@ def _other_settings(first: ModelRecord, second: ModelRecord) -> Iterator[_Differ
                     return
 
 
+def _left_untrained(first: ModelRecord, second: ModelRecord) -> Iterator[_Difference]:
+    """Yields a difference if weights that one run trains get no gradient or no optimiser in the other."""
+    has_gradients = any(tensor.gradients for tensor in second.tensors)
+    has_groups = any(tensor.group is not None for tensor in second.tensors)
+    names = [
+        ours.name
+        for ours, theirs in _matched(first, second)
+        if any(map(any, ours.moves.values()))
+        and theirs.moves
+        and not any(map(any, theirs.moves.values()))
+        and ((has_gradients and not theirs.gradients) or (has_groups and theirs.group is None))
+    ]
+    if names:
+        yield _Difference(1, f"it doesn't train {_named(names)}")
+
+
 def _why_unpaired(first: ModelRecord | None, second: ModelRecord | None) -> str | None:
     """Returns why two runs had other random numbers in spite of their seeds, if they had."""
     if not (first and second):
@@ -249,11 +271,6 @@ def _tensor_differences(
             off, noise = (_percent(median(of[name] for name in beyond)) for of in (distances, noises))
             words = f"the {kind.replace('_', ' ')} of {len(beyond)} of {len(distances)} tensors are {off} off"
             return [_Difference(step, f"{words} ({noise} is noise), most in {_named(beyond)}")], sharp_share
-        unmoved = [
-            name for name in distances if math.isclose(distances[name], _FROM_ZERO) and noises[name] < 1
-        ]
-        if unmoved and (step, kind) == (steps[-1], "moves"):
-            return [_Difference(step, f"it doesn't update {_named(unmoved)}")], sharp_share
     return [], sharp_share
 
 
@@ -264,7 +281,7 @@ def _distances(first: ModelRecord, second: ModelRecord, kind: str, step: int) ->
     sketches = {}
     for ours, theirs in _matched(first, second):
         sketch, other_sketch = getattr(ours, kind).get(step, ()), getattr(theirs, kind).get(step)
-        if any(sketch) and other_sketch and not (skips_biases and "bias" in ours.name and any(other_sketch)):
+        if any(sketch) and other_sketch and not (skips_biases and "bias" in ours.name):
             sketches[ours.name] = sketch, other_sketch
     ratios = [math.hypot(*a) / math.hypot(*b) for a, b in sketches.values() if any(b)]
     # A fused optimiser gets gradients that still have fp16's scale, which is a large power of two.

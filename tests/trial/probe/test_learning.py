@@ -64,12 +64,12 @@ def test_a_harmless_change_is_within_noise(trials, name):
     [
         ("text_no_mask", "from step 1, the gradients of"),
         ("text_wrong_scale", "from step 1, the gradients of"),
-        ("text_layer_skipped", "from step 1"),
+        ("text_layer_skipped", "from step 1, it doesn't train blocks.2.norm.weight"),
         ("text_no_dropout", "from step 1"),
         ("text_larger_init", "head.weight starts with an RMS of"),
         ("text_lower_rate", "has lr 0.0025 for 0.003"),
         ("text_no_decay", "has weight_decay 0 for 0.1"),
-        ("text_head_left_out", "from step 2"),
+        ("text_head_left_out", "it doesn't train head.weight, head.bias"),
         ("text_frozen", "from step"),
         ("text_one_batch", "from step 2"),
         ("text_never_zeroed", "from step 2"),
@@ -92,8 +92,9 @@ def test_random_numbers_that_cannot_be_shared_are_no_difference(trials):
     assert other_order.verdict == "unjudged" and "iterable dataset" in other_order.reason
 
 
-def test_a_difference_needs_a_repeat_of_the_baseline(trials):
+def test_only_a_difference_that_noise_could_explain_needs_a_repeat_of_the_baseline(trials):
     assert compared(trials, "text_no_mask", ["base"]).needs_repeat
+    assert compared(trials, "text_layer_skipped", ["base"]).verdict == "differs"
     assert compared(trials, "text_fused", ["base"]).verdict == "within noise"
 
 

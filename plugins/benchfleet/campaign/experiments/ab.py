@@ -39,9 +39,11 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import GridCell
 
-Standing = Literal["open", "passed", "worse", "crashes", "hopeless"]
+Standing = Literal["open", "passed", "worse", "crashes", "changed", "hopeless"]
 # One failure can be chance, such as a port that was taken.
 _FEWEST_FAILURES = 2
+# A side that fails because it has changed is timed only to see whether it may be worse as well.
+_PAIRS_OF_A_CHANGED_SIDE = 2
 
 
 @dataclass
@@ -66,6 +68,11 @@ class CaseTest:
     standing: Standing = "open"
     why: str | None = None
     """What a side does, for the standing `crashes` or `hopeless`, or what side B did in too few trials."""
+
+    @property
+    def has_no_pairs(self) -> bool:
+        """Whether its learning runs are all that it needs."""
+        return self.metric.name == "learning" and self.learning.has_runs
 
     @property
     def has_ratios(self) -> bool:
@@ -97,18 +104,19 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
     Learning runs come first. Then come pairs in random order, each of the open case that has had the fewest.
     """
     experiment, tests = experiment_of(campaign), case_tests(campaign, readings)
-    if learning_runs := next(filter(None, (test.learning.next_positions() for test in tests)), None):
-        return learning_runs
+    learning_runs = [position for test in tests for position in test.learning.next_positions()]
     waiting = [
         (test.rounds, case)
         for case, test in enumerate(tests)
-        if test.standing == "open" and 2 * (test.rounds + 1) <= experiment.max_trials
+        if test.standing == "open"
+        and not test.has_no_pairs
+        and 2 * (test.rounds + 1) <= experiment.max_trials
     ]
     if not waiting or any(test.standing in ("worse", "crashes") for test in tests):
-        return []
+        return learning_runs
     number, case = min(waiting)
     sides = random.Random(f"{campaign.seed}/{case}/{number}").sample([0, 1], 2)
-    return [experiment.position(GridCell(number, case, side)) for side in sides]
+    return [*learning_runs, *(experiment.position(GridCell(number, case, side)) for side in sides)]
 
 
 def case_tests(campaign: Campaign, readings: Sequence[Reading]) -> list[CaseTest]:
@@ -143,6 +151,17 @@ def _case_test(campaign: Campaign, case: int, all_rounds: dict[int, dict[int, Re
         test.standing, test.why = _standing_of_learning(test, len(pairs))
     else:
         test.standing, test.why = _standing(campaign, test, pairs, sides)
+    is_changed = (
+        learning.has_runs and learning.comparison.verdict == "differs" and not experiment.allows_changed
+    )
+    looks_no_worse = len(test.pairs) >= _PAIRS_OF_A_CHANGED_SIDE and max(test.differences) < threshold
+    if (
+        test.standing == "open"
+        and is_changed
+        and looks_no_worse
+        and runs_other_code(*campaign.sides_of_cases[case])
+    ):
+        test.standing = "changed"
     diverged, other_diverged = (sum(reading.has_diverged for reading in side) for side in test.sides)
     # Side A gets the chance to diverge too, unless B has already done so twice.
     is_due = other_diverged >= _FEWEST_FAILURES or test.standing != "open"
@@ -244,7 +263,7 @@ def _ab_summary(
         "undecided": f"Can't tell whether {value} is {than}",
         "changed": f"Passed: {value} changes the training, as allowed, and is not {than}"
         if experiment.allows_changed
-        else f"Failed: {value} doesn't train as {baseline} does; if that is meant, give --allow-changed",
+        else f"Failed: {value} doesn't train as {baseline} does",
     }
     lines = []
     for row in worst_first(rows):
@@ -388,5 +407,7 @@ def _in_words(
             return "no clear difference", f"{move}, negligible at under {metric.negligible:g} {metric.unit}"
         is_better = all(metric.is_worse(-bound) for bound in bounds)
         return "better" if is_better else "no clear difference", f"{move}, not worse than the threshold"
+    if test.standing == "changed":
+        return "changed", f"{move}, and it was timed no further"
     left_out = f"; {len(test.left_out)} more were left out{left_out}"
     return "not enough data", f"{move}, and {why_ended}{left_out * bool(test.left_out)}"

@@ -24,7 +24,7 @@ from .steps import COMPILING, OpenStep
 _MOST_UNCOUNTED_CALLS = 3
 _FACTS_AT_STEP = 3  # By then the job has compiled its model and chosen its settings.
 _TRACE_FILE = "trace.json.gz"
-_FIRST_CHECKED_STEP = 25
+_FIRST_CHECKED_STEP, _STEPS_TO_ARRIVE = 25, 2
 # The limits of the steady time that is measured. A shorter one would give too few readings of energy.
 _SHORTEST_S, _LONGEST_S = 2.0, 600.0
 _PROFILED_STEPS, _LONGEST_PROFILE_S = 3, 5.0
@@ -256,6 +256,8 @@ class _StoppingRule:
         """Returns whether the job has taken enough steps, or its mean step time is precise enough."""
         if steps >= self._most_steps:
             return True
+        if steps + _STEPS_TO_ARRIVE == self._next_check:
+            self._timeline.flush()  # A GPU's figures are sent now, so that the check will have them.
         if steps < self._next_check:
             return False
         self._next_check = max(steps + 10, steps * 6 // 5)
