@@ -66,6 +66,11 @@ def test_it_survives_two_changes_that_crash():
     assert names(search.recommended) == {"fused_optimizer"}
 
 
+def test_a_change_that_made_the_job_fail_is_not_run_again():
+    searched(bench := Bench(lambda has: None if "bf16" in has else 100 - 20 * ("a=1" in has)), "a=1")
+    assert sum("bf16" in has for has in bench.ran) == 1
+
+
 def test_a_change_that_breaks_learning_gives_way_to_the_best_without_it():
     def step_s(has):
         return (30 if "bf16" in has else 60 if "tf32" in has else 100) / (1 + ("compile" in has))

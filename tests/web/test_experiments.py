@@ -5,6 +5,7 @@ import pytest
 from benchfleet.store.warehouse.load import load_outcome
 from benchfleet.suite.experiment import as_form
 from tests.campaign.experiments.lab import Lab, Repository
+from tests.campaign.experiments.test_tune import Transformer
 from tests.store.warehouse.trials import history
 from tests.web.site import HOSTILE, Site
 from tests.web.test_permissions import Denied
@@ -89,3 +90,14 @@ def test_an_undecided_experiment_is_loaded_and_listed(lab):
     site = compared(lab, stop_after=3)
     assert lab.outcome.answer.remedy == "resume"
     assert [row["Outcome"] for row in site.table("experiments", "experiments")] == ["undecided"]
+
+
+def test_a_tuning_shows_its_settings_and_keeps_the_lines_to_paste_as_code(lab):
+    Transformer(lab)
+    site = loaded(lab, as_form(tune_vary=[f"mask=causal,{HOSTILE.replace(',', '')}"]))
+    [listed], named = site.table("experiments", "experiments"), {"id": lab.campaign.id}
+    assert listed["Experiment"] == "Tuning of train in nightly" and "bf16()" not in listed["Answer"]
+    winner = site.table("experiments", "settings", **named)[0]
+    assert (winner["Changes"], winner["Outcome"]) == ("bf16,fused_optimizer,compile", "recommended")
+    assert winner["Changes"] in {row["Side"] for row in site.table("campaign", "trials", **named)}
+    assert "<pre>  bf16()\n" in (html := site.html("experiments", **named)) and "<img" not in html

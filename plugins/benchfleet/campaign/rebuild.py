@@ -40,10 +40,8 @@ def stored_campaign(campaign_id: str, store: Store, warehouse: Warehouse, proble
     problems += map(str, errors.values())
     if errors and campaign:
         # Stand-ins with no figures, for a warehouse that doesn't have the trial from before the damage.
-        planned = (trial for lane in campaign.lanes for trial in campaign.trials(lane))
-        stand_ins = [
-            unreadable_measurement(trial, errors[trial.id], store) for trial in planned if trial.id in errors
-        ]
+        planned = filter(None, map(campaign.trial_named, errors))
+        stand_ins = [unreadable_measurement(trial, errors[trial.id], store) for trial in planned]
         trials += not_yet_loaded(warehouse, stand_ins)
     close = partial(_recounted, outcome) if outcome else None
     return Batch.of_campaign(campaign_id, trials, close, just_measured=False)

@@ -43,6 +43,9 @@ def tune(
         float | None,
         typer.Option(help="The longest that it may run. By default 480, or a suite's budget, or else 1,800."),
     ] = None,
+    max_trials: Annotated[
+        int | None, typer.Option(help="The most trials: 10 to 1,000. 150 by default.")
+    ] = None,
     total_steps: Annotated[
         float | None, typer.Option(help="The steps of your whole run, for its hours, energy and cost.")
     ] = None,
@@ -59,7 +62,7 @@ def tune(
     """Find the fewest changes that make a job faster and leave its learning as it is, and confirm them."""
     asked: dict[str, Any] = {"tune": None if resume else True, "tune_vary": vary, "metric": metric}
     asked |= {"time_budget_s": time_budget_s, "total_steps": total_steps, "total_tokens": total_tokens}
-    asked |= {"price_usd_per_hour": price_usd_per_hour, "where": where}
+    asked |= {"price_usd_per_hour": price_usd_per_hour, "where": where, "max_trials": max_trials}
     if out:
         if assignments or jobs or where or host or resume:
             raise BadInput("--set, --job, --where, --host and --resume are for a suite, which takes no --out")
@@ -99,7 +102,8 @@ def _tune_command(
     answer = tuning.answer()
     _print_answer(answer, format)
     if not answer.is_success:
-        again = "\nTo go on, give the same command again." * (answer.remedy == "resume")
+        more = " with a larger --max-trials" * (answer.remedy == "more_trials")
+        again = f"\nTo go on, give the same command again{more}." * bool(answer.remedy)
         if tuning.is_interrupted:
             say(f"Interrupted.{again}")
             raise typer.Exit(130)

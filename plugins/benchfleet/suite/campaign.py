@@ -264,6 +264,12 @@ class Campaign(BaseModel):
         """Returns the trial at one position of a lane."""
         return next(self.trials(lane_name, position, position + 1))
 
+    def trial_named(self, trial_id: str) -> Trial | None:
+        """Returns the planned trial with this id, if there is one."""
+        lane, _, number = trial_id.removeprefix(f"{self.id}-").rpartition("-")
+        is_planned = lane in self.lanes and number.isdecimal() and 0 < int(number) <= len(self.lanes[lane])
+        return self.trial(lane, int(number) - 1) if is_planned else None
+
     def changed(self, **fields: Any) -> Self:
         """Returns a copy with other fields. Unlike `model_copy`, it forgets the cached cases and lanes."""
         return self.model_validate({name: getattr(self, name) for name in type(self).model_fields} | fields)

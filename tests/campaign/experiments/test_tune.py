@@ -75,6 +75,7 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
     assert re.search(
         r"100,000 steps: 8.17 h → 1.1\d h, .* kWh, \$29.4 → \$4.\d\d, with 60 s of", answer.summary
     )
+    assert "What each adds: bf16 with fused_optimizer 2.30×, compile 3.20×." in answer.summary
     assert answer.summary.partition("\n\n")[2].splitlines()[0] == "  bf16()"
     assert {trial.set_aside for trial in lab.trials} == {"ab", "warmup"}
 
@@ -110,7 +111,7 @@ def test_energy_can_have_another_winner(lab):
     job.step_s = lambda has: 0.25 if "tf32" in has else 0.3
     assert lab.run(as_form(tune=True)).value == "tf32"
     answer = lab.run(as_form(tune=True, metric="energy"))
-    assert (answer.outcome, answer.is_success) == ("no_gain", True) and "none gains 5%" in answer.summary
+    assert (answer.outcome, answer.is_success) == ("no_gain", True) and "to gain 5%" in answer.summary
 
 
 def test_resuming_replays_the_search(lab):

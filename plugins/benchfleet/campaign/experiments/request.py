@@ -185,7 +185,7 @@ def _plan_tuning(suite: Suite, request: CampaignRequest, asked: ExperimentReques
     options = {} if isinstance(case.job.probe, bool) else case.job.probe
     changed: dict[str, Any] = {}
     if case.settings.timeout_s is None:  # A setting that hangs must not take the whole budget.
-        changed["timeout_s"] = max(budget_s / 3, 60)
+        changed["timeout_s"] = max(budget_s / 3, 60.0)
     if not any(name.startswith("stop_") for name in options):
         changed["probe"] = options | _TUNING_STOP
     job = case.job.model_copy(update=changed)

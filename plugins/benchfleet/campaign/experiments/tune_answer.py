@@ -83,8 +83,11 @@ class TuningAnswer:
             return "undecided", "Nothing was tried, as one run of the job takes most of the time budget."
         if not rows:
             return "no_gain", "Nothing to try: no speed-up would change this job. Give values to `--vary`."
-        proviso = " and is shown to learn the same" * bool(search.left_out - {COMPILE})
-        return "no_gain", f"Nothing is recommended: of {len(rows)} settings, none gains {_LEAST}{proviso}."
+        proviso = " and to learn the same" * bool(search.left_out - {COMPILE})
+        return (
+            "no_gain",
+            f"Nothing is recommended: of {len(rows)} settings, none is shown to gain {_LEAST}{proviso}.",
+        )
 
     def _row(self, setting: Setting) -> TuneRow:
         search, comparison = self._search, self._tuning.comparisons.get(setting)
@@ -153,15 +156,22 @@ class TuningAnswer:
 
     def _parts(self, winner: Setting) -> Iterator[str]:
         """Yields what each change adds, where there are several: the ratio of runs with and without it."""
-        parts = []
-        for change in self._in_order(winner):
-            if (found := self._search.part(change, winner)) is None or found[1] in self._tuning.other_work:
-                parts.append(f"{change} not measured alone")
-                continue
-            beside = ",".join(map(str, self._in_order(found[1] - winner)))
-            parts.append(f"{change} {math.exp(found[0]):.2f}×" + f" (beside {beside})" * bool(beside))
-        if len(parts) > 1:
-            yield f"What each adds to the others: {', '.join(parts)}."
+        found = {change: self._search.part(change, winner) for change in self._in_order(winner)}
+        # A part that was measured beside other changes says little, since they may do the same job.
+        parts = {
+            str(change): part[0] for change, part in found.items() if part and self._is_like(part[1], winner)
+        }
+        rest = frozenset(change for change in winner if str(change) not in parts)
+        if rest and rest != winner and (gain := self._search.gain(rest)) is not None:
+            parts, rest = {" with ".join(map(str, self._in_order(rest))): gain} | parts, BASELINE
+        if parts and len(winner) > 1:
+            each = (f"{name} {math.exp(part):.2f}×" for name, part in parts.items())
+            yield f"What each adds: {', '.join(each)}."
+        if rest and len(winner) > 1:
+            yield f"Not measured apart: {', '.join(map(str, self._in_order(rest)))}."
+
+    def _is_like(self, setting: Setting, winner: Setting) -> bool:
+        return setting <= winner and setting not in self._tuning.other_work
 
     def _before_and_after(self, winner: Setting) -> Iterator[str]:
         """Yields a step's time and energy in the confirmation, and those of the user's whole run."""
@@ -246,7 +256,7 @@ class TuningAnswer:
             if (gain := offers[best][0]) >= LEAST_GAIN:
                 yield (
                     f"Offered apart: {best} adds {math.exp(gain):.2f}×, unconfirmed. "
-                    f"It changes the work a step ({offers[best][1]}), and so what is learned."
+                    f"It changes the work a step, and so what is learned: {offers[best][1]}."
                 )
 
     def _lines_to_paste(self, winner: Setting) -> Iterator[str]:

@@ -80,7 +80,7 @@ def count_trials(view: View, wanted: Filter) -> int:
 
 def campaign_trials(view: View, campaign_id: str) -> list[Result]:
     """Returns the names, times and endings of a campaign's trials, the least trusted first."""
-    query = sa.select(*trials.c[(*_TIMED, "status_reason", "verdict", "set_aside")])
+    query = sa.select(*trials.c[(*_TIMED, "status_reason", "verdict", "set_aside", "repetition")])
     query = query.where(trials.c.campaign_id == campaign_id)
     return view.rows(query.order_by(trials.c.verdict, trials.c.started_at))
 

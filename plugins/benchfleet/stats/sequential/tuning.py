@@ -155,14 +155,13 @@ class TuningSearch:
         speedups = [Change(name) for name in _RISKIEST_FIRST if name in baseline.available]
         cheap = [change for change in speedups if change != COMPILE and change not in self.left_out]
         likely = [c for c in cheap if c.name not in self._long_shots or c.name in baseline.suggested]
-        self._start_from(likely)
+        failing = self._start_from(likely)
+        cheap, likely = ([change for change in changes if change != failing] for changes in (cheap, likely))
         self._follow_suggestions(cheap)
         self._climb(self._values)
         self._try_values_together()
         # The user's values are the likeliest to spoil the learning, and all later runs would have them.
-        if not all(
-            self._learns_the_same(one) for one in self._each_alone(self._current) if one & {*self._values}
-        ):
+        if not all(map(self._learns_the_same, self._each_alone(self._current.intersection(self._values)))):
             return False
         # Each new graph would be compiled anew, so what shapes the graph is settled before compiling.
         shaping = [change for change in likely if change.name not in _OUTSIDE_THE_GRAPH]
@@ -179,14 +178,19 @@ class TuningSearch:
         self._settle([*cheap, *self._values])
         return True
 
-    def _start_from(self, changes: Iterable[Change]) -> None:
-        """Starts with all these changes, less as many of the riskiest as it takes for the job to run."""
-        setting = frozenset(changes)
+    def _start_from(self, changes: Iterable[Change]) -> Change | None:
+        """Starts with all these changes, less as many of the riskiest as it takes for the job to run.
+
+        Returns the last that had to go, which is the one that made the job fail.
+        """
+        setting, failing = frozenset(changes), None
         for change in _riskiest_first(setting):
             if self._is_measured(setting) and self._is_eligible(setting):
                 break
+            failing = change if setting in self.runs and self.has_failed(setting) else None
             setting -= {change}
         self._current = setting
+        return failing
 
     def _follow_suggestions(self, changes: Iterable[Change]) -> None:
         """Tries the speed-ups that the current setting's diagnosis suggests: those that others uncovered."""
