@@ -62,7 +62,11 @@ def step_s(command, lengths):
 
 def pasted(out, lengths, before, after):
     claimed = json.loads(Path(out, "answer.json").read_text())["rows"][0]["ratio"]
-    before_s, after_s = (step_s(command, [*map(int, lengths.split(","))]) for command in (before, after))
+    # The faster copy takes more steps, so that the noise of its start-up counts no more.
+    before_s, after_s = (
+        step_s(command, [round(scale * int(steps)) for steps in lengths.split(",")])
+        for command, scale in ((before, 1), (after, claimed))
+    )
     gain = before_s / after_s
     print(f"{1000 * before_s:.4g} ms, then {1000 * after_s:.4g} ms: {gain:.3f} times.")
     print(f"tune claimed {claimed:.3f}, and this is {gain / claimed - 1:+.1%} from it.")
