@@ -31,8 +31,8 @@ def learning_runs(folder, device):
 
 
 @pytest.fixture(scope="module")
-def trials(tmp_path_factory):
-    return learning_runs(tmp_path_factory.mktemp("learning"), "cpu")
+def trials(tmp_path_factory, device):
+    return learning_runs(tmp_path_factory.mktemp("learning"), device)
 
 
 def compared(trials, name, baseline=("base", "nudged")):
