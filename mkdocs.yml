@@ -21,6 +21,7 @@ nav:
       - year.md
       - gates.md
       - ab.md
+      - learning.md
       - why.md
       - speedups.md
       - tune.md

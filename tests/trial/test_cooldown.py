@@ -32,13 +32,27 @@ def card(temp_c=lambda _: 36, power_w=80, **health):
     return [Frame(t_s, power_w, health=Health(round(temp_c(t_s)), **health)) for t_s in range(1000)]
 
 
-def cool(frames, rest, clock, **rules):
+def cool(frames, rest, clock, is_brief=False, **rules):
     gpus = [ReplayGpu(GpuInfo("GPU-0", 0), frames, clock.monotonic_s)] if frames else []
-    wait, preparation = CooldownWait(gpus, Cooldown(**rules), rest, clock, lambda: None), Preparation()
+    wait, preparation = (
+        CooldownWait(gpus, Cooldown(**rules), rest, clock, lambda: None, is_brief),
+        Preparation(),
+    )
     while not wait.poke():
         clock.sleep(POKE_INTERVAL_S)
     wait.finish(preparation)
     return preparation
+
+
+@pytest.mark.parametrize(("has_baseline", "waited_s"), [(True, 16), (False, 0.5)])
+def test_a_brief_rest_ends_once_the_card_is_not_hot_and_gives_no_idle_power(
+    rest, clock, tmp_path, has_baseline, waited_s
+):
+    rest, began_s = rest if has_baseline else RestLog(tmp_path / "new.json", clock), clock.now_s
+    frames = card(lambda t_s: max(60 - t_s + began_s, 36), power_w=120)
+    preparation = cool(frames, rest, clock, is_brief=True)
+    assert clock.now_s - began_s == approx(waited_s, abs=0.5)
+    assert (preparation.idle, preparation.findings) == ({}, [])
 
 
 def test_a_recorded_h200_rests_under_a_quarter_of_a_minute(rest, clock):

@@ -5,6 +5,7 @@ import pytest
 from benchfleet.store.warehouse.load import load_outcome
 from benchfleet.suite.experiment import as_form
 from tests.campaign.experiments.lab import Lab, Repository
+from tests.campaign.experiments.test_sameness import training
 from tests.campaign.experiments.test_tune import Transformer
 from tests.store.warehouse.trials import history
 from tests.web.site import HOSTILE, Site
@@ -72,6 +73,19 @@ def test_the_results_of_an_ab_are_found_from_its_campaign_and_from_last_night(la
     hidden = Site(lab.settings, Denied("nightly", "results"))
     hidden.load(history([100], suite="other"))
     assert hidden.client.get(results).status_code == 404 and "nightly" not in hidden.html("experiments")
+
+
+def test_an_ab_draws_both_curves(lab):
+    job = {"name": "train", "command": ["train", "{size}"], "probe": True}
+    lab.write(variables={"size": "1"}, jobs=[job])
+    lab.job = training(90, 1.05, samples_per_step=4.0)
+    site = loaded(lab, as_form(vary="size=1,<img src=x>"))
+    [row] = site.table("experiments", "pairs", id=lab.campaign.id)
+    assert (row["Learning"], row["Work"]) == ("differs", "differs") and "4 samples a step" in row["Notes"]
+    [chart] = site.figures("experiments", id=lab.campaign.id)
+    baseline, other = chart["data"]
+    assert other["y"] == pytest.approx([1.05 * loss for loss in baseline["y"]]) and len(baseline["y"]) == 10
+    assert "<img" not in other["name"]
 
 
 def test_a_trial_leads_to_why_for_another_of_its_job(site):

@@ -128,7 +128,7 @@ def _experiment_fields(suite: Suite) -> dict[str, Param]:
     is_usable = dict.fromkeys((_AB, "bisect_vary", "tune_vary"), has_variables) | {_TUNE: True, _BOTH: True}
     is_usable |= dict.fromkeys(("resource", "good", "bad", "change"), has_commits)
     return {
-        form_field(name): Param(None, description, title=title, section=section, **_optional(kind))
+        form_field(name): Param(description=description, title=title, section=section, **_optional(kind))
         for name, (section, title, kind, description) in _EXPERIMENT_FIELDS.items()
         if is_usable.get(name, is_usable.get(section, has_variables or has_commits))
     }
@@ -158,8 +158,11 @@ def _variable_field(variable: Variable, has_one_default: bool) -> Param:
 
 
 def _optional(kind: type) -> dict[str, Any]:
+    """Returns the default and the schema of a field that can be left as it is: empty, or switched off."""
+    if kind is bool:
+        return {"default": False, "type": "boolean"}
     types = [_JSON_TYPES.get(kind, "array"), "null"]
-    return _number(types, *_NUMBERS[kind]) if kind in _NUMBERS else {"type": types}
+    return {"default": None} | (_number(types, *_NUMBERS[kind]) if kind in _NUMBERS else {"type": types})
 
 
 def _number(json_types: list[str], pattern: str, expected: str, **rules: Any) -> dict[str, Any]:
