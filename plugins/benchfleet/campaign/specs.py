@@ -16,7 +16,7 @@ from benchfleet.schema.metrics import metric_named
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, encode
 from benchfleet.settings import SHIPPED, Settings
 from benchfleet.suite.campaign import Campaign, Trial, TrialConfig, env_digest, without_values
-from benchfleet.suite.experiment import NUDGED_ROUND
+from benchfleet.suite.experiment import NUDGED_ROUNDS
 from benchfleet.suite.files import read_suite, validate_block
 from benchfleet.suite.fleet import Fleet
 from benchfleet.suite.job import Cooldown
@@ -106,8 +106,11 @@ def _probe_task(trial: Trial) -> dict[str, int]:
     if experiment is None or trial.round is None:
         return {}
     if trial.round < 0:
-        task = {"learning_seed": campaign.seed, "nudges": int(trial.round == NUDGED_ROUND), "inspects": 0}
-        return task | {"stop_after_steps": EARLY_STEPS}
+        task = {"learning_seed": campaign.seed, "nudges": int(trial.round in NUDGED_ROUNDS), "inspects": 0}
+        probe = trial.case.settings.probe
+        return task | {
+            "stop_after_steps": min(EARLY_STEPS, (probe and probe.stop_after_steps) or EARLY_STEPS)
+        }
     is_first = trial.round == campaign.suite.warmup_trials
     return {} if is_first or experiment.metric in _FROM_FLOPS else {"inspects": 0}
 

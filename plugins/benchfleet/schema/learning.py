@@ -45,6 +45,8 @@ class ModelRecord(BaseModel, use_attribute_docstrings=True):
     """By step, the settings of each of the optimisers' groups, such as `lr`."""
     first_batch: Sketch | None = None
     first_shape: list[int] = []
+    repeats_batch: bool = False
+    """Whether the second step was given the first batch again."""
     stream_workers: int | None = None
     """The workers of an iterable dataset, whose number decides the order of its samples."""
     overflowed_at: int | None = None

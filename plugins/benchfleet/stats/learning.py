@@ -85,6 +85,9 @@ def compare_learning(
         return LearningComparison(
             "identical", f"its first {_losses(len(first.losses))} the same to the last digit"
         )
+    if any(_is_redrawn(first.model, again.model) for again in baseline[1:]):
+        reason = "the baseline starts from other weights in each run, as if from its own last checkpoint"
+        return LearningComparison("unjudged", reason)
     if not (gaps := _loss_gaps(baseline, other)):
         return LearningComparison("unjudged", "the runs have no early step with a finite loss in common")
     plain: list[_Difference] = []  # No noise could explain these.
@@ -114,8 +117,8 @@ def compare_learning(
     if differences:
         return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
     if not sharp_share and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:
-        reason = f"its losses could be {bound:.0%} off by chance; seed it, and report the loss of each step"
-        return LearningComparison("unjudged", reason)
+        advice = "; seed it, and report the loss of each step" * (first.source == "report")
+        return LearningComparison("unjudged", f"its losses could be {bound:.0%} off by chance{advice}")
     return LearningComparison(
         "within noise", f"its first {_losses(len(gaps))} within {_percent(max(largest, 1e-5))}"
     )
@@ -239,11 +242,18 @@ def _why_unpaired(first: ModelRecord | None, second: ModelRecord | None) -> str 
     if not (first and second):
         return None
     if None not in (workers := (first.stream_workers, second.stream_workers)) and len(set(workers)) > 1:
-        return "its iterable dataset has other workers, and so another order"
-    is_redrawn = any(_distance(a.start, b.start) > _OTHER_VALUES for a, b in _matched(first, second))
-    if first.parameters == second.parameters and (is_redrawn or first.tensor_count != second.tensor_count):
-        return "it starts from other random weights"
-    return None
+        # Unless the dataset shares its samples out, each worker gives all of them.
+        is_copied = second.repeats_batch and not first.repeats_batch
+        return None if is_copied else "its iterable dataset has other workers, and so another order"
+    is_other = _is_redrawn(first, second) or first.tensor_count != second.tensor_count
+    return (
+        "it starts from other random weights" if is_other and first.parameters == second.parameters else None
+    )
+
+
+def _is_redrawn(first: ModelRecord | None, second: ModelRecord | None) -> bool:
+    pairs = _matched(first, second) if first and second else []
+    return any(_distance(ours.start, theirs.start) > _OTHER_VALUES for ours, theirs in pairs)
 
 
 def _tensor_differences(

@@ -237,7 +237,7 @@ class Campaign(BaseModel):
     def trial_count(self) -> int:
         """The number of planned trials. A stopping rule or an experiment can run fewer."""
         if self.experiment:
-            learning_runs = self.experiment.learning_rounds and self.experiment.learning_rounds + 1
+            learning_runs = 3 if self.experiment.learning_rounds else 0  # Each side's, and a nudged one.
             return (self.experiment.max_trials + learning_runs) * len(self.experiment.case_ids)
         return sum(map(len, self.lanes.values()))
 

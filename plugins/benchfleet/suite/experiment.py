@@ -26,8 +26,11 @@ DEFAULT_CONFIDENCE_PCT = 97.0
 DEFAULT_MAX_TRIALS = {"ab": 60, "confirm": 60, "bisect": 150, "tune": 150}
 DEFAULT_TUNE_BUDGET_S = {"command": 480, "suite": 1800}
 """A suite's trials also prepare their host, and rest."""
-LEARNING_ROUND, NUDGED_ROUND = LEARNING_ROUNDS = (-1, -2)
-"""The round of each side's learning run, and that of the baseline's repeat with nudged weights."""
+LEARNING_ROUNDS, NUDGED_ROUNDS = (-1, -3), (-2, -4)
+"""The rounds of each side's learning run, and of the baseline's repeat with nudged weights.
+
+The second of each is for a run whose host failed it.
+"""
 _TrialBudget = Annotated[int, Field(ge=10, le=1000)]
 
 

@@ -11,7 +11,7 @@ from benchfleet.results.messages import ab_comment
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.measurement import Finding
 from benchfleet.suite.experiment import as_form
-from tests.campaign.experiments.lab import CRASH
+from tests.campaign.experiments.lab import CRASH, FULL_DISK
 from tests.campaign.plans import NOW
 
 JOB = {"name": "train", "command": ["{python}", "{code}/train.py", "{batch}"], "probe": True}
@@ -37,7 +37,7 @@ def training(seconds=100.0, loss_factor=1.0, loss_noise=0.0, **of_b):
 
     def job(trial):
         is_b, chance = trial.side is trial.campaign.experiment.sides[1], random.Random(trial.position)
-        factor = (loss_factor if is_b else 1) * (1.0001 if trial.round == -2 else 1)
+        factor = (loss_factor if is_b else 1) * (1.0001 if trial.round in (-2, -4) else 1)
         losses = [factor * chance.gauss(1, loss_noise) * 5.4321 * 0.9**step for step in range(10)]
         columns = {
             "duration_s": (seconds if is_b else 100) * chance.gauss(1, 0.002),
@@ -130,6 +130,19 @@ def test_a_learning_run_that_fails_leaves_speed_to_decide_and_says_so(lab):
     )
 
 
+@pytest.mark.parametrize("lost_round", [-1, -2])
+def test_a_learning_run_that_its_host_failed_is_made_again(lab, lost_round):
+    timed = training(90, 1.05)
+    lab.job = lambda trial: FULL_DISK if trial.round == lost_round else timed(trial)
+    assert lab.run(REVISIONS).outcome == "changed"
+
+
+def test_the_steps_before_a_learning_run_crashed_do_not_show_that_it_learns_the_same(lab):
+    timed = training(90)
+    lab.job = lambda trial: timed(trial) | (CRASH if (trial.round, trial.side.name) == (-1, "main") else {})
+    assert "Learning: unjudged: its learning run crashes" in lab.run(REVISIONS).summary
+
+
 @pytest.mark.parametrize(("loss_factor", "outcome"), [(1.001, "passed"), (1.05, "changed")])
 def test_a_job_with_no_probe_is_judged_on_its_timed_trials(lab, loss_factor, outcome):
     lab.with_job(probe=False)
@@ -157,7 +170,7 @@ def test_each_side_is_profiled_once_and_only_the_repeat_is_nudged(lab):
 )
 def test_trials_rest_in_full_only_for_energy_or_if_the_suite_asks(lab, keys, metric, is_brief):
     lab.with_job(**keys)
-    trial = lab.plan(REVISIONS | as_form(metric=metric)).trial("local", 4)
+    trial = lab.plan(REVISIONS | as_form(metric=metric)).trial("local", 8)
     assert spec_of(trial, lab.settings, NOW).rests_briefly == is_brief
 
 

@@ -75,6 +75,8 @@ def text(change):
         model = torch.compile(model, backend="aot_eager" if DEVICE == "cpu" else "inductor")
     parts, kept = 2 if change == "accumulated" else 1, None
     while True:
+        if change == "reseeded":
+            torch.manual_seed(0)
         if change == "evaluated":
             with torch.no_grad():
                 model.eval()(batch(4)[0])
@@ -108,7 +110,15 @@ class Pictures(Dataset):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return iter(Pictures(""))
+        pictures = Pictures("")
+        return (pictures[index] for index in range(400))
+
+
+class Copied(IterableDataset):
+    """Each worker gives the same samples."""
+
+    def __iter__(self):
+        return ((torch.full([3, 12, 12], n / 400).cumsum(-1), n % 4) for n in range(400))
 
 
 def vision(change):
@@ -127,9 +137,11 @@ def vision(change):
     model.to(memory_format=torch.channels_last if change == "channels_last" else torch.contiguous_format)
     model.train(change != "left_in_eval")
     is_stream, workers = change.startswith("stream"), 2 if change.endswith("workers") else 0
-    dataset = Stream() if is_stream else Pictures(change)
+    dataset = (Copied() if "copied" in change else Stream()) if is_stream else Pictures(change)
     loader = DataLoader(dataset, 16, not is_stream and change != "unshuffled", num_workers=workers)
     optimizer = None if change.startswith("by_hand") else torch.optim.SGD(model.parameters(), 0.01)
+    if change == "looked_at":
+        next(iter(loader))
     for pictures, labels in loader:
         model.zero_grad()
         with torch.autocast(DEVICE, torch.bfloat16, enabled=change == "bf16"):
@@ -142,12 +154,30 @@ def vision(change):
                 weight -= (0.005 if change == "by_hand_slower" else 0.01) * weight.grad
 
 
+def towers(change):
+    """It calls three models of one class, and saves a checkpoint in each step."""
+    models = [nn.Sequential(nn.Linear(width, 8 * width // 4)).to(DEVICE) for width in (4, 8, 16)]
+    optimizer = torch.optim.Adam([weight for model in models for weight in model.parameters()])
+
+    def passes():
+        optimizer.zero_grad()
+        x = torch.randn(16, 4).to(DEVICE)
+        for model in models:
+            x = model(x)
+        functional.cross_entropy(x / 2 if change == "halved" else x, torch.arange(16).to(DEVICE)).backward()
+
+    while True:
+        optimizer.step(passes if change == "closure" else passes())
+        torch.save(models[0].state_dict(), "last.pt")
+
+
 _VERSIONS = {
     text: "base again nudged other_seed fused scaled compiled accumulated evaluated bf16 eager_attention "
     "checkpointed other_init larger_init no_dropout wrong_scale no_mask layer_skipped frozen head_left_out "
-    "lower_rate no_decay one_batch never_zeroed nan",
+    "lower_rate no_decay one_batch never_zeroed nan reseeded",
     vision: "base again nudged workers renamed channels_last bf16 by_hand by_hand_slower no_flip unshuffled "
-    "left_in_eval stream stream_workers",
+    "left_in_eval stream stream_workers stream_copied stream_copied_workers looked_at",
+    towers: "base nudged closure halved",
 }
 for train, changes in _VERSIONS.items():
     for change in changes.split():

@@ -26,6 +26,7 @@ def learning_runs(folder, device):
         for run in (folder / part).iterdir():
             lines = "".join(path.read_text() for path in run.glob("*.jsonl"))
             assert (run / "exit-0").read_text() == "0" and "The probe met" not in lines, run.name
+            assert not (run / "last.pt").exists()
             trials[run.name] = replay(start_s=started_s, seconds=900, probe=probe.options, probe_lines=lines)
     return trials
 
@@ -41,7 +42,17 @@ def compared(trials, name, baseline=("base", "nudged")):
     return compare_learning(records, [trials[name].learning_record])
 
 
-@pytest.mark.parametrize("name", ["text_again", "text_other_seed", "text_evaluated", "vision_workers"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "text_again",
+        "text_other_seed",
+        "text_evaluated",
+        "vision_workers",
+        "vision_looked_at",
+        "towers_closure",
+    ],
+)
 def test_other_random_numbers_change_nothing(trials, name):
     assert compared(trials, name, ["base"]).verdict == "identical"
 
@@ -73,6 +84,8 @@ def test_a_harmless_change_is_within_noise(trials, name):
         ("text_frozen", "from step"),
         ("text_one_batch", "from step 2"),
         ("text_never_zeroed", "from step 2"),
+        ("text_reseeded", "from step 2"),
+        ("towers_halved", "Sequential#"),
         ("text_nan", "not finite"),
         ("vision_by_hand_slower", "from step 1, the moves of"),
         ("vision_no_flip", "from step 1"),
@@ -90,6 +103,7 @@ def test_random_numbers_that_cannot_be_shared_are_no_difference(trials):
     assert other_weights.verdict == "unjudged" and "other random weights" in other_weights.reason
     other_order = compared(trials, "vision_stream_workers", ["stream", "stream"])
     assert other_order.verdict == "unjudged" and "iterable dataset" in other_order.reason
+    assert compared(trials, "vision_stream_copied_workers", ["stream_copied"] * 2).verdict == "differs"
 
 
 def test_only_a_difference_that_noise_could_explain_needs_a_repeat_of_the_baseline(trials):

@@ -10,7 +10,7 @@ from benchfleet.schema.outcome import Reading
 from benchfleet.stats.learning import LearningComparison, compare_learning
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
-from benchfleet.suite.experiment import LEARNING_ROUND, NUDGED_ROUND, GridCell
+from benchfleet.suite.experiment import LEARNING_ROUNDS, NUDGED_ROUNDS, GridCell
 from benchfleet.suite.placeholders import names_in
 from benchfleet.suite.suite import Disk, Download
 
@@ -34,7 +34,9 @@ class LearningCheck:
         placed = ((self._experiment.place(reading.position), reading) for reading in readings)
         self._readings = {
             place: reading
-            for place, reading in sorted(placed, key=lambda pair: abs(pair[0].round))
+            for place, reading in sorted(
+                placed, key=lambda pair: (pair[0].round in NUDGED_ROUNDS, abs(pair[0].round))
+            )
             if place.case == case and place.side in (0, side) and (place.round < 0) == self.has_runs
         }
 
@@ -42,12 +44,19 @@ class LearningCheck:
         """Returns the positions of the learning runs that it still needs."""
         if not self.has_runs:
             return []
-        cells = [GridCell(LEARNING_ROUND, self._case, side) for side in (0, self._side)]
-        if all(cell in self._readings for cell in cells) and self.comparison.needs_repeat:
-            cells = [GridCell(NUDGED_ROUND, self._case, 0)]
-        return [
-            self._experiment.position(cell) for cell in dict.fromkeys(cells) if cell not in self._readings
-        ]
+        cells = [self._next_try(LEARNING_ROUNDS, side) for side in dict.fromkeys((0, self._side))]
+        if not any(cells) and self.comparison.needs_repeat:
+            cells = [self._next_try(NUDGED_ROUNDS, 0)]
+        return [self._experiment.position(cell) for cell in cells if cell]
+
+    def _next_try(self, rounds: Sequence[int], side: int) -> GridCell | None:
+        """Returns the cell in which a run is still to be made, if none has told anything of its job."""
+        for cell in (GridCell(number, self._case, side) for number in rounds):
+            if cell not in self._readings:
+                return cell
+            if not self._readings[cell].was_prevented:
+                break
+        return None
 
     @cached_property
     def comparison(self) -> LearningComparison:
@@ -58,17 +67,21 @@ class LearningCheck:
         if self.has_runs and baseline and baseline[:1] == other:
             baseline = baseline[:1]  # A nudged run that another side needed is not identical.
         comparison = compare_learning(baseline, other)
-        if self.has_runs and comparison.verdict == "unjudged":
-            for place, reading in self._readings.items():
-                if reading.fault and reading.learning is None:
-                    whose = "its" if place.side else "the baseline's"
-                    reason = f"{whose} learning run {reading.fault} ({reading.why_unusable})"
-                    return LearningComparison("unjudged", reason)
+        if not self.has_runs or comparison.verdict == "differs":
+            return comparison
+        last_tries = {(place.side, place.round in NUDGED_ROUNDS): r for place, r in self._readings.items()}
+        for (side, is_nudged), reading in last_tries.items():
+            # The steps before a failure can show a difference, but not that there is none.
+            if reading.fault and (comparison.verdict == "unjudged" or not is_nudged):
+                whose = "its" if side else "the baseline's"
+                reason = f"{whose} learning run {reading.fault} ({reading.why_unusable})"
+                return LearningComparison("unjudged", reason, is_nudged and comparison.needs_repeat)
         return comparison
 
     def records(self, side: int) -> list[LearningRecord]:
         """Returns the records that a side is judged on, the reference first."""
-        return [r.learning for place, r in self._readings.items() if place.side == side and r.learning]
+        readings = (r for place, r in self._readings.items() if place.side == side and not r.was_prevented)
+        return [reading.learning for reading in readings if reading.learning]
 
 
 def runs_other_code(baseline: Case, other: Case) -> bool:

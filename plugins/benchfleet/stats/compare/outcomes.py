@@ -109,7 +109,7 @@ class AbComparison(Comparison):
         if self.work_difference:
             return f"differs: {self.work_difference}"
         if not self.work_compared:
-            return "unjudged: the job has no probe, and reports no samples, tokens or FLOPs a step"
+            return "unjudged: samples, tokens and FLOPs a step were not measured on both sides"
         return f"the same {', '.join(self.work_compared)}"
 
     @property

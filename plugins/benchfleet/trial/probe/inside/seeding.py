@@ -20,7 +20,7 @@ def seed_of(*key: Any) -> int:
 
 
 def seed_python(recorder: Recorder) -> None:
-    """Seeds Python and NumPy for a script that doesn't. Keras takes its own seeds from Python's."""
+    """Seeds Python, NumPy and Keras's layers, for a script that doesn't."""
     seed = seed_of(recorder.options["learning_seed"], os.environ.get("RANK"))
     random.seed(seed)
     os.register_at_fork(after_in_child=lambda: random.seed(seed))  # Python seeds a forked child afresh.
@@ -30,7 +30,11 @@ def seed_python(recorder: Recorder) -> None:
         # A generator that is made with no seed, as by `default_rng()`, gets one from this function.
         module.bit_generator.randbits = random.Random(seed).getrandbits
 
+    def seed_keras(module: Any) -> None:
+        module.python_random = random.Random(seed)  # Its layers would share Python's with the script.
+
     recorder.after_import("numpy.random", seed_numpy, "learning")
+    recorder.after_import("keras.src.random.seed_generator", seed_keras, "learning")
 
 
 @contextmanager

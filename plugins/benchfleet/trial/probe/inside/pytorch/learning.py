@@ -6,6 +6,7 @@ Nothing in such a run is timed, so this code may wait for the GPU.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable
 from random import Random
 from typing import Any
@@ -16,6 +17,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..recorder import patch
 from .hooks import Handling, ignore
 from .models import Job, Model, unwrapped
 from .randomness import Randomness
@@ -50,6 +52,8 @@ class LearningRun:
         job.hook(self._loader_starts, "learning").patch(_BaseDataLoaderIter, "__init__")
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         job.hook(self._scaler_is_made, "learning").patch(scaler, "__init__")
+        patch(torch, "save", self._save)
+        torch.serialization.save = torch.save  # Pickle refuses a function whose two names differ.
         register_optimizer_step_pre_hook(job.hook(self._update_begins, "learning").around(ignore))
         job.after_step.append(self._step_ends)
 
@@ -63,13 +67,21 @@ class LearningRun:
         self._randomness.call_begins()
         if self._job.framework.is_capturing or not torch.is_grad_enabled():
             return
-        if "first_batch" not in self._record and isinstance(array, torch.Tensor):
-            self._record.update(first_batch=_rounded(self._project(array)), first_shape=list(array.shape))
+        if self._step <= 2 and isinstance(array, torch.Tensor):
+            self._note_batch(array)
         if model.is_module and not any(model.callee() is seen for seen in self._models):
             self._models.append(module := model.callee())
             self._is_sharded |= model.is_sharded
-            prefix = f"{type(unwrapped(module)[-1]).__name__}." if self._weights else ""
+            # Several models can be of one class.
+            prefix = f"{type(unwrapped(module)[-1]).__name__}#{len(self._models)}." if self._weights else ""
             self._follow((prefix + _plain(name), weight) for name, weight in module.named_parameters())  # type: ignore[union-attr]
+
+    def _note_batch(self, array: torch.Tensor) -> None:
+        """Keeps a sketch of the first input, and notes whether the second step is given it again."""
+        if "first_batch" not in self._record:
+            self._record.update(first_batch=_rounded(self._project(array)), first_shape=list(array.shape))
+        elif self._step == 2 and _rounded(self._project(array)) == self._record["first_batch"]:
+            self._record["repeats_batch"] = True
 
     def _follow(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Counts the weights that are new, notes where a sample of them starts, and nudges them if asked."""
@@ -112,14 +124,36 @@ class LearningRun:
         if not self._optimizers and self._job.is_watched():  # The job updates by hand.
             self._record_gradients()
 
-    def _update_begins(self, optimizer: Any, *_: Any) -> Handling:
-        if self._job.is_watched() and self._gradients_step < self._step:
+    def _save(self, save: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        """Leaves the job's checkpoints alone, as these weights were not trained as its own are."""
+        if not (self._job.recorder.steps and isinstance(f, (str, os.PathLike))):
+            save(obj, f, *args, **kwargs)
+
+    def _update_begins(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handling:
+        """Records the gradients now or, where a closure makes them as in Lightning, after its first call."""
+        yield
+        if not self._job.is_watched():
+            return None
+        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
+            return self._gradients_are_ready(optimizer)
+
+        def closure_and_record() -> Any:
+            loss = closure()
+            with self._job.log.guarding("learning"):
+                self._gradients_are_ready(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure_and_record}
+        return (args[0], closure_and_record, *args[2:]), kwargs
+
+    def _gradients_are_ready(self, optimizer: Any) -> None:
+        if self._gradients_step < self._step:
             self._gradients_step = self._step
             if not self._models:  # The job calls a function, and only its optimiser knows the weights.
                 weights = (weight for group in optimizer.param_groups for weight in group["params"])
                 self._follow((f"weights {number}", weight) for number, weight in enumerate(weights, 1))
             self._record_gradients()
-        yield
 
     def _record_gradients(self) -> None:
         if self._step in _GRADIENT_STEPS and not self._job.framework.is_capturing:

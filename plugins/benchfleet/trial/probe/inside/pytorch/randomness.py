@@ -34,15 +34,15 @@ class Randomness:
         self._job, self._seed = job, job.recorder.options["learning_seed"]
         self._scripts_seed: int | None = None
         self._weights = 0
-        self._calls_by_step: Counter[int] = Counter()
-        self._samplers_by_length: Counter[int] = Counter()
+        self._calls: Counter[tuple[int, bool]] = Counter()
+        self._reseeded_with: int | None = None
         self._streams: dict[int, torch.Tensor] = {}
         self._is_fetching = False
         _manual_seed(self._seed_for("start"))
         job.hook(self._script_seeds, "learning").patch(torch, "manual_seed")
         for name in _DRAWS:
             job.hook(functools.partial(self._draws, name), "learning").patch(torch, name)
-        job.hook(self._sampler_is_made, "learning").patch(data.RandomSampler, "__init__")
+        job.hook(self._epoch_begins, "learning").patch(data.RandomSampler, "__iter__")
         patch(_MapDatasetFetcher, "fetch", self._fetch)
         torch.nn.modules.module.register_module_parameter_registration_hook(self._weight_is_made)
         _replace_dropout()
@@ -53,10 +53,10 @@ class Randomness:
 
     def call_begins(self) -> None:
         """Seeds a training call of a model by its step, and its place in that step."""
-        step = self._job.recorder.steps
-        self._calls_by_step[step] += 1
+        kind = self._job.recorder.steps, torch.is_grad_enabled()
+        self._calls[kind] += 1
         if not self._job.framework.is_capturing:
-            _manual_seed(self._seed_for("call", step, self._calls_by_step[step]))
+            _manual_seed(self._seed_for("call", kind, self._calls[kind]))
 
     def _seed_for(self, *use: Any) -> int:
         """Returns a use's seed. Ranks get the same one only if the script seeds them alike."""
@@ -65,7 +65,10 @@ class Randomness:
         return seed_of(self._seed, of_rank if ranks > 1 else None, *use)
 
     def _script_seeds(self, seed: int) -> Handling:
-        self._scripts_seed = int(seed)
+        if self._job.recorder.steps:  # Seeding in the midst of training repeats its random numbers.
+            self._streams, self._reseeded_with = {}, int(seed)
+        else:
+            self._scripts_seed = int(seed)
         yield
 
     def _weight_is_made(self, module: Any, name: str, weight: Any) -> None:
@@ -79,7 +82,8 @@ class Randomness:
         job = self._job
         if self._is_fetching or job.is_in_model or job.is_in_backward or not job.is_watched():
             return
-        seed, generator = self._seed_for(name, torch.is_grad_enabled()), torch.default_generator
+        use = name, torch.is_grad_enabled(), self._reseeded_with
+        seed, generator = self._seed_for(*use), torch.default_generator
         outer_state = generator.get_state()
         generator.set_state(self._streams[seed]) if seed in self._streams else generator.manual_seed(seed)
         try:
@@ -88,13 +92,10 @@ class Randomness:
             self._streams[seed] = generator.get_state()
             generator.set_state(outer_state)
 
-    def _sampler_is_made(self, sampler: Any, *_: Any, **__: Any) -> Handling:
+    def _epoch_begins(self, sampler: Any) -> Handling:
+        """Seeds an epoch's order by the step that it begins at, so that a look at a batch changes nothing."""
+        sampler.generator = torch.Generator().manual_seed(self._seed_for("order", self._job.recorder.steps))
         yield
-        self._samplers_by_length[len(sampler.data_source)] += (
-            1  # A script may make a new loader for each epoch.
-        )
-        seed = self._seed_for("order", self._samplers_by_length[len(sampler.data_source)])
-        sampler.generator = torch.Generator().manual_seed(seed)
 
     def _fetch(self, fetch: Any, fetcher: Any, indexes: Any) -> Any:
         """Returns a loader's batch, which is the same whichever worker makes it, or if none does."""
