@@ -139,6 +139,25 @@ def test_suppression_keeps_what_the_greedy_loop_keeps(in_keras):
         assert not rows[len(expected) :].any()
 
 
+@pytest.mark.parametrize(("count", "rounds"), [(1, 1), (5, 2), (450, 1)])
+def test_pytorch_suppresses_among_the_best_boxes_with_the_result_of_all(count, rounds):
+    import torch
+    from torchvision.ops import batched_nms
+    from trainer.pytorch import mask_rcnn
+
+    boxes, scores = (torch.from_numpy(part[0]).transpose(0, 1) for part in make_crowd())
+    # The best boxes are all of one class, and so wide that few of them are left.
+    boxes[..., 2] += 1000
+    scores[:, 0] *= 100
+    rows = torch.column_stack([boxes.flatten(0, 1), scores.flatten(), torch.arange(1, 4).repeat(150)])
+    rows = rows[rows[:, 4] > 0]
+    with mock.patch.object(mask_rcnn, "batched_nms", wraps=batched_nms) as suppress:
+        found = mask_rcnn.best_detections(boxes, scores, count)
+    np.testing.assert_array_equal(found, rows[batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.5)[:count]])
+    compared = [len(call.args[0]) for call in suppress.call_args_list]
+    assert compared == [min(10 * count * 4**n, len(rows)) for n in range(rounds)]
+
+
 def test_spare_boxes_leave_torchvision_s_loss_as_it_is(in_pytorch):
     import copy
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.models import resnet
 from torchvision.models.detection import backbone_utils, faster_rcnn, mask_rcnn, roi_heads
-from torchvision.ops import roi_align
+from torchvision.ops import batched_nms, clip_boxes_to_image, remove_small_boxes, roi_align
 
 from trainer.data.examples import IGNORED_LABEL, Data
 from trainer.mask_rcnn_sizes import BOX_POOL_PX, FULL, MASK_CONVOLUTIONS, MASK_PX, SMALL, MaskRcnnSizes
@@ -41,7 +41,6 @@ def build_network(options: Options, sizes: MaskRcnnSizes, classes: int) -> Any:
         box_predictor=faster_rcnn.FastRCNNPredictor(sizes.box_head_width, classes),
         box_batch_size_per_image=sizes.sampled_proposals,
         box_detections_per_img=sizes.detections,
-        box_score_thresh=0.0,  # so that suppression gets every box, whatever the weights
         mask_head=mask_rcnn.MaskRCNNHeads(sizes.channels, [sizes.channels] * MASK_CONVOLUTIONS, 1),
         mask_predictor=mask_rcnn.MaskRCNNPredictor(sizes.channels, sizes.channels, classes),
     )
@@ -53,6 +52,27 @@ def padded(by_image: list[Tensor], count: int, value: int = 0) -> Tensor:
     for destination, rows in zip(stacked, by_image, strict=True):
         destination[: len(rows)] = rows
     return stacked
+
+
+def best_detections(boxes: Tensor, scores: Tensor, count: int) -> Tensor:
+    """Returns an image's best boxes after suppression within each class, as rows of box, score and label.
+
+    `boxes` and `scores` are by proposal and class, without the background. No score is too low, so that
+    the mask head gets `count` boxes whatever the weights.
+    """
+    classes, boxes, scores = scores.shape[1], boxes.flatten(0, 1), scores.flatten()
+    order = remove_small_boxes(boxes, min_size=1e-2)
+    order = order[scores[order] > 0]
+    order = order[scores[order].argsort(descending=True, stable=True)]
+    # On a GPU torchvision compares all pairs, even across classes, which for all 80,000 boxes would be most
+    # of a step. Only a better box can suppress another, so the best few give the same result.
+    candidates = 10 * count
+    while True:
+        best = order[:candidates]
+        kept = best[batched_nms(boxes[best], scores[best], best % classes, 0.5)[:count]]
+        if len(kept) == count or candidates >= len(order):
+            return torch.column_stack([boxes[kept], scores[kept], kept % classes + 1])
+        candidates *= 4
 
 
 def mask_targets(batch: Tensors, matches: Tensor, boxes: Tensor) -> Tensor:
@@ -122,12 +142,14 @@ class MaskRcnn(Task):
 
     def _detect(self, features: Tensors, proposals: list[Tensor]) -> Tensor:
         """Returns rows of box, score and label, the best first."""
-        boxes = padded(proposals, self._sizes.inference_proposals)
-        columns = self.network.roi_heads.postprocess_detections(
-            *self._box_outputs(features, boxes), list(boxes), [self._image_px] * len(boxes)
+        proposed, count = padded(proposals, self._sizes.inference_proposals), self._sizes.detections
+        logits, offsets = self._box_outputs(features, proposed)
+        boxes = self.network.roi_heads.box_coder.decode(offsets.float(), list(proposed))
+        boxes, scores = (
+            by_class[:, 1:].unflatten(0, proposed.shape[:2])
+            for by_class in (clip_boxes_to_image(boxes, self._image_px), logits.float().softmax(dim=1))
         )
-        found = [torch.column_stack([part.float() for part in parts]) for parts in zip(*columns, strict=True)]
-        return padded(found, self._sizes.detections)
+        return padded([best_detections(*image, count) for image in zip(boxes, scores, strict=True)], count)
 
     def _box_outputs(self, features: Tensors, boxes: Tensor) -> Any:
         """Returns each class's logit and offsets, for all images' boxes end to end."""
