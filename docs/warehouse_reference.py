@@ -42,7 +42,7 @@ _COMPUTED_COLUMNS = {
     "mlperf_scores": {
         "started_at": "When the first run started.",
         "runs": "Its trials that were not cancelled, crashes included.",
-        "converged_runs": "Runs that reached the target and are `trusted`, or `suspect` in MLPerf's logs.",
+        "converged_runs": "Runs whose time to the target counts. A `suspect` one may reach it and not count.",
         "suspect_runs": "Runs with the verdict `suspect`.",
         "scaling_factor": "As in `results`, or 1.",
         "score_s": "The mean time to the target without the fastest and slowest run, scaled.",

@@ -195,6 +195,14 @@ def test_a_score_drops_the_extremes_and_is_never_of_two_cells(each_site):
     ]
 
 
+def test_a_score_says_how_many_runs_counted_as_the_slowest(site):
+    declare(site, "metrics: [score_minutes]")
+    site.load([trial(0, n, converged=n > 1, time_to_target_s=60 * n) for n in range(1, 6)])
+    _, [row] = only_table(site)
+    assert row["Score (min)"] == 4
+    assert "of 5 runs, 1 counted as the slowest" in row["Notes"]
+
+
 def test_imported_original_and_built_in_trials_have_a_table_each(site):
     built_in = measured("green-ai", 0, models="ncf,resnet50")
     imported = [

@@ -138,6 +138,17 @@ def test_a_suspect_run_counts_as_the_slowest_unless_mlperf_scored_it(warehouse, 
     assert rows(warehouse, "SELECT suspect_runs, score_s FROM mlperf_scores") == [(suspects, score_s)]
 
 
+@pytest.mark.parametrize(
+    ("codes", "timed", "score_s"), [(["cold_first_trial"], 5, 30), (["cold_first_trial", "throttled"], 4, 40)]
+)
+def test_a_run_that_is_suspect_only_as_a_cold_first_one_keeps_its_time(warehouse, codes, timed, score_s):
+    runs = [trial(0, n, converged=True, time_to_target_s=10 * n) for n in range(1, 6)]
+    runs[0].verdict = "suspect"
+    runs[0].findings = [HOT, *(HOT.model_copy(update={"code": code, "verdict": "suspect"}) for code in codes)]
+    load(warehouse, runs)
+    assert rows(warehouse, "SELECT converged_runs, score_s FROM mlperf_scores") == [(timed, score_s)]
+
+
 @pytest.mark.parametrize(("missed", "score_s"), [(4, 25), (5, None)])
 def test_mlperf_drops_four_runs_of_unet3d_at_each_end(warehouse, missed, score_s):
     names = {"job": "unet3d", "source": "mlperf"}

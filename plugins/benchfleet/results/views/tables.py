@@ -69,7 +69,7 @@ def runs_of(trials: pd.DataFrame) -> list[tuple[Any, ...]]:
 def read_scores(view: View, campaign_ids: Iterable[str]) -> dict[tuple[Any, ...], Any]:
     """Returns these campaigns' rows of `mlperf_scores` by `RUN`, with a column for each of `SCORES`."""
     query: Any = sa.select(
-        *map(sa.column, (*RUN, "runs", "void_reason")),
+        *map(sa.column, (*RUN, "runs", "converged_runs", "void_reason")),
         (sa.column("score_s", sa.Double) / 60).label("score_minutes"),
         sa.column("energy_j").label("score_energy_j"),
         sa.column("gpu_energy_j").label("score_gpu_energy_j"),

@@ -166,7 +166,9 @@ class TableFigures:
             return Cell("no score", why=score.void_reason or "Not all of the scored runs measured it.")
         # MLPerf publishes minutes with three decimals.
         text = f"{value:,.3f}" if metric == "score_minutes" and value >= 1 else fmt.digits(value)
-        return Cell(text, float(value), detail=f"of {score.runs} runs")
+        untimed = score.runs - score.converged_runs
+        detail = f"of {score.runs} runs" + (f", {untimed} counted as the slowest" if untimed else "")
+        return Cell(text, float(value), detail=detail)
 
     def _field(self, name: str, row: _Row) -> str:
         return self._pivot.cells[next(iter(row.cells.values()))][name]

@@ -3,8 +3,11 @@ WITH runs AS (
         campaign_id, case_id, host, trial_id, source, suite, job, parameters, model, gpu_count, gpu_name,
         started_at, verdict, scaling_factor, system_energy_j, gpu_energy_to_target_j,
         -- MLPerf's own logs are scored as it scores them, which a suspect run does not change.
-        CASE WHEN converged AND (verdict = 'trusted' OR (verdict = 'suspect' AND source = 'mlperf'))
-            THEN time_to_target_s END AS run_s,
+        -- A cold first run keeps its time too: a slow start is off the clock, and the slowest run is dropped.
+        CASE WHEN converged AND (verdict = 'trusted' OR (verdict = 'suspect' AND (source = 'mlperf' OR (
+            SELECT MIN(CASE WHEN f.code = 'cold_first_trial' THEN 1 ELSE 0 END) FROM trial_findings f
+            WHERE f.trial_id = trials.trial_id AND f.verdict <> 'trusted'
+        ) = 1))) THEN time_to_target_s END AS run_s,
         CASE WHEN source = 'mlperf' AND job = 'unet3d' THEN 4 ELSE 1 END AS dropped_at_each_end
     FROM trials
     -- A target can come from the job's log alone. A run that crashed never says whether it was reached.
