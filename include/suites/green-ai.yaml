@@ -5,6 +5,7 @@ repetitions: 10
 tuning: {cpu_governor: performance}
 tables:
   - title: Time and energy by framework
+    note: A trial's duration and energy are of its whole process, with its start and any compiling.
     rows: [mode, model]
     columns: [framework]
     metrics: [duration_s, gpu_energy_j, cpu_energy_j, dram_energy_j]
