@@ -144,7 +144,7 @@ def two_ranks():
     torch.distributed.init_process_group(
         "gloo", f"file://{Path.cwd()}/store", rank=int(os.environ["RANK"]), world_size=2
     )
-    model = nn.parallel.DistributedDataParallel(Critic())
+    model = nn.parallel.DistributedDataParallel(Critic().to(DEVICE))
     train(model, batches=DataLoader([(torch.randn(3, 8, 8),)] * 999, BATCH))
 
 
