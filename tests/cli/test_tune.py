@@ -68,6 +68,18 @@ def test_bad_input_is_refused_before_anything_runs(tune, tmp_path, arguments, me
 
 
 @pytest.mark.xdist_group("tune")
+def test_a_script_may_be_mended_until_it_has_been_measured(tune, tmp_path):
+    def said_after_writing(script):
+        (tmp_path / "train.sh").write_text(script)
+        with tune("--out", "out", "--gpus", "none", "--", "sh", "train.sh") as process:
+            return "".join(process.communicate())
+
+    assert "Can't tune it" in said_after_writing("exit 1")
+    assert "Nothing to try" in said_after_writing("sleep 1")
+    assert "before an edit; choose another folder" in said_after_writing("sleep 2")
+
+
+@pytest.mark.xdist_group("tune")
 def test_its_trials_get_an_empty_cache_for_the_compiler_and_stale_ones_go(tune, tmp_path):
     (stale := tmp_path / "home/host/compiler-caches/earlier").mkdir(parents=True)
     os.utime(stale, (0, 0))

@@ -1,5 +1,6 @@
 """`tune` for one command: the same experiment as for a suite, run in this process and kept in a folder."""
 
+import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -18,7 +19,7 @@ from benchfleet.ingest.batch import Batch
 from benchfleet.ingest.pipeline import Ingest
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Answer, HostProgress
-from benchfleet.schema.raw_format import MEASUREMENT_FILE, decode
+from benchfleet.schema.raw_format import MEASUREMENT_FILE, decode, sha256_of
 from benchfleet.settings import Settings
 from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign, CampaignRequest, Trial, deadline_of
@@ -36,6 +37,8 @@ class _Begun(BaseModel):
 
     question: str
     """A digest of all that decides what its trials run."""
+    scripts: str | None = None
+    """A digest of the scripts that its command names, as they were."""
     key: str
     started_at: datetime
 
@@ -55,6 +58,12 @@ class CommandTuning(LocalRunner):
         now, suite = self.node.clock.now(), _suite_of(command, self.gpu_indexes(gpus), asked.tune_vary)
         question = digest([command, gpus, asked.tune_vary, Path.cwd()])
         self._begun = _begun_in(out, question) or _Begun(question=question, key=uuid4().hex, started_at=now)
+        scripts = _digest_of_scripts(command)
+        if self._begun.scripts != scripts and _has_usable_trial(out):
+            raise BadInput(
+                f"--out: {out} has the tuning of this script before an edit; choose another folder"
+            )
+        self._begun.scripts = scripts
 
         def plan(suite: Suite, request: CampaignRequest) -> Campaign:
             key, started_at = self._begun.key, self._begun.started_at
@@ -149,6 +158,18 @@ def _begun_in(out: Path, question: str) -> _Begun | None:
             "choose another folder, or remove it"
         )
     return begun
+
+
+def _digest_of_scripts(command: Sequence[str]) -> str:
+    """Returns a digest of the scripts in a command. Any other file may be large, or written by the job."""
+    names = (word for word in command if word.endswith((".py", ".sh")))
+    # `Path.is_file` would raise on a word that is too long for a name, such as a shell's whole command.
+    return digest([sha256_of(Path(name)) for name in names if os.path.isfile(name)])  # noqa: PTH113
+
+
+def _has_usable_trial(out: Path) -> bool:
+    paths = out.glob(f"trials/*/{MEASUREMENT_FILE}")
+    return any(decode(path.read_bytes(), str(path)).verdict == "trusted" for path in paths)
 
 
 def _folder_of(trial: Trial) -> str:
