@@ -18,7 +18,7 @@ class Transformer:
     """A made-up job on a GPU, with a clock. Each new graph takes a minute to compile, and then 15 s."""
 
     def __init__(self, lab, **suite):
-        self.graphs, self.clock_s = set(), 0
+        self.graphs, self.clock_s, self.start_up_s = set(), 0, 10
         lab.write(**{"variables": {"batch": 32, "mask": "causal"}, "jobs": [JOB]} | suite)
         lab.job = self.columns
 
@@ -35,7 +35,7 @@ class Transformer:
         graph = (*sorted(has & {"tf32", "bf16"}), values["batch"], values["mask"], is_learning_run)
         compile_s = 0 if "compile" not in has else 15 if graph in self.graphs else 60
         self.graphs |= {graph} if compile_s else set()
-        duration_s = 10 + compile_s + (10 * step_s if is_learning_run else max(25 * step_s, 2))
+        duration_s = self.start_up_s + compile_s + (10 * step_s if is_learning_run else max(25 * step_s, 2))
         started_at, self.clock_s = NOW + timedelta(seconds=self.clock_s), self.clock_s + duration_s + 1
         losses = [(4.123 if values["mask"] == "causal" else 3.123) - step / 97 for step in range(10)]
         price = trial.entry.price_usd_per_hour
@@ -78,6 +78,23 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
     assert "What each adds: bf16 with fused_optimizer 2.30×, compile 3.20×." in answer.summary
     assert answer.summary.partition("\n\n")[2].splitlines()[0] == "  bf16()"
     assert {trial.set_aside for trial in lab.trials} == {"ab", "warmup"}
+
+
+def test_a_tight_budget_goes_to_compiling_before_taking_changes_away(lab):
+    job = Transformer(lab)
+    job.start_up_s = 13
+    answer = lab.run(as_form(tune=True, time_budget_s=480))
+    assert "compile" in answer.value and job.clock_s <= 480 and "cut the search short" in answer.summary
+
+
+def test_a_faster_setting_that_there_was_no_time_to_confirm_is_named(lab):
+    job = Transformer(lab)
+    lab.job = lambda trial: (
+        (found := job.columns(trial)) | {"duration_s": found["duration_s"] + found["compile_s"]}
+    )
+    answer = lab.run(as_form(tune=True, time_budget_s=480))
+    assert "compile" not in answer.value
+    assert re.search(r"Not confirmed: \S+,compile. It is 7.3\d× as fast", answer.summary)
 
 
 def test_a_short_run_does_not_repay_compiling(lab):

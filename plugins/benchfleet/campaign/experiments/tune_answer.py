@@ -57,6 +57,8 @@ class TuningAnswer:
         lines += self._set_apart(rows)
         if search.ran_out_of_time and not self._tuning.needed:
             lines.append("The time budget cut the search short, so a larger one may find more.")
+            if winner and (best := search.ranked()[0]) != winner:
+                lines.append(f"Not confirmed: {rows[best].changes}. {rows[best].reason}.")
         if winner:
             lines += ["", *self._lines_to_paste(winner)]
         return conclusion, "\n".join(lines), [row.model_dump() for row in ordered]

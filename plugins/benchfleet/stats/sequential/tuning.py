@@ -24,6 +24,7 @@ _MOST_REPEATS, _MOST_UNUSABLE, _MOST_PAIRS, _MOST_FAILURES, _MOST_UNJUDGED = 3, 
 _USUAL_NOISE = 0.01
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
+_PROOF_SHARE = 0.9  # The search's runs are also profiled, so the proof's are a little shorter.
 # The likeliest to break a job come first. The user's own values come before them all.
 _RISKIEST_FIRST = ("bf16", "compile", "channels_last", "tf32", "fused_optimizer", "loader", "cudnn_benchmark")
 # With or without these, the compiler's cache has the same graph.
@@ -113,8 +114,7 @@ class TuningSearch:
             if not promising:
                 return
             winner = promising[0]
-            # The search's runs were also profiled, so the proof's are a little shorter.
-            if COMPILE in winner and 0.9 * self._proof_s(winner) > self._bench.left_s:
+            if COMPILE in winner and _PROOF_SHARE * self._proof_s(winner) > self._bench.left_s:
                 winner = next((setting for setting in promising if COMPILE not in setting), winner)
                 self.ran_out_of_time |= winner != promising[0]
             if self._learns_the_same(winner) and self._confirm(winner):
@@ -165,7 +165,7 @@ class TuningSearch:
             return False
         # Each new graph would be compiled anew, so what shapes the graph is settled before compiling.
         shaping = [change for change in likely if change.name not in _OUTSIDE_THE_GRAPH]
-        self._climb(shaping)
+        self._climb(self._leaving_time_to_compile(shaping) if COMPILE in speedups else shaping)
         if COMPILE not in speedups or self._has_time_to_spare():  # Two changes may have done one job.
             self._climb(change for change in shaping if change in self._current)
         self._follow_suggestions(cheap)
@@ -219,7 +219,7 @@ class TuningSearch:
         """Tries compiling the best setting. Returns False if that turns out not to learn the same."""
         self._current = best = self.ranked()[0]
         compiled = best | {COMPILE}
-        if COMPILE in self.left_out or self.runs[best][-1].mostly_waits:
+        if not self._may_compile():
             return True
         if not self._has_time_for(compiled):
             self.ran_out_of_time = True
@@ -366,11 +366,29 @@ class TuningSearch:
 
     def _has_time_to_spare(self) -> bool:
         """Returns whether there is time for more than compiling the best setting and proving that."""
+        return _TIME_MARGIN * self._compiling_s() <= self._bench.left_s
+
+    def _leaving_time_to_compile(self, changes: Sequence[Change]) -> Sequence[Change]:
+        """Returns the last of these changes, or all: as many as can be tried without giving up compiling.
+
+        Compiling can gain far more than taking a change away, and the last are the likeliest to be idle.
+        """
+        left_s, run_s = self._bench.left_s, self._warm_run_s(self._current)
+        spare_s = max(0, left_s - self._compiling_s())
+        can_compile = self._may_compile() and self._compiling_s(_PROOF_SHARE) <= left_s
+        if can_compile and self._is_promising(self._current) and spare_s < len(changes) * run_s:
+            self.ran_out_of_time = True
+            return changes[len(changes) - int(spare_s / run_s) :]
+        return changes
+
+    def _may_compile(self) -> bool:
+        return COMPILE not in self.left_out and not self.runs[self.ranked()[0]][-1].mostly_waits
+
+    def _compiling_s(self, proof_share: float = 1) -> float:
+        """Returns how long it should take to compile the best setting, and for this share of its proof."""
         compiled = self.ranked()[0] | {COMPILE}
-        needed_s = (
-            self._warm_run_s(compiled) + self._new_graph_s(compiled, self.runs) + self._proof_s(compiled)
-        )
-        return _TIME_MARGIN * needed_s <= self._bench.left_s
+        run_s = self._warm_run_s(compiled) + self._new_graph_s(compiled, self.runs)
+        return run_s + proof_share * self._proof_s(compiled)
 
     def _proof_s(self, setting: Setting) -> float:
         """Returns how long a setting's learning check and confirmation should take."""
