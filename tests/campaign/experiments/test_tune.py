@@ -5,7 +5,7 @@ import pytest
 
 from benchfleet.errors import BadInput
 from benchfleet.schema.learning import LearningRecord
-from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup
+from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup, StepPart
 from benchfleet.suite.experiment import TunePlan, as_form
 from tests.campaign.experiments.lab import CRASH
 from tests.campaign.plans import NOW
@@ -101,6 +101,19 @@ def test_a_short_run_does_not_repay_compiling(lab):
     Transformer(lab)
     answer = lab.run(as_form(total_tokens=500 * 32 * 512))
     assert answer.value == "bf16" and "Compiling takes longer than it saves" in answer.summary
+
+
+@pytest.mark.parametrize(("starting_s", "ratio", "hours"), [(0.06, 10 / 11, None), (0.03, 1.25, "2.22")])
+def test_more_workers_are_judged_with_the_starts_of_epochs(lab, starting_s, ratio, hours):
+    job = Transformer(lab)
+    job.step_s = lambda has: 0.05 if "loader" in has else 0.1
+    starts = StepPart(kind="epoch", name="starting an epoch", time_s=starting_s, share_pct=50)
+    lab.job = lambda trial: job.columns(trial) | {"step_parts": [starts] * ("loader" in trial.side.name)}
+    answer = lab.run(as_form(total_steps=100_000))
+    [row] = [row for row in answer.rows if row["changes"] == "loader"]
+    assert row["ratio"] == pytest.approx(ratio) and "with the starts of epochs" in row["reason"]
+    assert answer.outcome == ("recommended" if hours else "no_gain")
+    assert not hours or f"2.78 h → {hours} h" in answer.summary
 
 
 def test_other_work_is_offered_apart_and_other_learning_is_rejected(lab):

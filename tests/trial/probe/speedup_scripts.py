@@ -139,6 +139,30 @@ def has_many_workers():
     train(mlp(), batches=DataLoader(rows(), BATCH), each_step=lambda _: time.sleep(0.1))
 
 
+def takes_epochs(batches):
+    """Each step takes two batches, and each epoch's worker needs 0.3 s to start."""
+    loader = DataLoader(rows(batches * BATCH), BATCH, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
+    model, starts_s = mlp(), told.setdefault("starts_s", [])
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        asked_s = time.monotonic()
+        for number, (batch,) in enumerate(loader):
+            starts_s += [time.monotonic() - asked_s] * (number == 0)
+            model(batch.to(DEVICE)).sum().backward()
+            if number % 2:
+                optimizer.step()
+
+
+@script(stop_after_steps=14)
+def takes_short_epochs():
+    takes_epochs(12)
+
+
+@script(stop_after_steps=14)
+def is_stopped_in_its_first_epoch():
+    takes_epochs(60)
+
+
 @script(ranks=2, apply=SPEEDUPS, stop_after_steps=6)
 def two_ranks():
     torch.distributed.init_process_group(

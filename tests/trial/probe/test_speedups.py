@@ -112,6 +112,16 @@ def test_a_job_is_not_stopped_before_its_workers_have_had_to_refill_their_queue(
     assert ("num_workers=10" in by_name(trial)["loader"].lines[1], trial.steps >= 30) == (True, True)
 
 
+@pytest.mark.parametrize(
+    ("script", "steps"), [("takes_short_epochs", 6), ("is_stopped_in_its_first_epoch", 30)]
+)
+def test_the_start_of_an_epoch_is_a_part_of_each_of_its_steps(sped_up, script, steps):
+    trial, told = sped_up(script)
+    [part] = [part for part in trial.step_parts if part.kind == "epoch"]
+    assert part.name == f"starting an epoch every {steps} steps"
+    assert 0.15 < steps * part.time_s < 2 * max(told["starts_s"])
+
+
 def test_ranks_share_the_cpus_and_compile_within_ddp(sped_up):
     trial, _ = sped_up("two_ranks")
     assert (trial.samples_per_step, by_name(trial)["compile"].lines[1:]) == (16, ["model.module.compile()"])

@@ -80,7 +80,8 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         why = f"{why[:_KEPT_AT_EACH_END]} … {why[-_KEPT_AT_EACH_END:]}"  # A build's error comes last.
     names = [*_metric_names(experiment), *(_GUIDE_TUNING if experiment.tune else ())]
     values = {metric_named(name).name: value_in_summary(summary, name) for name in names}
-    large_parts = (part for part in summary.get("step_parts", ()) if part["share_pct"] >= _LARGE_PART_PCT)
+    parts = summary.get("step_parts", ())
+    large_parts = (part for part in parts if part["share_pct"] >= _LARGE_PART_PCT)
     is_timed = position >= experiment.learning_rounds * experiment.width
     return Reading(
         position=position,
@@ -101,6 +102,7 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
             one["name"] for one in summary.get("speedups", ()) if one["state"] == "available"
         ],
         suggested_speedups=sorted({name for part in large_parts for name in part["speedups"]}),
+        epoch_start_s=sum(part["time_s"] for part in parts if part["kind"] == "epoch"),
     )
 
 

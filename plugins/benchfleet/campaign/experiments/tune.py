@@ -21,6 +21,8 @@ from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell
 from benchfleet.suite.placeholders import as_text
 
+SPEEDS = ("throughput", "tokens_per_s", "step_time_p50_s", "duration_s")
+_OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
 # More workers only help a job that waits for them. On a CPU, the other two can make one many times slower.
@@ -94,11 +96,12 @@ class Tuning:
             self.other_work[setting], other_work = difference, _log_batch_ratio(baseline, reading)
             gain += other_work * (self.metric.name in _PER_STEP)
         compile_s, steps = reading.values.get("compile_s", 0), self.whole_run_steps(reading)
+        step_s = whole_step_s(reading)
         return Run(
             gain,
             cost_s=(reading.ran_s or 0) + self._gap_s(),
             compile_s=compile_s,
-            whole_run_s=compile_s + steps / rate if steps and (rate := steps_per_s(reading.rate)) else None,
+            whole_run_s=compile_s + steps * step_s if steps and step_s else None,
             job_failed=reading.job_failed,
             other_work=other_work,
             available=reading.available_speedups,
@@ -138,13 +141,26 @@ class Tuning:
         if isinstance(pair := why or paired_values(baseline, reading, self.metric), str):
             self.why_unusable[setting] = pair
             return None
-        return -self.metric.worse_sign * math.log(pair.values[1] / pair.values[0])
+        gain = -self.metric.worse_sign * math.log(pair.values[1] / pair.values[0])
+        # More workers can shorten the steps and yet lengthen the run, as each epoch starts them anew.
+        loss = math.log(epoch_stretch(reading) / epoch_stretch(baseline))
+        return gain - loss * (self.metric.name in _OF_TIME)
 
     def _gap_s(self) -> float:
         """Returns the usual time between two jobs. The wait until a campaign was resumed is no part of it."""
         starts = [(r.started_at.timestamp(), r.ran_s or 0) for r in self._seen.values() if r.started_at]
         gaps_s = [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
         return max(0, median_low(gaps_s)) if len(gaps_s) > 1 else 0
+
+
+def whole_step_s(reading: Reading) -> float | None:
+    """Returns the time of a trial's mean step, with its share of starting epochs."""
+    return 1 / rate + reading.epoch_start_s if (rate := steps_per_s(reading.rate)) else None
+
+
+def epoch_stretch(reading: Reading) -> float:
+    """Returns how many times as long a trial's epoch is as its steady steps alone."""
+    return 1 + reading.epoch_start_s * (steps_per_s(reading.rate) or 0)
 
 
 def _log_batch_ratio(baseline: Reading, reading: Reading) -> float:

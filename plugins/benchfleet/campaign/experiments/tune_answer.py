@@ -6,11 +6,10 @@ from statistics import median
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import fault_in_words
-from benchfleet.campaign.experiments.tune import Tuning
+from benchfleet.campaign.experiments.tune import SPEEDS, Tuning, epoch_stretch, whole_step_s
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Conclusion, Reading, TuneOutcome, TuneRow
 from benchfleet.schema.speedups import SPEEDUPS
-from benchfleet.stats.compare.throughput_units import steps_per_s
 from benchfleet.stats.sequential.sequential_test import estimate
 from benchfleet.stats.sequential.tuning import (
     BASELINE,
@@ -24,7 +23,6 @@ from benchfleet.stats.sequential.tuning import (
 )
 from benchfleet.suite.campaign import Campaign
 
-_SPEEDS = ("throughput", "tokens_per_s", "step_time_p50_s", "duration_s")
 _LEAST = f"{math.expm1(LEAST_GAIN):.0%}"
 _JOULES_PER_KWH = 3.6e6
 
@@ -99,6 +97,9 @@ class TuningAnswer:
         ratio, ratio_low, ratio_high = (None if one is None else math.exp(one) for one in (gain, low, high))
         evidence = f"{ratio_low:.2f} to {ratio_high:.2f} " if ratio_low and ratio_high else ""
         evidence += f"in {len(gains)} fresh pairs" if gains else "before any confirmation"
+        both = (*self._tuning.timed(BASELINE), *self._tuning.timed(setting))
+        if self._tuning.metric.name in SPEEDS and any(reading.epoch_start_s for reading in both):
+            evidence += ", with the starts of epochs"
         outcome, reason = self._outcome(setting, gain, f"{self._times(ratio or 1)} ({evidence})")
         return TuneRow(
             changes=",".join(map(str, self._in_order(setting))),
@@ -150,7 +151,7 @@ class TuningAnswer:
 
     def _times(self, ratio: float) -> str:
         metric = self._tuning.metric.name
-        return f"It is {ratio:.2f}× as " + ("fast" if metric in _SPEEDS else f"good in {metric}")
+        return f"It is {ratio:.2f}× as " + ("fast" if metric in SPEEDS else f"good in {metric}")
 
     def _in_order(self, setting: Setting) -> list[Change]:
         names = [*SPEEDUPS, *(name for name, _ in self._tuning.plan.values)]
@@ -206,18 +207,16 @@ class TuningAnswer:
         """Returns the known figures of a setting's median step in the confirmation, and of the whole run."""
         readings = [one for one in self._tuning.timed(setting, MOST_RUNS) if not one.why_unusable]
         trials = [self._trials[reading.position] for reading in readings]
-        if not (rates := [rate for reading in readings if (rate := steps_per_s(reading.rate))]):
+        if not (steps_s := list(filter(None, map(whole_step_s, readings)))):
             return {}
 
         def usual(name: str) -> float | None:
             values = [value for trial in trials if (value := getattr(trial, name)) is not None]
             return median(values) if values else None
 
-        step_s, step_j, step_usd = (
-            1 / median(rates),
-            usual("gpu_energy_per_step_j"),
-            usual("cost_per_step_usd"),
-        )
+        step_s, step_j = median(steps_s), usual("gpu_energy_per_step_j")
+        if step_usd := usual("cost_per_step_usd"):
+            step_usd *= median(map(epoch_stretch, readings))
         if price := self._tuning.plan.price_usd_per_hour:  # It may have been given since the trials ran.
             step_usd = price * (trials[0].node_count or 1) * step_s / 3600
         tokens = usual("tokens_per_step")
@@ -227,7 +226,8 @@ class TuningAnswer:
             compile_s = self._cold_compile_s(setting)
             whole_s, idle_w = compile_s + steps * step_s, usual("gpu_idle_power_w") or 0
             figures["hours"] = whole_s / 3600
-            figures["kwh"] = step_j and (steps * step_j + compile_s * idle_w) / _JOULES_PER_KWH
+            idle_s = compile_s + steps * median(reading.epoch_start_s for reading in readings)
+            figures["kwh"] = step_j and (steps * step_j + idle_s * idle_w) / _JOULES_PER_KWH
             figures["usd"] = step_usd and step_usd * whole_s / step_s
         return {name: value for name, value in figures.items() if value}
 

@@ -27,6 +27,7 @@ class _Remedy(NamedTuple):
 
 
 _FOR_DATA = _Remedy(["loader"], "make each sample cheaper to read and prepare")
+_FOR_EPOCHS = _Remedy([], "persistent_workers=True, or fewer workers")
 _FOR_HOST = _Remedy(["compile", "fused_optimizer"], "a larger batch, or CUDA graphs")
 _FOR_WAITS = _Remedy([], "read results less often, and copy to the GPU with non_blocking=True")
 _FOR_COMPILING = _Remedy([], "keep shapes the same, or compile with dynamic=True")
@@ -46,7 +47,7 @@ class _Part(NamedTuple):
 def step_parts(rank: Rank, steady: SteadyState, speedups: Sequence[Speedup]) -> list[StepPart]:
     """Returns the parts of a rank's mean steady step, the largest first, without those below 1%.
 
-    Recompiling is added to the step. Other pauses, such as evaluation, are no part of it.
+    Recompiling and starting epochs are added to the step. Other pauses, such as evaluation, are not.
     """
     if not steady.steps:
         return []
@@ -86,7 +87,7 @@ def why_profile_misleads(rank: Rank, steady: SteadyState) -> str | None:
 
 
 def _parts(rank: Rank, steady: SteadyState) -> Iterator[_Part]:
-    """Yields parts that add up to the mean step and its share of the recompiling."""
+    """Yields parts that add up to the mean step and its share of recompiling and of starting epochs."""
     rest_s, steps = steady.step_s, sum(step.steps for step in steady.window)
     profile = None if why_profile_misleads(rank, steady) else rank.profile
     if COMPILING in steady.left_out:
@@ -96,6 +97,11 @@ def _parts(rank: Rank, steady: SteadyState) -> Iterator[_Part]:
         yield _Part("compiling", "recompiling", compiling_s, _FOR_COMPILING)
         rest_s, profile = rest_s - compiling_s, None
     wait_s = 0 if "waits" in rank.unknown else mean_per_step(steady.steps, lambda step: step.wait_s)
+    if rank.epoch and EPOCH_START in steady.left_out:
+        starting_s = max(rank.epoch.start_s - wait_s, 0) / rank.epoch.steps
+        yield _Part(
+            "epoch", f"starting an epoch every {rank.epoch.steps:,.0f} steps", starting_s, _FOR_EPOCHS
+        )
     # A short wait is timed on the host, and the GPU may have worked meanwhile.
     busy_s = _computing_s(profile) if profile and profile.is_on_gpu else 0
     yield _Part("data", "waiting for data", wait_s := max(min(wait_s, rest_s - busy_s), 0), _FOR_DATA)

@@ -130,6 +130,14 @@ class Loader(BaseModel):
     workers: int
 
 
+class Epoch(BaseModel):
+    """The usual epoch of a job's training loader."""
+
+    start_s: float
+    """The time until its first batch, with that of ending the epoch before."""
+    steps: float
+
+
 class Facts(BaseModel):
     """The facts of a whole process. A later line's value replaces an earlier one's."""
 
@@ -144,6 +152,7 @@ class Facts(BaseModel):
     forced_exit: str | None = None
     """Why the probe ended the process at once, after it had been measured."""
     loader: Loader | None = None
+    epoch: Epoch | None = None
     share: Size = Size(1, 1, 1)
     """This rank's share of each size. It is below 1 where ranks that divide a model see the same batch."""
     weights_sum: float | None = None

@@ -20,6 +20,7 @@ from ..framework import Moment
 from ..recorder import Recorder
 from ..speedups.watcher import SpeedupWatcher
 from ..steps import CHECKPOINT, EPOCH_START, EVALUATION, OpenStep
+from .epochs import EpochTimer
 from .flops import FlopCounter
 from .framework import is_in_group
 from .hooks import Handling, hide_from_compiler, ignore
@@ -144,7 +145,7 @@ class _LoaderWatcher:
 
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, job.recorder
-        self._reader = BatchReader(job.framework.fetch)
+        self._reader, self._epochs = BatchReader(job.framework.fetch), EpochTimer(job)
         self._training_sets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last_set = 0
         self._is_loading = self._is_described = self._batches_come_first = False
@@ -176,15 +177,18 @@ class _LoaderWatcher:
             return
         # A loader that is made anew from each round of rollouts starts no epoch: those rollouts are training.
         # Nor does one that a pipeline makes for each request.
-        if batches._num_yielded == 0 and not (job.has_rollouts or self._recorder.is_inference):
+        has_epochs = not (job.has_rollouts or self._recorder.is_inference)
+        if batches._num_yielded == 0 and has_epochs:
             step.pauses.add(EPOCH_START)
         is_stamped = self._waits_to_stamp > 0 and not job.framework.is_capturing
         asked = job.framework.now() if is_stamped else Moment()
-        self._is_loading = True
+        self._is_loading, number = True, batches._num_yielded
         try:
             batch = yield
         finally:
             self._is_loading = False
+            if has_epochs:
+                self._epochs.note_fetch(batches, number, time.monotonic() - asked.asked_s)
         if len(step.waits) < MOST_BATCHES:
             given = job.framework.now() if is_stamped else Moment()
             step.waits.append((asked, given))
