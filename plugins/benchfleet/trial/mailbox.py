@@ -212,5 +212,6 @@ def locked(path: Path) -> Iterator[int]:
 
 
 def _write_whole(path: Path, text: str) -> None:
-    (partial := path.with_suffix(".partial")).write_text(text, encoding="ascii")
+    # The kind stays in the name: a task can ask for the restore just as the supervisor ends it.
+    (partial := path.with_name(f"{path.name}.partial")).write_text(text, encoding="ascii")
     partial.replace(path)
