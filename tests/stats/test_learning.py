@@ -48,6 +48,11 @@ def test_seeded_runs(baseline, other, verdict, evidence):
     assert comparison.verdict == verdict and evidence in comparison.reason, comparison.reason
 
 
+def test_a_loss_that_is_not_finite_differs_from_a_single_run():
+    comparison = compare_learning([run()], [run([*CURVE[:5], *[None] * 5])])
+    assert comparison.verdict == "differs" and comparison.reason.startswith("from step 6, the loss at step 6")
+
+
 @pytest.mark.parametrize("noise", [0.001, 0.02, 0.2])
 def test_runs_with_no_seed_do_not_differ_by_chance(noise):
     chance = random.Random(0)

@@ -5,6 +5,7 @@ more than rounding explains. A repeat whose weights were nudged shows how far ro
 """
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -109,11 +110,12 @@ def compare_learning(
             return LearningComparison("unjudged", f"{why}, and no loss is {_OTHER_SEED:.0%} off")
     if len(baseline) > 1 and (plain or differences):
         return LearningComparison("differs", _in_words([*plain, *differences]))
+    if math.isinf(largest):
+        return LearningComparison("differs", _in_words([*plain, *_loss_difference(gaps, sys.float_info.max)]))
     if plain:
-        by = (
-            "a loss is not finite" if math.isinf(largest) else f"its losses are up to {_percent(largest)} off"
+        return LearningComparison(
+            "differs", f"{_in_words(plain)}; its losses are up to {_percent(largest)} off"
         )
-        return LearningComparison("differs", f"{_in_words(plain)}; {by}")
     if differences:
         return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
     if not sharp_share and (bound := min(gap.bound for gap in gaps)) > _WIDEST_USEFUL_BOUND:

@@ -108,7 +108,9 @@ def test_random_numbers_that_cannot_be_shared_are_no_difference(trials):
 
 def test_only_a_difference_that_noise_could_explain_needs_a_repeat_of_the_baseline(trials):
     assert compared(trials, "text_no_mask", ["base"]).needs_repeat
-    assert compared(trials, "text_layer_skipped", ["base"]).verdict == "differs"
+    assert {compared(trials, name, ["base"]).verdict for name in ("text_layer_skipped", "text_nan")} == {
+        "differs"
+    }
     assert compared(trials, "text_fused", ["base"]).verdict == "within noise"
 
 
