@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from playwright.sync_api import expect
 
 from benchfleet.airflow import names
@@ -15,6 +16,7 @@ from tests.cli.test_tune import SLOW_LOADER
 from tests.scheduler.project import wait_for
 
 
+@pytest.mark.xdist_group("experiments")
 def test_from_the_form_through_ctrl_c_to_the_lines_to_paste(embedded, page):
     derived = {"flags": {"by": "reading", "values": {"whole": [], "half": ["--shortcut"]}}}
     job = {"name": "train", "command": ["{python}", SLOW_LOADER, "{flags}"], "derived": derived, "gpus": 0}

@@ -25,7 +25,7 @@ def tune(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.xdist_group("tune")
+@pytest.mark.xdist_group("experiments")
 def test_it_speeds_up_a_slow_loader_rejects_a_shortcut_and_resumes(tune, tmp_path):
     arguments = ["--out", "out", "--gpus", "none", "--vary", "flag=,--shortcut", "--time-budget-s", "3000"]
     command = ["--", sys.executable, SLOW_LOADER, "{flag}"]
@@ -51,7 +51,7 @@ def test_it_speeds_up_a_slow_loader_rejects_a_shortcut_and_resumes(tune, tmp_pat
     assert "1,000,000 steps: " in said and " → $" in said and "num_workers" in said
 
 
-@pytest.mark.xdist_group("tune")
+@pytest.mark.xdist_group("experiments")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -67,7 +67,7 @@ def test_bad_input_is_refused_before_anything_runs(tune, tmp_path, arguments, me
     assert process.returncode == 2 and not (tmp_path / "out").exists()
 
 
-@pytest.mark.xdist_group("tune")
+@pytest.mark.xdist_group("experiments")
 def test_a_script_may_be_mended_until_it_has_been_measured(tune, tmp_path):
     def said_after_writing(script):
         (tmp_path / "train.sh").write_text(script)
@@ -79,7 +79,7 @@ def test_a_script_may_be_mended_until_it_has_been_measured(tune, tmp_path):
     assert "before an edit; choose another folder" in said_after_writing("sleep 2")
 
 
-@pytest.mark.xdist_group("tune")
+@pytest.mark.xdist_group("experiments")
 def test_its_trials_get_an_empty_cache_for_the_compiler_and_stale_ones_go(tune, tmp_path):
     (stale := tmp_path / "home/host/compiler-caches/earlier").mkdir(parents=True)
     os.utime(stale, (0, 0))

@@ -123,8 +123,9 @@ def as_first_release(settings, trials, tmp_path, monkeypatch):
         Warehouse.of(settings),
         shutil.copytree(migrations._WAREHOUSE_FOLDER, tmp_path / "first"),
     )
-    for path in (first / "migrations/versions").glob("000[2-9]*"):
-        path.unlink()
+    for path in (first / "migrations/versions").glob("*.py"):
+        if not path.name.startswith("0001"):
+            path.unlink()
     with monkeypatch.context() as patch:
         patch.setattr(migrations, "_WAREHOUSE_FOLDER", first)
         patch.setattr(migrations, "_define_views", lambda *_: None)

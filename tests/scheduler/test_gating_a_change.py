@@ -29,6 +29,7 @@ BRANCHES = {
 }
 
 
+@pytest.mark.xdist_group("experiments")
 @pytest.mark.usefixtures("short_trials_count")
 def test_a_faster_commit_passes_only_if_it_learns_the_same(embedded, tmp_path):
     repository = Repository(tmp_path / "code")

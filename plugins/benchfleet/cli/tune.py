@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from benchfleet.cli import briefs
 from benchfleet.cli.plan import JobOption, SetOption
 from benchfleet.cli.run import OneHost, ResumeOption, WhereOption, exit_with_answer, run_experiment
 from benchfleet.cli.terminal import Format, FormatOption, on_interrupt, print_rows, printable, quantity, say
@@ -134,6 +133,7 @@ def _progress_in_words(trial: "Trial", measurement: "Measurement") -> str:
 
 def _print_answer(answer: "Answer", format: Format) -> None:
     """Prints the rows, and the summary of a tuning that has ended. Only a table has it on standard output."""
+    from benchfleet.cli import briefs
     from benchfleet.schema.outcome import TuneRow
 
     columns = list(TuneRow.model_fields)
