@@ -117,7 +117,7 @@ def ab(
     resume: ResumeOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Tell whether B does the same work as A, learns the same and is no worse. Exits 0 only if so."""
+    """Tell whether B does the same work as A, learns the same and is no worse. Exits 0 if B passes."""
     from benchfleet.campaign.experiments.ab import COMPARISON_ROWS
     from benchfleet.cli import briefs
     from benchfleet.results.messages import ab_comment

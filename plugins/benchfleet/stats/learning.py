@@ -2,6 +2,7 @@
 
 Two runs differ where they are further apart than the baseline's own repeats are, by a wide margin, and by
 more than rounding explains. A repeat whose weights were nudged shows how far rounding carries this script.
+A tensor is called sharp if it has so little noise that a difference could show in it.
 """
 
 import math
@@ -31,14 +32,15 @@ _LOSS_ROUNDING, _OTHER_SEED = 0.0025, 0.25
 _WIDEST_USEFUL_BOUND = 0.05
 # These are distances between tensors. Unrelated ones are √2 apart, so a wider bound would never be passed.
 _OTHER_VALUES, _WIDEST_TENSOR_BOUND = 0.05, 1.0
+# The distance that always counts as rounding, by the field of `TensorRecord` that is compared.
 _TENSOR_ROUNDING = {"gradients": 0.01, "gradient_sizes": 0.4, "moves": 0.01}
 # Among many tensors one or two pass their bounds by chance, so more than this share of them must.
 _QUORUM = 1 / 8
 # In a deep network with batch norm, rounding hides all but the last layer's first gradient. So a first
 # gradient with less noise than this counts by itself.
 _QUIET_GRADIENT = 0.025
-_LEAST_LOSS_SCALE = 64
-_STANDARD_ERRORS = 6
+_LEAST_LOSS_SCALE = 64  # A smaller factor between two runs' gradients is no scale of fp16's.
+_STANDARD_ERRORS = 6  # How far chance can move the RMS of a tensor's random values.
 _SETTING_ROUNDING = 1e-4
 _MOST_NAMED = 3
 _BF16_VALUES = 256  # Between zero and any power of two, at the spacing just below it.
@@ -91,14 +93,16 @@ def compare_learning(
         return LearningComparison("unjudged", reason)
     if not (gaps := _loss_gaps(baseline, other)):
         return LearningComparison("unjudged", "the runs have no early step with a finite loss in common")
-    plain: list[_Difference] = []  # No noise could explain these.
+    certain: list[_Difference] = []  # No noise could explain these.
     tensors: list[_Difference] = []
     sharp_share = 0.0
     if (model := first.model) and (other_model := second.model):
         models = [record.model for record in baseline if record.model]
         finders = (_other_start, _other_settings, _left_untrained)
-        plain = [difference for find in finders for difference in find(model, other_model)]
-        tensors, sharp_share = _tensor_differences(models, other_model, _last_step([*baseline, *other]))
+        certain = [difference for find in finders for difference in find(model, other_model)]
+        tensors, sharp_share = _tensor_differences(
+            models, other_model, _first_skipped_step([*baseline, *other])
+        )
         # The model may undo a change of its input, as when it now normalises. Sharp gradients show if it did.
         if _has_other_batch(models, other_model) and (tensors or sharp_share < 0.5):
             tensors.insert(0, _Difference(1, "it is given another first batch"))
@@ -106,15 +110,17 @@ def compare_learning(
     differences = [*tensors, *_loss_difference(gaps)]
     if differences and (why := _why_unpaired(first.model, second.model)):
         differences = [*_loss_difference(gaps, _OTHER_SEED)]
-        if not (differences or plain):
+        if not (differences or certain):
             return LearningComparison("unjudged", f"{why}, and no loss is {_OTHER_SEED:.0%} off")
-    if len(baseline) > 1 and (plain or differences):
-        return LearningComparison("differs", _in_words([*plain, *differences]))
+    if len(baseline) > 1 and (certain or differences):
+        return LearningComparison("differs", _in_words([*certain, *differences]))
     if math.isinf(largest):
-        return LearningComparison("differs", _in_words([*plain, *_loss_difference(gaps, sys.float_info.max)]))
-    if plain:
         return LearningComparison(
-            "differs", f"{_in_words(plain)}; its losses are up to {_percent(largest)} off"
+            "differs", _in_words([*certain, *_loss_difference(gaps, sys.float_info.max)])
+        )
+    if certain:
+        return LearningComparison(
+            "differs", f"{_in_words(certain)}; its losses are up to {_percent(largest)} off"
         )
     if differences:
         return LearningComparison("unjudged", "one run of the baseline doesn't show its noise", True)
@@ -130,8 +136,9 @@ def _loss_gaps(baseline: Sequence[LearningRecord], other: Sequence[LearningRecor
     """Returns the gap and its bound at each step that all runs have, while the baseline's loss is finite."""
     ours, theirs = ([_curve(record) for record in side] for side in (baseline, other))
     numbers: list[int] = []
+    skipped_step = _first_skipped_step([*baseline, *other])
     for number in (number for number in ours[0] if all(number in curve for curve in (*ours, *theirs))):
-        if number > _last_step([*baseline, *other]) or any(math.isinf(curve[number]) for curve in ours):
+        if number > skipped_step or any(math.isinf(curve[number]) for curve in ours):
             break
         numbers.append(number)
     size = max((abs(ours[0][number]) for number in numbers), default=0)
@@ -178,7 +185,7 @@ def _resolution(losses: Iterable[float]) -> float:
     return min(digit, max(map(abs, finite)) / 100)
 
 
-def _last_step(records: Iterable[LearningRecord]) -> float:
+def _first_skipped_step(records: Iterable[LearningRecord]) -> float:
     """Returns the first step whose update any run skipped. From there, runs are a step apart."""
     return min((r.model.overflowed_at or math.inf for r in records if r.model), default=math.inf)
 
@@ -259,10 +266,10 @@ def _is_redrawn(first: ModelRecord | None, second: ModelRecord | None) -> bool:
 
 
 def _tensor_differences(
-    baseline: Sequence[ModelRecord], other: ModelRecord, last_step: float
+    baseline: Sequence[ModelRecord], other: ModelRecord, skipped_step: float
 ) -> tuple[list[_Difference], float]:
     """Returns the first difference in gradients or moves, if any, and the share that could have shown one."""
-    steps = sorted({step for tensor in baseline[0].tensors for step in tensor.moves if step < last_step})
+    steps = sorted({step for tensor in baseline[0].tensors for step in tensor.moves if step < skipped_step})
     sharp_share = 0.0
     for step, kind in product(steps, _TENSOR_ROUNDING):
         distances, *repeats = (_distances(baseline[0], run, kind, step) for run in (other, *baseline[1:]))
@@ -274,11 +281,11 @@ def _tensor_differences(
         if kind != "gradient_sizes":  # They show only gross faults.
             sharp_share = max(sharp_share, len(sharp) / max(len(distances), 1))
         beyond = [name for name in sharp if distances[name] > bounds[name]]
-        is_plain = (step, kind) == (1, "gradients") and any(
+        is_one_enough = (step, kind) == (1, "gradients") and any(
             noises[name] < _QUIET_GRADIENT and distances[name] > bounds[name] + _OTHER_VALUES
             for name in beyond
         )
-        if is_plain or len(beyond) > max(_QUORUM * len(sharp), 1):
+        if is_one_enough or len(beyond) > max(_QUORUM * len(sharp), 1):
             beyond.sort(key=lambda name: -distances[name] / bounds[name])
             off, noise = (_percent(median(of[name] for name in beyond)) for of in (distances, noises))
             words = f"the {kind.replace('_', ' ')} of {len(beyond)} of {len(distances)} tensors are {off} off"

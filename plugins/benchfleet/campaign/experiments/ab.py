@@ -70,7 +70,7 @@ class CaseTest:
     """What a side does, for the standing `crashes` or `hopeless`, or what side B did in too few trials."""
 
     @property
-    def has_no_pairs(self) -> bool:
+    def needs_no_pairs(self) -> bool:
         """Whether its learning runs are all that it needs."""
         return self.metric.name == "learning" and self.learning.has_runs
 
@@ -109,7 +109,7 @@ def next_positions(campaign: Campaign, readings: Sequence[Reading]) -> list[int]
         (test.rounds, case)
         for case, test in enumerate(tests)
         if test.standing == "open"
-        and not test.has_no_pairs
+        and not test.needs_no_pairs
         and 2 * (test.rounds + 1) <= experiment.max_trials
     ]
     if not waiting or any(test.standing in ("worse", "crashes") for test in tests):
@@ -151,23 +151,33 @@ def _case_test(campaign: Campaign, case: int, all_rounds: dict[int, dict[int, Re
         test.standing, test.why = _standing_of_learning(test, len(pairs))
     else:
         test.standing, test.why = _standing(campaign, test, pairs, sides)
-    is_changed = (
-        learning.has_runs and learning.comparison.verdict == "differs" and not experiment.allows_changed
-    )
-    looks_no_worse = len(test.pairs) >= _PAIRS_OF_A_CHANGED_SIDE and max(test.differences) < threshold
-    if (
-        test.standing == "open"
-        and is_changed
-        and looks_no_worse
-        and runs_other_code(*campaign.sides_of_cases[case])
-    ):
+    if test.standing == "open" and _fails_as_changed(campaign, case, test):
         test.standing = "changed"
+    if _only_b_diverges(test):
+        test.standing, test.why = "crashes", "diverges (its last loss was not a finite number)"
+    return test
+
+
+def _fails_as_changed(campaign: Campaign, case: int, test: CaseTest) -> bool:
+    """Returns whether side B fails for its learning, and doesn't look worse too, so that timing can stop."""
+    learning = test.learning
+    return (
+        learning.has_runs
+        and learning.comparison.verdict == "differs"
+        and not experiment_of(campaign).allows_changed
+        and len(test.pairs) >= _PAIRS_OF_A_CHANGED_SIDE
+        and max(test.differences) < test.threshold
+        and runs_other_code(*campaign.sides_of_cases[case])
+    )
+
+
+def _only_b_diverges(test: CaseTest) -> bool:
+    """Returns whether side B has diverged, while side A runs and never has."""
     diverged, other_diverged = (sum(reading.has_diverged for reading in side) for side in test.sides)
     # Side A gets the chance to diverge too, unless B has already done so twice.
     is_due = other_diverged >= _FEWEST_FAILURES or test.standing != "open"
-    if other_diverged and not diverged and is_due and any(not reading.fault for reading in baseline):
-        test.standing, test.why = "crashes", "diverges (its last loss was not a finite number)"
-    return test
+    baseline_runs = any(not reading.fault for reading in test.sides[0])
+    return other_diverged > 0 and not diverged and is_due and baseline_runs
 
 
 def _standing_of_learning(test: CaseTest, pair_count: int) -> tuple[Standing, str | None]:
@@ -239,7 +249,7 @@ def conclude(
         )
     conclusion: Conclusion = failure or ("passed" if standings == {"passed"} else "undecided")
     if not failure and any(row.outcome == "changed" for row in rows):
-        # Leave to change is no leave to be slower, so speed must still be known.
+        # A side that is allowed to change must still be shown to be no worse.
         conclusion = conclusion if conclusion == "undecided" and experiment.allows_changed else "changed"
     if experiment.kind == "confirm":
         baselines = [trial for trial, place in zip(trials, places, strict=True) if place.side == 0]

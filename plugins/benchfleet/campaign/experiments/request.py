@@ -112,7 +112,7 @@ def with_commits(campaign: Campaign, values: dict[str, Any], context: ResourceCo
 
 
 def with_budget(campaign: Campaign, asked: ExperimentRequest) -> Campaign:
-    """Returns an experiment that is being resumed, with the budgets and the leave that are now asked for.
+    """Returns an experiment that is being resumed, with the budgets and `allow_changed` now asked for.
 
     Its tests stay valid however long they go on, so the budget may grow.
     """

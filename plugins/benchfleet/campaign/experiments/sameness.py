@@ -27,10 +27,10 @@ class LearningCheck:
     def __init__(self, campaign: Campaign, readings: Sequence[Reading], case: int, side: int) -> None:
         self._experiment, self._case, self._side = experiment_of(campaign), case, side
         cell = GridCell(0, case, side)
-        others_case = campaign.trial(next(iter(campaign.lanes)), self._experiment.position(cell)).case
-        self.has_runs = self._experiment.learning_rounds > 0 and others_case.has_learning_runs
+        case_of_side = campaign.trial(next(iter(campaign.lanes)), self._experiment.position(cell)).case
+        self.has_runs = self._experiment.learning_rounds > 0 and case_of_side.has_learning_runs
         """Whether it is judged in learning runs."""
-        self._is_inference = others_case.settings.mode == "inference"
+        self._is_inference = case_of_side.settings.mode == "inference"
         placed = ((self._experiment.place(reading.position), reading) for reading in readings)
         self._readings = {
             place: reading
