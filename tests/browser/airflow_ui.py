@@ -7,6 +7,12 @@ def log_in(page, username, password):
     page.locator("button[type=submit]").click()
 
 
+def open_form(page, embedded, dag_id):
+    page.goto(f"{embedded.url}/dags/{dag_id}")
+    log_in(page, embedded.api.username, embedded.api.password)
+    page.get_by_test_id("trigger-dag-button").click()
+
+
 def type_into(page, name, text):
     """Key by key: Airflow's fields can rewrite their text after each."""
     field = page.locator(f"#element_{name}")

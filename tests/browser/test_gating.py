@@ -2,7 +2,7 @@
 
 from benchfleet.airflow import names
 from benchfleet.airflow.client import CampaignRun, reparse_dags
-from tests.browser.airflow_ui import log_in, submit, type_into
+from tests.browser.airflow_ui import open_form, submit, type_into
 from tests.scheduler.project import wait_for
 
 
@@ -11,9 +11,7 @@ def test_the_form_has_a_switch_that_allows_a_change(embedded, page):
     embedded.project.write_suite("allowed", job, variables={"seconds": 1})
     reparse_dags(embedded.api)
     dag_id = names.campaign_dag_id("allowed")
-    page.goto(f"{embedded.url}/dags/{dag_id}")
-    log_in(page, embedded.api.username, embedded.api.password)
-    page.get_by_test_id("trigger-dag-button").click()
+    open_form(page, embedded, dag_id)
     page.get_by_role("button", name="A/B", exact=True).click()
     type_into(page, "experiment-vary", "seconds=1,2")
     page.locator("label:has([name=element_experiment-allow-changed])").click()

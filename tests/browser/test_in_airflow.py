@@ -8,7 +8,7 @@ from benchfleet.airflow import names
 from benchfleet.airflow.client import CampaignRun, run_path
 from benchfleet.web.app import create_app
 from benchfleet.web.content import STATIC
-from tests.browser.airflow_ui import log_in, submit, type_into
+from tests.browser.airflow_ui import log_in, open_form, submit, type_into
 from tests.scheduler.project import wait_for
 
 NOTE = "from <b>the form</b>"
@@ -67,9 +67,7 @@ def test_from_the_form_to_a_trial(embedded, page, problems):
 
 def test_the_form_takes_numbers_as_they_are_typed_or_refuses_them(embedded, page):
     dag_id = names.campaign_dag_id("numbers")
-    page.goto(f"{embedded.url}/dags/{dag_id}")
-    log_in(page, embedded.api.username, embedded.api.password)
-    page.get_by_test_id("trigger-dag-button").click()
+    open_form(page, embedded, dag_id)
     type_into(page, "repetitions", "0")
     assert submit(page).status == 400
     expect(page.get_by_text(re.compile("repetitions.*a whole number of 1 or more")).first).to_be_visible()

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from benchfleet.airflow import names
 from benchfleet.airflow.client import CampaignRun, reparse_dags
-from tests.browser.airflow_ui import log_in, submit, type_into
+from tests.browser.airflow_ui import open_form, submit, type_into
 from tests.cli.test_tune import SLOW_LOADER
 from tests.scheduler.project import wait_for
 
@@ -23,9 +23,7 @@ def test_from_the_form_through_ctrl_c_to_the_lines_to_paste(embedded, page):
     path = embedded.project.write_suite("tuned", job, variables={"reading": "whole"}, time_budget_s=3000)
     reparse_dags(embedded.api)
     dag_id = names.campaign_dag_id("tuned")
-    page.goto(f"{embedded.url}/dags/{dag_id}")
-    log_in(page, embedded.api.username, embedded.api.password)
-    page.get_by_test_id("trigger-dag-button").click()
+    open_form(page, embedded, dag_id)
     page.get_by_role("button", name="Tune", exact=True).click()
     type_into(page, "experiment-tune-vary", "reading=whole,half")
     type_into(page, "experiment-total-steps", "1e6")
