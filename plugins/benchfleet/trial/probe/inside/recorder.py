@@ -80,6 +80,7 @@ class Recorder:
         self._kinds = StepKinds(self.log, is_counting="flops_per_step" not in self.options)
         self._timeline: Timeline | None = None
         self._thread: threading.Thread | None = None
+        self._choosing_thread = threading.Lock()
         self._has_new_step = self._has_facts = False
         self._updated_at_step = 0
         self._uncounted_calls = 0
@@ -165,10 +166,13 @@ class Recorder:
 
     def end_step(self, framework: Framework, stage: str = "", steps: int = 1) -> None:
         """Ends the open step. It may be several steps, which the job took in one call."""
+        if self._thread is not threading.current_thread() and not self._takes_over():
+            self.stepped_elsewhere()
+            return
         step, self.step = self.step, OpenStep()
         self.steps, self._steps_at_once = self.steps + steps, steps
         step.number, step.steps, step.stage = self.steps, steps, stage
-        self._has_new_step, self._thread = True, threading.current_thread()
+        self._has_new_step = True
         try:
             timeline = self._timeline or self._begin(framework, step)
             self._kinds.add(step)
@@ -200,6 +204,16 @@ class Recorder:
             self._has_new_step = False
             if self.inspection:
                 self.inspection.advance(framework)
+
+    def _takes_over(self) -> bool:
+        """Makes this the thread that takes the steps, and returns False if another one is that.
+
+        Until a step has ended, `is_here` is true in every thread, so several can arrive here at once.
+        """
+        with self._choosing_thread:
+            if self.is_here():
+                self._thread = threading.current_thread()
+            return self._thread is threading.current_thread()
 
     def _begin(self, framework: Framework, first: OpenStep) -> Timeline:
         rank, ranks = framework.rank_and_count()
@@ -234,6 +248,7 @@ class Recorder:
         It must never free what it inherited: freeing a CUDA event or pinned memory there aborts it. So the
         recorder gets a reference that is never given back, and outlives even the interpreter's exit.
         """
+        self._choosing_thread = threading.Lock()  # A thread that the child lacks may have held it.
         if self.steps or self.step.losses or self.step.waits:
             import ctypes
 

@@ -1,6 +1,7 @@
-"""The recorder over many steps, with a clock that the test moves."""
+"""The recorder without a framework: over many steps, and in several threads."""
 
 import json
+import threading
 import tracemalloc
 
 import pytest
@@ -9,6 +10,7 @@ from pytest import approx
 from benchfleet.trial.probe.folder import step_series
 from benchfleet.trial.probe.inside.framework import Framework
 from benchfleet.trial.probe.inside.log import Log, StepKinds, Timeline
+from benchfleet.trial.probe.inside.recorder import Recorder
 from benchfleet.trial.probe.inside.steps import EVALUATION, OpenStep
 from tests.quality.verdicts import codes
 from tests.trial.replay import replay
@@ -54,3 +56,20 @@ def test_every_step_of_a_long_run_counts_in_a_small_log_and_memory_that_does_not
     assert (trial.throughput, trial.paused_pct) == approx((8 / 0.0109, 100 * 300 / 954), rel=0.01)
     assert (trial.step_time_p50_s, trial.step_time_p99_s) == approx((0.001, 0.1))
     assert codes(trial) == {"steps_paused", "steps_drifted"}
+
+
+def test_two_threads_that_end_their_first_step_at_once_leave_one_log_that_says_so(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "options.json").write_text("{}")
+    recorder = Recorder(tmp_path, {})
+
+    class Interrupted(Framework):
+        def rank_and_count(self):
+            other = threading.Thread(target=recorder.end_step, args=[Framework()])
+            other.start()
+            other.join()
+            return 0, 1
+
+    recorder.end_step(Interrupted())
+    [log] = (tmp_path / "out").iterdir()
+    assert "Several threads" in replay(probe={}, probe_lines=log.read_text()).unmeasured["throughput"]
