@@ -1,6 +1,7 @@
 """What a campaign's page says and offers in each state. `tests/browser` has the states from Airflow."""
 
 import re
+from datetime import UTC, datetime
 
 import pytest
 
@@ -68,6 +69,15 @@ def test_last_night_does_not_call_a_resumed_campaign_cancelled(site):
     for state, is_resumed in (("cancelled", False), ("running", True)):
         html = watched(site, state).html("")
         assert ("has not finished" in html, "can resume it" in html) == (is_resumed, not is_resumed)
+
+
+def test_last_night_does_not_wait_for_the_campaign_of_imported_trials(site):
+    campaign_id = f"suite-{datetime.now(UTC):%Y%m%dT%H%M%S}-0000"
+    site.load([imported := trial(campaign_id=campaign_id, suite="suite")])
+    site.store.write_measurement(imported)
+    assert "has not finished" not in site.html("")
+    write_campaign(site.store, PLANNED.changed(id=campaign_id))
+    assert "has not finished" in site.html("")
 
 
 def test_a_progress_bar_does_not_push_a_jobs_other_lines_out():

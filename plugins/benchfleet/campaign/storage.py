@@ -58,6 +58,11 @@ def read_campaign(store: Store, campaign_id: str) -> Campaign:
         raise BadInput(f"the store has no campaign {campaign_id!r}; see the `campaigns` table") from None
 
 
+def is_planned(store: Store, campaign_id: str) -> bool:
+    """Returns whether a campaign's folder has its plan. Imported trials and hand-written DAGs leave none."""
+    return "campaign.json" in store.children(f"campaigns/{campaign_id}")
+
+
 def campaign_starts(store: Store) -> dict[str, tuple[str, datetime]]:
     """Returns each stored campaign's suite and start, as its id tells them, the newest first."""
     matches = filter(None, map(_CAMPAIGN_ID.fullmatch, store.children("campaigns")))

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
-from benchfleet.campaign.storage import campaign_starts, read_campaign
+from benchfleet.campaign.storage import campaign_starts, is_planned, read_campaign
 from benchfleet.clock import in_utc
 from benchfleet.errors import BenchfleetError
 from benchfleet.results.filters import SAMPLE_SOURCE, Filter
@@ -162,18 +162,18 @@ def _doubts(
 
 def _running(source: Source, wanted: Filter) -> list[str]:
     """Returns the recent campaigns that have not finished. The store has them before the warehouse does."""
-    starts: dict[str, tuple[str, datetime]] = {}
     with suppress(StoreUnavailable):
-        starts = campaign_starts(source.results.store)
-    recent = [
-        campaign_id
-        for campaign_id, (suite, at) in starts.items()
-        if datetime.now(UTC) - at < _STALE
-        and suite in wanted.values.get("suite", [suite])
-        and source.may_see(suite)
-    ]
-    finished = {row.campaign_id for row in read_campaigns(source, recent) if row.finished_at}
-    return [campaign_id for campaign_id in recent if campaign_id not in finished]
+        store = source.results.store
+        recent = [
+            campaign_id
+            for campaign_id, (suite, at) in campaign_starts(store).items()
+            if datetime.now(UTC) - at < _STALE
+            and suite in wanted.values.get("suite", [suite])
+            and source.may_see(suite)
+        ]
+        finished = {row.campaign_id for row in read_campaigns(source, recent) if row.finished_at}
+        return [one for one in recent if one not in finished and is_planned(store, one)]
+    return []
 
 
 def _is_resumed(source: Source, record: CampaignRecord) -> bool:

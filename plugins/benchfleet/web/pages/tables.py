@@ -7,7 +7,7 @@ from dataclasses import replace
 import pandas as pd
 
 from benchfleet.campaign.last_good_parse import LastGoodParse
-from benchfleet.campaign.storage import campaign_starts, read_campaign
+from benchfleet.campaign.storage import campaign_starts, is_planned, read_campaign
 from benchfleet.errors import BadInput, located
 from benchfleet.results.filters import Filter
 from benchfleet.results.views.tables import MOST_CELLS, SCORES, newest_campaigns
@@ -60,7 +60,8 @@ def _own_suite(source: Source, name: str) -> Suite | None:
     """Returns the project's suite of this name, or else the one that its newest campaign ran."""
     settings, store = source.settings, source.results.store
     paths, stored = sorted(suite_files(settings.include), key=lambda path: path.stem != name), None
-    if newest := next((key for key, (suite, _) in campaign_starts(store).items() if suite == name), None):
+    of_suite = (key for key, (suite, _) in campaign_starts(store).items() if suite == name)
+    if newest := next((key for key in of_suite if is_planned(store, key)), None):
         with suppress(BadInput, DamagedFile):
             campaign = read_campaign(store, newest)
             stored, path = campaign.suite, settings.include / campaign.suite_file
