@@ -106,6 +106,19 @@ def reads_compiled():
     reads()
 
 
+@script(apply=["compile"])
+def samples_after_its_first_step():
+    model = Reader().to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(6):
+        model(ids(5, BATCH))[1].backward()
+        optimizer.step()
+        with torch.no_grad():
+            for length in range(2, 5) if step == 0 else ():
+                model(ids(length, 1))
+    told["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return ([torch.randn(WIDTH)] for _ in range(6 * BATCH))

@@ -86,6 +86,11 @@ def test_a_compiled_model_that_takes_time_first_keeps_its_figures(sped_up):
     assert (states(fast)["fused_optimizer"], states(fast)["channels_last"]) == ("available", "not_applicable")
 
 
+def test_the_training_graph_is_the_first_to_be_compiled(sped_up):
+    trial, told = sped_up("samples_after_its_first_step")
+    assert (states(trial)["compile"], told["graphs"]) == ("applied", 1)
+
+
 def test_a_view_of_an_image_with_its_channels_last_becomes_a_reshape(sped_up):
     trial, _ = sped_up("flattens_with_view")
     assert (trial.steps, states(trial)["compile"]) == (6, "applied")

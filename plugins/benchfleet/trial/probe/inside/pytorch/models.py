@@ -119,6 +119,8 @@ class Model:
         """It has been called for a step: with gradients, or in `mode: inference`."""
         self.around_call: Callable[[], Handling] | None = None
         """A speed-up's handler of each such call."""
+        self.before_next_pass: list[Callable[[], None]] = []
+        """What speed-ups do once, before the next such call."""
         weights, modules = (list(callee.parameters()), list(callee.modules())) if self.is_module else ([], [])
         # ZeRO-3 empties a weight between its uses, and keeps its size beside it.
         self.weights = sum(getattr(weight, "ds_numel", None) or _size(weight) for weight in weights)
@@ -288,6 +290,9 @@ class ModelWatcher:
             self._count_searched_call(callee, model)
         if model.is_module and not model.weights:  # It is a loss or a transform, and may call a model.
             return
+        is_pass = is_module and (job.recorder.is_inference or torch.is_grad_enabled())
+        while is_pass and model.before_next_pass:
+            model.before_next_pass.pop()()
         if model.is_compiled:
             job.counter.make_way_for_compiler()
         array = model.reader.main_array(batch := (args, kwargs))
@@ -299,7 +304,6 @@ class ModelWatcher:
                 job.depth -= 1
             self._listener.call_returned()
             return
-        is_pass = is_module and (job.recorder.is_inference or torch.is_grad_enabled())
         if is_pass and not model.has_passed:
             model.has_passed = True
             self.before_first_pass(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from importlib.util import find_spec
@@ -14,10 +15,11 @@ from .base import BEFORE_THE_LOOP, AlreadyOn, CalledModel, NotApplicable, Speedu
 
 
 class Compile(Speedup):
-    """Compiles each model in place, once the step that first calls it has ended.
+    """Compiles each model in place, at its first call for training after the step that found it.
 
     After anything is compiled, the probe can't find further models, such as a GAN's second, or see which
-    dimension of an input is its batch's.
+    dimension of an input is its batch's. And if the script evaluated or sampled first, the compiler would
+    take the training graph's shapes to vary, which it doesn't once the lines are pasted.
     """
 
     trainer_argument = "torch_compile=True"
@@ -48,10 +50,7 @@ class Compile(Speedup):
             raise NotApplicable("PyTorch compiled no part of the model.")
         while self._waiting:
             called = self._waiting.pop()
-            _compile(called.module)
-            called.model.is_compiled = True
-            if called.device.type == "cuda":  # The step that ran as written may have needed more.
-                torch.cuda.reset_peak_memory_stats(called.device)
+            called.model.before_next_pass.append(functools.partial(_compile, called))
 
 
 def _is_built_in(module: Any) -> bool:
@@ -59,8 +58,12 @@ def _is_built_in(module: Any) -> bool:
     return bool(type(module).forward.__module__.startswith("torch.nn."))
 
 
-def _compile(module: Any) -> None:
+def _compile(called: CalledModel) -> None:
+    module = called.module
     if _is_built_in(module):
         module._compiled_call_impl = torch.compile(lambda *args, **kwargs: module._call_impl(*args, **kwargs))
     else:
         torch.nn.Module.compile(module)  # The script's class may have a `compile` of its own.
+    called.model.is_compiled = True
+    if called.device.type == "cuda":  # The step that ran as written may have needed more.
+        torch.cuda.reset_peak_memory_stats(called.device)
