@@ -7,7 +7,7 @@ import pytest
 
 from benchfleet.schema.event import Event
 from benchfleet.schema.learning import LearningRecord
-from benchfleet.stats.learning import compare_learning
+from benchfleet.stats.learning import compare_learning, why_blown_up
 from benchfleet.trial.figures.job_report import JobReport
 
 CURVE = [4.87654 * 0.93**step for step in range(10)]
@@ -63,6 +63,26 @@ def test_runs_with_no_seed_do_not_differ_by_chance(noise):
 
     verdicts = {compare_learning(five_runs(), five_runs()).verdict for _ in range(200)}
     assert "differs" not in verdicts and ("unjudged" in verdicts) == (noise > 0.01)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "curve", "step"),
+    [
+        ([{1: 7, 8: 11, 16: 12}], {1: 7, 8: 11, 16: 100}, 16),
+        ([{1: 7, 8: 11, 16: 12}], {1: 7, 8: 11, 16: 20}, None),
+        ([{1: 7, 8: 11}, {1: 7, 8: 90}], {1: 7, 8: 100}, None),  # The baseline does so too at times.
+        ([{1: 7, 8: 11}], {1: 7, 8: 11, 16: 100}, None),  # It may, had it run as far.
+        ([{1: 4, 8: 3}], {1: 16, 8: 12}, None),
+        ([{1: -5, 8: -9}], {1: -5, 8: -4}, None),
+        ([{1: -5, 8: -9}], {1: -5, 8: 3}, 8),
+        ([{}], {1: 1, 8: 9}, None),
+    ],
+)
+def test_a_loss_blows_up_if_it_rises_far_above_the_baselines(baseline, curve, step):
+    why = why_blown_up(baseline, curve)
+    assert (
+        why is None if step is None else why.startswith(f"from step {step} its loss is about {curve[step]},")
+    )
 
 
 def test_a_jobs_early_losses_are_its_first_of_training_averaged_over_its_ranks():

@@ -1,6 +1,10 @@
 import math
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from statistics import fmean
+
+import pytest
+from scipy.stats import ttest_1samp
 
 from benchfleet.stats.sequential.tuning import BASELINE, Change, Run, TuningSearch
 from benchmarks import tuning as replay
@@ -95,6 +99,19 @@ def test_a_winner_that_fails_its_confirmation_is_not_recommended():
     assert searched(Bench(step_s, in_pairs=lambda has: 97)).recommended is None
     crashing = Bench(step_s, in_pairs=lambda has: None if "bf16" in has else step_s(has))
     assert "bf16" not in names(searched(crashing).recommended)
+
+
+@pytest.mark.parametrize(
+    ("steps_s", "pairs", "is_recommended"),
+    [([50, 50.5], 3, True), ([40, 50, 60], 6, True), ([60, 130], 15, False), ([96, 98], 3, False)],
+)
+def test_the_confirmation_takes_as_many_pairs_as_its_noise_needs(steps_s, pairs, is_recommended):
+    in_turn = cycle(steps_s)
+    search = searched(Bench(lambda has: 100 - 50 * ("bf16" in has), in_pairs=lambda has: next(in_turn)))
+    [winner] = search.pairs
+    assert (len(search.pairs[winner]), search.recommended == winner) == (pairs, is_recommended)
+    expected = ttest_1samp(search.confirmed_gains(winner), 0).confidence_interval()
+    assert search.interval(winner) == pytest.approx(tuple(expected))
 
 
 def test_values_that_keep_the_work_only_together_are_tried_together():

@@ -472,6 +472,8 @@ class Measurement(Result):
     """The job's former names."""
     learning_record: LearningRecord | None = None
     """None if the job gave no loss."""
+    loss_curve: dict[int, float] = {}
+    """The median loss that the probe saw in steps 1 to 7, 8 to 15, 16 to 31 and so on, by the first step."""
     step_parts: list[StepPart] = []
     """Where a steady step's time goes, the largest share first."""
     speedups: list[Speedup] = []

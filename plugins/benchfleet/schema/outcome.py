@@ -51,6 +51,7 @@ class Reading(BaseModel):
     work: dict[str, float] = {}
     """Those of the samples, tokens and FLOPs a step that were measured, by their columns' names."""
     learning: LearningRecord | None = None
+    loss_curve: dict[int, float] = {}
     has_diverged: bool = False
     """Whether its last loss was not finite, even if its job `may_diverge`."""
     available_speedups: list[str] = []

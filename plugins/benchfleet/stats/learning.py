@@ -7,7 +7,7 @@ A tensor is called sharp if it has so little noise that a difference could show 
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import product
@@ -130,6 +130,23 @@ def compare_learning(
     return LearningComparison(
         "within noise", f"its first {_losses(len(gaps))} within {_percent(max(largest, 1e-5))}"
     )
+
+
+def why_blown_up(baseline: Sequence[Mapping[int, float]], curve: Mapping[int, float]) -> str | None:
+    """Returns the evidence that a run's loss rose far above all of the baseline's, or None if it didn't.
+
+    The curves are `loss_curve`s. They need no common seed, so only a rise to twice the highest loss counts.
+    """
+    if not (shared := [step for step in curve if any(step in one for one in baseline)]):
+        return None
+    # A loss that is larger from the start has another scale, which is for `compare_learning` to report.
+    usual = [curve[min(curve)], *(loss for one in baseline for loss in one.values())]
+    highest = max(usual)
+    limit = highest + max(abs(highest), highest - min(usual))  # A loss can be negative, or near zero.
+    if (step := next((step for step in shared if curve[step] > limit), None)) is None:
+        return None
+    ours = max(one[step] for one in baseline if step in one)
+    return f"from step {step} its loss is about {curve[step]:.3g}, where the baseline's is {ours:.3g}"
 
 
 def _loss_gaps(baseline: Sequence[LearningRecord], other: Sequence[LearningRecord]) -> list[_LossGap]:

@@ -6,6 +6,7 @@ import pytest
 from benchfleet.errors import BadInput
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup, StepPart
+from benchfleet.stats.sequential.tuning import MOST_RUNS
 from benchfleet.suite.experiment import TunePlan, as_form
 from tests.campaign.experiments.lab import CRASH
 from tests.campaign.plans import NOW
@@ -70,7 +71,7 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
     winner = answer.rows[0]
     assert job.clock_s <= 480 and answer.is_success and [*outcomes(answer).values()].count("recommended") == 1
     assert {"bf16", "compile"} <= set(winner["changes"].split(",")) <= {"bf16", "fused_optimizer", "compile"}
-    assert answer.value == winner["changes"] and 6.8 < winner["ratio_low"] < winner["ratio"] < 7.4
+    assert answer.value == winner["changes"] and 6.8 < winner["ratio_low"] <= winner["ratio"] < 7.4
     # The compiler's cache made every trial of the confirmation 45 s shorter than the user's run will be.
     assert re.search(
         r"100,000 steps: 8.17 h → 1.1\d h, .* kWh, \$29.4 → \$4.\d\d, with 60 s of", answer.summary
@@ -82,7 +83,7 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
 
 def test_a_tight_budget_goes_to_compiling_before_taking_changes_away(lab):
     job = Transformer(lab)
-    job.start_up_s = 13
+    job.start_up_s = 19
     answer = lab.run(as_form(tune=True, time_budget_s=480))
     assert "compile" in answer.value and job.clock_s <= 480 and "cut the search short" in answer.summary
 
@@ -124,6 +125,21 @@ def test_other_work_is_offered_apart_and_other_learning_is_rejected(lab):
     assert outcomes(answer)["mask=none"] == "rejected"
     assert "Offered apart: batch=64 adds 1.41×, unconfirmed. It changes the work a step" in answer.summary
     assert "Not recommended: mask=none. Its learning differs: from step 1" in answer.summary
+
+
+@pytest.mark.parametrize("first_round", [0, MOST_RUNS + 1])
+def test_a_loss_that_blows_up_after_the_learning_check_is_not_recommended(lab, first_round):
+    job = Transformer(lab)
+
+    def columns(trial):
+        blows_up = "bf16" in trial.side.name and trial.round >= first_round
+        return job.columns(trial) | {"loss_curve": {1: 7, 8: 11, 16: 100 if blows_up else 12}}
+
+    lab.job = columns
+    answer = lab.run(as_form(tune=True))
+    assert answer.value == "tf32,fused_optimizer,compile"
+    [line] = [line for line in answer.summary.splitlines() if line.startswith("Not recommended")]
+    assert "bf16" in line and "from step 16 its loss is about 100, where the baseline's is 12" in line
 
 
 @pytest.mark.parametrize("metric", ["cost", "cost_usd"])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -112,6 +113,11 @@ def test_only_a_difference_that_noise_could_explain_needs_a_repeat_of_the_baseli
         "differs"
     }
     assert compared(trials, "text_fused", ["base"]).verdict == "within noise"
+
+
+def test_the_curve_has_the_median_loss_of_each_stretch(trials):
+    losses = trials["text_base"].learning_record.losses
+    assert trials["text_base"].loss_curve == {1: median(losses[:7]), 8: median(losses[7:])}
 
 
 def test_a_learning_run_takes_ten_steps_and_counts_the_trained_parameters(trials):

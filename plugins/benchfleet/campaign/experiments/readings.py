@@ -98,6 +98,7 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         # A learning run's few steps need not be like the steady ones.
         work={name: summary[name] for name in WORK_COLUMNS if summary.get(name) and is_timed},
         learning=summary.get("learning_record"),
+        loss_curve=summary.get("loss_curve", {}),
         available_speedups=[
             one["name"] for one in summary.get("speedups", ()) if one["state"] == "available"
         ],

@@ -15,7 +15,7 @@ from benchfleet.campaign.experiments.readings import (
 from benchfleet.campaign.experiments.sameness import LearningCheck, work_difference
 from benchfleet.schema.outcome import Reading
 from benchfleet.stats.compare.throughput_units import steps_per_s
-from benchfleet.stats.learning import LearningComparison
+from benchfleet.stats.learning import LearningComparison, why_blown_up
 from benchfleet.stats.sequential.tuning import BASELINE, MOST_RUNS, Change, Run, Setting, TuningSearch
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.experiment import GridCell
@@ -86,6 +86,7 @@ class Tuning:
     def run(self, setting: Setting, number: int) -> Run:
         """Returns what a setting's nth trial tells the search."""
         [reading] = self._take(GridCell(number, 0, self._side(setting)))
+        reading = self._with_its_loss_judged(setting, reading)
         baselines = [one for one in self.timed(BASELINE) if not one.why_unusable] or [reading]
         self.metric = metric_for(self.campaign, baselines[:1])
         baseline = next((one for one in baselines if not why_no_logarithm(one, self.metric)), reading)
@@ -114,6 +115,10 @@ class Tuning:
         cells = [GridCell(MOST_RUNS + number, 0, side) for side in (0, self._side(setting))]
         self._take(*random.Random(f"{self.campaign.seed}/{number}").sample(cells, 2))
         baseline, reading = self._take(*cells)
+        reading = self._with_its_loss_judged(setting, reading)
+        if reading.fault == "diverges":
+            self.comparisons[setting] = LearningComparison("differs", reading.why_unusable or "")
+            return Run(None, job_failed=True, has_diverged=True)
         return Run(self._gain(setting, baseline, reading), job_failed=reading.job_failed)
 
     def learning(self, setting: Setting) -> str:
@@ -131,6 +136,14 @@ class Tuning:
             raise _NotRunYet(*missing)
         self._seen |= {position: self._ended[position] for position in positions}
         return [self._seen[position] for position in positions]
+
+    def _with_its_loss_judged(self, setting: Setting, reading: Reading) -> Reading:
+        """Returns a timed trial, which from now on is one that diverged if its loss blew up."""
+        baselines = [one.loss_curve for one in self.timed(BASELINE)]
+        if setting != BASELINE and not reading.fault and (why := why_blown_up(baselines, reading.loss_curve)):
+            reading = reading.model_copy(update={"fault": "diverges", "why_unusable": why})
+            self._seen[reading.position] = reading
+        return reading
 
     def _side(self, setting: Setting) -> int:
         return self.plan.index_of(dict(setting))

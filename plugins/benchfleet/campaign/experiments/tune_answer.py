@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import fault_in_words
@@ -10,7 +10,6 @@ from benchfleet.campaign.experiments.tune import SPEEDS, Tuning, epoch_stretch, 
 from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Conclusion, Reading, TuneOutcome, TuneRow
 from benchfleet.schema.speedups import SPEEDUPS
-from benchfleet.stats.sequential.sequential_test import estimate
 from benchfleet.stats.sequential.tuning import (
     BASELINE,
     COMPILE,
@@ -52,7 +51,7 @@ class TuningAnswer:
         lines, winner = [title], search.recommended
         if winner:
             lines += [*self._parts(winner), *self._before_and_after(winner)]
-        lines += self._set_apart(rows)
+        lines += dict.fromkeys(self._set_apart(rows))
         if search.ran_out_of_time and not self._tuning.needed:
             lines.append("The time budget cut the search short, so a larger one may find more.")
             if winner and (best := search.ranked()[0]) != winner:
@@ -91,9 +90,9 @@ class TuningAnswer:
 
     def _row(self, setting: Setting) -> TuneRow:
         search, comparison = self._search, self._tuning.comparisons.get(setting)
-        gain, low, high = search.gain(setting), None, None
-        if gains := [pair.gain for pair in search.pairs.get(setting, ()) if pair.gain is not None]:
-            gain, low, high = vars(estimate(gains)).values()
+        gains = search.confirmed_gains(setting)
+        gain = fmean(gains) if gains else search.gain(setting)
+        low, high = search.interval(setting) or (None, None)
         ratio, ratio_low, ratio_high = (None if one is None else math.exp(one) for one in (gain, low, high))
         evidence = f"{ratio_low:.2f} to {ratio_high:.2f} " if ratio_low and ratio_high else ""
         evidence += f"in {len(gains)} fresh pairs" if gains else "before any confirmation"
@@ -141,6 +140,9 @@ class TuningAnswer:
     def _is_rejected(self, setting: Setting) -> bool:
         return self._search.verdicts[setting] not in SAME_LEARNING
 
+    def _has_diverged(self, setting: Setting) -> bool:
+        return any(reading.fault == "diverges" for reading in self._tuning.timed(setting))
+
     def _why_no_gain(self, setting: Setting) -> str:
         if failed := [reading for reading in self._tuning.timed(setting) if reading.job_failed]:
             return fault_in_words(failed)
@@ -159,14 +161,17 @@ class TuningAnswer:
 
     def _parts(self, winner: Setting) -> Iterator[str]:
         """Yields what each change adds, where there are several: the ratio of runs with and without it."""
-        found = {change: self._search.part(change, winner) for change in self._in_order(winner)}
+        search = self._search
+        found = {change: search.part(change, winner) for change in self._in_order(winner)}
         # A part that was measured beside other changes says little, since they may do the same job.
-        parts = {
-            str(change): part[0] for change, part in found.items() if part and self._is_like(part[1], winner)
-        }
-        rest = frozenset(change for change in winner if str(change) not in parts)
-        if rest and rest != winner and (gain := self._search.gain(rest)) is not None:
-            parts, rest = {" with ".join(map(str, self._in_order(rest))): gain} | parts, BASELINE
+        alone = {change: part[0] for change, part in found.items() if part and self._is_like(part[1], winner)}
+        rest, parts = winner.difference(alone), {}
+        groups = (
+            one for one in search.runs if rest and rest <= one < winner and search.gain(one) is not None
+        )
+        if group := min(groups, key=len, default=BASELINE):
+            rest, parts = BASELINE, {" with ".join(map(str, self._in_order(group))): search.gain(group) or 0}
+        parts |= {str(change): part for change, part in alone.items() if change not in group}
         if parts and len(winner) > 1:
             each = (f"{name} {math.exp(part):.2f}×" for name, part in parts.items())
             yield f"What each adds: {', '.join(each)}."
@@ -247,6 +252,9 @@ class TuningAnswer:
             blamed = min(checked, key=len, default=None)
             why = rows[blamed].reason if blamed else "Compiling takes longer than it saves in the whole run"
             yield f"Not recommended: {rows[blamed].changes if blamed else change}. {why}."
+        if diverged := [one for one in search.runs if one != BASELINE and self._has_diverged(one)]:
+            fewest = rows[min(diverged, key=len)]
+            yield f"Not recommended: {fewest.changes}. {fewest.reason}."
         offers = {}
         for setting, difference in self._tuning.other_work.items():
             for change in setting - (search.recommended or BASELINE):

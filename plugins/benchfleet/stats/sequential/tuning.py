@@ -8,10 +8,10 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from statistics import fmean, median
+from statistics import fmean, stdev
 from typing import NamedTuple, Protocol
 
-from benchfleet.stats.sequential.sequential_test import FEWEST_PAIRS, side_of
+from scipy.special import stdtrit
 
 LEAST_GAIN = math.log(1.05)
 """Less is not worth recommending. Like every gain here, it is the logarithm of a ratio."""
@@ -20,7 +20,9 @@ LEAST_PART = math.log(1.02)
 MOST_RUNS = 6
 """Of one setting, before its confirmation."""
 SAME_LEARNING = ("identical", "within noise")
-_MOST_REPEATS, _MOST_UNUSABLE, _MOST_PAIRS, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 15, 2, 3
+_MOST_REPEATS, _MOST_UNUSABLE, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 2, 3
+# A gain that is shown gets more pairs only to narrow its interval, and one that isn't gets the most.
+_FEWEST_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 3, 6, 15
 _USUAL_NOISE = 0.01
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
@@ -57,6 +59,8 @@ class Run:
     whole_run_s: float | None = None
     """How long the user's whole run would take like this, with compiling, if its length is known."""
     job_failed: bool = False
+    has_diverged: bool = False
+    """Whether a pair failed by its loss, which unlike a crash is never put down to chance."""
     other_work: float | None = None
     """The logarithm of its batch over the baseline's, if its steps do other work."""
     available: Collection[str] = ()
@@ -143,6 +147,20 @@ class TuningSearch:
     def does_other_work(self, setting: Setting) -> bool:
         """Returns whether a measured setting's steps do other work than the baseline's."""
         return any(run.other_work is not None for run in self.runs[setting])
+
+    def confirmed_gains(self, setting: Setting) -> list[float]:
+        """Returns a setting's gain in each usable pair of its confirmation."""
+        return [pair.gain for pair in self.pairs.get(setting, ()) if pair.gain is not None]
+
+    def interval(self, setting: Setting) -> tuple[float, float] | None:
+        """Returns Student's 95% interval of a setting's mean gain in its pairs, or None if they are too few.
+
+        The test of `ab` needs five pairs however large the gain is, which would leave no time to compile.
+        """
+        if len(gains := self.confirmed_gains(setting)) < _FEWEST_PAIRS:
+            return None
+        margin = float(stdtrit(len(gains) - 1, 0.975)) * stdev(gains) / math.sqrt(len(gains))
+        return fmean(gains) - margin, fmean(gains) + margin
 
     def has_failed(self, setting: Setting) -> bool:
         """Returns whether a setting's job failed in the search, or repeatedly in its confirmation."""
@@ -326,14 +344,26 @@ class TuningSearch:
         pairs = self.pairs.setdefault(setting, [])
         while len(pairs) < _MOST_PAIRS:
             pairs.append(self._bench.pair(setting, sum(map(len, self.pairs.values()))))
+            self.recommended = None
+            if pairs[-1].has_diverged:
+                self.verdicts[setting] = "differs"
+                self.left_out.update(_riskiest_first(setting)[:1])
+                return False
             if self.has_failed(setting):
                 return False
-            gains = [pair.gain for pair in pairs if pair.gain is not None]
-            if len(gains) >= 3 and (max if len(gains) < FEWEST_PAIRS else median)(gains) < LEAST_GAIN:
+            if not (interval := self.interval(setting)):
+                continue
+            if fmean(interval) < LEAST_GAIN:
                 break
-            if side_of(gains, 0) == "above":
+            if interval[0] > 0:
                 self.recommended = setting
-                break
+                is_narrow = interval[1] - interval[0] <= 2 * LEAST_GAIN
+                if (
+                    is_narrow
+                    or len(pairs) >= _MOST_NARROWING_PAIRS
+                    or self._pair_s(setting) > self._bench.left_s
+                ):
+                    break
         return True
 
     def _gains(self, setting: Setting) -> list[float]:
@@ -394,7 +424,10 @@ class TuningSearch:
         """Returns how long a setting's learning check and confirmation should take."""
         baseline_s, own_s = self._warm_run_s(BASELINE), self._warm_run_s(setting)
         learning_s = own_s + self._new_graph_s(setting, self.verdicts) + 2 * baseline_s * (not self.verdicts)
-        return FEWEST_PAIRS * (baseline_s + own_s) + learning_s * (setting not in self.verdicts)
+        return _FEWEST_PAIRS * self._pair_s(setting) + learning_s * (setting not in self.verdicts)
+
+    def _pair_s(self, setting: Setting) -> float:
+        return self._warm_run_s(BASELINE) + self._warm_run_s(setting)
 
     def _warm_run_s(self, setting: Setting) -> float:
         """Returns how long a run takes once the compiler's cache has its graph, going by the nearest one."""

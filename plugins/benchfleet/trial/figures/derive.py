@@ -14,7 +14,7 @@ from benchfleet.schema.metrics import MOST_OWN_METRICS
 from benchfleet.schema.raw_format import GPU_SAMPLES
 from benchfleet.schema.record import GpuRecord, Record
 from benchfleet.trial.figures import findings
-from benchfleet.trial.figures.early_losses import probed_record, set_learning
+from benchfleet.trial.figures.early_losses import loss_curve, probed_record, set_learning
 from benchfleet.trial.figures.energy import GpuEnergy
 from benchfleet.trial.figures.job_report import NOT_REPORTED, RUNNING_TOTAL, JobReport
 from benchfleet.trial.figures.probed_steps import ProbedSteps
@@ -211,6 +211,7 @@ def _set_host_figures(trial: Measurement, record: Record, timeline: Timeline) ->
 def _set_loss(trial: Measurement, record: Record, report: JobReport, probed: ProbedSteps | None) -> None:
     """Sets the loss to the job's own, or else the probe's. Either can show that it diverged."""
     trial.learning_record = probed_record(report.ranks) or report.early_losses.record()
+    trial.loss_curve = loss_curve(report.ranks)
     set_learning(trial, report.early_losses.count)
     losses = [loss for loss in (report.scores.loss, probed.last_loss if probed else None) if loss is not None]
     if report.scores.loss_diverged or not all(map(math.isfinite, losses)):

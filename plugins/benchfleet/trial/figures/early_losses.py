@@ -1,17 +1,20 @@
-"""A trial's record of learning: from the probe's first steps, or else from the losses that it reported."""
+"""A trial's record of learning: its first losses, probed or else reported, and a curve of later ones."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from benchfleet.schema.learning import EARLY_STEPS, LearningRecord
 from benchfleet.schema.measurement import Measurement
 from benchfleet.trial.probe.folder import Rank
+from benchfleet.trial.probe.inside.steps import Step
 
 # Rounding grows with the steps, so of a job that reports seldom, only so many losses make the metric.
 _FEWEST_LOSSES = 3
+_FEWEST_IN_A_STRETCH = 3  # The median of fewer could be that of one spike.
 
 
 class ReportedLosses:
@@ -50,13 +53,22 @@ def probed_record(ranks: Sequence[Rank]) -> LearningRecord | None:
     """Returns the record of the probe's first steps, or None if it saw no loss."""
     by_step: dict[int, list[float]] = defaultdict(list)
     for rank in ranks:
-        for step in rank.timed[:EARLY_STEPS] if rank.unknown.keys().isdisjoint(("loss", "steps")) else ():
+        for step in _steps_of(rank)[:EARLY_STEPS]:
             if step.loss is not None:
                 by_step[step.number].append(step.loss)
     if not (steps := sorted(by_step)) or len({rank.rank for rank in ranks}) < len(ranks):
         return None
     model = None if "learning" in ranks[0].unknown else ranks[0].learning
     return LearningRecord(source="probe", steps=steps, losses=_means(map(by_step.get, steps)), model=model)
+
+
+def loss_curve(ranks: Sequence[Rank]) -> dict[int, float]:
+    """Returns the first rank's median finite loss in stretches that double, by each one's first step."""
+    stretches: dict[int, list[float]] = defaultdict(list)
+    for step in _steps_of(ranks[0]) if ranks else ():
+        if step.loss is not None and math.isfinite(step.loss):
+            stretches[1 if step.number < 8 else 2 ** (step.number.bit_length() - 1)].append(step.loss)
+    return {first: median(one) for first, one in stretches.items() if len(one) >= _FEWEST_IN_A_STRETCH}
 
 
 def set_learning(trial: Measurement, reported_count: int) -> None:
@@ -77,6 +89,11 @@ def set_learning(trial: Measurement, reported_count: int) -> None:
     [mean] = _means([[math.nan if loss is None else loss for loss in losses]])
     trial.set_metric("learning", mean, "An early loss was not a finite number.")
     trial.learning_steps = None if mean is None else which
+
+
+def _steps_of(rank: Rank) -> Sequence[Step]:
+    """Returns a rank's steps, or none if the probe gave up on them or on their losses."""
+    return rank.timed if rank.unknown.keys().isdisjoint(("loss", "steps")) else ()
 
 
 def _means(groups: Iterable[Sequence[float] | None]) -> list[float | None]:
