@@ -63,6 +63,20 @@ def test_of_two_changes_that_do_one_job_it_keeps_the_better():
         assert names(searched(bench).recommended) == {kept}
 
 
+def test_no_setting_wins_on_one_lucky_run():
+    for seed in range(100):
+        search = replay.searched(replay.made_up_grid(seed, noise=0.05), seed)
+        assert all(len(search.runs[winner]) > 1 for winner in search.pairs), seed
+
+
+def test_a_host_that_slows_after_the_baseline_does_not_hide_a_gain():
+    def step_s(has):
+        return (80 if "bf16" in has else 100) * (1.4 if len(bench.ran) > 1 else 1)
+
+    bench = Bench(step_s)
+    assert names(searched(bench).recommended) == {"bf16"}
+
+
 def test_it_survives_two_changes_that_crash():
     search = searched(
         Bench(lambda has: None if has & {"bf16", "tf32"} else 100 - 20 * ("fused_optimizer" in has))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from benchfleet.campaign.experiments.readings import fault_in_words
@@ -209,7 +209,7 @@ class TuningAnswer:
             yield "The job's tokens are not known, so give --total-steps for the whole run."
 
     def _step_figures(self, setting: Setting) -> dict[str, float]:
-        """Returns the known figures of a setting's median step in the confirmation, and of the whole run."""
+        """Returns the known figures of a setting's usual step in the confirmation, and of the whole run."""
         readings = [one for one in self._tuning.timed(setting, MOST_RUNS) if not one.why_unusable]
         trials = [self._trials[reading.position] for reading in readings]
         if not (steps_s := list(filter(None, map(whole_step_s, readings)))):
@@ -219,7 +219,7 @@ class TuningAnswer:
             values = [value for trial in trials if (value := getattr(trial, name)) is not None]
             return median(values) if values else None
 
-        step_s, step_j = median(steps_s), usual("gpu_energy_per_step_j")
+        step_s, step_j = geometric_mean(steps_s), usual("gpu_energy_per_step_j")
         if step_usd := usual("cost_per_step_usd"):
             step_usd *= median(map(epoch_stretch, readings))
         if price := self._tuning.plan.price_usd_per_hour:  # It may have been given since the trials ran.

@@ -253,13 +253,17 @@ class TuningSearch:
         return True
 
     def _settle(self, changes: Sequence[Change]) -> None:
-        """Tries the changes again around the best setting, and repeats the runs of close calls."""
+        """Tries the changes again around the best setting, and repeats the runs of close calls.
+
+        A single run, even the baseline's, may lead only by luck or because the host has since slowed.
+        """
         visited = set()
-        while self._current not in visited:
-            visited.add(self._current)
-            if self._current and len(self._gains(self._current)) < 2 and self._has_time_for(self._current):
-                self._measure(self._current)  # This shows the noise too.
-            for change in (*_riskiest_first(self._current), *changes):
+        while len(self.runs) > 1 and (best := self.ranked()[0]) not in visited:
+            visited.add(best)
+            self._current = best
+            if len(self._gains(best)) < 2 and self._has_time_for(best):
+                self._measure(best)  # This shows the noise too.
+            for change in (*_riskiest_first(best), *changes):
                 if change in self._current or not self._is_ruled_out(change):
                     self._move_to(_toggled(self._current, change), repeats_close_calls=True)
 
