@@ -152,6 +152,17 @@ def has_many_workers():
     train(mlp(), batches=DataLoader(rows(), BATCH), each_step=lambda _: time.sleep(0.1))
 
 
+@script(apply=["loader"])
+def makes_several_loaders():
+    _, longest, _ = [DataLoader(rows(batches * BATCH), BATCH) for batches in (4, 12, 8)]
+
+    @torch.no_grad()
+    def evaluate(_):
+        told["workers"] = DataLoader(rows(), BATCH).num_workers
+
+    train(mlp(), 6, longest, each_step=evaluate)
+
+
 def takes_epochs(batches):
     """Each step takes two batches, and each epoch's worker needs 0.3 s to start."""
     loader = DataLoader(rows(batches * BATCH), BATCH, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))

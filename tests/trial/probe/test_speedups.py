@@ -112,6 +112,12 @@ def test_workers_keep_to_the_cpu_quota_and_need_no_guard_of_main(sped_up):
     assert "multiprocessing_context='fork'" in by_name(trial)["loader"].lines[1]
 
 
+def test_a_line_that_makes_several_loaders_gets_one_edit_and_evaluation_gets_none(sped_up):
+    trial, told = sped_up("makes_several_loaders")
+    _, edit = by_name(trial)["loader"].lines
+    assert ("num_workers=3" in edit, told["workers"]) == (True, 0)
+
+
 def test_a_job_is_not_stopped_before_its_workers_have_had_to_refill_their_queue(sped_up):
     trial, _ = sped_up("has_many_workers")
     assert ("num_workers=10" in by_name(trial)["loader"].lines[1], trial.steps >= 30) == (True, True)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..pytorch.framework import is_in_group
+from ..recorder import Recorder
 from .base import AlreadyOn, NotApplicable, Speedup, place_of, script_frame
 
 _MOST_WORKERS = 16  # Each holds two batches in shared memory.
@@ -25,11 +26,15 @@ class Loader(Speedup):
     subject = "loader"
     why_unseen = "The script makes no DataLoader."
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._options = options
+        self._recorder = recorder
+        self._written: dict[str, tuple[int, str]] = {}
+        """The most workers that each place in the script has been given, and the lines that say so."""
 
     def check(self, loader: Any) -> None:
+        if not (torch.is_grad_enabled() or self._recorder.is_inference):
+            raise NotApplicable("It is made without gradients, so for evaluation, which isn't measured.")
         if isinstance(loader.dataset, IterableDataset):
             raise NotApplicable(
                 "The dataset is iterable, so more workers could repeat or reorder its samples."
@@ -57,13 +62,19 @@ class Loader(Speedup):
             setattr(loader, name, value)
         written = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
         self.trainer_argument = f"dataloader_num_workers={loader.num_workers}"
-        self.write(f"# At {place_of(script_frame())}:\nDataLoader(..., {written})")
+        # One line can make loaders of several lengths, and can be edited in only one way.
+        most_workers, outdated = self._written.get(place := place_of(script_frame()), (0, ""))
+        if loader.num_workers > most_workers:
+            self.blocks.pop(outdated, None)
+            self.write(block := f"# At {place}:\nDataLoader(..., {written})")
+            self._written[place] = loader.num_workers, block
 
     def _workers_for(self, loader: Any) -> int:
         """Returns this rank's share of the CPUs, less an eighth for training itself."""
         ranks = torch.distributed.get_world_size() if is_in_group() else 1
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or ranks
-        cpus = max(int(min(len(os.sched_getaffinity(0)), self._options["cpu_limit"]) / ranks_here), 1)
+        cpu_limit = self._recorder.options["cpu_limit"]
+        cpus = max(int(min(len(os.sched_getaffinity(0)), cpu_limit) / ranks_here), 1)
         try:
             by_length = len(loader) // _LEAST_BATCHES_PER_WORKER
         except (TypeError, NotImplementedError):  # Its sampler has no end.

@@ -37,7 +37,7 @@ class SpeedupWatcher:
             "channels_last": ChannelsLast(),
             "cudnn_benchmark": CudnnBenchmark(),
             "compile": Compile(),
-            "loader": Loader(self._recorder.options),
+            "loader": Loader(self._recorder),
         }
         self._states = {name: ("unseen", speedup.why_unseen) for name, speedup in self._speedups.items()}
         self._applied: dict[str, Speedup] = {}
