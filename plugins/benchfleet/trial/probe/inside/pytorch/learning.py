@@ -19,7 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..recorder import patch
 from .hooks import Handling, ignore
-from .models import Job, Model, unwrapped
+from .models import WRAPPED_NAMES, Job, Model, unwrapped
 from .randomness import Randomness
 
 # A later gradient depends too much on chance, while a move sums all the steps before it.
@@ -30,7 +30,7 @@ _FOLDED_LENGTH = 1021  # A prime, so that folding a tensor never lines up with i
 _NUDGE = 2**-8  # The most by which rounding to bf16 changes a number, as a share of it.
 _LARGEST_LOSS_SCALE = 4096.0  # From its usual start, fp16's scaler skips the first updates of many models.
 _SETTINGS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "amsgrad")
-_WRAPPER_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER_NAMES = (*WRAPPED_NAMES, "_checkpoint_wrapped_module")
 
 
 class LearningRun:

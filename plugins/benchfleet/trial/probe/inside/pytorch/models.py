@@ -27,7 +27,7 @@ from .hooks import Handling, Hook, detached, ignore
 _MOST_STEPS_INSIDE = 3
 _SEARCHED_STEPS, _MOST_SEARCHES, _MOST_SEARCHED_CALLS = 2, 20, 100_000
 _MOST_MODELS = 1_000
-_WRAPPED_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module")
+WRAPPED_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module")
 _SHARDING_WRAPPERS = ("DeepSpeed", "PipelineModule", "FSDP", "FullySharded")
 
 
@@ -373,7 +373,7 @@ def unwrapped(callee: Any) -> list[Any]:
     """Returns a model, and what it wraps as a compiled or distributed one does, from the outermost."""
     layers = [callee]
     while isinstance(callee, nn.Module):
-        callee = next((callee._modules[name] for name in _WRAPPED_NAMES if name in callee._modules), None)
+        callee = next((callee._modules[name] for name in WRAPPED_NAMES if name in callee._modules), None)
         if callee is not None:
             layers.append(callee)
     return layers
