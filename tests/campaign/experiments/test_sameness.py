@@ -120,6 +120,23 @@ def test_a_side_that_diverges_where_the_baseline_does_not_always_fails(lab, conf
     assert answer.outcome == "crashes" and "diverges, and" in answer.summary
 
 
+@pytest.mark.parametrize(
+    ("sides", "rounds", "outcome"),
+    [({"main"}, range(9), "changed"), ({"main"}, [0], "passed"), ({"old", "main"}, range(9), "passed")],
+)
+def test_a_loss_that_blows_up_after_the_learning_runs_differs_if_only_bs_usually_does(
+    lab, sides, rounds, outcome
+):
+    def job(trial):
+        blows_up = trial.side.name in sides and trial.round in rounds
+        return training(90)(trial) | {"loss_curve": {1: 7, 8: 11, 16: 100 if blows_up else 12}}
+
+    lab.job = job
+    answer = lab.run(REVISIONS)
+    assert answer.outcome == outcome
+    assert ("differs: from step 16 its loss is about 100" in answer.summary) == (outcome == "changed")
+
+
 def test_a_learning_run_that_fails_leaves_speed_to_decide_and_says_so(lab):
     timed = training(90)
     lab.job = lambda trial: CRASH if trial.round < 0 else timed(trial)

@@ -7,7 +7,7 @@ from statistics import median
 from benchfleet.campaign.experiments.readings import WORK_COLUMNS, experiment_of
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.outcome import Reading
-from benchfleet.stats.learning import LearningComparison, compare_learning
+from benchfleet.stats.learning import LearningComparison, compare_learning, why_blown_up
 from benchfleet.suite.campaign import Campaign
 from benchfleet.suite.case import Case
 from benchfleet.suite.experiment import LEARNING_ROUNDS, NUDGED_ROUNDS, GridCell
@@ -22,6 +22,7 @@ class LearningCheck:
     """The comparison of one side's learning with the baseline's, in one case, given the trials so far.
 
     A probed job is judged in learning runs, and any other on the losses that its timed trials report.
+    A probed job's timed trials go on for longer, and so show a loss that blows up after those runs end.
     """
 
     def __init__(self, campaign: Campaign, readings: Sequence[Reading], case: int, side: int) -> None:
@@ -31,7 +32,8 @@ class LearningCheck:
         self.has_runs = self._experiment.learning_rounds > 0 and case_of_side.has_learning_runs
         """Whether it is judged in learning runs."""
         self._is_inference = case_of_side.settings.mode == "inference"
-        placed = ((self._experiment.place(reading.position), reading) for reading in readings)
+        placed = [(self._experiment.place(reading.position), reading) for reading in readings]
+        self._timed = [(place.side, r) for place, r in placed if place.case == case and place.round >= 0]
         self._readings = {
             place: reading
             for place, reading in sorted(
@@ -69,6 +71,8 @@ class LearningCheck:
         comparison = compare_learning(baseline, other)
         if not self.has_runs or comparison.verdict == "differs":
             return comparison
+        if why := self._why_blown_up():
+            return LearningComparison("differs", why)
         last_tries = {(place.side, place.round in NUDGED_ROUNDS): r for place, r in self._readings.items()}
         for (side, is_nudged), reading in last_tries.items():
             # The steps before a failure can show a difference, but not that there is none.
@@ -77,6 +81,19 @@ class LearningCheck:
                 reason = f"{whose} learning run {reading.fault} ({reading.why_unusable})"
                 return LearningComparison("unjudged", reason, is_nudged and comparison.needs_repeat)
         return comparison
+
+    def _why_blown_up(self) -> str | None:
+        """Returns the evidence that the loss blew up in most of the side's timed trials, or None."""
+        baseline, other = (
+            [
+                reading.loss_curve
+                for its_side, reading in self._timed
+                if its_side == side and reading.loss_curve
+            ]
+            for side in (0, self._side)
+        )
+        reasons = [why for curve in other if (why := why_blown_up(baseline, curve))]
+        return reasons[0] if 2 * len(reasons) > len(other) else None
 
     def records(self, side: int) -> list[LearningRecord]:
         """Returns the records that a side is judged on, the reference first."""
