@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -26,10 +27,11 @@ def test_a_crashed_scheduler_is_named_and_its_workers_are_ended(tmp_path):
         [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
     ) as bystander:
         services.start("scheduler", [], {"PYTHONPATH": str(tmp_path)}, "airflow")
-        with pytest.raises(BenchfleetError, match="scheduler has stopped"):
+        with pytest.raises(BenchfleetError, match="scheduler has stopped") as stopped:
             wait_for(services.check, "the crash", timeout_s=30)
         worker = psutil.Process(int((tmp_path / "scheduler.log").read_text()))
         assert is_alive(worker)
+        assert str(stopped.value).endswith(f"scheduler.log ends:\n{worker.pid}")
 
         services.end()
 
@@ -62,6 +64,26 @@ def test_a_service_that_dies_is_started_again_and_its_workers_are_ended_later(tm
         assert is_alive(psutil.Process(int(log.read_text().split()[1])))
     finally:
         services.end()
+
+
+def test_no_other_program_is_given_the_port_while_airflow_starts(tmp_path, monkeypatch):
+    airflow = embedded.EmbeddedAirflow(tmp_path, Settings(tmp_path, tmp_path))
+    given = set()
+
+    def ask_for_ports_in_place_of_migrating(*_):
+        for _ in range(100_000):  # Enough to draw each port that the kernel gives out several times.
+            with socket.create_server(("127.0.0.1", 0)) as other:
+                given.add(other.getsockname()[1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(airflow.services, "spawn", ask_for_ports_in_place_of_migrating)
+    with pytest.raises(KeyboardInterrupt):
+        airflow.start()
+    port = int(airflow.url.rpartition(":")[2])
+    assert port not in given
+    airflow.stop()
+    with socket.socket() as later:
+        later.bind(("127.0.0.1", port))
 
 
 def test_users_keep_their_passwords_from_one_start_to_the_next(tmp_path):

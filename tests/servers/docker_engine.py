@@ -2,7 +2,6 @@
 
 import io
 import os
-import socket
 import subprocess
 import tarfile
 from pathlib import Path
@@ -27,10 +26,8 @@ class DockerEngine(Server):
         need_root()
         dockerd, self._busybox = program("dockerd"), static_busybox()
         self.url = f"unix://{folder}/docker.sock"
-        # Held and never listened on. As the engine's proxy, it refuses whatever isn't on loopback.
-        self._closed_port = socket.socket()
-        self._closed_port.bind(("127.0.0.1", 0))
-        nowhere = f"127.0.0.1:{self._closed_port.getsockname()[1]}"
+        # Nothing listens here. As the engine's proxy, it refuses whatever isn't on loopback.
+        nowhere = f"127.0.0.1:{free_port()}"
         self.image = f"{nowhere}/busybox:test"
         proxy = {"HTTP_PROXY": f"http://{nowhere}", "HTTPS_PROXY": f"http://{nowhere}"}
         (folder / "daemon.json").write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
@@ -79,10 +76,6 @@ class DockerEngine(Server):
         except docker.errors.APIError as error:
             skip_as_broken("dockerd", str(error))
         self.client.remove_container(container, force=True)
-
-    def __exit__(self, *_):
-        self.stop()
-        self._closed_port.close()
 
     def _answers(self):
         try:

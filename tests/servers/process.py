@@ -9,18 +9,16 @@ from pathlib import Path
 
 import psutil
 
+from benchfleet.airflow.embedded import reserve_port
 from tests.servers.needs import skip_as_broken
 
-_given_ports = set()
+_reserved_ports = []
 
 
 def free_port():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
-            return port
+    """Returns a port that refuses connections until a test's server listens on it, and is nobody else's."""
+    _reserved_ports.append(holder := reserve_port())
+    return holder.getsockname()[1]
 
 
 def listens(port):

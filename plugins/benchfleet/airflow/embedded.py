@@ -11,8 +11,9 @@ import subprocess
 import sys
 import time
 from base64 import urlsafe_b64encode
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -34,6 +35,7 @@ _AIRFLOW_COMMAND = "benchfleet.airflow.embedded_service"
 _START_TIMEOUT_S = 600
 _RESTART_EVERY_S = 30
 _LEFTOVERS_LIVE_S = 90
+_LOG_LINES = 10
 _ADDRESS_FILE = "address.json"
 _FACTORY_FILE_NAME = "benchfleet_suites.py"
 _FACTORY_CALL = re.compile(rb"^[^#\n]*\bmake_dags\([^)]*\b__file__", re.MULTILINE)
@@ -87,7 +89,13 @@ class Services:
     def check(self) -> None:
         """Raises if a service has stopped."""
         for name in self._stopped():
-            raise BenchfleetError(f"Airflow's {name} has stopped; see {self.folder / name}.log")
+            raise BenchfleetError(f"Airflow's {name} has stopped; {self.end_of_log(name)}")
+
+    def end_of_log(self, name: str) -> str:
+        """Returns where a command's log is and its last lines, since a CI job's files are gone afterwards."""
+        path = self.folder / f"{name}.log"
+        with path.open(errors="replace") as log:
+            return f"{path} ends:\n{''.join(deque(log, _LOG_LINES))}".rstrip()
 
     def restart_stopped(self, tell: Callable[[str], None]) -> None:
         """Starts each stopped service again, at most twice a minute, and tells of it."""
@@ -184,6 +192,7 @@ class EmbeddedAirflow:
         self._dags, self._extra_env = dags or _project_dags(settings), env or {}
         self.services = Services(folder)
         self._lock = FileLock(folder / "running.lock")
+        self._held = ExitStack()
 
     @staticmethod
     def running_in(folder: Path, include: Path | None = None) -> AirflowApi | None:
@@ -203,7 +212,8 @@ class EmbeddedAirflow:
         """Returns the last address of this folder's Airflow, if that has stopped and no other is there."""
         with suppress(FileNotFoundError, BadInput):
             url = str(json.loads((folder / _ADDRESS_FILE).read_text())["url"])
-            if not EmbeddedAirflow.running_in(folder) and _free_port(urlsplit(url).port or 0):
+            if not EmbeddedAirflow.running_in(folder):
+                reserve_port(urlsplit(url).port or 0).close()
                 return url
         return None
 
@@ -230,10 +240,12 @@ class EmbeddedAirflow:
         self.services.end()  # Those of a benchfleet that was killed.
         for log in self.folder.glob("*.log"):
             log.unlink()
-        self._port = _free_port(self._port)
+        self._port = self._held.enter_context(reserve_port(self._port)).getsockname()[1]
         env = self._environment(self.url)
         if self.services.spawn("migrate", ["db", "migrate"], env).wait():
-            raise BenchfleetError(f"Airflow's database could not be made; see {self.folder}/migrate.log")
+            raise BenchfleetError(
+                f"Airflow's database could not be made; {self.services.end_of_log('migrate')}"
+            )
         for name, flags in _SERVICES.items():
             self.services.start(name, flags, env | _SERVICE_ENV.get(name, {}))
         self.api = AirflowApi(self.url, "admin", _secrets(self.folder)["admin"])
@@ -248,6 +260,7 @@ class EmbeddedAirflow:
         """
         if self._lock.is_locked:
             self.services.end(_IDLE_STOP_TIMEOUT_S if is_idle else _STOP_TIMEOUT_S)
+            self._held.close()
             self._lock.release()
 
     def wait_for(self, is_ready: Callable[[], object], what: str) -> None:
@@ -309,15 +322,20 @@ def _secrets(folder: Path, passwords: Iterable[str] = ("admin",)) -> dict[str, s
     return made | dict(saved)
 
 
-def _free_port(port: int) -> int:
-    """Returns the port if it is free, or any free one for 0."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError as error:
-            raise BadInput(f"port {port}: {error.strerror}; choose another with --port") from None
-        return int(probe.getsockname()[1])
+def reserve_port(port: int = 0) -> socket.socket:
+    """Returns a socket that holds this port of loopback, or any free one for 0, for a server to listen on.
+
+    A server needs many seconds to start, in which the kernel would give a port that nobody holds to another
+    program. The server can bind it too, because both set SO_REUSEADDR and this socket doesn't listen.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind(("127.0.0.1", port))
+    except OSError as error:
+        holder.close()
+        raise BadInput(f"port {port}: {error.strerror}; choose another with --port") from None
+    return holder
 
 
 def airflow_for_one_campaign(suite_file: Path, folder: Path, settings: Settings) -> EmbeddedAirflow:
