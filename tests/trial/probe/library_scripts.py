@@ -41,6 +41,16 @@ def hugging_face():
     Trainer(gpt2(), arguments, train_dataset=data).train()
 
 
+@script(apply=["loader", "bf16"])
+def hugging_face_with_speedups():
+    """Its evaluation set is the longer, so the second loader gets more workers than the first."""
+    os.sched_getaffinity = lambda _: {0, 1, 2}
+    options = {"eval_strategy": "steps", "eval_steps": 6, "report_to": [], "use_cpu": DEVICE == "cpu"}
+    arguments = TrainingArguments("saved", max_steps=8, **options)
+    data = [{"input_ids": torch.arange(32), "labels": torch.arange(32)}]
+    Trainer(gpt2(), arguments, train_dataset=data * 64, eval_dataset=data * 96).train()
+
+
 @script()
 def mixture_of_experts():
     config = transformers.MixtralConfig(

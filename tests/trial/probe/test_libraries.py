@@ -24,6 +24,14 @@ def test_hugging_faces_trainer_with_accumulation_and_padding(ran):
     assert (trial.tokens_per_s, trial.padding_pct) == approx((20 * trial.throughput, 37.5))
 
 
+def test_speedups_under_a_trainer_are_each_one_of_its_arguments(ran):
+    trial, _ = ran("hugging_face_with_speedups")
+    assert sorted(line for speedup in trial.speedups for line in speedup.lines) == [
+        "TrainingArguments(..., bf16=True)",
+        "TrainingArguments(..., dataloader_num_workers=3)",
+    ]
+
+
 def test_a_mixture_of_experts_has_the_flops_of_the_experts_that_are_used(ran):
     weights = 2 * (2 * 64**2 + 2 * 64 * 32 + 64 * 4 + 2 * 3 * 64 * 96) + 64 * 128
     assert ran("mixture_of_experts")[0].flops_per_step == approx(

@@ -37,8 +37,8 @@ class Speedup:
     """What does the same in the `TrainingArguments` of Transformers, where the script has no loop to edit."""
 
     def __init__(self) -> None:
-        self.blocks: dict[str, None] = {}
-        """The lines that keep it, in blocks that are each written once."""
+        self.blocks: dict[str, str] = {}
+        """The lines that keep it, in blocks by their place, or else by their text."""
 
     def check(self, subject: Any) -> None:
         """Raises NotApplicable unless the speed-up would change the subject. It changes nothing itself."""
@@ -50,15 +50,15 @@ class Speedup:
     def after_step(self, number: int) -> None:
         """Is called at each step's end once it is applied. Raises NotApplicable if it has had no effect."""
 
-    def write(self, *blocks: str) -> None:
-        """Adds these blocks of lines, or the Trainer's argument if a Trainer is running."""
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_globals.get("__name__") != "transformers.trainer":
-            frame = frame.f_back
-        if frame and self.trainer_argument:
+    def write(self, *blocks: str, place: str = "") -> None:
+        """Adds these blocks of lines, or the Trainer's argument if a Trainer is running.
+
+        A block for a `place` replaces the one that was written for it before.
+        """
+        if self.trainer_argument and is_in_trainer():
             blocks = (f"TrainingArguments(..., {self.trainer_argument})",)
         if len(self.blocks) < MOST_BLOCKS:
-            self.blocks.update(dict.fromkeys(blocks))
+            self.blocks.update({place or block: block for block in blocks})
 
 
 class CalledModel:
@@ -94,6 +94,14 @@ class CalledModel:
         attributes = {**getattr(owner, "__dict__", {}), **getattr(owner, "_modules", {})}
         variables.update({f"self.{name}": value for name, value in attributes.items()})
         return [*(name for name, value in variables.items() if value is self.layers[0]), "model"]
+
+
+def is_in_trainer() -> bool:
+    """Returns whether the Trainer of Transformers is among the callers."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "transformers.trainer":
+        frame = frame.f_back
+    return frame is not None
 
 
 def script_frame() -> FrameType:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from ..pytorch.framework import is_in_group
 from ..recorder import Recorder
-from .base import AlreadyOn, NotApplicable, Speedup, place_of, script_frame
+from .base import AlreadyOn, NotApplicable, Speedup, is_in_trainer, place_of, script_frame
 
 _MOST_WORKERS = 16  # Each holds two batches in shared memory.
 _LEAST_BATCHES_PER_WORKER = 4  # Workers are started anew in each epoch.
@@ -29,8 +29,8 @@ class Loader(Speedup):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._written: dict[str, tuple[int, str]] = {}
-        """The most workers that each place in the script has been given, and the lines that say so."""
+        self._most_workers: dict[str, int] = {}
+        """By the place in the script that makes the loaders."""
 
     def check(self, loader: Any) -> None:
         if not (torch.is_grad_enabled() or self._recorder.is_inference):
@@ -63,11 +63,10 @@ class Loader(Speedup):
         written = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
         self.trainer_argument = f"dataloader_num_workers={loader.num_workers}"
         # One line can make loaders of several lengths, and can be edited in only one way.
-        most_workers, outdated = self._written.get(place := place_of(script_frame()), (0, ""))
-        if loader.num_workers > most_workers:
-            self.blocks.pop(outdated, None)
-            self.write(block := f"# At {place}:\nDataLoader(..., {written})")
-            self._written[place] = loader.num_workers, block
+        place = "TrainingArguments" if is_in_trainer() else place_of(script_frame())
+        if loader.num_workers > self._most_workers.get(place, 0):
+            self._most_workers[place] = loader.num_workers
+            self.write(f"# At {place}:\nDataLoader(..., {written})", place=place)
 
     def _workers_for(self, loader: Any) -> int:
         """Returns this rank's share of the CPUs, less an eighth for training itself."""

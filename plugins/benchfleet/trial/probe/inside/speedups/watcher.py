@@ -120,6 +120,6 @@ class SpeedupWatcher:
 
     def _report(self, name: str) -> dict[str, Any]:
         state, reason = self._states[name]
-        lines = "\n".join(self._speedups[name].blocks).splitlines() if state == "applied" else []
+        lines = "\n".join(self._speedups[name].blocks.values()).splitlines() if state == "applied" else []
         state = NotApplicable.state if state == "unseen" else state
         return {"name": name, "state": state, "reason": reason or None, "lines": lines}
