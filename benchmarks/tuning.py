@@ -8,7 +8,7 @@ import json
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean, median
@@ -24,6 +24,9 @@ class Grid:
 
     gains: Mapping[Setting, float | None]
     noise: float
+    runs: Mapping[Setting, Sequence[Run]] = field(default_factory=dict)
+    """A measured grid's real runs, which have the diagnosis."""
+    long_shots: Sequence[str] = ()
 
     @property
     def changes(self) -> list[Change]:
@@ -32,7 +35,7 @@ class Grid:
 
 @dataclass
 class GridBench:
-    """Gives a search runs from a grid, with noise. It has no diagnosis, and everything learns the same."""
+    """Gives a search runs from a grid, with noise. Everything learns the same."""
 
     grid: Grid
     generator: random.Random
@@ -45,8 +48,12 @@ class GridBench:
         if self.runs >= self.most_runs:
             raise StopIteration
         self.runs += 1
-        available = [change.name for change in self.grid.changes if change.value is None]
-        return Run(gain := self._drawn(setting), job_failed=gain is None, available=available)
+        speedups = [change.name for change in self.grid.changes if change.value is None]
+        real = (
+            self.generator.choice(self.grid.runs[setting]) if self.grid.runs else Run(0, available=speedups)
+        )
+        available, gain = [name for name in real.available if name in speedups], self._drawn(setting)
+        return replace(real, gain=gain, job_failed=gain is None, available=available)
 
     def pair(self, setting: Setting, number: int) -> Run:
         return Run((self._drawn(setting) or 0) - (self._drawn(BASELINE) or 0))
@@ -67,7 +74,7 @@ def every_setting(axes: Sequence[Sequence[Change]]) -> list[Setting]:
 def searched(grid: Grid, seed: int, most_runs: float = math.inf) -> TuningSearch:
     """Returns the search after it has ended, or has had `most_runs` runs before its confirmation."""
     values = [change for change in grid.changes if change.value is not None]
-    search = TuningSearch(GridBench(grid, random.Random(seed), most_runs), values)
+    search = TuningSearch(GridBench(grid, random.Random(seed), most_runs), values, grid.long_shots)
     try:
         search.run()
     except StopIteration:
@@ -108,16 +115,19 @@ def made_up_grid(seed: int, noise: float) -> Grid:
 
 
 def measured_grid(path: Path) -> Grid:
-    """Returns a measured grid, with the noise of those of its settings that were repeated."""
-    logarithms = {
+    """Returns a measured grid, with the noise of its repeats."""
+    saved = json.loads(path.read_text())
+    runs = {
         frozenset(Change(*name.split("=", 1)) for name in changes.split(",") if name): [
-            *map(math.log, speeds)
+            Run(**run) for run in its_runs
         ]
-        for changes, speeds in json.loads(path.read_text()).items()
+        for changes, its_runs in saved["runs"].items()
     }
-    squares = sum((value - fmean(values)) ** 2 for values in logarithms.values() for value in values)
-    noise = math.sqrt(squares / sum(len(values) - 1 for values in logarithms.values() if values))
-    return Grid({setting: fmean(values) if values else None for setting, values in logarithms.items()}, noise)
+    gains = {setting: [run.gain for run in runs[setting] if run.gain is not None] for setting in runs}
+    squares = sum((gain - fmean(values)) ** 2 for values in gains.values() for gain in values)
+    noise = math.sqrt(squares / sum(len(values) - 1 for values in gains.values() if values))
+    means = {setting: fmean(values) if values else None for setting, values in gains.items()}
+    return Grid(means, noise, runs, saved["long_shots"])
 
 
 def false_recommendation_pct(searches: int, noise: float) -> float:

@@ -63,6 +63,15 @@ def test_of_two_changes_that_do_one_job_it_keeps_the_better():
         assert names(searched(bench).recommended) == {kept}
 
 
+@pytest.mark.parametrize("with_loader_s", [70, 100])
+def test_it_finds_a_number_of_workers_that_loader_overrides(with_loader_s):
+    def step_s(has):
+        return with_loader_s if "loader" in has else 50 if "workers=4" in has else 100
+
+    search = searched(Bench(step_s, fields=lambda has: {"suggested": ["loader"]}), "workers=4")
+    assert names(search.recommended) == {"workers=4"}
+
+
 def test_no_setting_wins_on_one_lucky_run():
     for seed in range(100):
         search = replay.searched(replay.made_up_grid(seed, noise=0.05), seed)

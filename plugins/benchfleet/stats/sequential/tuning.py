@@ -45,7 +45,7 @@ class Change(NamedTuple):
 
 Setting = frozenset[Change]
 BASELINE: Setting = frozenset()
-COMPILE = Change("compile")
+COMPILE, _LOADER = Change("compile"), Change("loader")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class TuningSearch:
         self.recommended: Setting | None = None
         self.ran_out_of_time = False
         """Whether it skipped a setting to leave time for the confirmation."""
-        self._bench, self._values, self._long_shots = bench, values, long_shots
+        self.long_shots = long_shots
+        self._bench, self._values = bench, values
         self._current = BASELINE
 
     def run(self) -> None:
@@ -172,7 +173,7 @@ class TuningSearch:
         baseline = self.runs[BASELINE][-1]
         speedups = [Change(name) for name in _RISKIEST_FIRST if name in baseline.available]
         cheap = [change for change in speedups if change != COMPILE and change not in self.left_out]
-        likely = [c for c in cheap if c.name not in self._long_shots or c.name in baseline.suggested]
+        likely = [c for c in cheap if c.name not in self.long_shots or c.name in baseline.suggested]
         failing = self._start_from(likely)
         cheap, likely = ([change for change in changes if change != failing] for changes in (cheap, likely))
         self._follow_suggestions(cheap)
@@ -191,6 +192,7 @@ class TuningSearch:
             return False
         self._follow_suggestions(cheap)
         self._climb(change for change in likely if change.name in _OUTSIDE_THE_GRAPH)
+        self._try_values_in_place_of_loader()
         self._current = self.ranked()[0]
         self._climb(change for change in cheap if change not in {*likely, *self._current})
         self._settle([*cheap, *self._values])
@@ -232,6 +234,13 @@ class TuningSearch:
             if change not in self.left_out
         }
         self._move_to(_with(self._current, *neutral.values()))
+
+    def _try_values_in_place_of_loader(self) -> None:
+        """Tries without `loader` the values that did little beside it, since it overrides their workers."""
+        for change in self._values:
+            part, setting = self.part(change, self._current) or (0, BASELINE)
+            if _LOADER in setting and change not in self._current and abs(part) < LEAST_GAIN:
+                self._move_to(_with(self._current - {_LOADER}, change))
 
     def _try_compiling(self) -> bool:
         """Tries compiling the best setting. Returns False if that turns out not to learn the same."""
