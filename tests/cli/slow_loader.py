@@ -22,6 +22,8 @@ class Samples(torch.utils.data.Dataset):
         return sample, target
 
 
+# From some initial weights, the loss of the shortcut blows up, and it is rejected for that instead.
+torch.manual_seed(1)
 # Few speed-ups are left to try with these, which keeps the search short.
 model = torch.nn.Linear(8, 1, dtype=torch.float64)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, fused=True)
