@@ -21,9 +21,12 @@ _VIRTUAL_INTERFACES = ("lo", "veth", "docker", "br-", "virbr", "bond")
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.1, 2.0
 _MOST_READINGS = 128
 _RANK_VARIABLE = re.compile(rb"(?:^|\0)(RANK|OMPI_COMM_WORLD_RANK|PMIX?_RANK|SLURM_PROCID)=(\d+)")
-# Walking a process's pages takes milliseconds for each gigabyte. So the next walk waits this many times as
-# long, and a little less if processes have come or gone.
-_REST_RATIO, _REST_RATIO_IF_CHANGED = 500, 200
+# Walking a process's pages takes milliseconds for each gigabyte, so the same processes are walked again only
+# after this many times as long. That is counted in CPU time, which a busy host doesn't stretch.
+_REST_RATIO = 500
+# Workers start in bursts, and the job's total is unknown until the last has been walked. So new processes are
+# walked at once, as long as all walks together have taken no more than this share of a core and this spare.
+_WALKS_CPU_SHARE, _WALKS_SPARE_CPU_S = 0.005, 0.1
 
 
 class Activity(NamedTuple):
@@ -104,7 +107,8 @@ class JobMemory:
         self._readings: list[tuple[float, int, int | None]] = []
         self._spacing_s, self._peak_bytes, self._is_unreadable = 0.0, 0, False
         self._walked: set[int] = set()
-        self._walked_s = self._walk_took_s = 0.0
+        self._began_s = time.monotonic()
+        self._rested_s = self._walks_cpu_s = 0.0
         self._shared_bytes: tuple[int, int | None] = (0, 0)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="memory", daemon=True)
@@ -125,21 +129,24 @@ class JobMemory:
         return [MemoryReading(round(at_s - started_s, 3), *sizes) for at_s, *sizes in kept]  # type: ignore[arg-type]
 
     def _run(self) -> None:
-        began_s, interval_s = time.monotonic(), _SHORTEST_INTERVAL_S
+        interval_s = _SHORTEST_INTERVAL_S
         while not self._stopping.wait(interval_s):
             try:
                 self._read()
             except (OSError, LookupError, ValueError):
                 self._is_unreadable = True
                 return
-            elapsed_s = time.monotonic() - began_s
+            elapsed_s = time.monotonic() - self._began_s
             interval_s = min(max(elapsed_s / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
 
     def _read(self) -> None:
         seen = self._is_job_by_pid
         self._is_job_by_pid = {pid: seen[pid] if pid in seen else self._is_jobs(pid) for pid in _pids()}
-        job_pids = (pid for pid, is_job in self._is_job_by_pid.items() if is_job)
-        by_pid = {pid: sizes for pid in job_pids if (sizes := _sizes(pid, "status"))}
+        by_pid = _totals_by_pid(pid for pid, is_job in self._is_job_by_pid.items() if is_job)
+        if len(by_pid) > 1 and self._is_walk_due(set(by_pid)):
+            self._walk(set(by_pid))
+            # A process that ended meanwhile has left its pages to the others, and must not count too.
+            by_pid = _totals_by_pid(by_pid)
         if not by_pid:
             return
         if len(by_pid) > max(self.rank_count, 1):
@@ -148,27 +155,38 @@ class JobMemory:
         # The kernel's own mark catches a process's peak between two readings.
         self._peak_bytes = max(self._peak_bytes, *(sizes["VmHWM"] for sizes in by_pid.values()))
         allocated_bytes = None
-        if shared := self._shared(set(by_pid), totals):
+        if shared := self._shared(set(by_pid)):
             self._peak_bytes = max(self._peak_bytes, totals["VmRSS"] - shared[0])
             allocated_bytes = None if shared[1] is None else totals["RssAnon"] - shared[1] or None
         self._keep((time.monotonic(), self._peak_bytes, allocated_bytes))
 
-    def _shared(self, pids: set[int], totals: Counter[str]) -> tuple[int, int | None] | None:
+    def _shared(self, pids: set[int]) -> tuple[int, int | None] | None:
         """Returns by how much the totals overstate what is resident and what is allocated, if known."""
         if len(pids) == 1:
             return 0, 0
-        rest_s = self._walk_took_s * (_REST_RATIO if pids == self._walked else _REST_RATIO_IF_CHANGED)
-        if (began_s := time.monotonic()) - self._walked_s >= rest_s:
-            shares = [_sizes(pid, "smaps_rollup") for pid in pids]
-            self._walked_s, self._walk_took_s = began_s, time.monotonic() - began_s
-            self._walked = pids if all(shares) else set()
-            walked: Counter[str] = sum(shares, Counter())
-            anonymous_bytes = walked["Pss_Anon"]  # Older kernels don't divide it so.
-            self._shared_bytes = (
-                max(totals["VmRSS"] - walked["Pss"], 0),
-                totals["RssAnon"] - anonymous_bytes if anonymous_bytes else None,
-            )
         return self._shared_bytes if pids == self._walked else None
+
+    def _is_walk_due(self, pids: set[int]) -> bool:
+        now_s = time.monotonic()
+        if pids == self._walked:
+            return now_s >= self._rested_s
+        return self._walks_cpu_s <= _WALKS_SPARE_CPU_S + _WALKS_CPU_SHARE * (now_s - self._began_s)
+
+    def _walk(self, pids: set[int]) -> None:
+        """Finds how much these processes share."""
+        began_cpu_s = time.thread_time()
+        shares = [_sizes(pid, "smaps_rollup") for pid in pids]
+        cpu_s = time.thread_time() - began_cpu_s
+        self._walks_cpu_s += cpu_s
+        self._rested_s = time.monotonic() + _REST_RATIO * cpu_s
+        self._walked = pids if all(shares) else set()
+        walked: Counter[str] = sum(shares, Counter())
+        anonymous_bytes = walked["Pss_Anon"]  # Older kernels don't divide it so.
+        # Both sides of each difference are the walk's, since the job may grow between two readings.
+        self._shared_bytes = (
+            walked["Rss"] - walked["Pss"],
+            walked["Anonymous"] - anonymous_bytes if anonymous_bytes else None,
+        )
 
     def _keep(self, reading: tuple[float, int, int | None]) -> None:
         """Keeps the latest, and earlier ones ever further apart."""
@@ -205,6 +223,11 @@ def _count_ranks(pids: Iterable[int]) -> int:
         with suppress(OSError):
             settings.update(_RANK_VARIABLE.findall(Path(f"/proc/{pid}/environ").read_bytes()))
     return max(Counter(name for name, _ in settings).values(), default=0)
+
+
+def _totals_by_pid(pids: Iterable[int]) -> dict[int, Counter[str]]:
+    """Returns the kernel's own totals for those of these processes that haven't ended."""
+    return {pid: sizes for pid in pids if (sizes := _sizes(pid, "status"))}
 
 
 def _sizes(pid: int, name: str) -> Counter[str]:
