@@ -137,6 +137,17 @@ def test_the_confirmation_takes_as_many_pairs_as_its_noise_needs(steps_s, pairs,
     assert search.interval(winner) == pytest.approx(tuple(expected))
 
 
+@pytest.mark.parametrize(("steps_s", "pairs"), [([50, 50.5], 2), ([80, 90], 3)])
+def test_with_no_time_left_two_pairs_decide_only_if_their_interval_shows_the_gain(steps_s, pairs):
+    def in_pairs(has):
+        bench.left_s = -1
+        return next(in_turn)
+
+    in_turn = cycle(steps_s)
+    search = searched(bench := Bench(lambda has: 100 - 50 * ("bf16" in has), in_pairs=in_pairs))
+    assert len(search.pairs[search.recommended]) == pairs
+
+
 def test_values_that_keep_the_work_only_together_are_tried_together():
     def work(has):
         return {"other_work": math.log(2) * (("batch=64" in has) - ("accumulate=1" in has)) or None}

@@ -3,6 +3,7 @@ from datetime import timedelta
 
 import pytest
 
+from benchfleet.campaign.specs import spec_of
 from benchfleet.errors import BadInput
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup, StepPart
@@ -76,16 +77,39 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
     assert re.search(
         r"100,000 steps: 8.17 h → 1.1\d h, .* kWh, \$29.4 → \$4.\d\d, with 60 s of", answer.summary
     )
-    assert "What each adds: bf16 with fused_optimizer 2.30×, compile 3.20×." in answer.summary
+    assert re.search(r"What each adds: bf16.* 2.\d\d×, .*compile 3.20×.", answer.summary)
     assert answer.summary.partition("\n\n")[2].splitlines()[0] == "  bf16()"
     assert {trial.set_aside for trial in lab.trials} == {"ab", "warmup"}
 
 
 def test_a_tight_budget_goes_to_compiling_before_taking_changes_away(lab):
     job = Transformer(lab)
-    job.start_up_s = 19
+    job.start_up_s = 23
     answer = lab.run(as_form(tune=True, time_budget_s=480))
     assert "compile" in answer.value and job.clock_s <= 480 and "cut the search short" in answer.summary
+    assert "in 2 fresh pairs" in answer.summary
+
+
+def test_a_few_long_gaps_between_trials_count_against_the_budget(lab):
+    job = Transformer(lab)
+
+    def columns(trial):
+        job.clock_s += 28 * (len(lab.measured) in (4, 6, 8))
+        return job.columns(trial)
+
+    lab.job = columns
+    answer = lab.run(as_form(tune=True, time_budget_s=480))
+    assert answer.outcome == "recommended" and job.clock_s <= 480
+
+
+def test_only_a_settings_repeats_are_taken_to_have_their_graphs_cached(lab):
+    Transformer(lab)
+    lab.run(as_form(tune=True, time_budget_s=480))
+    seen = set()
+    for trial in lab.added:
+        job = trial.side.name, trial.round < 0
+        assert spec_of(trial, lab.settings, NOW).repeats_a_trial == (job in seen and trial.round >= 0)
+        seen.add(job)
 
 
 def test_a_faster_setting_that_there_was_no_time_to_confirm_is_named(lab):

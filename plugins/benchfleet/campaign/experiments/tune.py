@@ -25,6 +25,7 @@ SPEEDS = ("throughput", "tokens_per_s", "step_time_p50_s", "duration_s")
 _OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
+_LONGEST_DELAY_S = 30  # A gap that is longer than usual by more is the wait until a campaign was resumed.
 # More workers only help a job that waits for them. On a CPU, the other two can make one many times slower.
 _LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader",), ("loader", "bf16", "channels_last")
 
@@ -79,8 +80,10 @@ class Tuning:
 
     @property
     def left_s(self) -> float:
-        """The time budget, less what the trials so far took with the usual gap after each."""
-        spent_s = sum(reading.ran_s or 0 for reading in self._seen.values()) + self._gap_s() * len(self._seen)
+        """The time budget, less what the trials so far took, with the gap after each."""
+        usual_s = self._gap_s()
+        longer_s = [gap_s - usual_s for gap_s in self._gaps_s() if 0 < gap_s - usual_s < _LONGEST_DELAY_S]
+        spent_s = sum(usual_s + (reading.ran_s or 0) for reading in self._seen.values()) + sum(longer_s)
         return (self.campaign.suite.time_budget_s or math.inf) - spent_s
 
     def run(self, setting: Setting, number: int) -> Run:
@@ -159,11 +162,14 @@ class Tuning:
         loss = math.log(epoch_stretch(reading) / epoch_stretch(baseline))
         return gain - loss * (self.metric.name in _OF_TIME)
 
-    def _gap_s(self) -> float:
-        """Returns the usual time between two jobs. The wait until a campaign was resumed is no part of it."""
+    def _gaps_s(self) -> list[float]:
+        """Returns the times from one job's last measured step to the next job's start."""
         starts = [(r.started_at.timestamp(), r.ran_s or 0) for r in self._seen.values() if r.started_at]
-        gaps_s = [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
-        return max(0, median_low(gaps_s)) if len(gaps_s) > 1 else 0
+        return [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
+
+    def _gap_s(self) -> float:
+        """Returns the usual time between two jobs."""
+        return max(0, median_low(gaps_s)) if len(gaps_s := self._gaps_s()) > 1 else 0
 
 
 def whole_step_s(reading: Reading) -> float | None:

@@ -85,7 +85,7 @@ class TuningAnswer:
         proviso = " and to learn the same" * bool(search.left_out - {COMPILE})
         return (
             "no_gain",
-            f"Nothing is recommended: of {len(rows)} settings, none is shown to gain {_LEAST}{proviso}.",
+            f"Nothing is recommended: no setting is shown to gain {_LEAST}{proviso}, of {len(rows)} tried.",
         )
 
     def _row(self, setting: Setting) -> TuneRow:

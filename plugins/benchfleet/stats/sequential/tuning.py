@@ -21,12 +21,12 @@ MOST_RUNS = 6
 """Of one setting, before its confirmation."""
 SAME_LEARNING = ("identical", "within noise")
 _MOST_REPEATS, _MOST_UNUSABLE, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 2, 3
-# A gain that is shown gets more pairs only to narrow its interval, and one that isn't gets the most.
-_FEWEST_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 3, 6, 15
+# The fewest decide only when the time is up. A gain that is shown gets more than the usual pairs only to
+# narrow its interval, and one that isn't gets the most.
+_FEWEST_PAIRS, _USUAL_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 2, 3, 6, 15
 _USUAL_NOISE = 0.01
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
-_PROOF_SHARE = 0.9  # The search's runs are also profiled, so the proof's are a little shorter.
 # The likeliest to break a job come first. The user's own values come before them all.
 _RISKIEST_FIRST = ("bf16", "compile", "channels_last", "tf32", "fused_optimizer", "loader", "cudnn_benchmark")
 # With or without these, the compiler's cache has the same graph.
@@ -119,7 +119,7 @@ class TuningSearch:
             if not promising:
                 return
             winner = promising[0]
-            if COMPILE in winner and _PROOF_SHARE * self._proof_s(winner) > self._bench.left_s:
+            if COMPILE in winner and self._proof_s(winner) > self._bench.left_s:
                 winner = next((setting for setting in promising if COMPILE not in setting), winner)
                 self.ran_out_of_time |= winner != promising[0]
             if self._learns_the_same(winner) and self._confirm(winner):
@@ -160,7 +160,7 @@ class TuningSearch:
         """
         if len(gains := self.confirmed_gains(setting)) < _FEWEST_PAIRS:
             return None
-        margin = float(stdtrit(len(gains) - 1, 0.975)) * stdev(gains) / math.sqrt(len(gains))
+        margin = _margin(stdev(gains), len(gains))
         return fmean(gains) - margin, fmean(gains) + margin
 
     def has_failed(self, setting: Setting) -> bool:
@@ -366,17 +366,14 @@ class TuningSearch:
                 return False
             if not (interval := self.interval(setting)):
                 continue
-            if fmean(interval) < LEAST_GAIN:
-                break
-            if interval[0] > 0:
+            if is_shown := fmean(interval) >= LEAST_GAIN and interval[0] > 0:
                 self.recommended = setting
-                is_narrow = interval[1] - interval[0] <= 2 * LEAST_GAIN
-                if (
-                    is_narrow
-                    or len(pairs) >= _MOST_NARROWING_PAIRS
-                    or self._pair_s(setting) > self._bench.left_s
-                ):
-                    break
+            is_narrow = interval[1] - interval[0] <= 2 * LEAST_GAIN or len(pairs) >= _MOST_NARROWING_PAIRS
+            is_settled = fmean(interval) < LEAST_GAIN or (is_shown and is_narrow)
+            if is_settled and len(self.confirmed_gains(setting)) >= _USUAL_PAIRS:
+                break
+            if is_shown and self._pair_s(setting) > self._bench.left_s:
+                break
         return True
 
     def _gains(self, setting: Setting) -> list[float]:
@@ -417,27 +414,34 @@ class TuningSearch:
         Compiling can gain far more than taking a change away, and the last are the likeliest to be idle.
         """
         left_s, run_s = self._bench.left_s, self._warm_run_s(self._current)
-        spare_s = max(0, left_s - self._compiling_s())
-        can_compile = self._may_compile() and self._compiling_s(_PROOF_SHARE) <= left_s
+        spare_s = left_s - self._compiling_s()
+        can_compile = self._may_compile() and spare_s >= -run_s  # Compiling may be quicker than is assumed.
         if can_compile and self._is_promising(self._current) and spare_s < len(changes) * run_s:
             self.ran_out_of_time = True
-            return changes[len(changes) - int(spare_s / run_s) :]
+            return changes[len(changes) - int(max(0, spare_s) / run_s) :]
         return changes
 
     def _may_compile(self) -> bool:
         return COMPILE not in self.left_out and not self.runs[self.ranked()[0]][-1].mostly_waits
 
-    def _compiling_s(self, proof_share: float = 1) -> float:
-        """Returns how long it should take to compile the best setting, and for this share of its proof."""
+    def _compiling_s(self) -> float:
+        """Returns how long it should take to compile the best setting, and to prove that."""
         compiled = self.ranked()[0] | {COMPILE}
         run_s = self._warm_run_s(compiled) + self._new_graph_s(compiled, self.runs)
-        return run_s + proof_share * self._proof_s(compiled)
+        return run_s + self._proof_s(compiled)
 
     def _proof_s(self, setting: Setting) -> float:
         """Returns how long a setting's learning check and confirmation should take."""
         baseline_s, own_s = self._warm_run_s(BASELINE), self._warm_run_s(setting)
         learning_s = own_s + self._new_graph_s(setting, self.verdicts) + 2 * baseline_s * (not self.verdicts)
-        return _FEWEST_PAIRS * self._pair_s(setting) + learning_s * (setting not in self.verdicts)
+        return self._pairs_needed() * self._pair_s(setting) + learning_s * (setting not in self.verdicts)
+
+    def _pairs_needed(self) -> int:
+        """Returns how many pairs should show the best gain so far, at the noise so far."""
+        gain, pair_noise = self.gain(self.ranked()[0]) or 0, math.sqrt(2) * self._noise()
+        counts = range(_FEWEST_PAIRS, _MOST_NARROWING_PAIRS)
+        # The deviation of so few pairs is often twice the true one.
+        return next((n for n in counts if _margin(2 * pair_noise, n) < max(gain, LEAST_GAIN)), counts.stop)
 
     def _pair_s(self, setting: Setting) -> float:
         return self._warm_run_s(BASELINE) + self._warm_run_s(setting)
@@ -456,6 +460,11 @@ class TuningSearch:
         alike = (runs for other, runs in self.runs.items() if COMPILE not in other ^ setting)
         cold_s = max((run.compile_s for runs in alike for run in runs), default=_COLD_COMPILE_S)
         return max(0, cold_s - _WARM_COMPILE_S)
+
+
+def _margin(deviation: float, pairs: int) -> float:
+    """Returns half of Student's 95% interval for the mean of so many pairs."""
+    return float(stdtrit(pairs - 1, 0.975)) * deviation / math.sqrt(pairs)
 
 
 def _with(setting: Setting, *changes: Change) -> Setting:

@@ -169,7 +169,7 @@ class Launcher:
         return ProcessRunner(Launch(self.trial.id, command, env, workdir or self.workdir, as_root))
 
     def _compiler_cache_env(self) -> dict[str, str]:
-        """Returns the variable for a campaign's own cache of `torch.compile`, and removes stale caches."""
+        """Returns the variables for a campaign's own cache of `torch.compile`, and removes stale caches."""
         if not self.trial.has_own_compiler_cache:
             return {}
         (cache := self.node.folder / "compiler-caches" / self.trial.campaign_id).mkdir(
@@ -180,7 +180,10 @@ class Launcher:
             with suppress(OSError):  # Another node may share this home.
                 if other.stat().st_mtime < cache.stat().st_mtime - _COMPILER_CACHE_KEPT_S:
                     shutil.rmtree(other)
-        return {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+        # Even with nothing to compile, the compiler starts its workers. That keeps a core busy for about ten
+        # seconds, during the measured steps, and the job can't exit until it is done.
+        no_workers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if self.trial.repeats_a_trial else {}
+        return {"TORCHINDUCTOR_CACHE_DIR": str(cache), **no_workers}
 
     def _with_gpus(self, env: dict[str, str]) -> dict[str, str]:
         # Where no card could be listed, a job that named none is left to find what it can.
