@@ -64,6 +64,20 @@ def test_leaving_out_a_step_keeps_the_mix_of_kinds():
     assert probed(log_of([0.05, 0.05, 0.05, 0.45] * 8, each=each)).throughput == approx(4 / 0.15)
 
 
+def test_the_first_step_of_a_shape_is_warm_up_only_if_its_later_ones_are_faster():
+    def throughput(first_s, later_s):
+        times_s = [0.02] * 14 + [first_s] + ([0.02] * 15 + [later_s]) * 6
+        return probed(log_of(times_s, each=lambda n: {"kinds": {int(n % 16 == 0): 1}})).throughput
+
+    assert throughput(0.7, 0.02) == approx(4 / 0.02)
+    assert throughput(0.18, 0.18) == approx(4 / 0.03)
+
+
+def test_steps_that_are_faster_only_until_the_workers_deliver_are_warm_up():
+    times_s = [0.061] * 16 + [0.08, 0.09, 0.085] * 32
+    assert probed(log_of(times_s)).throughput == approx(4 / 0.085, rel=0.01)
+
+
 def test_a_batch_that_ramps_up_is_warm_up():
     batches = [16] * 30 + [32] * 20 + [48] * 10 + [64] * 21
     trial = probed(log_of([n / 640 for n in batches[1:]], each=lambda n: {"model": Size(batches[n - 1])}))

@@ -82,7 +82,7 @@ def steady_state(timed: Sequence[Step]) -> SteadyState:
     left_out = _left_out(steps)
     if not (unpaused := [step for step in steps if step.pause not in left_out]):
         return SteadyState()
-    warm = _after_warm_up(_after_head_start(_at_full_batch(unpaused)))
+    warm = _after_warm_up(_after_head_start(_after_new_shapes(_at_full_batch(unpaused))))
     last = steps[-1] if warm[-1] is unpaused[-1] else warm[-1]
     window = _whole_cycles([step for step in steps if warm[0].number <= step.number <= last.number], left_out)
     return SteadyState(window, _reweighted(window, left_out), left_out)
@@ -181,6 +181,25 @@ def _fits(steps: Sequence[Step], least: float, most: float) -> list[bool]:
     return [least <= _samples(step) <= most for step in steps]
 
 
+def _after_new_shapes(steps: Sequence[Step]) -> Sequence[Step]:
+    """Returns the steps after any in the first third that was slow only because it was the first of its kind.
+
+    cuDNN can take a second to choose its algorithms for a new shape, such as an epoch's last batch has.
+    """
+    by_kind: dict[int, list[int]] = defaultdict(list)
+    for index, step in enumerate(steps):
+        if len(step.kinds) == 1:
+            by_kind[next(iter(step.kinds))].append(index)
+    slow_firsts = (
+        first
+        for first, *later in by_kind.values()
+        if later
+        and 0 < first < len(steps) / 3
+        and steps[first].time_s > _SLOW_RATIO * max(steps[index].time_s for index in later)
+    )
+    return steps[max(slow_firsts, default=-1) + 1 :]
+
+
 def _after_head_start(steps: Sequence[Step]) -> Sequence[Step]:
     """Returns the steps from the first that waited for data, if waiting began late and then went on.
 
@@ -196,14 +215,25 @@ def _after_head_start(steps: Sequence[Step]) -> Sequence[Step]:
 
 
 def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
-    """Returns the steps from the first that, like those just after it, is as fast as the late ones."""
+    """Returns the steps from the first that, like those just after it, has the speed of the late ones.
+
+    Early steps can also be faster, before a loader's workers compete with them or the GPU has heated up.
+    """
     times_s = [step.time_s for step in steps]
     late_s = times_s[-len(_late(steps)) :]
     level_s = median(late_s)
-    limit_s = level_s + max(_LEAST_TOLERANCE * level_s, 3 * median(abs(s - level_s) for s in late_s))
-    settled = (n for n, s in enumerate(times_s) if max(s, median(times_s[n : n + _WINDOW])) <= limit_s)
+    spread_s = median(abs(s - level_s) for s in late_s)
+    least_s = level_s - max(_LEAST_TOLERANCE * level_s, 2 * spread_s)
+    most_s = level_s + max(_LEAST_TOLERANCE * level_s, 3 * spread_s)
+
+    def usual_s(first: int) -> float:
+        return median(times_s[first : first + _WINDOW])
+
+    warm = next((n for n, s in enumerate(times_s) if max(s, usual_s(n)) <= most_s), 0)
+    # A job that slows after its first third has drifted, which a finding says, and all of it is counted.
+    loaded = next((n for n in range(warm, len(steps) // 3) if usual_s(n) >= least_s), warm)
     # Where the loader stalls every few steps, starting on a fast one must not cost most of the run.
-    return steps[min(next(settled, 0), len(steps) - len(late_s)) :]
+    return steps[min(loaded, len(steps) - len(late_s)) :]
 
 
 def _whole_cycles(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[Step]:
