@@ -122,7 +122,8 @@ def _advise(measurement: Measurement, asked: Sequence[str], out: Path) -> None:
     """Says what became of each speed-up that was asked for, and last the largest part of a step."""
     for speedup in measurement.speedups:
         if speedup.state == "applied":
-            say("\n    ".join([f"{speedup.name} was applied. To keep it:", *speedup.lines]))
+            risk = f" {speedup.reason}" if speedup.reason else ""
+            say("\n    ".join([f"{speedup.name} was applied.{risk} To keep it:", *speedup.lines]))
         elif speedup.name in asked:
             say(f"{speedup.name} is {speedup.state.replace('_', ' ')}: {speedup.reason}")
     for part in measurement.step_parts[:1]:

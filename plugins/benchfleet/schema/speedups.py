@@ -18,10 +18,13 @@ class Speedup(BaseModel, use_attribute_docstrings=True):
     """What the probe did about one speed-up, or could do."""
 
     name: SpeedupName
-    state: Literal["applied", "available", "already_on", "not_applicable"]
-    """It is `available` if it would change the script, and was not asked for."""
+    state: Literal["applied", "available", "unsafe", "already_on", "not_applicable"]
+    """It is `available` if it would change the script, and was not asked for.
+
+    It is `unsafe` if it also could break the script later than a check of learning would see.
+    """
     reason: str | None = None
-    """Why it changes nothing, in a sentence."""
+    """Why it changes nothing or is unsafe, in a sentence."""
     lines: list[str] = []
     """The Python that keeps it without the probe, with comments that say where it goes."""
 

@@ -62,6 +62,23 @@ def gan_with_all():
     gan()
 
 
+def train_critic(loss_of):
+    optimizer = torch.optim.SGD((critic := Critic().to(DEVICE)).parameters())
+    for _ in range(5):
+        loss_of(critic(inputs(BATCH, 3, 8, 8)).view(-1)).backward()
+        optimizer.step()
+
+
+@script(apply=[])
+def loss_by_hand():
+    train_critic(lambda chance: -torch.log(1 - chance + 1e-8).mean())
+
+
+@script(apply=[])
+def sigmoid_with_squared_error():
+    train_critic(lambda chance: chance.square().mean())
+
+
 class Viewer(Critic):
     def forward(self, images):
         return self.layers[2](self.layers[0](images).view(BATCH, -1))

@@ -36,12 +36,19 @@ def work(trial):
 def test_both_models_of_a_gan_get_every_speedup_that_was_available(sped_up, device):
     (plain, before), (fast, after) = sped_up("gan_as_it_is"), sped_up("gan_with_all")
     needs_gpu = {"tf32", "cudnn_benchmark"} if device == "cpu" else set()
-    for trial, state in ((plain, "available"), (fast, "applied")):
-        assert {name for name, its_state in states(trial).items() if its_state != state} == needs_gpu
+    assert {name for name, state in states(plain).items() if state != "available"} == {"bf16", *needs_gpu}
+    assert {name for name, state in states(fast).items() if state != "applied"} == needs_gpu
     assert (before["fused"], before["channels_last"], before["graphs"]) == ([None] * 2, [False] * 2, 0)
     assert (after["fused"], after["channels_last"], after["graphs"] > 1) == ([True] * 2, [True] * 2, True)
     assert after["losses"] == approx(before["losses"], rel=0.03) and after["losses"] != before["losses"]
     assert (work(fast), fast.recompilations, fast.compile_s > 0) == (work(plain), 0, True)
+
+
+def test_bf16_is_unsafe_where_the_loss_takes_the_logarithm_of_a_sigmoid(sped_up):
+    names = ("gan_as_it_is", "gan_with_all", "loss_by_hand", "sigmoid_with_squared_error")
+    found = [by_name(sped_up(name)[0])["bf16"] for name in names]
+    assert [one.state for one in found] == ["unsafe", "applied", "unsafe", "available"]
+    assert ["logits" in (one.reason or "") for one in found] == [True, True, True, False]
 
 
 def pasted(source, speedups):

@@ -14,6 +14,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..pytorch.hooks import Handling
 from .base import MOST_BLOCKS, AlreadyOn, CalledModel, NotApplicable, Speedup, place_of, script_frame
 
+ROUNDS_TO_ONE = (
+    "The loss takes the logarithm of a sigmoid, which bf16 rounds to 1 above 0.998. That can end learning "
+    "at any step. Give the loss the logits, as with BCEWithLogitsLoss."
+)
+_LOGARITHMS = ("BinaryCrossEntropyBackward0", "LogBackward0", "Log1PBackward0")
+# A loss is a few operators after its logarithm, and that a few after its sigmoid: views, `1 - p`, a clamp.
+_MOST_NODES_TO_LOGARITHM, _MOST_NODES_TO_SIGMOID = 10, 6
+
 
 class Bf16(Speedup):
     """Runs each call of a model under autocast, and leaves the model itself as it is.
@@ -55,6 +63,22 @@ class Bf16(Speedup):
         if any(map(_is_half, leaves)):
             return tree_unflatten([leaf.float() if _is_half(leaf) else leaf for leaf in leaves], structure)
         return None
+
+
+def has_log_of_sigmoid(losses: Any) -> bool:
+    """Returns whether any of these losses takes the logarithm of a sigmoid, as the original GAN's does."""
+    ends = [getattr(loss, "grad_fn", None) for loss in tree_flatten(losses)[0]]
+    logarithms = _nodes_before(ends, _MOST_NODES_TO_LOGARITHM, _LOGARITHMS)
+    return bool(_nodes_before(logarithms, _MOST_NODES_TO_SIGMOID, ("SigmoidBackward0",)))
+
+
+def _nodes_before(nodes: list[Any], depth: int, names: tuple[str, ...]) -> list[Any]:
+    """Returns the nodes of autograd's graph that have these names, from the given ones back to a depth."""
+    near = level = set(filter(None, nodes))
+    for _ in range(depth):
+        level = {before for node in level for before, _ in node.next_functions if before} - near
+        near = near | level
+    return [node for node in near if node.name() in names]
 
 
 def _is_on_for_cpu() -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ..pytorch.hooks import Handling, ignore
 from ..pytorch.models import Job, Model, ModelWatcher
 from .base import CalledModel, NotApplicable, Speedup
-from .bf16 import Bf16
+from .bf16 import ROUNDS_TO_ONE, Bf16, has_log_of_sigmoid
 from .channels_last import ChannelsLast
 from .compile import Compile
 from .cudnn_benchmark import CudnnBenchmark
@@ -21,7 +21,7 @@ from .loader import Loader
 from .tf32 import Tf32
 
 # Where a job has several models, a speed-up has the last of these states that it had for any.
-_STATES = ("unseen", "not_applicable", "already_on", "available", "applied")
+_STATES = ("unseen", "not_applicable", "already_on", "available", "unsafe", "applied")
 _CHECKED_STEPS = 3
 
 
@@ -47,6 +47,8 @@ class SpeedupWatcher:
         self._before_update = job.hook(self._updates, "speedups")
         register_optimizer_step_pre_hook(self._before_update.around(ignore))
         job.hook(self._loader_is_made, "speedups").patch(DataLoader, "__init__")
+        self._before_backward = job.hook(self._backward, "speedups")
+        self._before_backward.patch(torch.autograd, "backward")
         models.before_first_pass = self._model_is_called
         job.after_step.append(self._after_step)
 
@@ -62,6 +64,12 @@ class SpeedupWatcher:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self._offer("optimizer", optimizer)
+        yield
+
+    def _backward(self, tensors: Any, *_: Any, **__: Any) -> Handling:
+        state = {"available": "unsafe", "applied": "applied"}.get(self._states["bf16"][0])
+        if state and has_log_of_sigmoid(tensors):
+            self._states["bf16"], self._has_news = (state, ROUNDS_TO_ONE), True
         yield
 
     def _loader_is_made(self, loader: Any, *_: Any, **__: Any) -> Handling:
@@ -107,8 +115,10 @@ class SpeedupWatcher:
             except Exception as error:
                 self._states[name], self._has_news = self._refusal(name, error), True
                 del self._applied[name]
-        if number == _CHECKED_STEPS and "fused_optimizer" not in self._asked:
-            self._before_update.muted_thread = None  # type: ignore[assignment]
+        if number >= _CHECKED_STEPS:
+            self._before_backward.muted_thread = None  # type: ignore[assignment]
+            if "fused_optimizer" not in self._asked:
+                self._before_update.muted_thread = None  # type: ignore[assignment]
         if self._has_news or blocks != self._blocks:
             self._has_news, self._blocks = False, blocks
             self._log_states()
