@@ -154,7 +154,7 @@ def step_s(scripts, script):
 
 
 class Stopwatch:
-    """Times stretches of the first optimiser's steps. It stands still from `eval()` to `train()`."""
+    """Times stretches of the first optimiser's steps, without checkpoints and evaluation."""
 
     def __init__(self, stretch_steps, synchronize):
         self.stretch_steps, self.synchronize = stretch_steps, synchronize
@@ -191,13 +191,18 @@ def by_hand(stretch_steps, *arguments):
     stopwatch = Stopwatch(
         int(stretch_steps), lambda: torch.cuda.is_initialized() and torch.cuda.synchronize()
     )
-    set_mode = torch.nn.Module.train
+    set_mode, write = torch.nn.Module.train, torch.save
 
     def train(module, mode=True):
         stopwatch.mode_is_set(mode)
         return set_mode(module, mode)
 
-    torch.nn.Module.train = train
+    def save(*arguments, **options):
+        began_s = time.perf_counter()
+        write(*arguments, **options)
+        stopwatch.paused_s += (time.perf_counter() - began_s) * (not stopwatch.paused_at_s)
+
+    torch.nn.Module.train, torch.save = train, save
     register_optimizer_step_post_hook(stopwatch.updated)
     sys.argv, sys.path[0] = list(arguments), str(Path.cwd())
     runpy.run_path(arguments[0], run_name="__main__")
