@@ -166,6 +166,14 @@ def test_the_diagnosis_says_what_is_worth_a_run():
     assert "loader" not in busy.ran[1] and {"compile"} in busy.ran
 
 
+def test_the_diagnosis_of_a_first_run_that_was_disturbed_is_kept():
+    def fields(has):
+        return {"gain": None, "available": ["bf16"]} if len(bench.ran) == 1 else {}
+
+    searched(bench := Bench(lambda has: 100 - 50 * ("bf16" in has), fields=fields))
+    assert set().union(*bench.ran) == {"bf16"}
+
+
 def test_a_baseline_that_crashes_ends_it():
     search = searched(bench := Bench(lambda has: None))
     assert (search.gain(BASELINE), len(bench.ran)) == (None, 1)

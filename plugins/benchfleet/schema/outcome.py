@@ -57,6 +57,8 @@ class Reading(BaseModel):
     available_speedups: list[str] = []
     suggested_speedups: list[str] = []
     """Those of the available ones that address a large part of its step."""
+    is_profiled: bool = False
+    """Whether its suggestions come from a profile, and not only from its waits for data."""
     epoch_start_s: float = 0
     """A step's share of the time that starting an epoch takes, which rates leave out."""
 

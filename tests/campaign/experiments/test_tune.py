@@ -122,6 +122,42 @@ def test_a_faster_setting_that_there_was_no_time_to_confirm_is_named(lab):
     assert re.search(r"Not confirmed: \S+,compile. It is 7.3\d× as fast", answer.summary)
 
 
+def test_with_a_profile_it_starts_from_what_that_suggests(lab):
+    job = Transformer(lab)
+    part = StepPart(kind="precision", name="products", time_s=0.2, share_pct=60, speedups=["bf16"])
+    lab.job = lambda trial: job.columns(trial) | {"step_parts": [part] * ("bf16" not in trial.side.name)}
+    lab.run(as_form(tune=True, time_budget_s=480))
+    assert [trial.side.name for trial in lab.added[:2]] == ["baseline", "bf16"]
+
+
+def test_an_unsafe_speedup_is_named_and_never_run(lab):
+    job = Transformer(lab)
+
+    def columns(trial):
+        found = job.columns(trial)
+        found["speedups"][1] = Speedup(name="bf16", state="unsafe", reason="It rounds to 1.")
+        return found
+
+    lab.job = columns
+    answer = lab.run(as_form(tune=True, time_budget_s=480))
+    assert answer.summary.count("Not tried: bf16. It rounds to 1.") == 1 and "tf32" in answer.value
+    assert not any("bf16" in trial.side.name for trial in lab.added)
+
+
+def test_lines_for_one_place_are_pasted_together(lab):
+    job = Transformer(lab)
+    lines = {"bf16": ["# Before:", "one", "# At 9, edit"], "compile": ["# Before:", "two"]}
+
+    def columns(trial):
+        found = job.columns(trial)
+        speedups = [one.model_copy(update={"lines": lines.get(one.name, [])}) for one in found["speedups"]]
+        return found | {"speedups": speedups}
+
+    lab.job = columns
+    summary = lab.run(as_form(tune=True, time_budget_s=480)).summary
+    assert summary.endswith("\n\n# Before:\none\ntwo\n# At 9, edit")
+
+
 def test_a_short_run_does_not_repay_compiling(lab):
     Transformer(lab)
     answer = lab.run(as_form(total_tokens=500 * 32 * 512))

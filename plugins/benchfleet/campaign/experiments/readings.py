@@ -24,7 +24,7 @@ from benchfleet.suite.suite import Suite
 
 WORK_COLUMNS = {"samples_per_step": "samples", "tokens_per_step": "tokens", "flops_per_step": "FLOPs"}
 _KEPT_AT_EACH_END = 150
-_GUIDE_TUNING, _LARGE_PART_PCT = ("compile_s", "data_wait_pct"), 2
+_GUIDE_TUNING, _LARGE_PART_PCT = ("compile_s", "data_wait_pct", "steps"), 2
 _TIMES_AS_LONG_IS_A_HANG, _SHORTEST_HANG_S = 10, 5
 # The system's own words, which reach the reason from benchfleet, from a build or from the job.
 _HOST_SIGNS = re.compile(
@@ -103,6 +103,7 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
             one["name"] for one in summary.get("speedups", ()) if one["state"] == "available"
         ],
         suggested_speedups=sorted({name for part in large_parts for name in part["speedups"]}),
+        is_profiled=any(part["kind"] in ("operator", "precision", "elementwise") for part in parts),
         epoch_start_s=sum(part["time_s"] for part in parts if part["kind"] == "epoch"),
     )
 

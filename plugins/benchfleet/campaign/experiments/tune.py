@@ -13,7 +13,9 @@ from benchfleet.campaign.experiments.readings import (
     why_no_logarithm,
 )
 from benchfleet.campaign.experiments.sameness import LearningCheck, work_difference
+from benchfleet.schema.learning import EARLY_STEPS
 from benchfleet.schema.outcome import Reading
+from benchfleet.schema.speedups import SPEEDUPS
 from benchfleet.stats.compare.throughput_units import steps_per_s
 from benchfleet.stats.learning import LearningComparison, why_blown_up
 from benchfleet.stats.sequential.tuning import BASELINE, MOST_RUNS, Change, Run, Setting, TuningSearch
@@ -26,8 +28,10 @@ _OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
 _LONGEST_DELAY_S = 30  # A gap that is longer than usual by more is the wait until a campaign was resumed.
-# More workers only help a job that waits for them. On a CPU, the other two can make one many times slower.
-_LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader",), ("loader", "bf16", "channels_last")
+# More workers only help a job that waits for them. On a CPU, bf16 and its layout can be far slower.
+_LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader", "cudnn_benchmark"), ("loader", "bf16", "channels_last")
+# Any convolution suggests it, but it seldom gains much, and it adds seconds to the start of every trial.
+_ALWAYS_LAST = "cudnn_benchmark"
 
 
 class _NotRunYet(Exception):
@@ -53,8 +57,7 @@ class Tuning:
         self._seen: dict[int, Reading] = {}
         self.metric = metric_for(campaign, [])
         values = [Change(name, as_text(value)) for name, (_, *others) in self.plan.values for value in others]
-        has_gpus = any(reading.gpus for reading in readings)
-        self.search = TuningSearch(self, values, _LONG_SHOTS if has_gpus else _LONG_SHOTS_ON_A_CPU)
+        self.search = TuningSearch(self, values, _long_shots(readings[:1]))
         self.needed: list[int] = []
         """The positions of the trials that the search waits for. It has ended if there are none."""
         try:
@@ -105,11 +108,12 @@ class Tuning:
             gain,
             cost_s=(reading.ran_s or 0) + self._gap_s(),
             compile_s=compile_s,
+            later_steps_s=max(0, reading.values.get("steps", 0) - EARLY_STEPS) * (step_s or 0),
             whole_run_s=compile_s + steps * step_s if steps and step_s else None,
             job_failed=reading.job_failed,
             other_work=other_work,
             available=reading.available_speedups,
-            suggested=reading.suggested_speedups,
+            suggested=[name for name in reading.suggested_speedups if name != _ALWAYS_LAST],
             mostly_waits=reading.values.get("data_wait_pct", 0) >= _MOSTLY_PCT,
         )
 
@@ -170,6 +174,16 @@ class Tuning:
     def _gap_s(self) -> float:
         """Returns the usual time between two jobs."""
         return max(0, median_low(gaps_s)) if len(gaps_s := self._gaps_s()) > 1 else 0
+
+
+def _long_shots(first: Sequence[Reading]) -> Sequence[str]:
+    """Returns the speed-ups that wait until a run suggests them, given the first trial if it has ended.
+
+    A GPU's profile times all that they address. A CPU's leaves out the small operators.
+    """
+    if not any(reading.gpus for reading in first):
+        return _LONG_SHOTS_ON_A_CPU
+    return SPEEDUPS if first[0].is_profiled else _LONG_SHOTS
 
 
 def whole_step_s(reading: Reading) -> float | None:

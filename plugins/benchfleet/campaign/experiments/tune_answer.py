@@ -245,8 +245,11 @@ class TuningAnswer:
         return max(run.compile_s for runs in alike for run in runs)
 
     def _set_apart(self, rows: dict[Setting, TuneRow]) -> Iterator[str]:
-        """Yields a line for each change that gains and is left out: for its learning, or for its work."""
+        """Yields a line for each change that is left out: as unsafe, for its learning, or for its work."""
         search = self._search
+        for reading in self._tuning.timed(BASELINE):
+            unsafe = (one for one in self._trials[reading.position].speedups if one.state == "unsafe")
+            yield from (f"Not tried: {speedup.name}. {speedup.reason}" for speedup in unsafe)
         for change in self._in_order(frozenset(search.left_out)):
             checked = (one for one in search.verdicts if change in one and self._is_rejected(one))
             blamed = min(checked, key=len, default=None)
@@ -271,9 +274,16 @@ class TuningAnswer:
 
     def _lines_to_paste(self, winner: Setting) -> Iterator[str]:
         usable = next(reading for reading in self._tuning.timed(winner) if not reading.why_unusable)
+        by_place: dict[str, list[str]] = {}
         for speedup in self._trials[usable.position].speedups:
-            if speedup.state == "applied" and Change(speedup.name) in winner:
-                yield from speedup.lines
+            place = ""
+            for line in (
+                speedup.lines if speedup.state == "applied" and Change(speedup.name) in winner else ()
+            ):
+                place = line if line.startswith("#") else place
+                by_place.setdefault(place, []).extend([line] if line != place else [])
+        for place, lines in by_place.items():
+            yield from filter(None, (place, *lines))
         if values := [str(change) for change in self._in_order(winner) if change.value is not None]:
             yield f"# Run it with {', '.join(values)}."
 

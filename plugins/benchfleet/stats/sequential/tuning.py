@@ -1,6 +1,6 @@
 """The search of `tune`: the fewest changes that make a job fastest, and the proof that they do.
 
-Gains hide behind one another, so it starts with every cheap speed-up on, and takes them away one at a time.
+Gains hide behind one another, so it starts with all the likely speed-ups on, and takes them away one by one.
 It is written as if it ran its trials itself. A `Bench` gives it their results, from a campaign or a table.
 """
 
@@ -56,6 +56,8 @@ class Run:
     """Over a level that all runs share, or None if the trial is not usable."""
     cost_s: float = 0
     compile_s: float = 0
+    later_steps_s: float = 0
+    """The part of its cost that a learning run doesn't have: the steps after the first ten."""
     whole_run_s: float | None = None
     """How long the user's whole run would take like this, with compiling, if its length is known."""
     job_failed: bool = False
@@ -170,7 +172,8 @@ class TuningSearch:
 
     def _explore(self) -> bool:
         """Measures settings until none nearby is better. Returns False if it must start again."""
-        baseline = self.runs[BASELINE][-1]
+        # Only the first run has a profile and counts FLOPs, so it knows the most even if it was unusable.
+        baseline = next((run for run in self.runs[BASELINE] if run.available), self.runs[BASELINE][-1])
         speedups = [Change(name) for name in _RISKIEST_FIRST if name in baseline.available]
         cheap = [change for change in speedups if change != COMPILE and change not in self.left_out]
         likely = [c for c in cheap if c.name not in self.long_shots or c.name in baseline.suggested]
@@ -432,7 +435,7 @@ class TuningSearch:
 
     def _proof_s(self, setting: Setting) -> float:
         """Returns how long a setting's learning check and confirmation should take."""
-        baseline_s, own_s = self._warm_run_s(BASELINE), self._warm_run_s(setting)
+        baseline_s, own_s = (self._warm_run_s(one, is_learning_run=True) for one in (BASELINE, setting))
         learning_s = own_s + self._new_graph_s(setting, self.verdicts) + 2 * baseline_s * (not self.verdicts)
         return self._pairs_needed() * self._pair_s(setting) + learning_s * (setting not in self.verdicts)
 
@@ -446,11 +449,14 @@ class TuningSearch:
     def _pair_s(self, setting: Setting) -> float:
         return self._warm_run_s(BASELINE) + self._warm_run_s(setting)
 
-    def _warm_run_s(self, setting: Setting) -> float:
+    def _warm_run_s(self, setting: Setting, is_learning_run: bool = False) -> float:
         """Returns how long a run takes once the compiler's cache has its graph, going by the nearest one."""
         nearest = min(filter(self._gains, self.runs), key=lambda other: len(other ^ setting))
         usable = (run for run in self.runs[nearest] if run.gain is not None)
-        run_s = fmean(run.cost_s - max(0, run.compile_s - _WARM_COMPILE_S) for run in usable)
+        run_s = fmean(
+            run.cost_s - max(0, run.compile_s - _WARM_COMPILE_S) - run.later_steps_s * is_learning_run
+            for run in usable
+        )
         return run_s + _WARM_COMPILE_S * (COMPILE in setting - nearest)
 
     def _new_graph_s(self, setting: Setting, cached: Iterable[Setting]) -> float:
