@@ -121,10 +121,13 @@ def is_simple_and_at(statement, line):
 
 def add_arguments(tree, example):
     """Gives the keywords of a call, such as `DataLoader(..., num_workers=2)`, to all calls of its class."""
-    name, keywords = ast.unparse(example.func).rpartition(".")[2], {k.arg for k in example.keywords}
+    name = ast.unparse(example.func).rpartition(".")[2]
     for call in ast.walk(tree):
         if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == name:
-            call.keywords = [*(k for k in call.keywords if k.arg not in keywords), *example.keywords]
+            # As one dict, they also override those that the call takes from a `**kwargs`.
+            given = [*call.keywords, *example.keywords]
+            keys = [keyword.arg and ast.Constant(keyword.arg) for keyword in given]
+            call.keywords = [ast.keyword(None, ast.Dict(keys, [keyword.value for keyword in given]))]
 
 
 def pasted(scripts, out, name, pairs=2):
