@@ -25,6 +25,7 @@ _MOST_REPEATS, _MOST_UNUSABLE, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 2, 3
 # narrow its interval, and one that isn't gets the most.
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 2, 3, 6, 15
 _USUAL_NOISE = 0.01
+_PLAIN_GAIN = math.log(2)  # Two pairs show it even if they are 10% apart, as on a busy host.
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
 # The likeliest to break a job come first. The user's own values come before them all.
@@ -442,7 +443,7 @@ class TuningSearch:
     def _pairs_needed(self) -> int:
         """Returns how many pairs should show the best gain so far, at the noise so far."""
         gain, pair_noise = self.gain(self.ranked()[0]) or 0, math.sqrt(2) * self._noise()
-        counts = range(_FEWEST_PAIRS, _MOST_NARROWING_PAIRS)
+        counts = range(_FEWEST_PAIRS if gain >= _PLAIN_GAIN else _USUAL_PAIRS, _MOST_NARROWING_PAIRS)
         # The deviation of so few pairs is often twice the true one.
         return next((n for n in counts if _margin(2 * pair_noise, n) < max(gain, LEAST_GAIN)), counts.stop)
 
