@@ -78,6 +78,23 @@ def test_steps_that_are_faster_only_until_the_workers_deliver_are_warm_up():
     assert probed(log_of(times_s)).throughput == approx(4 / 0.085, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "times_s",
+    [([0.08] * 20 + [0.1] * 30) * 2, [0.1] * 20 + [0.3] * 60, [0.08] * 50 + [0.1] * 150],
+    ids=["a cycle", "a large change", "a late change"],
+)
+def test_other_fast_openings_are_counted(times_s):
+    assert probed(log_of(times_s)).throughput == approx(4 * len(times_s) / sum(times_s), rel=0.015)
+
+
+def test_a_wait_for_data_is_not_taken_for_the_cost_of_a_new_shape():
+    def each(number):
+        return {"kinds": {int(number % 16 == 0): 1}, "wait_s": 0.68 * (number == 16)}
+
+    times_s = [0.02] * 14 + [0.7] + [0.02] * 96
+    assert probed(log_of(times_s, each=each)).throughput == approx(4 * 111 / sum(times_s), rel=0.015)
+
+
 def test_a_batch_that_ramps_up_is_warm_up():
     batches = [16] * 30 + [32] * 20 + [48] * 10 + [64] * 21
     trial = probed(log_of([n / 640 for n in batches[1:]], each=lambda n: {"model": Size(batches[n - 1])}))

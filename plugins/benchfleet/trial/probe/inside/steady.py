@@ -31,6 +31,7 @@ _LEAST_UNPAUSED_SHARE = _LEAST_STAGE_SHARE = 0.25
 _LEAST_UNPAUSED_SHARES = {COUNTING: 0, GENERATING: 0.975}
 _NEVER_RESUMED = (COMPILING, COUNTING, GENERATING)  # These can fall anywhere in a step.
 _SLOW_RATIO, _NOTABLE_WAIT_SHARE = 1.5, 0.1
+_MOST_PREFETCHED_STEPS = 32  # Sixteen workers hold two batches each.
 _BLOCKS, _T_95 = 10, 2.262  # Student's t for a two-sided 95% interval, with nine degrees of freedom.
 
 
@@ -82,7 +83,7 @@ def steady_state(timed: Sequence[Step]) -> SteadyState:
     left_out = _left_out(steps)
     if not (unpaused := [step for step in steps if step.pause not in left_out]):
         return SteadyState()
-    warm = _after_warm_up(_after_head_start(_after_new_shapes(_at_full_batch(unpaused))))
+    warm = _after_quiet_start(_after_warm_up(_after_head_start(_after_new_shapes(_at_full_batch(unpaused)))))
     last = steps[-1] if warm[-1] is unpaused[-1] else warm[-1]
     window = _whole_cycles([step for step in steps if warm[0].number <= step.number <= last.number], left_out)
     return SteadyState(window, _reweighted(window, left_out), left_out)
@@ -195,7 +196,8 @@ def _after_new_shapes(steps: Sequence[Step]) -> Sequence[Step]:
         for first, *later in by_kind.values()
         if later
         and 0 < first < len(steps) / 3
-        and steps[first].time_s > _SLOW_RATIO * max(steps[index].time_s for index in later)
+        and steps[first].time_s - steps[first].wait_s
+        > _SLOW_RATIO * max(steps[index].time_s for index in later)
     )
     return steps[max(slow_firsts, default=-1) + 1 :]
 
@@ -215,25 +217,33 @@ def _after_head_start(steps: Sequence[Step]) -> Sequence[Step]:
 
 
 def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
-    """Returns the steps from the first that, like those just after it, has the speed of the late ones.
-
-    Early steps can also be faster, before a loader's workers compete with them or the GPU has heated up.
-    """
+    """Returns the steps from the first that, like those just after it, is as fast as the late ones."""
     times_s = [step.time_s for step in steps]
     late_s = times_s[-len(_late(steps)) :]
     level_s = median(late_s)
-    spread_s = median(abs(s - level_s) for s in late_s)
-    least_s = level_s - max(_LEAST_TOLERANCE * level_s, 2 * spread_s)
-    most_s = level_s + max(_LEAST_TOLERANCE * level_s, 3 * spread_s)
+    limit_s = level_s + max(_LEAST_TOLERANCE * level_s, 3 * median(abs(s - level_s) for s in late_s))
+    settled = (n for n, s in enumerate(times_s) if max(s, median(times_s[n : n + _WINDOW])) <= limit_s)
+    # Where the loader stalls every few steps, starting on a fast one must not cost most of the run.
+    return steps[min(next(settled, 0), len(steps) - len(late_s)) :]
+
+
+def _after_quiet_start(steps: Sequence[Step]) -> Sequence[Step]:
+    """Returns the steps without a short first stretch that is somewhat faster than any later one.
+
+    Steps on prefetched batches don't yet compete with the loader for the host. A longer or larger change of
+    speed is a drift, which a finding tells of, and a speed that comes back is part of a cycle.
+    """
+    times_s = [step.time_s for step in steps]
+    level_s = median(step.time_s for step in _late(steps))
 
     def usual_s(first: int) -> float:
         return median(times_s[first : first + _WINDOW])
 
-    warm = next((n for n, s in enumerate(times_s) if max(s, usual_s(n)) <= most_s), 0)
-    # A job that slows after its first third has drifted, which a finding says, and all of it is counted.
-    loaded = next((n for n in range(warm, len(steps) // 3) if usual_s(n) >= least_s), warm)
-    # Where the loader stalls every few steps, starting on a fast one must not cost most of the run.
-    return steps[min(loaded, len(steps) - len(late_s)) :]
+    if not (1 + 2 * _LEAST_TOLERANCE) * (early_s := usual_s(0)) < level_s < _SLOW_RATIO * early_s:
+        return steps
+    quiet_s = early_s + (level_s - early_s) / 4
+    last = max(n for n in range(max(len(steps) - _WINDOW, 1)) if usual_s(n) <= quiet_s) + _WINDOW // 2
+    return steps[last + 1 :] if last < min(_MOST_PREFETCHED_STEPS, len(steps) / 3) else steps
 
 
 def _whole_cycles(window: Sequence[Step], left_out: Sequence[str]) -> Sequence[Step]:
