@@ -62,8 +62,8 @@ def gan_with_all():
     gan()
 
 
-def train_critic(loss_of):
-    optimizer = torch.optim.SGD((critic := Critic().to(DEVICE)).parameters())
+def train_critic(loss_of, prepare=lambda critic: critic):
+    optimizer = torch.optim.SGD((critic := prepare(Critic().to(DEVICE))).parameters())
     for _ in range(5):
         loss_of(critic(inputs(BATCH, 3, 8, 8)).view(-1)).backward()
         optimizer.step()
@@ -72,6 +72,25 @@ def train_critic(loss_of):
 @script(apply=[])
 def loss_by_hand():
     train_critic(lambda chance: -torch.log(1 - chance + 1e-8).mean())
+
+
+def against_ones(chance):
+    return nn.functional.binary_cross_entropy(chance, torch.ones_like(chance))
+
+
+@script(apply=[])
+def sigmoid_in_compiled_model():
+    train_critic(against_ones, torch.compile)
+
+
+@script(apply=[])
+def sigmoid_outside_the_model():
+    train_critic(lambda logits: against_ones(logits.sigmoid()), lambda critic: critic.layers[:-1])
+
+
+@script(apply=[])
+def softmax_after_a_sigmoid():
+    train_critic(lambda gates: -gates.softmax(0).log().mean())
 
 
 @script(apply=[])

@@ -44,11 +44,21 @@ def test_both_models_of_a_gan_get_every_speedup_that_was_available(sped_up, devi
     assert (work(fast), fast.recompilations, fast.compile_s > 0) == (work(plain), 0, True)
 
 
-def test_bf16_is_unsafe_where_the_loss_takes_the_logarithm_of_a_sigmoid(sped_up):
-    names = ("gan_as_it_is", "gan_with_all", "loss_by_hand", "sigmoid_with_squared_error")
-    found = [by_name(sped_up(name)[0])["bf16"] for name in names]
-    assert [one.state for one in found] == ["unsafe", "applied", "unsafe", "available"]
-    assert ["logits" in (one.reason or "") for one in found] == [True, True, True, False]
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("gan_as_it_is", "unsafe"),
+        ("gan_with_all", "applied"),
+        ("loss_by_hand", "unsafe"),
+        ("sigmoid_in_compiled_model", "unsafe"),
+        ("sigmoid_outside_the_model", "available"),
+        ("softmax_after_a_sigmoid", "available"),
+        ("sigmoid_with_squared_error", "available"),
+    ],
+)
+def test_bf16_is_unsafe_where_the_loss_takes_the_logarithm_of_a_models_sigmoid(sped_up, name, state):
+    bf16 = by_name(sped_up(name)[0])["bf16"]
+    assert (bf16.state, "logits" in (bf16.reason or "")) == (state, state != "available")
 
 
 def pasted(source, speedups):

@@ -1,1 +1,3 @@
 """Speed-ups that the probe applies to an unchanged PyTorch script, one module each."""
+
+BEFORE_THE_LOOP = "# Before the training loop:"

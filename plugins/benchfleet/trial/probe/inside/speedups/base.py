@@ -12,7 +12,6 @@ import torch
 from ..pytorch.models import Model, unwrapped
 
 MOST_BLOCKS = 20
-BEFORE_THE_LOOP = "# Before the training loop:"
 _NOT_THE_SCRIPT = ("torch", __name__.partition(".")[0])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 import textwrap
 from typing import Any
 
@@ -18,9 +19,10 @@ ROUNDS_TO_ONE = (
     "The loss takes the logarithm of a sigmoid, which bf16 rounds to 1 above 0.998. That can end learning "
     "at any step. Give the loss the logits, as with BCEWithLogitsLoss."
 )
-_LOGARITHMS = ("BinaryCrossEntropyBackward0", "LogBackward0", "Log1PBackward0")
-# A loss is a few operators after its logarithm, and that a few after its sigmoid: views, `1 - p`, a clamp.
-_MOST_NODES_TO_LOGARITHM, _MOST_NODES_TO_SIGMOID = 10, 6
+_CROSS_ENTROPY, _LOGARITHMS = "BinaryCrossEntropyBackward0", ("LogBackward0", "Log1PBackward0")
+_SIGMOID, _COMPILED, _IN_MODEL = "SigmoidBackward0", "CompiledFunctionBackward", "benchfleet_in_model"
+_LAYER = re.compile("[Mm]mBackward|Convolution|Softmax|Norm|Sigmoid|Compiled")
+_MOST_NODES = 12  # A loss is a few operators after its sigmoid: views, `1 - p`, a clamp, a mean.
 
 
 class Bf16(Speedup):
@@ -58,6 +60,7 @@ class Bf16(Speedup):
         frame = script_frame()
         if (place := (frame.f_code, frame.f_lineno)) not in self._places and len(self._places) < MOST_BLOCKS:
             self._places.add(place)
+            _mark_sigmoids(outputs)
             self.write(_lines(CalledModel(model).names(), device_type, outputs))
         leaves, structure = tree_flatten(outputs)
         if any(map(_is_half, leaves)):
@@ -65,20 +68,45 @@ class Bf16(Speedup):
         return None
 
 
+def marking_sigmoids() -> Handling:
+    """Goes around a model's call, and marks the sigmoids near its end, which autocast would run in bf16."""
+    outputs = yield
+    _mark_sigmoids(outputs)
+
+
 def has_log_of_sigmoid(losses: Any) -> bool:
-    """Returns whether any of these losses takes the logarithm of a sigmoid, as the original GAN's does."""
-    ends = [getattr(loss, "grad_fn", None) for loss in tree_flatten(losses)[0]]
-    logarithms = _nodes_before(ends, _MOST_NODES_TO_LOGARITHM, _LOGARITHMS)
-    return bool(_nodes_before(logarithms, _MOST_NODES_TO_SIGMOID, ("SigmoidBackward0",)))
+    """Returns whether a loss takes the logarithm of a model's sigmoid, as the original GAN's does.
+
+    Compiled code hides its operators, but what it gives to `binary_cross_entropy` is nearly always a sigmoid.
+    """
+    for logarithm in _nodes_before(_nodes_of(losses)):
+        name = type(logarithm).__name__
+        for node in _nodes_before([logarithm]) if name in (_CROSS_ENTROPY, *_LOGARITHMS) else ():
+            if type(node).__name__ == _SIGMOID and _IN_MODEL in node.metadata:
+                return True
+            if (name, type(node).__name__) == (_CROSS_ENTROPY, _COMPILED):
+                return True
+    return False
 
 
-def _nodes_before(nodes: list[Any], depth: int, names: tuple[str, ...]) -> list[Any]:
-    """Returns the nodes of autograd's graph that have these names, from the given ones back to a depth."""
+def _mark_sigmoids(outputs: Any) -> None:
+    for node in _nodes_before(_nodes_of(outputs)):
+        if type(node).__name__ == _SIGMOID:
+            node.metadata[_IN_MODEL] = True
+
+
+def _nodes_of(tensors: Any) -> list[Any]:
+    return [leaf.grad_fn for leaf in tree_flatten(tensors)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def _nodes_before(nodes: list[Any]) -> set[Any]:
+    """Returns these nodes of autograd's graph and those shortly before them, as far back as a layer."""
     near = level = set(filter(None, nodes))
-    for _ in range(depth):
-        level = {before for node in level for before, _ in node.next_functions if before} - near
+    for _ in range(_MOST_NODES):
+        passed = (node for node in level if not _LAYER.search(type(node).__name__))
+        level = {before for node in passed for before, _ in node.next_functions if before} - near
         near = near | level
-    return [node for node in near if node.name() in names]
+    return near
 
 
 def _is_on_for_cpu() -> bool:

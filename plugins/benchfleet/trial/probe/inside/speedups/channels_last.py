@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .base import BEFORE_THE_LOOP, AlreadyOn, CalledModel, NotApplicable, Speedup, place_of, script_frame
+from . import BEFORE_THE_LOOP
+from .base import AlreadyOn, CalledModel, NotApplicable, Speedup, place_of, script_frame
 
 _view = torch.Tensor.view
 

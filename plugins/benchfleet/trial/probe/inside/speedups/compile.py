@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ..pytorch.framework import has_compiled
-from .base import BEFORE_THE_LOOP, AlreadyOn, CalledModel, NotApplicable, Speedup
+from . import BEFORE_THE_LOOP
+from .base import AlreadyOn, CalledModel, NotApplicable, Speedup
 
 
 class Compile(Speedup):

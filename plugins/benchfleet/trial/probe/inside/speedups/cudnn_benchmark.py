@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .base import BEFORE_THE_LOOP, AlreadyOn, CalledModel, NotApplicable, Speedup
+from . import BEFORE_THE_LOOP
+from .base import AlreadyOn, CalledModel, NotApplicable, Speedup
 
 
 class CudnnBenchmark(Speedup):

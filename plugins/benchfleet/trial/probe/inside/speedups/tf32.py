@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from ..pytorch.framework import uses_tf32
-from .base import BEFORE_THE_LOOP, AlreadyOn, CalledModel, NotApplicable, Speedup
+from . import BEFORE_THE_LOOP
+from .base import AlreadyOn, CalledModel, NotApplicable, Speedup
 
 
 class Tf32(Speedup):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ..pytorch.hooks import Handling, ignore
 from ..pytorch.models import Job, Model, ModelWatcher
 from .base import CalledModel, NotApplicable, Speedup
-from .bf16 import ROUNDS_TO_ONE, Bf16, has_log_of_sigmoid
+from .bf16 import ROUNDS_TO_ONE, Bf16, has_log_of_sigmoid, marking_sigmoids
 from .channels_last import ChannelsLast
 from .compile import Compile
 from .cudnn_benchmark import CudnnBenchmark
@@ -42,6 +42,7 @@ class SpeedupWatcher:
         self._states = {name: ("unseen", speedup.why_unseen) for name, speedup in self._speedups.items()}
         self._applied: dict[str, Speedup] = {}
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._marking: list[Model] = []
         self._logged: list[dict[str, Any]] = []
         self._has_news, self._blocks = True, 0
         self._before_update = job.hook(self._updates, "speedups")
@@ -59,6 +60,9 @@ class SpeedupWatcher:
     def _model_is_called(self, model: Model) -> None:
         if self._asked or self._recorder.steps < _CHECKED_STEPS:
             self._offer("model", CalledModel(model))
+        if self._recorder.steps < _CHECKED_STEPS and self._states["bf16"][0] == "available":
+            model.around_call = marking_sigmoids
+            self._marking.append(model)
 
     def _updates(self, optimizer: Any, *_: Any) -> Handling:
         if optimizer not in self._optimizers:
@@ -115,6 +119,8 @@ class SpeedupWatcher:
             except Exception as error:
                 self._states[name], self._has_news = self._refusal(name, error), True
                 del self._applied[name]
+        while self._marking:
+            self._marking.pop().around_call = None
         if number >= _CHECKED_STEPS:
             self._before_backward.muted_thread = None  # type: ignore[assignment]
             if "fused_optimizer" not in self._asked:
