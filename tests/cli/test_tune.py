@@ -80,6 +80,16 @@ def test_a_script_may_be_mended_until_it_has_been_measured(tune, tmp_path):
 
 
 @pytest.mark.xdist_group("experiments")
+def test_only_a_job_that_has_succeeded_before_gets_no_workers_for_the_compiler(tune, tmp_path):
+    script = "sleep 1; echo ${TORCHINDUCTOR_COMPILE_THREADS-unset} >> {value}.txt"
+    with tune("--out", "out", "--gpus", "none", "--vary", "value=a,b", "--", "sh", "-c", script) as process:
+        process.communicate()
+    threads = [(tmp_path / f"{value}.txt").read_text().split() for value in "ab"]
+    assert [values[0] for values in threads] == ["unset"] * 2
+    assert {value for values in threads for value in values[1:]} == {"1"}
+
+
+@pytest.mark.xdist_group("experiments")
 def test_its_trials_get_an_empty_cache_for_the_compiler_and_stale_ones_go(tune, tmp_path):
     (stale := tmp_path / "home/host/compiler-caches/earlier").mkdir(parents=True)
     os.utime(stale, (0, 0))

@@ -87,7 +87,6 @@ def spec_of(
         refused=campaign.why_closed(trial.host, now),
         limit=min(campaign.limits(trial.host, now), default=None),
         has_own_compiler_cache=bool(campaign.experiment and campaign.experiment.tune),
-        repeats_a_trial=(trial.round or 0) > 0,
         probe_task=_probe_task(trial),
         rests_briefly=_rests_briefly(trial),
         defined_in=settings.include / campaign.suite_file,

@@ -98,8 +98,6 @@ class TrialSpec(BaseModel):
     """Whether the GPUs need only not be hot, since nothing is judged against their idle state."""
     has_own_compiler_cache: bool = False
     """Whether its campaign's trials share a compiler's cache that started empty, as a new model finds it."""
-    repeats_a_trial: bool = False
-    """Whether an earlier trial of its experiment ran the same job, and so left its graphs cached."""
     airflow_path: str | None = None
     defined_in: Path | None = Field(None, exclude=True)
     """The file that holds the job's `env`, which is therefore not copied to the host."""

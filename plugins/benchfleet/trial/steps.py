@@ -175,7 +175,10 @@ def _measure_in_outbox(launcher: Launcher) -> Measurement:
     folder = launcher.node.outbox.begin(interrupted)
     kept_spec = _masked(json.loads(trial.as_json()), launcher.secrets.mask_text)
     (folder / SPEC_FILE).write_text(json.dumps(kept_spec, indent=1), encoding="ascii")
-    return measure_job(launcher, measurement, folder)
+    measurement = measure_job(launcher, measurement, folder)
+    if measurement.status == "succeeded":
+        launcher.note_success()
+    return measurement
 
 
 def _warm_up(node: Node, trial: TrialSpec, preparation: Preparation) -> None:

@@ -139,6 +139,12 @@ class Launcher:
             job_exit = follow_job(runner, timeout_s, self.node.clock, interruption)
         return job_exit.status(output)
 
+    def note_success(self) -> None:
+        """Notes that the job has succeeded, and so has left its graphs in any cache of its campaign."""
+        if self.trial.has_own_compiler_cache:
+            with suppress(OSError):  # A job in Docker has no such cache, and a disk can be full.
+                self._compiled_marker.touch()
+
     def _docker(self, base_url: str | None, connection_id: str | None) -> Any:
         return docker_client(base_url, connection_id, self.trial.confidential.registries.get)
 
@@ -172,9 +178,7 @@ class Launcher:
         """Returns the variables for a campaign's own cache of `torch.compile`, and removes stale caches."""
         if not self.trial.has_own_compiler_cache:
             return {}
-        (cache := self.node.folder / "compiler-caches" / self.trial.campaign_id).mkdir(
-            parents=True, exist_ok=True
-        )
+        (cache := self._compiled_marker.parent).mkdir(parents=True, exist_ok=True)
         cache.touch()
         for other in cache.parent.iterdir():
             with suppress(OSError):  # Another node may share this home.
@@ -182,8 +186,14 @@ class Launcher:
                     shutil.rmtree(other)
         # Even with nothing to compile, the compiler starts its workers. That keeps a core busy for about ten
         # seconds, during the measured steps, and the job can't exit until it is done.
-        no_workers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if self.trial.repeats_a_trial else {}
+        no_workers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if self._compiled_marker.exists() else {}
         return {"TORCHINDUCTOR_CACHE_DIR": str(cache), **no_workers}
+
+    @property
+    def _compiled_marker(self) -> Path:
+        """A file that says that the campaign's cache has this job's graphs. A learning run has others."""
+        name = f"compiled-{self.trial.case.id}" + "-learning" * ("learning_seed" in self.trial.probe_task)
+        return self.node.folder / "compiler-caches" / self.trial.campaign_id / name
 
     def _with_gpus(self, env: dict[str, str]) -> dict[str, str]:
         # Where no card could be listed, a job that named none is left to find what it can.
