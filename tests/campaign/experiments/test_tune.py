@@ -3,13 +3,12 @@ from datetime import timedelta
 
 import pytest
 
-from benchfleet.campaign.specs import spec_of
 from benchfleet.errors import BadInput
 from benchfleet.schema.learning import LearningRecord
 from benchfleet.schema.speedups import APPLY_PARAMETER, Speedup, StepPart
 from benchfleet.stats.sequential.tuning import MOST_RUNS
 from benchfleet.suite.experiment import TunePlan, as_form
-from tests.campaign.experiments.lab import CRASH
+from tests.campaign.experiments.lab import CRASH, FULL_DISK
 from tests.campaign.plans import NOW
 
 AVAILABLE = ("tf32", "bf16", "fused_optimizer", "compile", "loader")
@@ -102,14 +101,10 @@ def test_a_few_long_gaps_between_trials_count_against_the_budget(lab):
     assert answer.outcome == "recommended" and job.clock_s <= 480
 
 
-def test_only_a_settings_repeats_are_taken_to_have_their_graphs_cached(lab):
-    Transformer(lab)
-    lab.run(as_form(tune=True, time_budget_s=480))
-    seen = set()
-    for trial in lab.added:
-        job = trial.side.name, trial.round < 0
-        assert spec_of(trial, lab.settings, NOW).repeats_a_trial == (job in seen and trial.round >= 0)
-        seen.add(job)
+def test_a_fault_of_the_host_in_the_first_trial_changes_no_choice(lab):
+    job = Transformer(lab)
+    lab.job = lambda trial: job.columns(trial) if lab.measured else FULL_DISK
+    assert {"bf16", "compile"} <= set(lab.run(as_form(tune=True, time_budget_s=480)).value.split(","))
 
 
 def test_a_faster_setting_that_there_was_no_time_to_confirm_is_named(lab):
@@ -146,7 +141,8 @@ def test_an_unsafe_speedup_is_named_and_never_run(lab):
 
 def test_lines_for_one_place_are_pasted_together(lab):
     job = Transformer(lab)
-    lines = {"bf16": ["# Before:", "one", "# At 9, edit"], "compile": ["# Before:", "two"]}
+    lines = {"bf16": ["# Before the training loop:", "one", "# At 9, edit", "# Mind", "# At 12:", "# Mind"]}
+    lines["compile"] = ["# Before the training loop:", "two"]
 
     def columns(trial):
         found = job.columns(trial)
@@ -155,7 +151,9 @@ def test_lines_for_one_place_are_pasted_together(lab):
 
     lab.job = columns
     summary = lab.run(as_form(tune=True, time_budget_s=480)).summary
-    assert summary.endswith("\n\n# Before:\none\ntwo\n# At 9, edit")
+    assert summary.endswith(
+        "\n\n# At 9, edit\n# Mind\n# At 12:\n# Mind\n# Before the training loop:\none\ntwo"
+    )
 
 
 def test_a_short_run_does_not_repay_compiling(lab):

@@ -57,7 +57,7 @@ class Tuning:
         self._seen: dict[int, Reading] = {}
         self.metric = metric_for(campaign, [])
         values = [Change(name, as_text(value)) for name, (_, *others) in self.plan.values for value in others]
-        self.search = TuningSearch(self, values, _long_shots(readings[:1]))
+        self.search = TuningSearch(self, values, _long_shots(readings))
         self.needed: list[int] = []
         """The positions of the trials that the search waits for. It has ended if there are none."""
         try:
@@ -176,14 +176,15 @@ class Tuning:
         return max(0, median_low(gaps_s)) if len(gaps_s := self._gaps_s()) > 1 else 0
 
 
-def _long_shots(first: Sequence[Reading]) -> Sequence[str]:
-    """Returns the speed-ups that wait until a run suggests them, given the first trial if it has ended.
+def _long_shots(readings: Sequence[Reading]) -> Sequence[str]:
+    """Returns the speed-ups that wait until a run suggests them, going by the first trial that offers any.
 
     A GPU's profile times all that they address. A CPU's leaves out the small operators.
     """
-    if not any(reading.gpus for reading in first):
+    first = next((reading for reading in readings if reading.available_speedups), None)
+    if not (first and first.gpus):
         return _LONG_SHOTS_ON_A_CPU
-    return SPEEDUPS if first[0].is_profiled else _LONG_SHOTS
+    return SPEEDUPS if first.is_profiled else _LONG_SHOTS
 
 
 def whole_step_s(reading: Reading) -> float | None:

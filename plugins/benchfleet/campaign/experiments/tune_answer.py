@@ -21,6 +21,7 @@ from benchfleet.stats.sequential.tuning import (
     Setting,
 )
 from benchfleet.suite.campaign import Campaign
+from benchfleet.trial.probe.inside.speedups import BEFORE_THE_LOOP
 
 _LEAST = f"{math.expm1(LEAST_GAIN):.0%}"
 _JOULES_PER_KWH = 3.6e6
@@ -274,16 +275,21 @@ class TuningAnswer:
 
     def _lines_to_paste(self, winner: Setting) -> Iterator[str]:
         usable = next(reading for reading in self._tuning.timed(winner) if not reading.why_unusable)
-        by_place: dict[str, list[str]] = {}
-        for speedup in self._trials[usable.position].speedups:
-            place = ""
-            for line in (
-                speedup.lines if speedup.state == "applied" and Change(speedup.name) in winner else ()
-            ):
-                place = line if line.startswith("#") else place
-                by_place.setdefault(place, []).extend([line] if line != place else [])
-        for place, lines in by_place.items():
-            yield from filter(None, (place, *lines))
+        speedups = self._trials[usable.position].speedups
+        lines = [
+            line
+            for one in speedups
+            if one.state == "applied" and Change(one.name) in winner
+            for line in one.lines
+        ]
+        # Several speed-ups can have lines for the place before the loop, which are given together.
+        together, others, is_before_the_loop = [BEFORE_THE_LOOP], list[str](), False
+        for line in lines:
+            is_before_the_loop = line == BEFORE_THE_LOOP or (is_before_the_loop and not line.startswith("#"))
+            if line != BEFORE_THE_LOOP:
+                (together if is_before_the_loop else others).append(line)
+        yield from others
+        yield from together if len(together) > 1 else ()
         if values := [str(change) for change in self._in_order(winner) if change.value is not None]:
             yield f"# Run it with {', '.join(values)}."
 
