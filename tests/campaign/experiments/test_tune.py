@@ -76,7 +76,7 @@ def test_eight_minutes_hold_the_search_the_learning_checks_and_the_confirmation(
     assert re.search(
         r"100,000 steps: 8.17 h → 1.1\d h, .* kWh, \$29.4 → \$4.\d\d, with 60 s of", answer.summary
     )
-    assert re.search(r"What each adds: bf16.* 2.\d\d×, .*compile 3.20×.", answer.summary)
+    assert "What each adds: bf16 2.28×, fused_optimizer 1.05×, compile 3.20×." in answer.summary
     assert answer.summary.partition("\n\n")[2].splitlines()[0] == "  bf16()"
     assert {trial.set_aside for trial in lab.trials} == {"ab", "warmup"}
 
