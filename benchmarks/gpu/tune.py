@@ -34,6 +34,10 @@ class Script(NamedTuple):
     stretch_steps: int = 28
     """An epoch if that is short, or else whole turns of 4 or 14 workers, whose batches come in bursts."""
 
+    @property
+    def checkout(self):
+        return Path(self.folder).parts[0]
+
 
 SCRIPTS = {
     "mingpt": Script(
@@ -54,11 +58,11 @@ SCRIPTS = {
 }
 
 
-def start(command, scripts, script):
-    """Runs a command in a script's folder, with its checkout importable, as minGPT's must be."""
-    checkout = Path(scripts, Path(script.folder).parts[0]).absolute()
+def options_for(scripts, script):
+    """Returns the options of `subprocess` that run in a script's folder, with its checkout importable."""
+    checkout = Path(scripts, script.checkout).absolute()
     path = os.pathsep.join(filter(None, (str(checkout), os.environ.get("PYTHONPATH"))))
-    return {"args": command, "cwd": Path(scripts, script.folder), "env": os.environ | {"PYTHONPATH": path}}
+    return {"cwd": Path(scripts, script.folder), "env": os.environ | {"PYTHONPATH": path}}
 
 
 def run(scripts, out, *names):
@@ -67,7 +71,7 @@ def run(scripts, out, *names):
         tune += ["--total-steps", "1e5", "--price-usd-per-hour", "3"]
         began_s = time.monotonic()
         command = [*tune, "--", sys.executable, *SCRIPTS[name].arguments.split()]
-        code = subprocess.run(**start(command, scripts, SCRIPTS[name])).returncode
+        code = subprocess.run(command, **options_for(scripts, SCRIPTS[name])).returncode
         print(f"== {name} exited with {code} after {time.monotonic() - began_s:.0f} s.", flush=True)
 
 
@@ -75,7 +79,7 @@ class EditedCopy:
     """A copy of a script's checkout, which takes an answer's lines as a person would paste them."""
 
     def __init__(self, scripts, script):
-        self.folder, self.checkout = Path(scripts, script.folder), Path(scripts, Path(script.folder).parts[0])
+        self.folder, self.checkout = Path(scripts, script.folder), Path(scripts, script.checkout)
         self.loop_file, self.loop_text = script.loop.split(":")
         self.trees = {}
 
@@ -136,8 +140,7 @@ def pasted(scripts, out, name, pairs=2):
     if not lines:
         sys.exit(f"{name} has no recommendation.")
     with tempfile.TemporaryDirectory() as edited:
-        checkout = Path(script.folder).parts[0]
-        shutil.copytree(Path(scripts, checkout), Path(edited, checkout))
+        shutil.copytree(Path(scripts, script.checkout), Path(edited, script.checkout))
         copy = EditedCopy(edited, script)
         for heading, block in re.findall(r"^(# .*)\n((?:[^#].*\n)*)", lines + "\n", re.MULTILINE):
             copy.paste(heading, block)
@@ -151,7 +154,7 @@ def pasted(scripts, out, name, pairs=2):
 def step_s(scripts, script):
     command = [sys.executable, Path(__file__).absolute(), "by_hand", str(script.stretch_steps)]
     output = subprocess.check_output(
-        **start([*command, *script.arguments.split()], scripts, script), text=True
+        [*command, *script.arguments.split()], **options_for(scripts, script), text=True
     )
     return float(re.search(r"^step_s=(.*)", output, re.MULTILINE)[1])
 

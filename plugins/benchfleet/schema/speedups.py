@@ -24,7 +24,7 @@ class Speedup(BaseModel, use_attribute_docstrings=True):
     It is `unsafe` if it also could break the script later than a check of learning would see.
     """
     reason: str | None = None
-    """Why it changes nothing or is unsafe, in a sentence."""
+    """Why it changes nothing, or how it could break the script."""
     lines: list[str] = []
     """The Python that keeps it without the probe, with comments that say where it goes."""
 

@@ -28,10 +28,10 @@ _OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
 _LONGEST_DELAY_S = 30  # A gap that is longer than usual by more is the wait until a campaign was resumed.
-# More workers only help a job that waits for them. On a CPU, bf16 and its layout can be far slower.
-_LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader", "cudnn_benchmark"), ("loader", "bf16", "channels_last")
-# Any convolution suggests it, but it seldom gains much, and it adds seconds to the start of every trial.
+# Any convolution suggests this speed-up, but it seldom gains much, and it delays the start of every trial.
 _ALWAYS_LAST = "cudnn_benchmark"
+# More workers only help a job that waits for them. On a CPU, bf16 and channels_last can be far slower.
+_LONG_SHOTS, _LONG_SHOTS_ON_A_CPU = ("loader", _ALWAYS_LAST), ("loader", "bf16", "channels_last")
 
 
 class _NotRunYet(Exception):
@@ -179,7 +179,7 @@ class Tuning:
 def _long_shots(readings: Sequence[Reading]) -> Sequence[str]:
     """Returns the speed-ups that wait until a run suggests them, going by the first trial that offers any.
 
-    A GPU's profile times all that they address. A CPU's leaves out the small operators.
+    A GPU's profile can suggest every speed-up, so with one they all wait. A CPU's misses small operators.
     """
     first = next((reading for reading in readings if reading.available_speedups), None)
     if not (first and first.gpus):

@@ -1,7 +1,7 @@
 """What a tuning experiment found: a row for each setting that it tried, and the answer in a few lines."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, geometric_mean, median
 from typing import Any
 
@@ -276,22 +276,22 @@ class TuningAnswer:
     def _lines_to_paste(self, winner: Setting) -> Iterator[str]:
         usable = next(reading for reading in self._tuning.timed(winner) if not reading.why_unusable)
         speedups = self._trials[usable.position].speedups
-        lines = [
-            line
-            for one in speedups
-            if one.state == "applied" and Change(one.name) in winner
-            for line in one.lines
-        ]
-        # Several speed-ups can have lines for the place before the loop, which are given together.
-        together, others, is_before_the_loop = [BEFORE_THE_LOOP], list[str](), False
-        for line in lines:
-            is_before_the_loop = line == BEFORE_THE_LOOP or (is_before_the_loop and not line.startswith("#"))
-            if line != BEFORE_THE_LOOP:
-                (together if is_before_the_loop else others).append(line)
-        yield from others
-        yield from together if len(together) > 1 else ()
+        applied = (one for one in speedups if one.state == "applied" and Change(one.name) in winner)
+        yield from _under_one_heading(line for speedup in applied for line in speedup.lines)
         if values := [str(change) for change in self._in_order(winner) if change.value is not None]:
             yield f"# Run it with {', '.join(values)}."
+
+
+def _under_one_heading(lines: Iterable[str]) -> list[str]:
+    """Returns the lines to paste, with all that go before the training loop together at the end."""
+    elsewhere, before_the_loop = list[str](), list[str]()
+    place = elsewhere
+    for line in lines:
+        if line.startswith("#"):
+            place = before_the_loop if line == BEFORE_THE_LOOP else elsewhere
+        if line != BEFORE_THE_LOOP:
+            place.append(line)
+    return [*elsewhere, BEFORE_THE_LOOP, *before_the_loop] if before_the_loop else elsewhere
 
 
 def _digits(value: float) -> str:

@@ -21,11 +21,11 @@ MOST_RUNS = 6
 """Of one setting, before its confirmation."""
 SAME_LEARNING = ("identical", "within noise")
 _MOST_REPEATS, _MOST_UNUSABLE, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 2, 3
-# The fewest decide only when the time is up. A gain that is shown gets more than the usual pairs only to
+# The fewest decide only if no more can run. A gain that is shown gets more than the usual pairs only to
 # narrow its interval, and one that isn't gets the most.
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 2, 3, 6, 15
 _USUAL_NOISE = 0.01
-_PLAIN_GAIN = math.log(2)  # Two pairs show it even if they are 10% apart, as on a busy host.
+_TWO_PAIRS_GAIN = math.log(2)  # Two pairs show it even if they are 10% apart, as on a busy host.
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
 # The likeliest to break a job come first. The user's own values come before them all.
@@ -372,8 +372,10 @@ class TuningSearch:
                 continue
             if is_shown := fmean(interval) >= LEAST_GAIN and interval[0] > 0:
                 self.recommended = setting
-            is_narrow = interval[1] - interval[0] <= 2 * LEAST_GAIN or len(pairs) >= _MOST_NARROWING_PAIRS
-            is_settled = fmean(interval) < LEAST_GAIN or (is_shown and is_narrow)
+            needs_narrowing = (
+                interval[1] - interval[0] > 2 * LEAST_GAIN and len(pairs) < _MOST_NARROWING_PAIRS
+            )
+            is_settled = fmean(interval) < LEAST_GAIN or (is_shown and not needs_narrowing)
             if is_settled and len(self.confirmed_gains(setting)) >= _USUAL_PAIRS:
                 break
             if is_shown and self._pair_s(setting) > self._bench.left_s:
@@ -417,8 +419,7 @@ class TuningSearch:
 
         Compiling can gain far more than taking a change away, and the last are the likeliest to be idle.
         """
-        left_s, run_s = self._bench.left_s, self._warm_run_s(self._current)
-        spare_s = left_s - self._compiling_s()
+        run_s, spare_s = self._warm_run_s(self._current), self._bench.left_s - self._compiling_s()
         can_compile = self._may_compile() and spare_s >= -run_s  # Compiling may be quicker than is assumed.
         if can_compile and self._is_promising(self._current) and spare_s < len(changes) * run_s:
             self.ran_out_of_time = True
@@ -443,7 +444,7 @@ class TuningSearch:
     def _pairs_needed(self) -> int:
         """Returns how many pairs should show the best gain so far, at the noise so far."""
         gain, pair_noise = self.gain(self.ranked()[0]) or 0, math.sqrt(2) * self._noise()
-        counts = range(_FEWEST_PAIRS if gain >= _PLAIN_GAIN else _USUAL_PAIRS, _MOST_NARROWING_PAIRS)
+        counts = range(_FEWEST_PAIRS if gain >= _TWO_PAIRS_GAIN else _USUAL_PAIRS, _MOST_NARROWING_PAIRS)
         # The deviation of so few pairs is often twice the true one.
         return next((n for n in counts if _margin(2 * pair_noise, n) < max(gain, LEAST_GAIN)), counts.stop)
 

@@ -82,7 +82,7 @@ def set_step_figures(
         trial.set_metric(name, rates.figures.get(name), rates.why_no(name))
     power_w = steady_j / steady_s if steady_j and steady_s >= _SHORTEST_ENERGY_S else None
     too_short = (
-        f"Under {_SHORTEST_ENERGY_S:g} s of steady steps were long enough between pauses for a sensor."
+        f"Less than {_SHORTEST_ENERGY_S:g} s of steady steps came in stretches that a sensor can resolve."
     )
     energy = power_w, trial.unmeasured.get("gpu_energy_j", too_short)
     cost = None if usd_per_hour is None else usd_per_hour / 3600, trial.unmeasured.get("cost_usd", "")

@@ -178,22 +178,26 @@ class Launcher:
         """Returns the variables for a campaign's own cache of `torch.compile`, and removes stale caches."""
         if not self.trial.has_own_compiler_cache:
             return {}
-        (cache := self._compiled_marker.parent).mkdir(parents=True, exist_ok=True)
+        (cache := self._compiler_cache).mkdir(parents=True, exist_ok=True)
         cache.touch()
         for other in cache.parent.iterdir():
             with suppress(OSError):  # Another node may share this home.
                 if other.stat().st_mtime < cache.stat().st_mtime - _COMPILER_CACHE_KEPT_S:
                     shutil.rmtree(other)
-        # Even with nothing to compile, the compiler starts its workers. That keeps a core busy for about ten
-        # seconds, during the measured steps, and the job can't exit until it is done.
+        # Even with nothing to compile, the compiler starts its workers. That keeps a core busy during the
+        # measured steps, and the job's exit waits for them.
         no_workers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if self._compiled_marker.exists() else {}
         return {"TORCHINDUCTOR_CACHE_DIR": str(cache), **no_workers}
+
+    @property
+    def _compiler_cache(self) -> Path:
+        return self.node.folder / "compiler-caches" / self.trial.campaign_id
 
     @property
     def _compiled_marker(self) -> Path:
         """A file that says that the campaign's cache has this job's graphs. A learning run has others."""
         name = f"compiled-{self.trial.case.id}" + "-learning" * ("learning_seed" in self.trial.probe_task)
-        return self.node.folder / "compiler-caches" / self.trial.campaign_id / name
+        return self._compiler_cache / name
 
     def _with_gpus(self, env: dict[str, str]) -> dict[str, str]:
         # Where no card could be listed, a job that named none is left to find what it can.

@@ -83,7 +83,7 @@ def steady_state(timed: Sequence[Step]) -> SteadyState:
     left_out = _left_out(steps)
     if not (unpaused := [step for step in steps if step.pause not in left_out]):
         return SteadyState()
-    warm = _after_quiet_start(_after_warm_up(_after_head_start(_after_new_shapes(_at_full_batch(unpaused)))))
+    warm = _after_fast_start(_after_warm_up(_after_head_start(_after_new_shapes(_at_full_batch(unpaused)))))
     last = steps[-1] if warm[-1] is unpaused[-1] else warm[-1]
     window = _whole_cycles([step for step in steps if warm[0].number <= step.number <= last.number], left_out)
     return SteadyState(window, _reweighted(window, left_out), left_out)
@@ -227,7 +227,7 @@ def _after_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
     return steps[min(next(settled, 0), len(steps) - len(late_s)) :]
 
 
-def _after_quiet_start(steps: Sequence[Step]) -> Sequence[Step]:
+def _after_fast_start(steps: Sequence[Step]) -> Sequence[Step]:
     """Returns the steps without a short first stretch that is somewhat faster than any later one.
 
     Steps on prefetched batches don't yet compete with the loader for the host. A longer or larger change of
@@ -241,8 +241,8 @@ def _after_quiet_start(steps: Sequence[Step]) -> Sequence[Step]:
 
     if not (1 + 2 * _LEAST_TOLERANCE) * (early_s := usual_s(0)) < level_s < _SLOW_RATIO * early_s:
         return steps
-    quiet_s = early_s + (level_s - early_s) / 4
-    last = max(n for n in range(max(len(steps) - _WINDOW, 1)) if usual_s(n) <= quiet_s) + _WINDOW // 2
+    fast_s = early_s + (level_s - early_s) / 4
+    last = max(n for n in range(max(len(steps) - _WINDOW, 1)) if usual_s(n) <= fast_s) + _WINDOW // 2
     return steps[last + 1 :] if last < min(_MOST_PREFETCHED_STEPS, len(steps) / 3) else steps
 
 

@@ -19,8 +19,11 @@ ROUNDS_TO_ONE = (
     "The loss takes the logarithm of a sigmoid, which bf16 rounds to 1 above 0.998. That can end learning "
     "at any step. Give the loss the logits, as with BCEWithLogitsLoss."
 )
-_CROSS_ENTROPY, _LOGARITHMS = "BinaryCrossEntropyBackward0", ("LogBackward0", "Log1PBackward0")
-_SIGMOID, _COMPILED, _IN_MODEL = "SigmoidBackward0", "CompiledFunctionBackward", "benchfleet_in_model"
+_SIGMOID, _COMPILED = ("SigmoidBackward0",), ("CompiledFunctionBackward",)
+_CROSS_ENTROPY = ("BinaryCrossEntropyBackward0",)
+_LOGARITHMS = (*_CROSS_ENTROPY, "LogBackward0", "Log1PBackward0")
+_IN_MODEL = "benchfleet_in_model"  # Only a model's own sigmoid runs under autocast, so it gets this mark.
+# A search stops at these nodes, since a sigmoid before one is not what the logarithm is given.
 _LAYER = re.compile("[Mm]mBackward|Convolution|Softmax|Norm|Sigmoid|Compiled")
 _MOST_NODES = 12  # A loss is a few operators after its sigmoid: views, `1 - p`, a clamp, a mean.
 
@@ -79,34 +82,29 @@ def has_log_of_sigmoid(losses: Any) -> bool:
 
     Compiled code hides its operators, but what it gives to `binary_cross_entropy` is nearly always a sigmoid.
     """
-    for logarithm in _nodes_before(_nodes_of(losses)):
-        name = type(logarithm).__name__
-        for node in _nodes_before([logarithm]) if name in (_CROSS_ENTROPY, *_LOGARITHMS) else ():
-            if type(node).__name__ == _SIGMOID and _IN_MODEL in node.metadata:
-                return True
-            if (name, type(node).__name__) == (_CROSS_ENTROPY, _COMPILED):
-                return True
-    return False
+    ends = _nodes_of(losses)
+    sigmoids = _nodes_near(_nodes_near(ends, _LOGARITHMS), _SIGMOID)
+    compiled = _nodes_near(_nodes_near(ends, _CROSS_ENTROPY), _COMPILED)
+    return any(_IN_MODEL in sigmoid.metadata for sigmoid in sigmoids) or bool(compiled)
 
 
 def _mark_sigmoids(outputs: Any) -> None:
-    for node in _nodes_before(_nodes_of(outputs)):
-        if type(node).__name__ == _SIGMOID:
-            node.metadata[_IN_MODEL] = True
+    for sigmoid in _nodes_near(_nodes_of(outputs), _SIGMOID):
+        sigmoid.metadata[_IN_MODEL] = True
 
 
 def _nodes_of(tensors: Any) -> list[Any]:
     return [leaf.grad_fn for leaf in tree_flatten(tensors)[0] if isinstance(leaf, torch.Tensor)]
 
 
-def _nodes_before(nodes: list[Any]) -> set[Any]:
-    """Returns these nodes of autograd's graph and those shortly before them, as far back as a layer."""
+def _nodes_near(nodes: list[Any], names: tuple[str, ...]) -> list[Any]:
+    """Returns the nodes of autograd's graph with these names, at the given ones or shortly before."""
     near = level = set(filter(None, nodes))
     for _ in range(_MOST_NODES):
         passed = (node for node in level if not _LAYER.search(type(node).__name__))
         level = {before for node in passed for before, _ in node.next_functions if before} - near
         near = near | level
-    return near
+    return [node for node in near if type(node).__name__ in names]
 
 
 def _is_on_for_cpu() -> bool:

@@ -42,7 +42,8 @@ class SpeedupWatcher:
         self._states = {name: ("unseen", speedup.why_unseen) for name, speedup in self._speedups.items()}
         self._applied: dict[str, Speedup] = {}
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._marking: list[Model] = []
+        self._marking_sigmoids: list[Model] = []
+        """The models whose calls in this step have `marking_sigmoids` around them."""
         self._logged: list[dict[str, Any]] = []
         self._has_news, self._blocks = True, 0
         self._before_update = job.hook(self._updates, "speedups")
@@ -62,7 +63,7 @@ class SpeedupWatcher:
             self._offer("model", CalledModel(model))
         if self._recorder.steps < _CHECKED_STEPS and self._states["bf16"][0] == "available":
             model.around_call = marking_sigmoids
-            self._marking.append(model)
+            self._marking_sigmoids.append(model)
 
     def _updates(self, optimizer: Any, *_: Any) -> Handling:
         if optimizer not in self._optimizers:
@@ -71,6 +72,7 @@ class SpeedupWatcher:
         yield
 
     def _backward(self, tensors: Any, *_: Any, **__: Any) -> Handling:
+        """Notes a loss that bf16 could break. If bf16 was asked for, it stays on and gets the reason."""
         state = {"available": "unsafe", "applied": "applied"}.get(self._states["bf16"][0])
         if state and has_log_of_sigmoid(tensors):
             self._states["bf16"], self._has_news = (state, ROUNDS_TO_ONE), True
@@ -119,8 +121,8 @@ class SpeedupWatcher:
             except Exception as error:
                 self._states[name], self._has_news = self._refusal(name, error), True
                 del self._applied[name]
-        while self._marking:
-            self._marking.pop().around_call = None
+        while self._marking_sigmoids:
+            self._marking_sigmoids.pop().around_call = None
         if number >= _CHECKED_STEPS:
             self._before_backward.muted_thread = None  # type: ignore[assignment]
             if "fused_optimizer" not in self._asked:
