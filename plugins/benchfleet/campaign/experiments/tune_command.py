@@ -21,6 +21,7 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Answer, HostProgress
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, decode, sha256_of
 from benchfleet.settings import Settings
+from benchfleet.stats.sequential.tuning import MOST_RUNS
 from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign, CampaignRequest, Trial, deadline_of
 from benchfleet.suite.experiment import ExperimentRequest
@@ -106,15 +107,20 @@ class CommandTuning(LocalRunner):
         return found
 
     def _earlier(self, trial: Trial) -> Measurement | None:
-        """Returns the trial's measurement from an earlier run, unless that was stopped or should be redone.
-
-        Where the command as it is gave nothing usable, the user has probably mended the cause.
-        """
+        """Returns the trial's measurement from an earlier run, unless it was stopped or should be redone."""
         if not (path := self.out / _folder_of(trial) / MEASUREMENT_FILE).exists():
             return None
         earlier = decode(path.read_bytes(), str(path))
+        # Where the command as it is gave nothing usable, the user has probably mended the cause.
         has_begun = earlier.verdict == "trusted" or any(one.verdict == "trusted" for one in self._trials)
-        return earlier if has_begun and earlier.status != "cancelled" else None
+        # A larger budget lengthens the timeout, and can make the search go on. A pair from before that would
+        # compare the host as it was then with a new winner.
+        timeout_s = trial.case.settings.timeout_s or 0
+        has_longer = earlier.status == "timed_out" and (earlier.duration_s or 0) < timeout_s
+        is_stale = (trial.round or 0) >= MOST_RUNS and any(_is_later(one, earlier) for one in self._trials)
+        return (
+            earlier if has_begun and not (earlier.status == "cancelled" or has_longer or is_stale) else None
+        )
 
 
 def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str]) -> Suite:
@@ -170,6 +176,10 @@ def _digest_of_scripts(command: Sequence[str]) -> str:
 def _has_usable_trial(out: Path) -> bool:
     paths = out.glob(f"trials/*/{MEASUREMENT_FILE}")
     return any(decode(path.read_bytes(), str(path)).verdict == "trusted" for path in paths)
+
+
+def _is_later(one: Measurement, other: Measurement) -> bool:
+    return bool(one.started_at and other.started_at and one.started_at > other.started_at)
 
 
 def _folder_of(trial: Trial) -> str:
