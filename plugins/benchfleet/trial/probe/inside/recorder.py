@@ -266,6 +266,7 @@ class _StoppingRule:
         self._most_steps = options.get("stop_after_steps") or float("inf")
         self._within_pct, self._timeline = options.get("stop_within_pct", 0), timeline
         self._next_check = _FIRST_CHECKED_STEP if self._within_pct else float("inf")
+        self._soonest_s = time.monotonic() + min(_SHORTEST_S, self._longest_s)
 
     def is_met(self, steps: int, framework: Framework) -> bool:
         """Returns whether the job has taken enough steps, or its mean step time is precise enough."""
@@ -279,6 +280,8 @@ class _StoppingRule:
         return framework.agree(f"measured/{steps}", self._is_precise)
 
     def _is_precise(self) -> bool:
+        if time.monotonic() < self._soonest_s:  # A check takes milliseconds, which a step's time includes.
+            return False
         self._timeline.flush(patience_s=0.002)
         steady = steady_state(self._timeline.written).steps
         timed_s = sum(step.time_s * step.steps for step in steady)
