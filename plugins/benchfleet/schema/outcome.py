@@ -59,6 +59,8 @@ class Reading(BaseModel):
     """Those of the available ones that address a large part of its step."""
     is_profiled: bool = False
     """Whether its suggestions come from a profile, and not only from its waits for data."""
+    gpu_idle_pct: float = 0
+    """The share of its step in which the GPU waits for its host, going by a profile."""
     epoch_start_s: float = 0
     """A step's share of the time that starting an epoch takes, which rates leave out."""
 

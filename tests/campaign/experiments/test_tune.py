@@ -89,6 +89,67 @@ def test_a_tight_budget_goes_to_compiling_before_taking_changes_away(lab):
     assert "in 2 fresh pairs" in answer.summary
 
 
+class SmallKernels(Transformer):
+    """Karpathy's `ng-video-lecture` as an H100 ran it: a step takes as long as the host or the GPU needs.
+
+    Only the compiled times are made up.
+    """
+
+    def __init__(self, lab, start_up_s=19):
+        super().__init__(lab)
+        self.start_up_s = start_up_s
+
+    def gpu_s(self, has):
+        return (0.021 if "bf16" in has else 0.023 if "tf32" in has else 0.044) - 0.008 * ("compile" in has)
+
+    def step_s(self, has):
+        host_s = 0.058 + 0.012 * ("bf16" in has) - 0.004 * ("fused_optimizer" in has)
+        return max(0.025 if "compile" in has else host_s, self.gpu_s(has))
+
+    def columns(self, trial):
+        has = set(trial.side.speedups)
+        step_s, gpu_s = self.step_s(has), self.gpu_s(has)
+        parts = [
+            ("precision", gpu_s, ["bf16", "tf32"]),
+            ("gpu_idle", step_s - gpu_s, ["compile", "fused_optimizer"]),
+        ]
+        return super().columns(trial) | {
+            "step_parts": [
+                StepPart(kind=kind, name=kind, time_s=s, share_pct=100 * s / step_s, speedups={*names} - has)
+                for kind, s, names in parts
+            ]
+        }
+
+
+@pytest.mark.parametrize("start_up_s", [10, 14, 19, 23])
+def test_a_gain_that_the_host_hides_is_compiled_before_a_small_one_is_proven(lab, start_up_s):
+    job = SmallKernels(lab, start_up_s)
+    answer = lab.run(as_form(tune=True, time_budget_s=480))
+    assert answer.outcome == "recommended" and job.clock_s <= 480
+    assert answer.rows[0]["ratio"] == pytest.approx(58 / 25)
+
+
+def test_nothing_is_compiled_with_changes_for_a_gpu_that_has_little_to_do(lab):
+    job = SmallKernels(lab, start_up_s=10)
+    job.gpu_s = lambda has: 0.002 if has & {"bf16", "tf32"} else 0.004
+    assert lab.run(as_form(tune=True, time_budget_s=480)).value in ("compile", "fused_optimizer,compile")
+    assert not any({"compile", "bf16"} <= set(trial.side.speedups) for trial in lab.added)
+
+
+def test_a_suggested_speedup_that_there_was_no_time_for_is_named(lab):
+    SmallKernels(lab)
+    summary = lab.run(as_form(tune=True, time_budget_s=100)).summary
+    assert "Not tried in that time, though its diagnosis suggests it: compile." in summary
+
+
+def test_a_setting_that_its_timeout_stopped_is_named(lab):
+    job = Transformer(lab)
+    late = {"status": "timed_out", "status_reason": "Still running.", "duration_s": 600.1}
+    lab.job = lambda trial: job.columns(trial) | (late if "compile" in trial.side.speedups else {})
+    summary = lab.run(as_form(tune=True)).summary
+    assert "Not finished in 600 s: bf16,fused_optimizer,compile. A larger budget" in summary
+
+
 def test_a_few_long_gaps_between_trials_count_against_the_budget(lab):
     job = Transformer(lab)
 
@@ -160,6 +221,14 @@ def test_a_short_run_does_not_repay_compiling(lab):
     Transformer(lab)
     answer = lab.run(as_form(total_tokens=500 * 32 * 512))
     assert answer.value == "bf16" and "Compiling takes longer than it saves" in answer.summary
+
+
+def test_compiling_that_slows_the_steps_is_not_said_to_need_a_longer_run(lab):
+    job = Transformer(lab)
+    job.step_s = lambda has: (0.05 if "bf16" in has else 0.1) + 0.01 * ("compile" in has)
+    answer = lab.run(as_form(total_steps=100_000))
+    assert answer.value == "bf16" and "Compiling" not in answer.summary
+    assert {row["reason"] for row in answer.rows if "compile" in row["changes"]} == {"Compiling adds nothing"}
 
 
 @pytest.mark.parametrize(("starting_s", "ratio", "hours"), [(0.06, 10 / 11, None), (0.03, 1.25, "2.22")])

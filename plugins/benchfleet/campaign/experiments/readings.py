@@ -104,6 +104,7 @@ def reading_of(experiment: Experiment, position: int, summary: Mapping[str, Any]
         ],
         suggested_speedups=sorted({name for part in large_parts for name in part["speedups"]}),
         is_profiled=any(part["kind"] in ("operator", "precision", "elementwise") for part in parts),
+        gpu_idle_pct=sum(part["share_pct"] for part in parts if part["kind"] == "gpu_idle"),
         epoch_start_s=sum(part["time_s"] for part in parts if part["kind"] == "epoch"),
     )
 

@@ -115,6 +115,7 @@ class Tuning:
             available=reading.available_speedups,
             suggested=[name for name in reading.suggested_speedups if name != _ALWAYS_LAST],
             mostly_waits=reading.values.get("data_wait_pct", 0) >= _MOSTLY_PCT,
+            hidden_gain=math.log(100 / max(100 - reading.gpu_idle_pct, 1)) * (self.metric.name in _OF_TIME),
         )
 
     def pair(self, setting: Setting, number: int) -> Run:

@@ -25,6 +25,7 @@ from benchfleet.trial.probe.inside.speedups import BEFORE_THE_LOOP
 
 _LEAST = f"{math.expm1(LEAST_GAIN):.0%}"
 _JOULES_PER_KWH = 3.6e6
+_NOT_REPAID = "Compiling takes longer than it saves in the whole run"
 
 
 class TuningAnswer:
@@ -55,6 +56,7 @@ class TuningAnswer:
         lines += dict.fromkeys(self._set_apart(rows))
         if search.ran_out_of_time and not self._tuning.needed:
             lines.append("The time budget cut the search short, so a larger one may find more.")
+            lines += self._untried(winner or BASELINE)
             if winner and (best := search.ranked()[0]) != winner:
                 lines.append(f"Not confirmed: {rows[best].changes}. {rows[best].reason}.")
         if winner:
@@ -88,6 +90,13 @@ class TuningAnswer:
             "no_gain",
             f"Nothing is recommended: no setting is shown to gain {_LEAST}{proviso}, of {len(rows)} tried.",
         )
+
+    def _untried(self, setting: Setting) -> Iterator[str]:
+        """Yields a line with the speed-ups that a setting's diagnosis suggests and that no trial had."""
+        tried = {change.name for other in self._search.runs for change in other}
+        suggested = {name for run in self._search.runs[setting] for name in run.suggested}
+        if names := [name for name in SPEEDUPS if name in suggested - tried]:
+            yield f"Not tried in that time, though its diagnosis suggests it: {', '.join(names)}."
 
     def _row(self, setting: Setting) -> TuneRow:
         search, comparison = self._search, self._tuning.comparisons.get(setting)
@@ -129,7 +138,10 @@ class TuningAnswer:
         if left_out := self._in_order(setting & search.left_out):
             if any(left_out[0] in one and self._is_rejected(one) for one in search.verdicts):
                 return "rejected", f"It has {left_out[0]}, which is not shown to learn the same"
-            return "passed over", "Compiling takes longer than it saves in the whole run"
+            return (
+                "passed over",
+                _NOT_REPAID if self._would_repay_a_longer_run() else "Compiling adds nothing",
+            )
         if (winner := search.recommended) is None or setting in search.pairs:
             return "unconfirmed", gains
         if search.ranked().index(setting) < search.ranked().index(winner):
@@ -140,6 +152,12 @@ class TuningAnswer:
 
     def _is_rejected(self, setting: Setting) -> bool:
         return self._search.verdicts[setting] not in SAME_LEARNING
+
+    def _would_repay_a_longer_run(self) -> bool:
+        """Returns whether any compiled setting has better steps than the best that is left."""
+        search = self._search
+        compiled = (search.gain(setting) or 0 for setting in search.runs if COMPILE in setting)
+        return max(compiled, default=0) > (search.gain(search.ranked()[0]) or 0) + LEAST_PART
 
     def _has_diverged(self, setting: Setting) -> bool:
         return any(reading.fault == "diverges" for reading in self._tuning.timed(setting))
@@ -246,7 +264,7 @@ class TuningAnswer:
         return max(run.compile_s for runs in alike for run in runs)
 
     def _set_apart(self, rows: dict[Setting, TuneRow]) -> Iterator[str]:
-        """Yields a line for each change that is left out: as unsafe, for its learning, or for its work."""
+        """Yields a line for each change that is left out: as unsafe, or for its learning, time or work."""
         search = self._search
         for reading in self._tuning.timed(BASELINE):
             unsafe = (one for one in self._trials[reading.position].speedups if one.state == "unsafe")
@@ -254,8 +272,16 @@ class TuningAnswer:
         for change in self._in_order(frozenset(search.left_out)):
             checked = (one for one in search.verdicts if change in one and self._is_rejected(one))
             blamed = min(checked, key=len, default=None)
-            why = rows[blamed].reason if blamed else "Compiling takes longer than it saves in the whole run"
-            yield f"Not recommended: {rows[blamed].changes if blamed else change}. {why}."
+            if blamed:
+                yield f"Not recommended: {rows[blamed].changes}. {rows[blamed].reason}."
+            elif self._would_repay_a_longer_run():
+                yield f"Not recommended: {change}. {_NOT_REPAID}."
+        for setting in search.runs:
+            if setting != BASELINE and (last := self._tuning.timed(setting)[-1]).fault == "hangs":
+                yield (
+                    f"Not finished in {last.ran_s or 0:.0f} s: {rows[setting].changes}. "
+                    "A larger budget gives it longer, unless the job has its own timeout_s."
+                )
         if diverged := [one for one in search.runs if one != BASELINE and self._has_diverged(one)]:
             fewest = rows[min(diverged, key=len)]
             yield f"Not recommended: {fewest.changes}. {fewest.reason}."
