@@ -83,25 +83,22 @@ def test_a_script_may_be_mended_until_it_has_been_measured(tune, tmp_path):
 
 
 @pytest.mark.xdist_group("experiments")
-def test_a_larger_budget_repeats_what_timed_out_and_pairs_no_trial_with_an_earlier_one(tune, tmp_path):
-    (tmp_path / "train.sh").write_text(
-        'for n in 1 2 3 4 5 6 7 8 9 10; do echo "{\\"step\\": $n, \\"loss\\": 0.12$n}"; done; sleep $1'
-    )
-
+def test_only_a_larger_budget_repeats_a_trial_that_its_timeout_cut_off(tune, tmp_path):
     def ran(budget_s):
-        options = ["--out", "out", "--gpus", "none", "--vary", "s=2.5,1,2", "--time-budget-s", budget_s]
-        with tune(*options, "--", "sh", "train.sh", "{s}") as process:
-            printed, said = process.communicate()
-        assert "Recommended: s=1." in printed, printed
-        return re.findall(r" s  (search|pair \d) +([^:]+)", said)
+        options = ["--out", "out", "--gpus", "none", "--vary", "s=1,2", "--time-budget-s", budget_s]
+        with tune(*options, "--", "sleep", "{s}") as process:
+            return re.findall(r" s  search +([^:]+)", process.communicate()[1])
 
-    pairs = [trial for trial in ran("300") if trial[0] != "search"]
-    assert ran("300") == []
+    def time_out(**columns):
+        path.write_bytes(encode(stored[path].model_copy(update={"status": "timed_out"} | columns)))
+
+    ran("300")
     stored = {path: decode(path.read_bytes(), "") for path in tmp_path.glob("out/trials/*/measurement.json")}
     [path] = (path for path in stored if json.loads(stored[path].parameters) == {"s": "2"})
-    path.write_bytes(encode(stored[path].model_copy(update={"status": "timed_out", "duration_s": 100.1})))
-    assert ran("300") == []
-    assert ran("600")[:7] == [("search", "s=2"), *pairs[:6]]
+    time_out(stopped_when_measured=True)
+    assert ran("600") == []
+    time_out(duration_s=100.1)
+    assert (ran("300"), ran("600")) == ([], ["s=2"])
 
 
 @pytest.mark.xdist_group("experiments")

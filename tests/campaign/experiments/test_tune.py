@@ -142,12 +142,12 @@ def test_a_suggested_speedup_that_there_was_no_time_for_is_named(lab):
     assert "Not tried in that time, though its diagnosis suggests it: compile." in summary
 
 
-def test_a_setting_that_its_timeout_stopped_is_named(lab):
-    job = Transformer(lab)
-    late = {"status": "timed_out", "status_reason": "Still running.", "duration_s": 600.1}
-    lab.job = lambda trial: job.columns(trial) | (late if "compile" in trial.side.speedups else {})
-    summary = lab.run(as_form(tune=True)).summary
-    assert "Not finished in 600 s: bf16,fused_optimizer,compile. A larger budget" in summary
+def test_the_best_setting_is_compiled_if_the_likelier_one_fails(lab):
+    job = SmallKernels(lab)
+    lab.job = lambda trial: (
+        job.columns(trial) | (CRASH if re.search("(bf16|tf32).*compile", trial.side.name) else {})
+    )
+    assert lab.run(as_form(tune=True)).value == "compile"
 
 
 def test_a_few_long_gaps_between_trials_count_against_the_budget(lab):
@@ -295,6 +295,25 @@ def test_resuming_replays_the_search(lab):
     measured = set(lab.measured)
     assert lab.run({"resume": stopped.campaign_id}).outcome == "recommended"
     assert measured.isdisjoint(trial.id for trial in lab.added)
+
+
+@pytest.mark.parametrize(
+    ("trials_of_pairs", "wait_s", "resumed"), [(1, 86_400, {}), (6, 0, as_form(time_budget_s=1800))]
+)
+def test_no_pair_has_trials_from_before_and_after_a_resume(lab, trials_of_pairs, wait_s, resumed):
+    job = Transformer(lab)
+    job.start_up_s, step_s = 15, job.step_s
+    asked = as_form(tune=True, time_budget_s=300)
+    lab.run(asked)
+    trials = sum(trial.round < MOST_RUNS for trial in lab.added) + trials_of_pairs
+    stopped = lab.run(asked, stop_after=trials)
+    job.clock_s, job.step_s = job.clock_s + wait_s, lambda has: 1.1 * step_s(has)
+    answer = lab.run({"resume": stopped.campaign_id} | resumed)
+    winner = answer.rows[0]
+    changes = set(winner["changes"].split(","))
+    assert ("compile" in changes) == bool(resumed)
+    assert winner["ratio"] == pytest.approx(step_s(set()) / step_s(changes))
+    assert f"A step: {1100 * step_s(set()):.0f} ms → " in answer.summary
 
 
 def test_a_job_that_does_not_run_is_told_so(lab):

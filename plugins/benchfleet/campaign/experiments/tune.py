@@ -28,6 +28,7 @@ _OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
 _LONGEST_DELAY_S = 30  # A gap that is longer than usual by more is the wait until a campaign was resumed.
+_LONGEST_WAIT_IN_A_PAIR_S = 600
 # Any convolution suggests this speed-up, but it seldom gains much, and it delays the start of every trial.
 _ALWAYS_LAST = "cudnn_benchmark"
 # More workers only help a job that waits for them. On a CPU, bf16 and channels_last can be far slower.
@@ -52,6 +53,8 @@ class Tuning:
         self.other_work: dict[Setting, str] = {}
         """How each setting's work differs from the baseline's, where it does."""
         self.why_unusable: dict[Setting, str] = {}
+        self.paired: dict[Setting, list[tuple[Reading, Reading]]] = {}
+        """The baseline's trial and the setting's own, in each of its pairs that counts."""
         self._ended = {reading.position: reading for reading in readings}
         # The search sees a trial only once it has asked for it, so that it always makes the same choices.
         self._seen: dict[int, Reading] = {}
@@ -69,10 +72,10 @@ class Tuning:
         """Returns the positions of the next trials, or nothing once there is an answer or no budget."""
         return self.needed if len(self._ended) < self.experiment.max_trials else []
 
-    def timed(self, setting: Setting, first_round: int = 0) -> list[Reading]:
-        """Returns a setting's timed trials, from one round on."""
+    def timed(self, setting: Setting) -> list[Reading]:
+        """Returns a setting's timed trials."""
         side, cells = self._side(setting), map(self.experiment.place, self._seen)
-        own = (cell for cell in cells if cell.side == side and cell.round >= first_round)
+        own = (cell for cell in cells if cell.side == side and cell.round >= 0)
         return [self._seen[self.experiment.position(cell)] for cell in own]
 
     def whole_run_steps(self, reading: Reading) -> float | None:
@@ -127,7 +130,10 @@ class Tuning:
         if reading.fault == "diverges":
             self.comparisons[setting] = LearningComparison("differs", reading.why_unusable or "")
             return Run(None, job_failed=True, has_diverged=True)
-        return Run(self._gain(setting, baseline, reading), job_failed=reading.job_failed)
+        gain = None if self._ran_apart(baseline, reading) else self._gain(setting, baseline, reading)
+        if gain is not None:
+            self.paired.setdefault(setting, []).append((baseline, reading))
+        return Run(gain, job_failed=reading.job_failed)
 
     def learning(self, setting: Setting) -> str:
         """Returns the verdict on a setting's learning, after the learning runs that it takes."""
@@ -152,6 +158,19 @@ class Tuning:
             reading = reading.model_copy(update={"fault": "diverges", "why_unusable": why})
             self._seen[reading.position] = reading
         return reading
+
+    def _ran_apart(self, *pair: Reading) -> bool:
+        """Returns whether other trials or a long wait came between two, so that the host may have changed.
+
+        A tuning may be resumed within a pair, or with a new winner whose baselines ran beside the old one.
+        """
+        spans = sorted((one.started_at.timestamp(), one.ran_s or 0) for one in pair if one.started_at)
+        if len(spans) < len(pair):
+            return False
+        (first_s, ran_s), (second_s, _) = spans
+        starts_s = (one.started_at.timestamp() for one in self._seen.values() if one.started_at)
+        is_late = second_s - first_s - ran_s > self._gap_s() + _LONGEST_WAIT_IN_A_PAIR_S
+        return is_late or any(first_s < start_s < second_s for start_s in starts_s)
 
     def _side(self, setting: Setting) -> int:
         return self.plan.index_of(dict(setting))

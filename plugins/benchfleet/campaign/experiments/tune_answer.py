@@ -15,7 +15,6 @@ from benchfleet.stats.sequential.tuning import (
     COMPILE,
     LEAST_GAIN,
     LEAST_PART,
-    MOST_RUNS,
     SAME_LEARNING,
     Change,
     Setting,
@@ -94,7 +93,10 @@ class TuningAnswer:
     def _untried(self, setting: Setting) -> Iterator[str]:
         """Yields a line with the speed-ups that a setting's diagnosis suggests and that no trial had."""
         tried = {change.name for other in self._search.runs for change in other}
-        suggested = {name for run in self._search.runs[setting] for name in run.suggested}
+        runs = self._search.runs[setting]
+        suggested = {name for run in runs for name in run.suggested}
+        if runs[-1].mostly_waits:  # No budget would have it compiled.
+            suggested.discard(COMPILE.name)
         if names := [name for name in SPEEDUPS if name in suggested - tried]:
             yield f"Not tried in that time, though its diagnosis suggests it: {', '.join(names)}."
 
@@ -154,10 +156,9 @@ class TuningAnswer:
         return self._search.verdicts[setting] not in SAME_LEARNING
 
     def _would_repay_a_longer_run(self) -> bool:
-        """Returns whether any compiled setting has better steps than the best that is left."""
-        search = self._search
-        compiled = (search.gain(setting) or 0 for setting in search.runs if COMPILE in setting)
-        return max(compiled, default=0) > (search.gain(search.ranked()[0]) or 0) + LEAST_PART
+        """Returns whether compiling makes the steps themselves better."""
+        part = self._search.part(COMPILE, self._search.ranked()[0])
+        return bool(part and part[0] > LEAST_PART)
 
     def _has_diverged(self, setting: Setting) -> bool:
         return any(reading.fault == "diverges" for reading in self._tuning.timed(setting))
@@ -203,7 +204,9 @@ class TuningAnswer:
     def _before_and_after(self, winner: Setting) -> Iterator[str]:
         """Yields a step's time and energy in the confirmation, and those of the user's whole run."""
         plan = self._tuning.plan
-        before, after = (self._step_figures(setting) for setting in (BASELINE, winner))
+        before, after = map(
+            self._step_figures, (BASELINE, winner), zip(*self._tuning.paired[winner], strict=True)
+        )
         if not (before and after):
             return
 
@@ -227,9 +230,8 @@ class TuningAnswer:
         elif plan.total_tokens:
             yield "The job's tokens are not known, so give --total-steps for the whole run."
 
-    def _step_figures(self, setting: Setting) -> dict[str, float]:
-        """Returns the known figures of a setting's usual step in the confirmation, and of the whole run."""
-        readings = [one for one in self._tuning.timed(setting, MOST_RUNS) if not one.why_unusable]
+    def _step_figures(self, setting: Setting, readings: Sequence[Reading]) -> dict[str, float]:
+        """Returns the known figures of a setting's usual step in these trials, and of the whole run."""
         trials = [self._trials[reading.position] for reading in readings]
         if not (steps_s := list(filter(None, map(whole_step_s, readings)))):
             return {}
@@ -264,7 +266,7 @@ class TuningAnswer:
         return max(run.compile_s for runs in alike for run in runs)
 
     def _set_apart(self, rows: dict[Setting, TuneRow]) -> Iterator[str]:
-        """Yields a line for each change that is left out: as unsafe, or for its learning, time or work."""
+        """Yields a line for each change that is left out: as unsafe, for its learning, or for its work."""
         search = self._search
         for reading in self._tuning.timed(BASELINE):
             unsafe = (one for one in self._trials[reading.position].speedups if one.state == "unsafe")
@@ -276,12 +278,6 @@ class TuningAnswer:
                 yield f"Not recommended: {rows[blamed].changes}. {rows[blamed].reason}."
             elif self._would_repay_a_longer_run():
                 yield f"Not recommended: {change}. {_NOT_REPAID}."
-        for setting in search.runs:
-            if setting != BASELINE and (last := self._tuning.timed(setting)[-1]).fault == "hangs":
-                yield (
-                    f"Not finished in {last.ran_s or 0:.0f} s: {rows[setting].changes}. "
-                    "A larger budget gives it longer, unless the job has its own timeout_s."
-                )
         if diverged := [one for one in search.runs if one != BASELINE and self._has_diverged(one)]:
             fewest = rows[min(diverged, key=len)]
             yield f"Not recommended: {fewest.changes}. {fewest.reason}."

@@ -21,7 +21,6 @@ from benchfleet.schema.measurement import Measurement
 from benchfleet.schema.outcome import Answer, HostProgress
 from benchfleet.schema.raw_format import MEASUREMENT_FILE, decode, sha256_of
 from benchfleet.settings import Settings
-from benchfleet.stats.sequential.tuning import MOST_RUNS
 from benchfleet.suite.base import digest
 from benchfleet.suite.campaign import Campaign, CampaignRequest, Trial, deadline_of
 from benchfleet.suite.experiment import ExperimentRequest
@@ -113,14 +112,10 @@ class CommandTuning(LocalRunner):
         earlier = decode(path.read_bytes(), str(path))
         # Where the command as it is gave nothing usable, the user has probably mended the cause.
         has_begun = earlier.verdict == "trusted" or any(one.verdict == "trusted" for one in self._trials)
-        # A larger budget lengthens the timeout, and can make the search go on. A pair from before that would
-        # compare the host as it was then with a new winner.
-        timeout_s = trial.case.settings.timeout_s or 0
-        has_longer = earlier.status == "timed_out" and (earlier.duration_s or 0) < timeout_s
-        is_stale = (trial.round or 0) >= MOST_RUNS and any(_is_later(one, earlier) for one in self._trials)
-        return (
-            earlier if has_begun and not (earlier.status == "cancelled" or has_longer or is_stale) else None
-        )
+        # A larger budget lengthens the timeout. That can't help a job that was measured and then didn't exit.
+        was_cut_off = earlier.status == "timed_out" and not earlier.stopped_when_measured
+        has_longer = was_cut_off and (earlier.duration_s or 0) < (trial.case.settings.timeout_s or 0)
+        return earlier if has_begun and earlier.status != "cancelled" and not has_longer else None
 
 
 def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str]) -> Suite:
@@ -176,10 +171,6 @@ def _digest_of_scripts(command: Sequence[str]) -> str:
 def _has_usable_trial(out: Path) -> bool:
     paths = out.glob(f"trials/*/{MEASUREMENT_FILE}")
     return any(decode(path.read_bytes(), str(path)).verdict == "trusted" for path in paths)
-
-
-def _is_later(one: Measurement, other: Measurement) -> bool:
-    return bool(one.started_at and other.started_at and one.started_at > other.started_at)
 
 
 def _folder_of(trial: Trial) -> str:

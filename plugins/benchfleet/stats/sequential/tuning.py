@@ -250,22 +250,31 @@ class TuningSearch:
                 self._move_to(_with(self._current - {_LOADER}, change))
 
     def _try_compiling(self) -> bool:
-        """Tries compiling the likeliest setting. Returns False if that turns out not to learn the same."""
+        """Tries compiling the likeliest setting, and if that loses, the best one.
+
+        Returns False if one of them turns out not to learn the same.
+        """
         self._current = best = self.ranked()[0]
-        compiled = (eager := self._best_to_compile()) | {COMPILE}
         if not self._may_compile():
             return True
-        if not self._has_time_for(compiled):
-            self.ran_out_of_time = True
-            return True
-        # To find that out only after compiling would waste two new graphs.
-        if self._is_promising(eager) and self._has_time_to_spare() and not self._learns_the_same(eager):
-            return False
-        if self._is_measured(compiled):
-            before_s, after_s = (self.runs[setting][-1].whole_run_s for setting in (best, compiled))
-            if before_s and after_s and after_s > before_s:
-                self.left_out.add(COMPILE)
-        self._move_to(compiled)
+        likeliest, is_repaid = self._best_to_compile(), True
+        for eager in dict.fromkeys((likeliest, best)):
+            compiled = eager | {COMPILE}
+            if not (self._has_time_for(compiled) and (eager == likeliest or self._has_time_to_spare())):
+                self.ran_out_of_time = True
+                break
+            # To find that out only after compiling would waste two new graphs.
+            is_worth_checking = (eager != best or self._is_promising(best)) and self._has_time_to_spare()
+            if is_worth_checking and not self._learns_the_same(eager):
+                return False
+            if self._is_measured(compiled):
+                before_s, after_s = (self.runs[setting][-1].whole_run_s for setting in (best, compiled))
+                is_repaid = not (before_s and after_s and after_s > before_s)
+            if is_repaid and self.ranked()[0] == compiled:
+                self._current = compiled
+                break
+        if not is_repaid:
+            self.left_out.add(COMPILE)
         return True
 
     def _best_to_compile(self) -> Setting:
@@ -273,12 +282,13 @@ class TuningSearch:
 
         bf16 can halve the GPU's work and still lengthen the step, as the host has more kernels to launch.
         """
-        best = self.ranked()[0]
-        with_more = (setting for setting in self.ranked() if best <= setting)
-        return max(with_more, key=lambda setting: self._score(setting) + self._hidden_gain(setting))
 
-    def _hidden_gain(self, setting: Setting) -> float:
-        return min(max((run.hidden_gain for run in self.runs.get(setting, ())), default=0), _MOST_HIDDEN_GAIN)
+        def hoped(setting: Setting) -> float:
+            hidden_gain = max(run.hidden_gain for run in self.runs[setting])
+            return self._score(setting) + min(hidden_gain, _MOST_HIDDEN_GAIN)
+
+        ranked = self.ranked()
+        return max((setting for setting in ranked if ranked[0] <= setting), key=hoped)
 
     def _settle(self, changes: Sequence[Change]) -> None:
         """Tries the changes again around the best setting, and repeats the runs of close calls.
@@ -420,23 +430,11 @@ class TuningSearch:
         )
 
     def _has_time_for(self, setting: Setting) -> bool:
-        """Returns whether a run of this setting leaves the time to prove the best one so far.
-
-        If compiling it may gain far more than that, the time to prove it instead is enough.
-        """
+        """Returns whether a run of this setting leaves the time to prove the best one so far."""
         best = self.ranked()[0]
         run_s = self._warm_run_s(setting) + self._new_graph_s(setting, self.runs)
-        proof_s = _TIME_MARGIN * self._proof_s(best) * self._is_promising(best)
-        if self._hoped_gain(setting) > (self.gain(best) or 0) + 3 * LEAST_GAIN:
-            proof_s = min(proof_s, self._proof_s(setting))
-        return run_s + proof_s <= self._bench.left_s
-
-    def _hoped_gain(self, setting: Setting) -> float:
-        """Returns the best gain so far, or what the first setting to be compiled may gain."""
-        eager, best_gain = setting - {COMPILE}, self.gain(self.ranked()[0]) or 0
-        if COMPILE not in setting or any(COMPILE in other for other in self.runs):
-            return best_gain
-        return max(best_gain, (self.gain(eager) or 0) + self._hidden_gain(eager))
+        margin = 1 if COMPILE in setting - best else _TIME_MARGIN  # Compiling is worth the risk.
+        return run_s + margin * self._proof_s(best) * self._is_promising(best) <= self._bench.left_s
 
     def _has_time_to_spare(self) -> bool:
         """Returns whether there is time for more than compiling the best setting and proving that."""
@@ -449,8 +447,7 @@ class TuningSearch:
         """
         run_s, spare_s = self._warm_run_s(self._current), self._bench.left_s - self._compiling_s()
         can_compile = self._may_compile() and spare_s >= -run_s  # Compiling may be quicker than is assumed.
-        will_do = self._is_promising(self._current) or self._current == self._best_to_compile()
-        if can_compile and will_do and spare_s < len(changes) * run_s:
+        if can_compile and self._is_promising(self._current) and spare_s < len(changes) * run_s:
             self.ran_out_of_time = True
             return changes[len(changes) - int(max(0, spare_s) / run_s) :]
         return changes
@@ -468,14 +465,12 @@ class TuningSearch:
         """Returns how long a setting's learning check and confirmation should take."""
         baseline_s, own_s = (self._warm_run_s(one, is_learning_run=True) for one in (BASELINE, setting))
         learning_s = own_s + self._new_graph_s(setting, self.verdicts) + 2 * baseline_s * (not self.verdicts)
-        pairs_s = self._pairs_needed(setting) * self._pair_s(setting)
-        return pairs_s + learning_s * (setting not in self.verdicts)
+        return self._pairs_needed() * self._pair_s(setting) + learning_s * (setting not in self.verdicts)
 
-    def _pairs_needed(self, setting: Setting) -> int:
-        """Returns how many pairs should show a setting's gain, at the noise so far."""
-        gain, pair_noise = self._hoped_gain(setting), math.sqrt(2) * self._noise()
-        is_large = (self.gain(self.ranked()[0]) or 0) >= _TWO_PAIRS_GAIN
-        counts = range(_FEWEST_PAIRS if is_large else _USUAL_PAIRS, _MOST_NARROWING_PAIRS)
+    def _pairs_needed(self) -> int:
+        """Returns how many pairs should show the best gain so far, at the noise so far."""
+        gain, pair_noise = self.gain(self.ranked()[0]) or 0, math.sqrt(2) * self._noise()
+        counts = range(_FEWEST_PAIRS if gain >= _TWO_PAIRS_GAIN else _USUAL_PAIRS, _MOST_NARROWING_PAIRS)
         # The deviation of so few pairs is often twice the true one.
         return next((n for n in counts if _margin(2 * pair_noise, n) < max(gain, LEAST_GAIN)), counts.stop)
 
