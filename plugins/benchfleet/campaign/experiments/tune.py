@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from statistics import median_low
 
@@ -28,7 +28,7 @@ _OF_TIME = (*SPEEDS, "cost_per_step_usd", "cost_per_million_tokens_usd")
 _PER_STEP = ("step_time_p50_s", "step_time_p99_s", "gpu_energy_per_step_j", "cost_per_step_usd")
 _MOSTLY_PCT = 50
 _LONGEST_DELAY_S = 30  # A gap that is longer than usual by more is the wait until a campaign was resumed.
-_LONGEST_WAIT_IN_A_PAIR_S = 600
+_LONGEST_WAIT_IN_A_PAIR_S = 600  # A pair is not counted if its gap is longer than usual by more than this.
 # Any convolution suggests this speed-up, but it seldom gains much, and it delays the start of every trial.
 _ALWAYS_LAST = "cudnn_benchmark"
 # More workers only help a job that waits for them. On a CPU, bf16 and channels_last can be far slower.
@@ -87,8 +87,8 @@ class Tuning:
     @property
     def left_s(self) -> float:
         """The time budget, less what the trials so far took, with the gap after each."""
-        usual_s = self._gap_s()
-        longer_s = [gap_s - usual_s for gap_s in self._gaps_s() if 0 < gap_s - usual_s < _LONGEST_DELAY_S]
+        usual_s, gaps_s = self._gap_s(), _gaps_s(self._seen.values())
+        longer_s = [gap_s - usual_s for gap_s in gaps_s if 0 < gap_s - usual_s < _LONGEST_DELAY_S]
         spent_s = sum(usual_s + (reading.ran_s or 0) for reading in self._seen.values()) + sum(longer_s)
         return (self.campaign.suite.time_budget_s or math.inf) - spent_s
 
@@ -160,17 +160,18 @@ class Tuning:
         return reading
 
     def _ran_apart(self, *pair: Reading) -> bool:
-        """Returns whether other trials or a long wait came between two, so that the host may have changed.
+        """Returns whether other trials or a long wait came between a pair's two trials.
 
-        A tuning may be resumed within a pair, or with a new winner whose baselines ran beside the old one.
+        That happens when a tuning is resumed in the middle of a pair. It also does when a resumed tuning has
+        a new winner, whose pairs take the baseline's trials that ran for the old one.
         """
-        spans = sorted((one.started_at.timestamp(), one.ran_s or 0) for one in pair if one.started_at)
-        if len(spans) < len(pair):
+        starts = [one.started_at for one in pair if one.started_at]
+        if len(starts) < len(pair):
             return False
-        (first_s, ran_s), (second_s, _) = spans
-        starts_s = (one.started_at.timestamp() for one in self._seen.values() if one.started_at)
-        is_late = second_s - first_s - ran_s > self._gap_s() + _LONGEST_WAIT_IN_A_PAIR_S
-        return is_late or any(first_s < start_s < second_s for start_s in starts_s)
+        [gap_s] = _gaps_s(pair)
+        all_starts = (one.started_at for one in self._seen.values() if one.started_at)
+        is_late = gap_s > self._gap_s() + _LONGEST_WAIT_IN_A_PAIR_S
+        return is_late or any(min(starts) < start < max(starts) for start in all_starts)
 
     def _side(self, setting: Setting) -> int:
         return self.plan.index_of(dict(setting))
@@ -186,14 +187,15 @@ class Tuning:
         loss = math.log(epoch_stretch(reading) / epoch_stretch(baseline))
         return gain - loss * (self.metric.name in _OF_TIME)
 
-    def _gaps_s(self) -> list[float]:
-        """Returns the times from one job's last measured step to the next job's start."""
-        starts = [(r.started_at.timestamp(), r.ran_s or 0) for r in self._seen.values() if r.started_at]
-        return [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
-
     def _gap_s(self) -> float:
         """Returns the usual time between two jobs."""
-        return max(0, median_low(gaps_s)) if len(gaps_s := self._gaps_s()) > 1 else 0
+        return max(0, median_low(gaps_s)) if len(gaps_s := _gaps_s(self._seen.values())) > 1 else 0
+
+
+def _gaps_s(readings: Iterable[Reading]) -> list[float]:
+    """Returns the times from one job's last measured step to the next job's start."""
+    starts = [(r.started_at.timestamp(), r.ran_s or 0) for r in readings if r.started_at]
+    return [later - start - ran_s for (start, ran_s), (later, _) in pairwise(sorted(starts))]
 
 
 def _long_shots(readings: Sequence[Reading]) -> Sequence[str]:

@@ -140,10 +140,7 @@ class TuningAnswer:
         if left_out := self._in_order(setting & search.left_out):
             if any(left_out[0] in one and self._is_rejected(one) for one in search.verdicts):
                 return "rejected", f"It has {left_out[0]}, which is not shown to learn the same"
-            return (
-                "passed over",
-                _NOT_REPAID if self._would_repay_a_longer_run() else "Compiling adds nothing",
-            )
+            return "passed over", _NOT_REPAID if self._compiling_gains() else "Compiling adds nothing"
         if (winner := search.recommended) is None or setting in search.pairs:
             return "unconfirmed", gains
         if search.ranked().index(setting) < search.ranked().index(winner):
@@ -155,8 +152,8 @@ class TuningAnswer:
     def _is_rejected(self, setting: Setting) -> bool:
         return self._search.verdicts[setting] not in SAME_LEARNING
 
-    def _would_repay_a_longer_run(self) -> bool:
-        """Returns whether compiling makes the steps themselves better."""
+    def _compiling_gains(self) -> bool:
+        """Returns whether compiling makes a step better, leaving aside the time that compiling takes."""
         part = self._search.part(COMPILE, self._search.ranked()[0])
         return bool(part and part[0] > LEAST_PART)
 
@@ -204,9 +201,8 @@ class TuningAnswer:
     def _before_and_after(self, winner: Setting) -> Iterator[str]:
         """Yields a step's time and energy in the confirmation, and those of the user's whole run."""
         plan = self._tuning.plan
-        before, after = map(
-            self._step_figures, (BASELINE, winner), zip(*self._tuning.paired[winner], strict=True)
-        )
+        baselines, winners = zip(*self._tuning.paired[winner], strict=True)
+        before, after = self._step_figures(BASELINE, baselines), self._step_figures(winner, winners)
         if not (before and after):
             return
 
@@ -276,7 +272,7 @@ class TuningAnswer:
             blamed = min(checked, key=len, default=None)
             if blamed:
                 yield f"Not recommended: {rows[blamed].changes}. {rows[blamed].reason}."
-            elif self._would_repay_a_longer_run():
+            elif self._compiling_gains():
                 yield f"Not recommended: {change}. {_NOT_REPAID}."
         if diverged := [one for one in search.runs if one != BASELINE and self._has_diverged(one)]:
             fewest = rows[min(diverged, key=len)]

@@ -114,8 +114,8 @@ class CommandTuning(LocalRunner):
         has_begun = earlier.verdict == "trusted" or any(one.verdict == "trusted" for one in self._trials)
         # A larger budget lengthens the timeout. That can't help a job that was measured and then didn't exit.
         was_cut_off = earlier.status == "timed_out" and not earlier.stopped_when_measured
-        has_longer = was_cut_off and (earlier.duration_s or 0) < (trial.case.settings.timeout_s or 0)
-        return earlier if has_begun and earlier.status != "cancelled" and not has_longer else None
+        has_more_time = was_cut_off and (earlier.duration_s or 0) < (trial.case.settings.timeout_s or 0)
+        return earlier if has_begun and earlier.status != "cancelled" and not has_more_time else None
 
 
 def _suite_of(command: Sequence[str], gpus: list[int] | None, vary: Sequence[str]) -> Suite:

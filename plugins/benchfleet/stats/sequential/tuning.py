@@ -25,9 +25,10 @@ _MOST_REPEATS, _MOST_UNUSABLE, _MOST_FAILURES, _MOST_UNJUDGED = 3, 3, 2, 3
 # narrow its interval, and one that isn't gets the most.
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_NARROWING_PAIRS, _MOST_PAIRS = 2, 3, 6, 15
 _USUAL_NOISE = 0.01
-_TWO_PAIRS_GAIN = math.log(2)  # Two pairs show it even if they are 10% apart, as on a busy host.
+_TWO_PAIRS_GAIN = math.log(2)  # Two pairs show such a gain even if they are 10% apart, as on a busy host.
 _COLD_COMPILE_S, _WARM_COMPILE_S = 60, 15
-_MOST_HIDDEN_GAIN = math.log(2)  # Compiled code still takes the host some time to launch.
+# Compiling is taken to give at most this much of a run's `hidden_gain`, as the host still launches kernels.
+_MOST_HIDDEN_GAIN = math.log(2)
 _TIME_MARGIN = 1.3  # The proof can need more pairs, and a search that ends without one was in vain.
 # The likeliest to break a job come first. The user's own values come before them all.
 _RISKIEST_FIRST = ("bf16", "compile", "channels_last", "tf32", "fused_optimizer", "loader", "cudnn_benchmark")
@@ -250,7 +251,7 @@ class TuningSearch:
                 self._move_to(_with(self._current - {_LOADER}, change))
 
     def _try_compiling(self) -> bool:
-        """Tries compiling the likeliest setting, and if that loses, the best one.
+        """Tries compiling the setting that should then be fastest, and if that loses, the best so far.
 
         Returns False if one of them turns out not to learn the same.
         """
@@ -263,7 +264,7 @@ class TuningSearch:
             if not (self._has_time_for(compiled) and (eager == likeliest or self._has_time_to_spare())):
                 self.ran_out_of_time = True
                 break
-            # To find that out only after compiling would waste two new graphs.
+            # To find that its learning differs only after compiling would waste two new graphs.
             is_worth_checking = (eager != best or self._is_promising(best)) and self._has_time_to_spare()
             if is_worth_checking and not self._learns_the_same(eager):
                 return False
@@ -456,7 +457,7 @@ class TuningSearch:
         return COMPILE not in self.left_out and not self.runs[self.ranked()[0]][-1].mostly_waits
 
     def _compiling_s(self) -> float:
-        """Returns how long it should take to compile the best setting, and to prove that."""
+        """Returns how long it should take to run the best setting to compile, and to prove its gain."""
         compiled = self._best_to_compile() | {COMPILE}
         run_s = self._warm_run_s(compiled) + self._new_graph_s(compiled, self.runs)
         return run_s + self._proof_s(compiled)
